@@ -3,10 +3,12 @@
 import logging
 import math
 import time
+from collections import OrderedDict
+from typing import Any
 
 import anyio
 import limits
-from limits.aio.storage import Storage
+from limits.aio.storage import MemoryStorage, Storage
 from limits.aio.strategies import FixedWindowRateLimiter
 from limits.storage import storage_from_string
 
@@ -17,13 +19,32 @@ log = logging.getLogger(__name__)
 _STORE_SECONDS = 2  # the stores' clients wait for ever
 
 
+class _Memory(MemoryStorage):
+    """The library's store reads every connection's count at every call, to drop the old ones."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.expirations = OrderedDict()
+
+    async def incr(self, key: str, expiry: float, amount: int = 1) -> int:
+        # Windows are equally long, so they end in the order that they began. `get` drops one that
+        # has ended.
+        while self.expirations and not await self.get(next(iter(self.expirations))):
+            pass
+        self.storage[key] = await self.get(key) + amount
+        self.expirations.setdefault(key, time.time() + expiry)  # noqa: TID251 (limits' clock)
+        return self.storage[key]
+
+
 class Pace:
     def __init__(self, limit: str, store: str | Storage, resource: str) -> None:
-        if isinstance(store, str):
+        storage: Any
+        if store == "memory://":
+            storage = _Memory()
+        elif isinstance(store, str):
             storage = storage_from_string("async+" + store.removeprefix("async+"))
         else:
             storage = store
-        # A moving window costs the memory store a thread hop per connection on every call.
         self._limiter = FixedWindowRateLimiter(storage)
         self._limit, *others = limits.parse_many(limit)
         if others:

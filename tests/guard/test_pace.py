@@ -1,5 +1,6 @@
 """The limit on calls per connection."""
 
+import time
 from contextlib import contextmanager
 
 import anyio
@@ -7,7 +8,7 @@ import pytest
 from limits.aio.storage import MemoryStorage
 from mcp.server.mcpserver import MCPServer
 
-from authsrv.guard import Guard
+from authsrv.guard import Guard, pace
 from tests.support.mcp import Wire, listen, serving, verdict
 
 
@@ -29,6 +30,19 @@ def test_a_connection_gets_60_calls_a_minute_over_all_routes(demo):
     assert refused.status_code == 429
     assert 1 <= int(refused.headers["Retry-After"]) <= 60
     assert verdict(demo.call(demo.connect("key", agent_of=busy).token, "health")) == "ok"
+
+
+def test_the_default_store_starts_each_window_anew_and_forgets_idle_callers(monkeypatch):
+    store, started = pace._Memory(), time.time()
+
+    def count(key, after):
+        with monkeypatch.context() as patch:
+            patch.setattr(time, "time", lambda: started + after)
+            return anyio.run(store.incr, key, 60)
+
+    calls = [("idle", 0), ("busy", 1), ("late", 30), ("busy", 59), ("busy", 62), ("late", 63)]
+    assert [count(*call) for call in calls] == [1, 1, 1, 2, 1, 2]
+    assert set(store.storage) == set(store.expirations) == {"busy", "late"}
 
 
 def test_workers_that_share_a_store_share_the_limit(spare):
