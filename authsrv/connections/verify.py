@@ -3,6 +3,8 @@
 from collections.abc import Collection
 from datetime import datetime, timedelta
 from enum import Enum, auto
+from functools import cache
+from itertools import cycle
 from typing import NamedTuple
 
 import sqlalchemy as sa
@@ -103,12 +105,19 @@ _GRANTS = (
         Ownership,
         (Ownership.agent_id == Connection.agent_id) & (Ownership.user_id == Connection.user_id),
     )
-    .where(Token.digest.in_(sa.bindparam("digests", expanding=True)))
 )
 
 
+@cache
+def _grants_of(slots: int) -> tuple[sa.Executable, list[str]]:
+    names = [f"digest_{slot}" for slot in range(slots)]
+    return _GRANTS.where(Token.digest.in_([sa.bindparam(name) for name in names])), names
+
+
 def find_grants(db: sa.Connection, digests: Collection[bytes]) -> dict[bytes, Grant]:
-    rows = db.execute(_GRANTS, {"digests": list(digests)}).all()
+    """Digests repeat up to a power of two, so that a few statements, prepared once, serve all."""
+    statement, names = _grants_of(1 << (len(digests) - 1).bit_length())
+    rows = db.execute(statement, dict(zip(names, cycle(digests)))).all()
     return {row[0]: Grant._make(row) for row in rows}
 
 

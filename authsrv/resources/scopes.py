@@ -1,6 +1,7 @@
 """A resource's scopes: an ordered list in which each implies those before it."""
 
 import re
+from functools import cached_property
 from typing import Self
 
 from pydantic import BaseModel, ConfigDict, Field, RootModel, model_validator
@@ -31,9 +32,9 @@ class Scopes(RootModel[tuple[Scope, ...]]):
             raise ValueError("scopes that write must come last: each implies those before it")
         return self
 
-    @property
-    def names(self) -> list[str]:
-        return [scope.name for scope in self.root]
+    @cached_property
+    def names(self) -> tuple[str, ...]:
+        return tuple(scope.name for scope in self.root)
 
     @property
     def lowest(self) -> Scope:
@@ -51,8 +52,8 @@ class Scopes(RootModel[tuple[Scope, ...]]):
     def label(self, name: str) -> str:
         return "Set-up only" if name == SETUP else self.get(name).label
 
-    def implied_by(self, name: str) -> list[str]:
-        return self.names[: self.names.index(name) + 1] if name in self.names else [name]
+    def implied_by(self, name: str) -> tuple[str, ...]:
+        return self.names[: self.names.index(name) + 1] if name in self.names else (name,)
 
     def covers(self, held: str, needed: str) -> bool:
         return needed in self.implied_by(held)

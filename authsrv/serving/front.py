@@ -36,6 +36,8 @@ BODY_SECONDS = 10
 THREADS = 96  # more than all the bulkheads together can hold
 MAX_IN_FLASK = 4 * THREADS  # past this, a caller would give up before its turn came
 
+WHOLE = "authsrv.whole"  # a key of the scope, once all of the request has arrived
+
 _FRAMING = (b"content-length", b"transfer-encoding")
 _JSON = [(b"content-type", b"application/json"), (b"cache-control", b"no-store")]
 
@@ -75,7 +77,8 @@ class Front:
     async def _serve(self, scope: Message, receive: Receive, send: Send) -> None:
         started, method, path = time.perf_counter(), scope["method"], scope["path"]
         try:
-            body = await _read_body(receive)
+            # Most requests come in one piece, and a timer is a twentieth of an introspection.
+            body = await (_read_body if WHOLE in scope else _read_body_in_time)(receive)
             if body is None:
                 return
             if path == "/introspect" and method == "POST":
@@ -133,17 +136,21 @@ class Front:
 async def _read_body(receive: Receive) -> bytes | None:
     """None if the caller went away."""
     body = bytearray()
+    while (message := await receive())["type"] == "http.request":
+        body += message.get("body", b"")
+        if len(body) > MAX_BODY:
+            raise RequestEntityTooLarge
+        if not message.get("more_body"):
+            return bytes(body)
+    return None
+
+
+async def _read_body_in_time(receive: Receive) -> bytes | None:
     try:
         async with asyncio.timeout(BODY_SECONDS):
-            while (message := await receive())["type"] == "http.request":
-                body += message.get("body", b"")
-                if len(body) > MAX_BODY:
-                    raise RequestEntityTooLarge
-                if not message.get("more_body"):
-                    return bytes(body)
+            return await _read_body(receive)
     except TimeoutError:
         raise RequestTimeout from None
-    return None
 
 
 async def _reply(send: Send, status: int, content: object, headers: Mapping[str, str]) -> None:

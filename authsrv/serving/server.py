@@ -9,7 +9,7 @@ from authsrv.core import logs
 from authsrv.core.errors import Refusal
 from authsrv.core.settings import load_settings
 from authsrv.services.node import Node
-from authsrv.serving.front import Front
+from authsrv.serving.front import WHOLE, Front
 
 MAX_HEAD = 64 * 1024
 
@@ -31,6 +31,7 @@ class CappedProtocol(HttpToolsProtocol):
 
     def on_message_complete(self) -> None:
         self._held = 0
+        self.scope[WHOLE] = True  # type: ignore[literal-required]
         super().on_message_complete()
 
 
