@@ -85,7 +85,8 @@ def refresh(db: Session, token: str, grant: Grant, now: datetime) -> Tokens:
         salt = secrets.token_bytes(32)
         # It lasts as long as its successor, since the reply may be lost.
         if _spend(db, grant, now, salt=salt, expires_at=now + REFRESH_LIFETIME):
-            ROTATIONS.spend(db, grant.connection_id, now)
+            if now - grant.issued_at < ROTATIONS.window:  # an app on schedule is spared the write
+                ROTATIONS.spend(db, grant.connection_id, now)
             return _issue(db, _traded_for(token, salt, now), grant)
     elif now - grant.spent_at > REFRESH_GRACE:
         _retry_late(db, token, grant, now)
@@ -104,7 +105,7 @@ def _retry_late(db: Session, token: str, grant: Grant, now: datetime) -> None:
             return
         raise _replayed(db, grant, Ending.REFRESH_REPLAYED, now)
     if _spend(db, grant, now):
-        _store(db, tokens.access, TokenKind.ACCESS, grant, now)
+        db.connection().execute(_STORE, _row(tokens.access, TokenKind.ACCESS, grant, now))
 
 
 def _newest(db: Session, token: str) -> Tokens:
@@ -134,8 +135,8 @@ def _spend(db: Session, grant: Grant, now: datetime, **values: object) -> bool:
     return bool(db.connection().execute(_SPEND, {**as_read, "spent_at": now, **values}).rowcount)
 
 
-def _store(db: Session, secret: str, kind: TokenKind, parent: Grant, now: datetime) -> None:
-    row = {
+def _row(secret: str, kind: TokenKind, parent: Grant, now: datetime) -> dict[str, object]:
+    return {
         "digest": digest(secret),
         "kind": kind,
         "connection_id": parent.connection_id,
@@ -143,12 +144,12 @@ def _store(db: Session, secret: str, kind: TokenKind, parent: Grant, now: dateti
         "issued_at": now,
         "expires_at": now + (ACCESS_LIFETIME if kind is TokenKind.ACCESS else REFRESH_LIFETIME),
     }
-    db.connection().execute(_STORE, row)
 
 
 def _issue(db: Session, tokens: Tokens, parent: Grant) -> Tokens:
-    _store(db, tokens.access, TokenKind.ACCESS, parent, tokens.issued_at)
-    _store(db, tokens.refresh, TokenKind.REFRESH, parent, tokens.issued_at)
+    access = _row(tokens.access, TokenKind.ACCESS, parent, tokens.issued_at)
+    refresh = _row(tokens.refresh, TokenKind.REFRESH, parent, tokens.issued_at)
+    db.connection().execute(_STORE, [access, refresh])
     return tokens
 
 

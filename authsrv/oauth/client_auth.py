@@ -3,6 +3,7 @@
 from urllib.parse import unquote_plus
 
 from flask import request
+from sqlalchemy import bindparam, select
 
 from authsrv.clients.assertions import ASSERTION_TYPE, InvalidClient, read_claims, spend_assertion
 from authsrv.clients.models import Client
@@ -12,9 +13,14 @@ from authsrv.core.secrets import matches
 from authsrv.services.documents import check_signature
 from authsrv.web.context import db, node, now
 
+# Built once and run without the ORM, since every refresh asks.
+_UNBLOCKED = select(Client.id, Client.public, Client.secret_digest).where(
+    Client.id == bindparam("id"), Client.blocked_at.is_(None)
+)
 
-def authenticate_client(token: str) -> Client:
-    """The client that presents this code or token. Whatever credential it sends is verified.
+
+def authenticate_client(token: str) -> str:
+    """The id of the client that presents this code or token. Any credential it sends is verified.
 
     A secret may come in the header or in the body, whichever was registered.
     """
@@ -30,12 +36,12 @@ def authenticate_client(token: str) -> Client:
     names = {basic_id, form.get("client_id", ""), claims.sub if claims else ""} - {""}
     if len(names) > 1:
         raise Refusal("The request names two clients.")
-    client = db().get(Client, names.pop()) if names else None
-    if client is None or client.blocked_at:
+    client = db().connection().execute(_UNBLOCKED, {"id": names.pop()}).first() if names else None
+    if client is None:
         raise InvalidClient("This client is not known. Register again.")
 
     if assertion and claims:
-        check_signature(node(), db(), client, assertion, token)
+        check_signature(node(), db(), client.id, assertion, token)
         audiences = {node().url(path) for path in ("", "/", "/token", request.path)}
         spend_assertion(db(), claims, audiences, now())
         db().commit()
@@ -44,7 +50,7 @@ def authenticate_client(token: str) -> Client:
             raise InvalidClient("The client secret is wrong.")
     elif not client.public:
         raise InvalidClient("This client must authenticate.")
-    return client
+    return str(client.id)
 
 
 def _basic() -> tuple[str, str]:

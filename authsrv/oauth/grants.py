@@ -25,9 +25,9 @@ class _Grant(BaseGrant[Any, Any], TokenEndpointMixin[Any, Any]):
     KIND: TokenKind
 
     def validate_token_request(self) -> None:
-        client = authenticate_client(self.request.form.get(self.PARAMETER, ""))
+        client_id = authenticate_client(self.request.form.get(self.PARAMETER, ""))
         self.presented = self.required(self.PARAMETER)
-        self.grant = exchange.find_own_grant(db(), self.presented, self.KIND, client.id)
+        self.grant = exchange.find_own_grant(db(), self.presented, self.KIND, client_id)
         resource = self.request.form.get("resource")
         if resource and not could_mean(resource, self.grant.resource_url):
             raise InvalidTarget("This grant is for another resource.")

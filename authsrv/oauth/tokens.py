@@ -36,10 +36,10 @@ def token() -> Response:
 def revoke() -> dict[str, Any]:
     """Either token ends its whole connection. An unknown one, or another client's, ends nothing."""
     _check_form("token")
-    client = authenticate_client(request.form["token"])
+    client_id = authenticate_client(request.form["token"])
     grant = find_grant(db(), request.form["token"])
     # Not a code: whoever intercepted one could end the connection without the PKCE verifier.
-    if grant and grant.client_id == client.id and grant.kind is not TokenKind.CODE:
+    if grant and grant.client_id == client_id and grant.kind is not TokenKind.CODE:
         end_connections(db(), Ending.REVOKED_BY_APP, now(), Connection.id == grant.connection_id)
         db().commit()
     return {}

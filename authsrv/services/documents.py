@@ -56,8 +56,10 @@ def current_client(node: Node, db: Session, client_id: str) -> Client | None:
     return client
 
 
-def check_signature(node: Node, db: Session, client: Client, assertion: str, token: str) -> None:
+def check_signature(node: Node, db: Session, client_id: str, assertion: str, token: str) -> None:
     """`token` is the code or token that came with the assertion."""
+    if (client := db.get(Client, client_id)) is None:
+        raise InvalidClient("This client is not known. Register again.")
     fetched_at = client.jwks_fetched_at if client.jwks_uri else client.fetched_at
     age = node.clock() - fetched_at if fetched_at else timedelta.max
     signed = is_signed_by(assertion, client.jwks)

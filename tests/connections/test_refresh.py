@@ -137,4 +137,7 @@ def test_too_many_rotations_are_put_off_and_repeats_do_not_count(site, ada, app,
     assert app.refresh(token).status_code == 429
     tokens_in(app.refresh(second.refresh))
     site.clock.advance(minutes=5)
-    tokens_in(app.refresh(token))
+    for status in (200, 200, 429):  # the first token is too old to count
+        reply = app.refresh(token)
+        assert reply.status_code == status
+        token = reply.json().get("refresh_token")
