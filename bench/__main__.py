@@ -1,5 +1,6 @@
 """Measure authsrv beside npm oidc-provider, and print the tables of docs/benchmarks.md."""
 
+import compileall
 import os
 import time
 from contextlib import ExitStack
@@ -10,7 +11,7 @@ import httpx2
 
 from bench import data, portal, sweep
 from bench.load import compare, settle
-from bench.servers import DATABASES, Rig
+from bench.servers import DATABASES, HERE, Rig
 
 TOKENS, MANY_TOKENS = 100_000, 1_000_000
 PARTS = ("introspect", "million", "refresh", "guard", "memory", "start", "portal", "sweep")
@@ -52,6 +53,7 @@ def measure(rig, parts, rounds, seconds):
         if "memory" in parts:
             yield memory(ours)
     if "start" in parts:
+        compileall.compile_dir(HERE.parent / "authsrv", quiet=1)  # as installing it does
         taken = [median(first_answer(rig, store) for _ in range(5)) for store in stores[:2]]
         yield ["Time to first answer", "under 2 s", *(judged(f"{s:.2f} s", s < 2) for s in taken)]
     if "portal" in parts:
@@ -79,7 +81,7 @@ def guard(rig, ours, rounds):
     with ExitStack() as stack:
         bare = stack.enter_context(rig.tools("bare", ours[0]))
         guarded = [stack.enter_context(rig.tools("guarded", one)) for one in ours]
-        found = compare([bare, *guarded], "call", min(rounds, 5), seconds=1, connections=1)
+        found = compare([bare, *guarded], "call", rounds, seconds=1, connections=1)
     added = [found[one].p50_ms - found[bare].p50_ms for one in guarded]
     name = f"The guard adds to a tool call of {found[bare].p50_ms:.2f} ms"
     return [name, "under 2 ms", *(judged(f"{ms:.2f} ms", ms < 2) for ms in added)]
