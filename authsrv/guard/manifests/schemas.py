@@ -214,9 +214,17 @@ def _hashable(value: Any) -> Any:
     return (bool, value) if isinstance(value, bool) else value
 
 
+def _is_boolean(_: Any, value: Any) -> bool:
+    """`unevaluatedProperties` follows references without running a keyword, but asks this."""
+    _check_deadline()
+    return isinstance(value, bool)
+
+
 _KEYWORDS = {**Draft202012Validator.VALIDATORS, "pattern": _pattern, "uniqueItems": _unique_items}
 _Validator = validators.extend(  # type: ignore[no-untyped-call]
-    Draft202012Validator, {name: _timed(keyword) for name, keyword in _KEYWORDS.items()}
+    Draft202012Validator,
+    {name: _timed(keyword) for name, keyword in _KEYWORDS.items()},
+    type_checker=Draft202012Validator.TYPE_CHECKER.redefine("boolean", _is_boolean),
 )
 _METASCHEMA = {"$ref": "https://json-schema.org/draft/2020-12/schema"}
 _METASCHEMAS = (

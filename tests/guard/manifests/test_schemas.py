@@ -8,6 +8,7 @@ from authsrv.guard.manifests import InvalidParams, schemas
 
 SCHEMA = "actions/0/inputSchema"
 X = f"{SCHEMA}/properties/x"
+ITSELF = {"$ref": "#/properties/x"}
 DRAFT_7 = "http://json-schema.org/draft-07/schema#"
 
 
@@ -75,15 +76,26 @@ def test_a_recursive_schema_works_until_the_value_is_too_deep(validate):
         validate(tree, json.loads("[" * 600 + "]" * 600))
 
 
-def test_a_reference_to_itself_refuses_the_call_however_deep_the_stack_is(load, tides):
-    action = load(tides, {X: {"not": {"$ref": "#/properties/x"}}}).action("get_tide")
+@pytest.mark.parametrize("schema", [{"not": ITSELF}, {"unevaluatedProperties": False, **ITSELF}])
+def test_a_reference_to_itself_refuses_the_call_however_deep_the_stack_is(load, tides, schema):
+    action = load(tides, {X: schema}).action("get_tide")
 
     def under(frames):
-        return under(frames - 1) if frames else action.validate({"port": "Brest", "x": 1})
+        return under(frames - 1) if frames else action.validate({"port": "Brest", "x": {}})
 
     for frames in range(16):
         with pytest.raises(InvalidParams, match="too much work"):
             under(frames)
+
+
+def test_references_that_multiply_under_unevaluated_properties_end(validate):
+    steps = {
+        f"d{n}": {"dependentSchemas": {name: {"$ref": f"#/$defs/d{n + 1}"} for name in "ab"}}
+        for n in range(40)
+    }
+    schema = {"unevaluatedProperties": False, "$ref": "#/$defs/d0"}
+    with pytest.raises(InvalidParams, match="too much work"):
+        validate(schema, {"a": 1, "b": 1}, {f"{SCHEMA}/$defs": steps | {"d40": {}}})
 
 
 def test_a_pattern_may_begin_with_lookaheads(validate):
