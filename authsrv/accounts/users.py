@@ -84,8 +84,6 @@ def link(db: Session, user_id: str, proof: Proof, now: datetime) -> bool:
         return False
     if proof.identity.startswith("google:") and _has_google(db, user_id):
         raise Refusal("This account has a Google sign-in already. Unlink that one first.")
-    if len(identities_of(db, user_id)) >= MAX_IDENTITIES:
-        raise Refusal(f"An account can have {MAX_IDENTITIES} sign-in methods. Unlink one first.")
     if proof.vouches_for:
         _attach(db, user_id, Proof(proof.vouches_for), now)  # unless an account has it already
     if not _attach(db, user_id, proof, now):
@@ -118,6 +116,8 @@ def _attach(db: Session, user_id: str, proof: Proof, now: datetime) -> bool:
     )
     if not changed(db, identity.on_conflict_do_nothing()):
         return False
+    if len(identities_of(db, user_id)) > MAX_IDENTITIES:
+        raise Refusal(f"An account can have {MAX_IDENTITIES} sign-in methods. Unlink one first.")
     record(db, "identity.linked", Actor.USER, now, user_id=user_id, identity=proof.identity)
     return True
 

@@ -135,3 +135,13 @@ def test_an_account_has_a_limit_of_methods(reach, try_link):
     ada = reach(email("ada"))
     linked = [try_link(ada, email(f"a{n}")) for n in range(MAX_IDENTITIES)]
     assert linked == [True] * (MAX_IDENTITIES - 1) + [None]
+
+
+def test_google_takes_no_account_past_that_limit(reach, try_link):
+    ada = reach(email("ada"))
+    for n in range(MAX_IDENTITIES - 2):
+        assert try_link(ada, email(f"a{n}"))
+    assert try_link(ada, google("1", "work")) is None  # it brings its address too
+    assert try_link(ada, email("last"))
+    with pytest.raises(Refusal, match="20 sign-in methods"):
+        reach(google("1", "ada"))
