@@ -57,8 +57,7 @@ def create_key(caller: Grant, body: NewKey) -> Key:
         raise InvalidToken
     MINTS.spend(db(), bootstrap.id, now())
     resource = bootstrap.resource
-    lowest = resource.scopes.lowest.name
-    scope, ceiling = body.scope or lowest, resource.onboarding_scope or lowest
+    scope, ceiling = body.scope or resource.scopes.lowest.name, resource.bootstrap_ceiling
     if scope not in resource.scopes.names:
         names = ", ".join(resource.scopes.implied_by(ceiling))
         raise Refusal(f"The scope must be one of {names}.", code="invalid_scope")

@@ -1,7 +1,7 @@
 """The engine, column types, and the few statements that SQLite and PostgreSQL spell differently.
 
 Both run as READ COMMITTED: Python's sqlite3 opens a transaction only at the first write. Code that
-must not race takes row locks in this order: client, user, agent, ownership, connection.
+must not race takes row locks in this order: client, user, resource, agent, ownership, connection.
 """
 
 import sqlite3

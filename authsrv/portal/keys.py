@@ -3,9 +3,11 @@
 from flask import Blueprint, render_template, request
 from flask.typing import ResponseReturnValue
 
+from authsrv.accounts.sessions import hold_session
 from authsrv.connections.issue import mint_bootstrap, mint_key, parse_label
 from authsrv.connections.limits import Limits
 from authsrv.connections.models import Connection
+from authsrv.core.database import lock
 from authsrv.core.errors import Refusal
 from authsrv.resources.models import Resource
 from authsrv.resources.registry import all_resources
@@ -45,10 +47,14 @@ def create() -> ResponseReturnValue:
 @blueprint.post("/bootstrap")
 @posted_from(new)
 def bootstrap() -> ResponseReturnValue:
-    resource = _begin()
-    return _show_once(
-        *mint_bootstrap(db(), hold_terms(read_agent(), resource, SETUP, Limits()), now())
-    )
+    resource, choice = _begin(), read_agent()
+    hold_session(db(), me())
+    # Held, so that a higher ceiling either is seen here or finds this token and ends it.
+    lock(db(), Resource, Resource.id == resource.id)
+    shown = request.form.get("ceiling", resource.scopes.lowest.name)
+    if not resource.scopes.covers(shown, resource.bootstrap_ceiling):
+        raise Refusal("A bootstrap token can now do more than this page said. Check and try again.")
+    return _show_once(*mint_bootstrap(db(), hold_terms(choice, resource, SETUP, Limits()), now()))
 
 
 def _chosen(resources: list[Resource]) -> Resource | None:

@@ -57,5 +57,10 @@ class Resource(Base):
     removed_at: Mapped[datetime | None]
 
     @property
+    def bootstrap_ceiling(self) -> str:
+        """The highest scope of a key that a bootstrap token makes."""
+        return self.onboarding_scope or self.scopes.lowest.name
+
+    @property
     def confirms_writes(self) -> bool:
         return self.write_tools is not None

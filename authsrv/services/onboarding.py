@@ -49,7 +49,7 @@ def offer_onboarding(
 ) -> None:
     """Raising the scope ends the bootstrap tokens whose owners were told of a lower one."""
     lock(db, Resource, Resource.id == resource.id)
-    before = resource.onboarding_scope or resource.scopes.lowest.name
+    before = resource.bootstrap_ceiling
     enable_onboarding(resource, scope, confirm, daily_limit)
     if resource.onboarding_scope not in resource.scopes.implied_by(before):
         theirs = Connection.resource_id == resource.id, live(now)

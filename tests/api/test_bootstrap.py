@@ -45,6 +45,9 @@ def test_no_key_is_made_above_the_onboarding_scope_that_the_owner_was_told(site,
     enable_onboarding(site, "--scope", "mcp:trade")
     assert refusal(keys_api(site, token, scope="mcp:trade")) == DEAD
     assert site.resource.accepts(key)
+    stale = ada.post("/keys/bootstrap", agent_id=agent_id, ceiling="mcp:read")
+    assert (stale.status_code, "btp-" in stale.text) == (400, False)
+    assert "can now do more" in stale.text
     token = ada.create_bootstrap_token(agent_id)
     assert keys_api(site, token, scope="mcp:trade").json()["scope"] == "mcp:trade"
 

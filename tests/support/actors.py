@@ -102,7 +102,9 @@ class Person:
         return self._secret(self.post(f"/keys/new?resource={resource.client_id}", **form))
 
     def create_bootstrap_token(self, agent_id):
-        return self._secret(self.post("/keys/bootstrap", agent_id=agent_id))
+        form = self.get("/keys/new").text
+        ceiling = re.search(r'name="ceiling" value="(.*?)"', form)[1]
+        return self._secret(self.post("/keys/bootstrap", agent_id=agent_id, ceiling=ceiling))
 
     def _secret(self, page):
         assert page.status_code == 200, words(page)
