@@ -44,6 +44,17 @@ class Totals:
 Step = Checked | Held | Ended | Totals
 
 
+class _Silence:
+    def __init__(self, node: Node) -> None:
+        self._clock = node.clock
+        self._since = node.clock()
+
+    def is_too_long(self, *, heard: bool) -> bool:
+        if heard:
+            self._since = self._clock()
+        return self._clock() - self._since > SILENCE
+
+
 def count_due(node: Node, started_at: datetime) -> int:
     with node.session() as db:
         return sum(ownership.count_holdings(db, source, *_due(started_at)) for source in OUTSIDE)
@@ -78,11 +89,9 @@ def sweep(
 
 
 def _check(node: Node, source: SourceKind, *which: ColumnElement[bool]) -> Iterator[int]:
-    heard_at = node.clock()
+    silence = _Silence(node)
     for batch in _batches(node, source, *which):
-        if recheck.check(node, source, batch)[None] < len(batch):
-            heard_at = node.clock()
-        elif node.clock() - heard_at > SILENCE:
+        if silence.is_too_long(heard=recheck.check(node, source, batch)[None] < len(batch)):
             return
         yield len(batch)
 
@@ -108,8 +117,13 @@ def _rehearse(
     """Check and settle each batch in a transaction that is rolled back."""
     standings: Counter[Standing | None] = Counter()
     would_end: list[Ended] = []
+    silence, given_up = _Silence(node), False
     for batch in _batches(node, source, *_due(started_at)):
+        if given_up:
+            standings[None] += len(batch)
+            continue
         answers, asked_at = recheck.ask_about(node, source, batch)
+        given_up = silence.is_too_long(heard=bool(answers))
         with node.session() as db:
             noted = ownership.note_answers(db, batch, answers, asked_at)
             would_end += ownership.settle(db, [one.id for one in batch if noted[one]], asked_at)

@@ -1,4 +1,5 @@
 from functools import partial
+from unittest.mock import Mock
 
 import pytest
 from sqlalchemy import select, update
@@ -63,6 +64,15 @@ def test_a_source_that_hangs_is_left_and_the_next_sweep_starts_with_the_rest(
     site.clock.advance(minutes=20)
     assert run_if_due(site.node, "sweep")
     assert [batch[0] for batch in asked] == [*map(agent_of, [20, 30, 0, 10])]
+
+
+def test_a_dry_run_leaves_a_source_that_hangs_too(api, make_site, asked, monkeypatch):
+    site = api.open_to_crowd(make_site, 40)
+    site.clock.advance(minutes=1)
+    hanging = Mock(side_effect=lambda *_: site.clock.advance(seconds=40) or {})
+    monkeypatch.setattr(Backend, "owners", hanging)
+    *_, totals = sweep(site.node, site.clock(), dry_run=True)
+    assert (hanging.call_count, totals.standings) == (2, {None: 40})
 
 
 def test_a_crashed_sweep_is_resumed_by_another_node(api, make_site, asked):
