@@ -27,7 +27,7 @@ def revoke_connection(caller: Resource, body: Presented) -> None:
         end_connections(db(), Ending.REVOKED_BY_APP, now(), Connection.id == grant.connection_id)
 
 
-@endpoint("POST", "/agents/<path:agent_id>/recheck", Caller.RESOURCE)
+@endpoint("POST", "/agents/<anything:agent_id>/recheck", Caller.RESOURCE)
 def recheck_agent(caller: Resource, agent_id: str) -> Rechecked:
     """Ask the agent's source who owns it now, so that a sale takes effect at once."""
     db().commit()

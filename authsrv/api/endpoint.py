@@ -8,6 +8,7 @@ from typing import Any, TypeVar, get_type_hints
 
 from flask import Response, request
 from pydantic import BaseModel, ConfigDict, TypeAdapter
+from werkzeug.routing import PathConverter
 
 from authsrv.connections.models import TokenKind
 from authsrv.connections.verify import Grant, Verdict, find_grant, judge
@@ -20,6 +21,16 @@ from authsrv.web.context import MachineBlueprint, db, now, rechecks
 from authsrv.web.forms import json_body
 
 blueprint = MachineBlueprint("api", __name__, url_prefix="/api/v1")
+
+
+class _Anything(PathConverter):
+    """An id from elsewhere may even begin with a slash, which `path` would redirect away."""
+
+    regex = ".+?"
+    part_isolating = False
+
+
+blueprint.record_once(lambda state: state.app.url_map.converters.update(anything=_Anything))
 
 Handler = TypeVar("Handler", bound=Callable[..., Any])
 

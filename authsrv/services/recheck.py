@@ -102,13 +102,14 @@ def recheck(
 class Rechecks:
     """One lookup for an agent however many requests wait on it, on threads of its own."""
 
+    THREADS = 8
     MAX_WAITING = 64
     PATIENCE = 4  # seconds that a request waits; the lookup itself goes on
     DOUBT = timedelta(minutes=1)  # or each call of a paused agent would cost a whole sample
 
     def __init__(self, node: Node) -> None:
         self._node = node
-        self._pool = ThreadPoolExecutor(8, "recheck")
+        self._pool = ThreadPoolExecutor(self.THREADS, "recheck")
         self._lock = threading.Lock()
         self._running: dict[str, Future[None]] = {}
         self._doubted_until: dict[SourceKind, datetime] = {}
@@ -124,6 +125,10 @@ class Rechecks:
     def wait(self, agent_id: str) -> None:
         with self._node.source_calls:
             wait([self.start(agent_id)], self.PATIENCE)
+
+    def close(self) -> None:
+        """Drop those not begun: behind a source that hangs, they would hold up the exit."""
+        self._pool.shutdown(wait=False, cancel_futures=True)
 
     def _run(self, agent_id: str) -> None:
         try:

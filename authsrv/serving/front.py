@@ -62,6 +62,7 @@ class Front:
         self._runner.start()
 
     def stop(self) -> None:
+        self._rechecks.close()
         self._runner.stop()
         self._lookups.close()
         self.node.close()

@@ -1,13 +1,16 @@
 """Asking about one agent: when a token is stale, and when the operator reports a sale."""
 
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from urllib.parse import quote
 
 import pytest
 
 from authsrv.agents import backend
 from authsrv.jobs.schedule import run_if_due
 from authsrv.services.recheck import Rechecks
+from authsrv.serving.front import Front
 from tests.support.actors import words
 from tests.support.crowd import agent_of, key_of
 from tests.support.markets import endings, late_answer, state
@@ -80,6 +83,28 @@ def test_a_request_stops_waiting_but_its_lookup_goes_on(api, make_site, listen, 
         assert state(site, key_of(0)) == "paused"
     assert eventually(lambda: endings(site)) == {"agent_gone": 1}
     site.mailbox.wait_for("user0@example.com", "no longer exists")
+
+
+@sqlite_only
+def test_a_worker_that_stops_drops_the_lookups_it_has_not_begun(api, make_site, monkeypatch):
+    site = api.open_to_crowd(make_site, crowd := Rechecks.THREADS + 1)
+    front, released = Front(site.node, run_jobs=False), threading.Event()
+    monkeypatch.setattr(site.node.backend, "owners", lambda *_: released.wait(30) and {})
+    front.start()
+    *_, queued = [front.app.extensions["rechecks"].start(agent_of(n)) for n in range(crowd)]
+    front.stop()
+    released.set()
+    assert queued.cancelled()
+
+
+@sqlite_only
+@pytest.mark.parametrize("agent_id", ["/atlas", "atlas/", "a//b", "a?b#c %"])
+def test_a_sale_can_be_reported_whatever_the_agents_id(api, make_site, agent_id):
+    api.agent_id = agent_id
+    site = api.open(make_site)
+    api.key()
+    api.put(agent_id, "email:bob@example.com")
+    assert site.resource.api(f"/agents/{quote(agent_id, safe='')}/recheck").json() == {"ended": 1}
 
 
 @sqlite_only
