@@ -277,7 +277,6 @@ def test_malformed_requests_get_a_400(site):
     assert site.http.post("/api/v1/onboarding/email/start", content=b"\xff{").status_code == 400
 
 
-@sqlite_only
 def test_terms_that_change_while_the_operators_api_is_asked_give_no_key(make_site, monkeypatch):
     def then_raise_the_scope(*arguments):
         choice = choose_new(*arguments)

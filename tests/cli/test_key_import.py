@@ -188,7 +188,6 @@ def test_the_operators_api_is_asked_in_batches_and_has_the_last_word(make_site):
         assert site.resource.accepts(rows[8][0])
 
 
-@sqlite_only
 def test_the_site_takes_writes_while_the_source_is_slow(make_site):
     with ExampleBackend() as backend:
         site = make_site(agents_url=backend.url, agents_token=backend.token)

@@ -120,7 +120,6 @@ def test_nothing_in_a_refresh_request_widens_or_narrows_access(site, ada, app):
         assert not other.accepts(tokens["access_token"])
 
 
-@sqlite_only
 def test_a_refresh_token_lasts_90_days_from_the_last_refresh(site, ada, app):
     token = app.connect(ada).refresh
     for _ in range(2):

@@ -4,8 +4,10 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from authsrv.core.bulkhead import WIDTH
+from authsrv.services.recheck import Rechecks
 from tests.support.actors import App
-from tests.support.marks import sqlite_only
+from tests.support.backend import ExampleBackend
+from tests.support.crowd import add_crowd, key_of
 from tests.support.operations import Relay, begin_upload, reached_at
 from tests.support.programs import free_port, running
 from tests.support.site import eventually
@@ -20,19 +22,24 @@ class ContractWallet:
         return "0x" + "34" * 100
 
 
-@sqlite_only
 def test_hung_services_and_unfinished_uploads_stop_no_tool_call(site, ada, app, tmp_path):
     connected, port, callers = app.connect(ada), free_port(), WIDTH + 4
+    site.clock.advance(hours=-2)  # so that these owners must be confirmed anew
+    with ExampleBackend() as api:
+        add_crowd(site.node, api, site.resource.client_id, range(callers))
+    site.clock.advance(hours=2)
     with ExitStack() as stack:
-        smtp, rpc, host = hung = [stack.enter_context(Relay()) for _ in range(3)]
+        smtp, rpc, host, agents = hung = [stack.enter_context(Relay()) for _ in range(4)]
         env = site.environment | {
             "AUTHSRV_SMTP_URL": f"smtp://127.0.0.1:{smtp.port}",
             "AUTHSRV_RPC_URLS": f'{{"1": "http://127.0.0.1:{rpc.port}"}}',
+            "AUTHSRV_AGENTS_URL": f"http://127.0.0.1:{agents.port}",
+            "AUTHSRV_AGENTS_TOKEN": api.token,
         }
         command = [sys.executable, Path(__file__).with_name("launcher.py"), "serve", "--port", port]
         stack.enter_context(running(command, port=port, log=tmp_path / "log", env=env))
         live = app.site = stack.enter_context(reached_at(site, f"http://127.0.0.1:{port}"))
-        pool = stack.enter_context(ThreadPoolExecutor(3 * callers))
+        pool = stack.enter_context(ThreadPoolExecutor(4 * callers))
 
         def sign_in_by_email(n):
             return live.person().post("/login", email=f"user{n}@example.com")
@@ -44,9 +51,12 @@ def test_hung_services_and_unfinished_uploads_stop_no_tool_call(site, ada, app, 
             stranger = App(live, f"https://app{n}.example.com:{host.port}/client.json")
             return stranger.authorize(live.person())
 
-        def stall(service, call):
+        def call_a_tool(n):
+            return live.resource.introspect(key_of(n))
+
+        def stall(service, call, width=WIDTH):
             calls = [pool.submit(call, n) for n in range(callers)]
-            eventually(lambda: service.accepted >= WIDTH)
+            eventually(lambda: service.accepted >= width)
             return calls
 
         # In the order of their deadlines, so that all are still waiting at the end.
@@ -54,6 +64,7 @@ def test_hung_services_and_unfinished_uploads_stop_no_tool_call(site, ada, app, 
         for _ in range(200):
             stack.enter_context(begin_upload(live))
         waiting.append(stall(host, authorize))
+        waiting.append(stall(agents, call_a_tool, Rechecks.THREADS))
 
         assert live.resource.accepts(connected.access)
         assert app.refresh(connected.refresh).status_code == 200

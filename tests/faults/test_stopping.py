@@ -8,7 +8,6 @@ import httpx2
 from sqlalchemy import select
 
 from authsrv.services.fleet import Worker
-from tests.support.marks import sqlite_only
 from tests.support.operations import begin_upload, log_lines, port_of
 from tests.support.programs import answers
 from tests.support.site import eventually
@@ -55,7 +54,6 @@ def test_kill_9_loses_no_acknowledged_token_or_revocation(make_live_site):
         assert app.refresh(connected.refresh).json()["error"] == "invalid_grant"
 
 
-@sqlite_only
 def test_sigterm_finishes_what_has_begun_and_takes_nothing_new(make_live_site):
     site = make_live_site()
     app = site.register()

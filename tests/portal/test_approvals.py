@@ -93,7 +93,6 @@ def test_the_page_says_what_became_of_the_request(site, ada):
     assert "has ended" in says(orphan)
 
 
-@sqlite_only
 def test_a_request_never_says_that_nothing_ran_once_its_renewal_has(ada):
     key = Trader.with_key(ada)
     first = key.approved("10")

@@ -17,7 +17,6 @@ from tests.support.site import eventually, in_parallel
 AGE = "authsrv_oldest_unconfirmed_ownership_seconds"
 
 
-@sqlite_only
 def test_two_workers_count_together_and_log_json_without_secrets(make_live_site):
     site = make_live_site(workers=2, metrics_token=METRICS_TOKEN)
     app, ada = site.register(), site.sign_in("ada@example.com")

@@ -12,7 +12,6 @@ from hypothesis import HealthCheck, Phase, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, rule, run_state_machine_as_test
 
-from tests.support.marks import sqlite_only
 from tests.support.writes import ASK, OVER, Trader, verdict
 
 MINUTE, DAY = 60, 86400
@@ -291,7 +290,6 @@ class History(RuleBasedStateMachine):
             link.ended = True
 
 
-@sqlite_only
 def test_no_history_runs_a_write_that_the_rules_forbid(site, app):
     seen = Counter()
 
