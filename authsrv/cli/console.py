@@ -67,6 +67,6 @@ def _plain(value: object) -> str:
 
 
 def _cell(value: object) -> str:
-    if isinstance(value, list):
+    if isinstance(value, list | tuple):
         return " ".join(map(_cell, value))
     return "" if value is None else _plain(value)

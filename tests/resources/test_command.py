@@ -27,6 +27,7 @@ def test_add_prints_working_settings_once(site):
     assert not Resource(site, URL, settings["AUTHSRV_CLIENT_ID"], secret).accepts("at-unknown")
     listed = site.cli("resource", "list").output
     assert URL in listed
+    assert " mcp:read mcp:trade " in listed
     assert secret not in listed
 
 
