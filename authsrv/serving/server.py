@@ -1,6 +1,7 @@
 """Running the front on uvicorn."""
 
 import socket
+from itertools import chain
 from typing import Any
 
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
@@ -13,17 +14,41 @@ from authsrv.serving.front import WHOLE, Front
 
 MAX_HEAD = 64 * 1024
 
+_TOO_LARGE = "The request's headers are too large."
+
+
+def _declares_body(header: tuple[bytes, bytes]) -> bool:
+    name, value = header
+    return name == b"transfer-encoding" or (name == b"content-length" and value != b"0")
+
 
 class CappedProtocol(HttpToolsProtocol):
-    """httptools would keep headers and trailers of any size in memory."""
+    """Refuses what httptools would get wrong.
+
+    It would keep headers and trailers of any size in memory, and would take the body of a request
+    that asks for an upgrade for the next request.
+    """
 
     _held = 0
+    _fault: str | None = None
 
     def data_received(self, data: bytes) -> None:
         self._held += len(data)
         super().data_received(data)
         if self._held > MAX_HEAD and not self.transport.is_closing():
-            self.send_400_response("The request's headers are too large.")
+            self.send_400_response(_TOO_LARGE)
+
+    def on_headers_complete(self) -> None:
+        if self._held > MAX_HEAD and sum(map(len, chain([self.url], *self.headers))) > MAX_HEAD:
+            self._fault = _TOO_LARGE
+        elif self.parser.should_upgrade() and any(map(_declares_body, self.headers)):
+            self._fault = "Send this request as plain HTTP/1.1, with no Upgrade header."
+        if self._fault:
+            raise ValueError(self._fault)  # stops the parser, and uvicorn answers 400
+        super().on_headers_complete()
+
+    def send_400_response(self, msg: str) -> None:
+        super().send_400_response(self._fault or msg)
 
     def on_body(self, body: bytes) -> None:
         self._held = 0

@@ -84,7 +84,21 @@ def test_oversized_requests_are_refused_before_they_end(site):
     assert raw(site, chunked + b"11170\r\n" + b"x" * 70_000).startswith(b"HTTP/1.1 413")
     for endless in (b"GET /", b"GET / HTTP/1.1\r\nX: ", chunked + b"0\r\nTrailer: "):
         assert raw(site, endless + b"x" * 70_000).startswith(b"HTTP/1.1 400")
+    whole = raw(site, b"GET /healthz HTTP/1.1\r\nX: %s\r\n\r\n" % (b"x" * 66_000))
+    assert whole.endswith(b"headers are too large.")
     assert site.http.post("/token", content=b"x" * 65_536).status_code == 400
+
+
+@sqlite_only
+def test_the_body_of_a_request_for_an_upgrade_is_never_taken_for_a_request(site):
+    upgrade = b"HTTP/1.1\r\nHost: x\r\nConnection: upgrade\r\nUpgrade: h2c\r\n"
+    assert raw(site, b"GET /healthz %s\r\n" % upgrade).startswith(b"HTTP/1.1 200")
+    for framing in (b"Content-Length: 40", b"Transfer-Encoding: chunked"):
+        with socket.create_connection(("127.0.0.1", port_of(site)), 10) as sock:
+            sock.sendall(b"POST /introspect %s%s\r\n\r\n" % (upgrade, framing))
+            until_closed = sock.makefile("rb").read()
+        assert until_closed.startswith(b"HTTP/1.1 400")
+        assert until_closed.endswith(b"with no Upgrade header.")
 
 
 @sqlite_only
