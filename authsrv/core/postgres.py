@@ -1,10 +1,19 @@
-"""Connections that give up on a PostgreSQL that is reachable but does not answer."""
+"""Connections that each end gives up on when the other falls silent."""
 
 from typing import Any
 
 import psycopg
 
 from authsrv.core.database import PATIENCE
+
+IDLE_SECONDS = 15
+
+_SESSION = (
+    # Else each query that we give up on would go on waiting, and keep its place on the server.
+    "SET lock_timeout = '4s';"
+    # Else the rows locked by a machine that lost power could not be revoked for two hours.
+    "SET tcp_keepalives_idle = 5; SET tcp_keepalives_interval = 2; SET tcp_keepalives_count = 5;"
+)
 
 
 class Connection(psycopg.Connection[Any]):
@@ -21,7 +30,9 @@ class Connection(psycopg.Connection[Any]):
 def connect(_dialect: object, _record: object, args: Any, options: Any) -> Connection:
     defaults = {"connect_timeout": 3, "tcp_user_timeout": 8000, "keepalives_idle": 5}
     connection = Connection.connect(*args, **{**defaults, **options}, autocommit=True)
-    # Else each query that we give up on would go on waiting, and keep its place on the server.
-    connection.execute("SET lock_timeout = '4s'")
+    connection.execute(_SESSION)
+    # For a node that is frozen, or behind a relay. A command may wait for a pager, and is exempt.
+    if PATIENCE.get() is not None:
+        connection.execute(f"SET idle_in_transaction_session_timeout = '{IDLE_SECONDS}s'")
     connection.autocommit = False
     return connection

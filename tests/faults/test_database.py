@@ -1,5 +1,8 @@
+import pytest
 from sqlalchemy import make_url, text
 
+from authsrv.core import postgres
+from authsrv.core.database import OUTAGES, open_engine, patience
 from tests.support.marks import postgres_only
 from tests.support.operations import METRICS_TOKEN, Relay, metric
 from tests.support.postgres import Postgres
@@ -69,3 +72,23 @@ def test_a_revocation_stuck_behind_a_lock_gives_503_and_leaves_no_query_waiting(
         )
         assert holder.scalar(text(blocked)) == 0
         assert site.resource.accepts(connected.access)
+
+
+@postgres_only
+def test_a_node_that_falls_silent_loses_its_locks_and_a_command_keeps_its_transaction(
+    site, ada, app, database_url, monkeypatch
+):
+    connected, engine = app.connect(ada), open_engine(database_url)
+    monkeypatch.setattr(postgres, "IDLE_SECONDS", 1)
+    with patience(None):
+        command = engine.connect()
+    with command, engine.connect() as silent:
+        command.execute(text("SELECT 1"))
+        silent.execute(text("SELECT 1 FROM connections FOR UPDATE"))
+
+        assert app.post("/revoke", token=connected.refresh).status_code == 200
+        assert not site.resource.accepts(connected.access)
+        with pytest.raises(OUTAGES):
+            silent.commit()
+        assert command.scalar(text("SHOW tcp_keepalives_idle")) == "5"
+    engine.dispose()
