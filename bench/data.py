@@ -36,7 +36,7 @@ _ROWS = (
     """tokens (digest, kind, connection_id, generation, issued_at, expires_at)
     SELECT digest('at', n), 'access', {connection}, 1, :now, :access_ends FROM numbers""",
     """tokens (digest, kind, connection_id, generation, issued_at, expires_at)
-    SELECT digest('rt', n), 'refresh', {connection}, 1, :now, :refresh_ends FROM numbers
+    SELECT digest('rt', n), 'refresh', {connection}, 1, :tomorrow, :refresh_ends FROM numbers
     WHERE n < :refresh_tokens""",
 )
 # Hashed, so that neighbours in an index are strangers, as with real ids.
@@ -78,6 +78,8 @@ def add_connections(node, numbers, per_user):
     now = node.clock()
     times = {
         "now": timedelta(),
+        # Only a young refresh token counts towards the rate limit. These must all cost that write.
+        "tomorrow": timedelta(days=1),
         "access_ends": ACCESS_LIFETIME,
         "refresh_ends": REFRESH_LIFETIME,
     }

@@ -57,6 +57,6 @@ def _round(server, seconds, connections, arguments):
         raise SystemExit(f"{server.name}: {ran.stderr}")
     requests, lost, microseconds, p50, p99 = map(float, ran.stdout.splitlines()[-1].split())
     if lost or not requests:
-        raise SystemExit(f"{server.name}: {requests:.0f} replies, and {lost:.0f} that never came")
+        raise SystemExit(f"{server.name}: {requests:.0f} replies, and {lost:.0f} socket errors")
     cpu = settle(server) - before
     return Figures(requests / microseconds * 1e6, p50 / 1e3, p99 / 1e3, cpu / requests * 1e6)
