@@ -11,7 +11,7 @@ from decimal import Decimal
 
 from sqlalchemy.orm import Session
 
-from authsrv.accounts.users import Proof, reach_account
+from authsrv.accounts.users import Proof, hold_user, reach_account
 from authsrv.agents.models import Agent
 from authsrv.agents.roster import parse_agent_name
 from authsrv.connections.issue import Terms, mint_bootstrap, mint_key
@@ -75,6 +75,7 @@ def complete(node: Node, db: Session, proof: Proof, challenge: Challenge) -> Onb
         # The proof was spent before the operator's API was called, so a retry cannot succeed.
         raise Unavailable("The agent could not be created just now. Start again.") from None
 
+    hold_user(db, user.id)  # again: asking the operator's API let go of it
     # Held, so that a change of terms either is seen here or finds this bootstrap token.
     lock(db, Resource, Resource.id == resource.id)
     _check_terms(node, resource, challenge)

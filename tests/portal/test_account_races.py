@@ -7,6 +7,8 @@ from unittest import mock
 
 from tests.support.accounts import accounts, await_code, is_signed_in
 from tests.support.actors import answer_in
+from tests.support.backend import ExampleBackend
+from tests.support.keys import complete, enable_onboarding, onboard, start_by_email
 
 ADA, WORK = "email:ada@example.com", "email:work@example.com"
 ADMITTED = "authsrv.accounts.sessions.find_session"
@@ -125,3 +127,20 @@ def test_a_new_agent_under_way_stops_a_deletion(site, ada):
     )
     assert [reply.status_code for reply in replies] == [200, 400]
     assert accounts(site) == [[ADA]]
+
+
+def test_onboarding_and_a_bootstrap_token_at_once_do_not_deadlock(make_site):
+    with ExampleBackend() as backend:
+        site = make_site(agents_url=backend.url, agents_token=backend.token)
+        enable_onboarding(site)
+        agent_id = onboard(site, "ada@example.com")["agent_id"]
+        ada = site.sign_in("ada@example.com")
+        ada.csrf()
+        answer, _ = start_by_email(site, "ada@example.com")
+        replies = race(
+            lambda: complete(site, answer),
+            lambda: ada.post("/keys/bootstrap", agent_id=agent_id),
+            after="authsrv.services.onboarding.lock",
+            patience=1,
+        )
+    assert [reply.status_code for reply in replies] == [200, 200]
