@@ -31,7 +31,7 @@ def connect(_dialect: object, _record: object, args: Any, options: Any) -> Conne
     defaults = {"connect_timeout": 3, "tcp_user_timeout": 8000, "keepalives_idle": 5}
     connection = Connection.connect(*args, **{**defaults, **options}, autocommit=True)
     connection.execute(_SESSION)
-    # For a node that is frozen, or behind a relay. A command may wait for a pager, and is exempt.
+    # For a node that is frozen, or behind a relay. A patient command may be waiting for a pager.
     if PATIENCE.get() is not None:
         connection.execute(f"SET idle_in_transaction_session_timeout = '{IDLE_SECONDS}s'")
     connection.autocommit = False

@@ -52,27 +52,29 @@ def run_checks() -> Iterator[Finding]:
 
     resources: list[str] = []
     agents: list[str] = []
+    found: list[Finding] = []  # not yielded yet: a slow reader must not hold the transaction open
     try:
         with patience(5), Session(engine) as db:
             if (revision := revision_of(db.connection())) == REVISIONS[-1]:
-                yield Finding("database", True, f"{engine.name}, at revision {revision}.")
-                yield _nodes(disagreements(db, settings, system_clock()))
+                found.append(Finding("database", True, f"{engine.name}, at revision {revision}."))
+                found.append(_nodes(disagreements(db, settings, system_clock())))
                 resources = [resource.url for resource in all_resources(db)]
                 agents += db.scalars(
                     select(Agent.id).where(Agent.source == SourceKind.API).limit(5)
                 )
                 if not resources:
                     fix = "Run `authsrv resource add URL`."
-                    yield Finding("resources", False, "No MCP server is registered.", fix)
+                    found.append(Finding("resources", False, "No MCP server is registered.", fix))
             else:
                 detail = f"{engine.name}. The next start migrates it; check again then."
-                yield Finding("database", True, detail)
+                found.append(Finding("database", True, detail))
     except (DBAPIError, SettingsError) as error:
         fix = "Check AUTHSRV_DATABASE_URL, and that the database is running and lets this host in."
-        yield Finding("database", False, reason_for(error), fix)
+        found.append(Finding("database", False, reason_for(error), fix))
     finally:
         engine.dispose()
 
+    yield from found
     yield from _services(settings, agents)
     for url in resources:
         fix = "Serve it behind authsrv.guard, with the settings that `resource add` printed."
