@@ -29,6 +29,11 @@ class InvalidClient(Refusal):
     code = "invalid_client"
 
 
+class UnknownClient(InvalidClient):
+    def __init__(self) -> None:
+        super().__init__("This client is not known. Register again.")
+
+
 class Claims(BaseModel):
     iss: str
     sub: str

@@ -5,7 +5,13 @@ from urllib.parse import unquote_plus
 from flask import request
 from sqlalchemy import bindparam, select
 
-from authsrv.clients.assertions import ASSERTION_TYPE, InvalidClient, read_claims, spend_assertion
+from authsrv.clients.assertions import (
+    ASSERTION_TYPE,
+    InvalidClient,
+    UnknownClient,
+    read_claims,
+    spend_assertion,
+)
 from authsrv.clients.models import Client
 from authsrv.core.credentials import read_authorization
 from authsrv.core.errors import Refusal
@@ -38,7 +44,7 @@ def authenticate_client(token: str) -> str:
         raise Refusal("The request names two clients.")
     client = db().connection().execute(_UNBLOCKED, {"id": names.pop()}).first() if names else None
     if client is None:
-        raise InvalidClient("This client is not known. Register again.")
+        raise UnknownClient
 
     if assertion and claims:
         check_signature(node(), db(), client.id, assertion, token)

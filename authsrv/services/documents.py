@@ -9,7 +9,7 @@ from sqlalchemy import update
 from sqlalchemy.orm import Session
 
 from authsrv.clients import documents
-from authsrv.clients.assertions import InvalidClient, is_signed_by
+from authsrv.clients.assertions import InvalidClient, UnknownClient, is_signed_by
 from authsrv.clients.metadata import InvalidMetadata, parse_metadata, public_keys
 from authsrv.clients.models import Client, ClientKind
 from authsrv.connections.verify import find_grant
@@ -59,7 +59,7 @@ def current_client(node: Node, db: Session, client_id: str) -> Client | None:
 def check_signature(node: Node, db: Session, client_id: str, assertion: str, token: str) -> None:
     """`token` is the code or token that came with the assertion."""
     if (client := db.get(Client, client_id)) is None:
-        raise InvalidClient("This client is not known. Register again.")
+        raise UnknownClient
     fetched_at = client.jwks_fetched_at if client.jwks_uri else client.fetched_at
     age = node.clock() - fetched_at if fetched_at else timedelta.max
     signed = is_signed_by(assertion, client.jwks)
