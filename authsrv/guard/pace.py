@@ -4,7 +4,6 @@ import logging
 import math
 import time
 from collections import OrderedDict
-from typing import Any
 
 import anyio
 import limits
@@ -38,11 +37,9 @@ class _Memory(MemoryStorage):
 
 class Pace:
     def __init__(self, limit: str, store: str | Storage, resource: str) -> None:
-        storage: Any
-        if store == "memory://":
-            storage = _Memory()
-        elif isinstance(store, str):
-            storage = storage_from_string("async+" + store.removeprefix("async+"))
+        if isinstance(store, str):
+            uri = store.removeprefix("async+")
+            storage = _Memory() if uri == "memory://" else storage_from_string(f"async+{uri}")
         else:
             storage = store
         self._limiter = FixedWindowRateLimiter(storage)
