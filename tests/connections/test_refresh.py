@@ -136,7 +136,6 @@ def test_too_many_rotations_are_put_off_and_repeats_do_not_count(site, ada, app,
     assert app.refresh(token).status_code == 429
     tokens_in(app.refresh(second.refresh))
     site.clock.advance(minutes=5)
-    for status in (200, 200, 429):  # the first token is too old to count
-        reply = app.refresh(token)
-        assert reply.status_code == status
-        token = reply.json().get("refresh_token")
+    for _ in range(2):  # the first token is too old to count
+        token = tokens_in(app.refresh(token))["refresh_token"]
+    assert app.refresh(token).status_code == 429
