@@ -37,7 +37,14 @@ def require_node():
 
 
 def free_port():
+    """A port that nothing listens on, and that the system gives to nobody else for a minute.
+
+    Closing a connection from this end leaves the port in TIME_WAIT. A server that names it can
+    still bind it (SO_REUSEADDR), but one that asks for any port cannot take it first.
+    """
     with socket.create_server(("127.0.0.1", 0)) as listener:
+        with socket.create_connection(listener.getsockname()):
+            listener.accept()[0].close()
         return listener.getsockname()[1]
 
 
