@@ -18,7 +18,9 @@ from authsrv.services.node import Node
 
 RESOURCE = "https://mcp.example.com/mcp"
 APP = "app_bench"
-REFRESH_TOKENS = 5000  # the first connections have one as well
+# The first connections have one as well. Their generations differ, so that one refresh in ten
+# costs the rate limit's write from the start.
+REFRESH_TOKENS = 5000
 
 _ROWS = (
     "users (id, created_at) SELECT {user}, :now FROM numbers WHERE n % :per_user = 0",
@@ -36,7 +38,7 @@ _ROWS = (
     """tokens (digest, kind, connection_id, generation, issued_at, expires_at)
     SELECT digest('at', n), 'access', {connection}, 1, :now, :access_ends FROM numbers""",
     """tokens (digest, kind, connection_id, generation, issued_at, expires_at)
-    SELECT digest('rt', n), 'refresh', {connection}, 1, :tomorrow, :refresh_ends FROM numbers
+    SELECT digest('rt', n), 'refresh', {connection}, 1 + n % 10, :now, :refresh_ends FROM numbers
     WHERE n < :refresh_tokens""",
 )
 # Hashed, so that neighbours in an index are strangers, as with real ids.
@@ -78,8 +80,6 @@ def add_connections(node, numbers, per_user):
     now = node.clock()
     times = {
         "now": timedelta(),
-        # Only a young refresh token counts towards the rate limit. These must all cost that write.
-        "tomorrow": timedelta(days=1),
         "access_ends": ACCESS_LIFETIME,
         "refresh_ends": REFRESH_LIFETIME,
     }

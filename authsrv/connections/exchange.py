@@ -23,7 +23,8 @@ ACCESS_LIFETIME = timedelta(hours=1)
 REFRESH_LIFETIME = timedelta(days=90)
 REFRESH_GRACE = timedelta(minutes=2)
 CODE_GRACE = timedelta(seconds=2)  # a second redemption this soon is a race, not a theft
-ROTATIONS = Budget("refreshes", 120, timedelta(minutes=1))
+COUNT_EVERY = 10  # refreshes are counted in tens, which spares the other nine a write
+ROTATIONS = Budget("refreshes", 120 // COUNT_EVERY, timedelta(minutes=1))
 
 # Built once and run without the ORM, which would take longer than the database does.
 _SPEND = update(Token).where(
@@ -48,14 +49,6 @@ class Tokens:
     access: str
     refresh: str
     issued_at: datetime
-
-
-def find_own_grant(db: Session, token: str, kind: TokenKind, client_id: str) -> Grant:
-    """Another client's token is no different from an unknown one: it spends and ends nothing."""
-    grant = find_grant(db, token)
-    if grant is None or grant.kind is not kind or grant.client_id != client_id:
-        raise InvalidGrant
-    return grant
 
 
 def authorization_behind(db: Session, code: Grant) -> Authorization:
@@ -85,7 +78,7 @@ def refresh(db: Session, token: str, grant: Grant, now: datetime) -> Tokens:
         salt = secrets.token_bytes(32)
         # It lasts as long as its successor, since the reply may be lost.
         if _spend(db, grant, now, salt=salt, expires_at=now + REFRESH_LIFETIME):
-            if now - grant.issued_at < ROTATIONS.window:  # an app on schedule is spared the write
+            if grant.generation % COUNT_EVERY == 0:
                 ROTATIONS.spend(db, grant.connection_id, now)
             return _issue(db, _traded_for(token, salt, now), grant)
     elif now - grant.spent_at > REFRESH_GRACE:

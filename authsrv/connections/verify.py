@@ -42,6 +42,7 @@ class Grant(NamedTuple):
     last_used_at: datetime | None
     used_generation: int
     user_disabled_at: datetime | None
+    client_is_public: bool | None
     client_blocked_at: datetime | None
     agent_id: str
     agent_name: str
@@ -84,6 +85,7 @@ _GRANTS = (
         Connection.last_used_at,
         Connection.used_generation,
         User.disabled_at,
+        Client.public,
         Client.blocked_at,
         Agent.id,
         Agent.name,

@@ -13,22 +13,24 @@ from authsrv.clients.assertions import (
     spend_assertion,
 )
 from authsrv.clients.models import Client
+from authsrv.connections.verify import Grant, find_grant
 from authsrv.core.credentials import read_authorization
 from authsrv.core.errors import Refusal
 from authsrv.core.secrets import matches
 from authsrv.services.documents import check_signature
 from authsrv.web.context import db, node, now
 
-# Built once and run without the ORM, since every refresh asks.
-_UNBLOCKED = select(Client.id, Client.public, Client.secret_digest).where(
+# Built once and run without the ORM, which would take longer than the database does.
+_UNBLOCKED = select(Client.public, Client.secret_digest).where(
     Client.id == bindparam("id"), Client.blocked_at.is_(None)
 )
 
 
-def authenticate_client(token: str) -> str:
-    """The id of the client that presents this code or token. Any credential it sends is verified.
+def authenticated_grant(token: str) -> Grant | None:
+    """Authenticate the client that presents this code or token, and find it if it is its own.
 
-    A secret may come in the header or in the body, whichever was registered.
+    Another client's token is no different from an unknown one: it spends and ends nothing. Any
+    credential that is sent is verified. A secret may come in the header or in the body.
     """
     form = request.form
     basic_id, basic_secret = _basic()
@@ -42,21 +44,34 @@ def authenticate_client(token: str) -> str:
     names = {basic_id, form.get("client_id", ""), claims.sub if claims else ""} - {""}
     if len(names) > 1:
         raise Refusal("The request names two clients.")
-    client = db().connection().execute(_UNBLOCKED, {"id": names.pop()}).first() if names else None
+    if not names:
+        raise UnknownClient
+    client_id, secret = names.pop(), basic_secret or form.get("client_secret")
+
+    if not (secret or assertion):  # most apps: the grant tells all that is needed of the client
+        grant = _own_grant(token, client_id)
+        if grant and grant.client_is_public and not grant.client_blocked_at:
+            return grant
+
+    client = db().connection().execute(_UNBLOCKED, {"id": client_id}).first()
     if client is None:
         raise UnknownClient
-
     if assertion and claims:
-        check_signature(node(), db(), client.id, assertion, token)
+        check_signature(node(), db(), client_id, assertion, token)
         audiences = {node().url(path) for path in ("", "/", "/token", request.path)}
         spend_assertion(db(), claims, audiences, now())
         db().commit()
-    elif secret := basic_secret or form.get("client_secret"):
+    elif secret:
         if not matches(secret, client.secret_digest):
             raise InvalidClient("The client secret is wrong.")
     elif not client.public:
         raise InvalidClient("This client must authenticate.")
-    return str(client.id)
+    return _own_grant(token, client_id)
+
+
+def _own_grant(token: str, client_id: str) -> Grant | None:
+    grant = find_grant(db(), token)
+    return grant if grant and grant.client_id == client_id else None
 
 
 def _basic() -> tuple[str, str]:

@@ -15,7 +15,7 @@ from authsrv.connections.exchange import InvalidGrant, Replayed, Tokens
 from authsrv.connections.models import TokenKind
 from authsrv.core.database import in_turn
 from authsrv.core.errors import Refusal
-from authsrv.oauth.client_auth import authenticate_client
+from authsrv.oauth.client_auth import authenticated_grant
 from authsrv.resources.registry import InvalidTarget, could_mean
 from authsrv.web.context import db, now
 
@@ -25,9 +25,11 @@ class _Grant(BaseGrant[Any, Any], TokenEndpointMixin[Any, Any]):
     KIND: TokenKind
 
     def validate_token_request(self) -> None:
-        client_id = authenticate_client(self.request.form.get(self.PARAMETER, ""))
+        grant = authenticated_grant(self.request.form.get(self.PARAMETER, ""))
         self.presented = self.required(self.PARAMETER)
-        self.grant = exchange.find_own_grant(db(), self.presented, self.KIND, client_id)
+        if grant is None or grant.kind is not self.KIND:
+            raise InvalidGrant
+        self.grant = grant
         resource = self.request.form.get("resource")
         if resource and not could_mean(resource, self.grant.resource_url):
             raise InvalidTarget("This grant is for another resource.")

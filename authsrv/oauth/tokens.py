@@ -8,10 +8,9 @@ from flask import Response, request
 
 from authsrv.connections.models import Connection, Ending, TokenKind
 from authsrv.connections.revoke import end_connections
-from authsrv.connections.verify import find_grant
 from authsrv.core.database import OUTAGES
 from authsrv.core.errors import Refusal
-from authsrv.oauth.client_auth import authenticate_client
+from authsrv.oauth.client_auth import authenticated_grant
 from authsrv.oauth.grants import CodeGrant, RefreshGrant
 from authsrv.services import introspection
 from authsrv.web.context import MachineBlueprint, db, node, now, rechecks
@@ -36,10 +35,9 @@ def token() -> Response:
 def revoke() -> dict[str, Any]:
     """Either token ends its whole connection. An unknown one, or another client's, ends nothing."""
     _check_form("token")
-    client_id = authenticate_client(request.form["token"])
-    grant = find_grant(db(), request.form["token"])
+    grant = authenticated_grant(request.form["token"])
     # Not a code: whoever intercepted one could end the connection without the PKCE verifier.
-    if grant and grant.client_id == client_id and grant.kind is not TokenKind.CODE:
+    if grant and grant.kind is not TokenKind.CODE:
         end_connections(db(), Ending.REVOKED_BY_APP, now(), Connection.id == grant.connection_id)
         db().commit()
     return {}

@@ -130,12 +130,15 @@ def test_a_refresh_token_lasts_90_days_from_the_last_refresh(site, ada, app):
 
 
 def test_too_many_rotations_are_put_off_and_repeats_do_not_count(site, ada, app, monkeypatch):
-    monkeypatch.setattr(exchange, "ROTATIONS", replace(exchange.ROTATIONS, limit=1))
+    monkeypatch.setattr(exchange, "ROTATIONS", replace(exchange.ROTATIONS, limit=1))  # one ten
     first, second = app.connect(ada), app.connect(ada, agent_name="Borealis")
-    [(_, token)] = {pair(app.refresh(first.refresh)) for _ in range(3)}
-    assert app.refresh(token).status_code == 429
-    tokens_in(app.refresh(second.refresh))
-    site.clock.advance(minutes=5)
-    for _ in range(2):  # the first token is too old to count
-        token = tokens_in(app.refresh(token))["refresh_token"]
-    assert app.refresh(token).status_code == 429
+    token = first.refresh
+    for _ in range(19):
+        [(_, token)] = {pair(app.refresh(token)) for _ in range(2)}
+    assert [app.refresh(token).status_code for _ in range(2)] == [429, 429]
+
+    other = second.refresh
+    for _ in range(10):
+        _, other = pair(app.refresh(other))
+    site.clock.advance(minutes=1)
+    tokens_in(app.refresh(token))
