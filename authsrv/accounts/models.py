@@ -1,6 +1,6 @@
 from datetime import datetime
 
-from sqlalchemy import ForeignKey
+from sqlalchemy import ForeignKey, Index
 from sqlalchemy.orm import Mapped, mapped_column, relationship
 
 from authsrv.core.database import Base
@@ -10,6 +10,7 @@ class User(Base):
     """An account. A deleted one stays as a bare, disabled id, because its agents must."""
 
     __tablename__ = "users"
+    __table_args__ = (Index("ix_users_grant", "id", "disabled_at"),)
 
     id: Mapped[str] = mapped_column(primary_key=True)
     created_at: Mapped[datetime]

@@ -27,6 +27,7 @@ class Agent(Base):
     """Something a person owns. It may hold funds, so it is never deleted."""
 
     __tablename__ = "agents"
+    __table_args__ = (Index("ix_agents_grant", "id", "name", "source"),)
 
     id: Mapped[str] = mapped_column(primary_key=True)  # the id that its source knows it by
     source: Mapped[SourceKind]
@@ -62,6 +63,7 @@ class Ownership(Base):
         UniqueConstraint("agent_id", "user_id"),
         partial_index("uq_ownerships_ours", "agent_id", where="identity IS NULL", unique=True),
         Index(None, "asked_at", "id"),
+        Index("ix_ownerships_grant", "agent_id", "user_id", "standing", "identity", "answered_at"),
         {"sqlite_autoincrement": True},  # a late answer must not reach the next owner's row
     )
 

@@ -107,6 +107,10 @@ _GRANTS = (
         Ownership,
         (Ownership.agent_id == Connection.agent_id) & (Ownership.user_id == Connection.user_id),
     )
+    # These hold every column that is read here. SQLite would take the unique index, then the row.
+    .with_hint(User, "INDEXED BY ix_users_grant", "sqlite")
+    .with_hint(Agent, "INDEXED BY ix_agents_grant", "sqlite")
+    .with_hint(Ownership, "INDEXED BY ix_ownerships_grant", "sqlite")
 )
 
 

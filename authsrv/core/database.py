@@ -16,6 +16,7 @@ from typing import Any, ClassVar, TypeVar, cast
 
 import sqlalchemy as sa
 from sqlalchemy.dialects import postgresql, sqlite
+from sqlalchemy.dialects.sqlite.base import SQLiteCompiler
 from sqlalchemy.orm import DeclarativeBase, Session
 
 from authsrv.core.settings import SettingsError
@@ -112,6 +113,7 @@ def open_engine(url: str, **options: Any) -> sa.Engine:
     options = {"pool_size": 16, "max_overflow": 8, "pool_timeout": 5, **options}
     if url.startswith("sqlite"):
         engine = sa.create_engine(url, hide_parameters=True, connect_args={"timeout": 8}, **options)
+        engine.dialect.statement_compiler = _SqliteWithHints
         sa.event.listen(engine, "connect", _configure_sqlite)
         return engine
     try:
@@ -124,6 +126,13 @@ def open_engine(url: str, **options: Any) -> sa.Engine:
         raise SettingsError("AUTHSRV_DATABASE_URL: is not a URL that can be read") from None
     sa.event.listen(engine, "do_connect", postgres.connect)
     return engine
+
+
+class _SqliteWithHints(SQLiteCompiler):
+    """SQLAlchemy's own leaves out what `with_hint` is given."""
+
+    def get_from_hint_text(self, table: sa.FromClause, text: str | None) -> str | None:
+        return text
 
 
 def _configure_sqlite(connection: sqlite3.Connection, _record: object) -> None:

@@ -12,7 +12,6 @@ from authsrv.web.errors import as_refusal
 
 MAX_BATCH = 256
 DATABASE_SECONDS = 2
-SQLITE_CACHE_KIB = 16_000  # the default has no room for the inner pages of nine trees
 
 
 class Lookups:
@@ -67,18 +66,13 @@ class Lookups:
 
     def _read(self, queries: list[Query], *, retry: bool = True) -> list[Found]:
         try:
-            return look_up(self._connection or self._connect(), queries)
+            self._connection = self._connection or self._engine.connect()
+            return look_up(self._connection, queries)
         except DBAPIError as error:
             self._disconnect()
             if retry and error.connection_invalidated:  # it was cut while idle
                 return self._read(queries, retry=False)
             raise
-
-    def _connect(self) -> Connection:
-        self._connection = self._engine.connect()
-        if self._engine.dialect.name == "sqlite":
-            self._connection.exec_driver_sql(f"PRAGMA cache_size = -{SQLITE_CACHE_KIB}")
-        return self._connection
 
     def _disconnect(self) -> None:
         connection, self._connection = self._connection, None
