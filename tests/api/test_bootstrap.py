@@ -1,5 +1,7 @@
 """/api/v1/keys, for the holder of a bootstrap token and nobody else."""
 
+import re
+
 from authsrv.accounts.users import hold_user
 from tests.support.backend import ExampleBackend
 from tests.support.keys import claims, enable_onboarding, keys_api, onboard, refusal, unended
@@ -48,6 +50,9 @@ def test_no_key_is_made_above_the_onboarding_scope_that_the_owner_was_told(site,
     stale = ada.post("/keys/bootstrap", agent_id=agent_id, ceiling="mcp:read")
     assert (stale.status_code, "btp-" in stale.text) == (400, False)
     assert "can now do more" in stale.text
+    unfolded = re.compile(r" open>\s*<summary>Need a bootstrap token")
+    assert unfolded.search(stale.text)
+    assert not unfolded.search(ada.get("/keys/new").text)
     token = ada.create_bootstrap_token(agent_id)
     assert keys_api(site, token, scope="mcp:trade").json()["scope"] == "mcp:trade"
 
