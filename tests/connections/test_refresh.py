@@ -130,6 +130,7 @@ def test_a_refresh_token_lasts_90_days_from_the_last_refresh(site, ada, app):
 
 
 def test_too_many_rotations_are_put_off_and_repeats_do_not_count(site, ada, app, monkeypatch):
+    assert exchange.ROTATIONS.limit * exchange.COUNT_EVERY == 120
     monkeypatch.setattr(exchange, "ROTATIONS", replace(exchange.ROTATIONS, limit=1))  # one ten
     first, second = app.connect(ada), app.connect(ada, agent_name="Borealis")
     token = first.refresh
