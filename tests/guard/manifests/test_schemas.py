@@ -27,7 +27,6 @@ def validate(load, tides):
     ("schema", "rule", "path"),
     [
         ({"type": "text"}, "schema", "type"),
-        ({"type": [{"n": n} for n in range(5000)]}, "schema", "type"),
         ({"patternProperties": {"a": {}}}, "schema", "patternProperties"),
         ({"$dynamicRef": "#x"}, "schema", "$dynamicRef"),
         ({"pattern": "("}, "schema-pattern", "pattern"),
@@ -126,6 +125,13 @@ def test_references_that_multiply_are_cut_off(load, tides, monkeypatch):
     monkeypatch.setattr(schemas, "CPU_SECONDS", 0.02)
     with pytest.raises(InvalidParams, match="too much work"):
         action.validate({"port": "Brest", "x": 1})
+
+
+def test_the_schema_itself_is_checked_by_the_bounded_validator(load, tides, monkeypatch):
+    [repeated] = load(tides, {X: {"required": ["a", "a"]}}).findings
+    assert "must all differ" in repeated.message  # ours: the library's compares every pair
+    monkeypatch.setattr(schemas, "CPU_SECONDS", -1)
+    assert "too much work" in load(tides).findings[0].message
 
 
 def test_unique_items_handles_thousands_of_objects(validate):
