@@ -1,4 +1,4 @@
-"""Introspection's database reads: those that are waiting share one query, on their own thread."""
+"""Introspection's database reads: those that are waiting share one query."""
 
 import asyncio
 from concurrent.futures import ThreadPoolExecutor
@@ -40,7 +40,6 @@ class Lookups:
         self._engine.dispose()
 
     async def _drain(self) -> None:
-        loop = asyncio.get_running_loop()
         while self._waiting:
             # A query costs as much as ten of its rows, so give the loop a turn to send the last
             # replies, one to read the requests that have come, and one to bring them here.
@@ -48,9 +47,7 @@ class Lookups:
                 await asyncio.sleep(0)
             batch, self._waiting = self._waiting[:MAX_BATCH], self._waiting[MAX_BATCH:]
             try:
-                results = await loop.run_in_executor(
-                    self._thread, self._read, [q for q, _ in batch]
-                )
+                results = await self._ask([query for query, _ in batch])
             except Exception as error:
                 # Those that came meanwhile fail too, so nobody waits out more than one attempt.
                 batch, self._waiting = batch + self._waiting, []
@@ -63,6 +60,11 @@ class Lookups:
                     if not found.done():
                         found.set_result(result)
         self._draining = None
+
+    async def _ask(self, queries: list[Query]) -> list[Found]:
+        if self._engine.name == "sqlite":  # its readers wait for no writer, so need no thread
+            return self._read(queries)
+        return await asyncio.wrap_future(self._thread.submit(self._read, queries))
 
     def _read(self, queries: list[Query], *, retry: bool = True) -> list[Found]:
         try:

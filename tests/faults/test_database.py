@@ -3,7 +3,7 @@ from sqlalchemy import make_url, text
 
 from authsrv.core import postgres
 from authsrv.core.database import OUTAGES, open_engine, patience
-from tests.support.marks import postgres_only
+from tests.support.marks import postgres_only, sqlite_only
 from tests.support.operations import METRICS_TOKEN, Relay, metric
 from tests.support.postgres import Postgres
 from tests.support.site import in_parallel, live_site
@@ -72,6 +72,18 @@ def test_a_revocation_stuck_behind_a_lock_gives_503_and_leaves_no_query_waiting(
         )
         assert holder.scalar(text(blocked)) == 0
         assert site.resource.accepts(connected.access)
+
+
+@sqlite_only
+def test_a_writer_that_holds_sqlite_does_not_stop_introspection(make_site):
+    site = make_site(listen=True)
+    connected = site.register().connect(site.sign_in("ada@example.com"))
+    with site.node.engine.connect() as holder:
+        holder.exec_driver_sql("BEGIN EXCLUSIVE")
+        holder.exec_driver_sql("DELETE FROM tokens")
+        assert site.resource.accepts(connected.access)
+        holder.commit()
+        assert not site.resource.accepts(connected.access)
 
 
 @postgres_only
