@@ -1,6 +1,7 @@
 """Introspection's database reads: those that are waiting share one query."""
 
 import asyncio
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 from sqlalchemy import Connection
@@ -22,6 +23,8 @@ class Lookups:
             database_url, isolation_level="AUTOCOMMIT", pool_size=1, pool_pre_ping=False
         )
         self._thread = ThreadPoolExecutor(1, "lookups", PATIENCE.set, (DATABASE_SECONDS,))
+        self._on_loop = self._engine.name == "sqlite"  # its readers wait for no writer
+        self._reading = threading.Lock()  # closing SQLite under a query would crash the process
         self._connection: Connection | None = None  # kept between queries
         self._waiting: list[tuple[Query, asyncio.Future[Found]]] = []
         self._draining: asyncio.Task[None] | None = None
@@ -35,6 +38,8 @@ class Lookups:
         return found
 
     def close(self) -> None:
+        with self._reading:
+            self._on_loop = False
         self._thread.shutdown()
         self._disconnect()
         self._engine.dispose()
@@ -62,8 +67,9 @@ class Lookups:
         self._draining = None
 
     async def _ask(self, queries: list[Query]) -> list[Found]:
-        if self._engine.name == "sqlite":  # its readers wait for no writer, so need no thread
-            return self._read(queries)
+        with self._reading:
+            if self._on_loop:
+                return self._read(queries)
         return await asyncio.wrap_future(self._thread.submit(self._read, queries))
 
     def _read(self, queries: list[Query], *, retry: bool = True) -> list[Found]:

@@ -5,10 +5,11 @@ from contextlib import suppress
 
 import pytest
 
+from authsrv.core.errors import Refusal
 from authsrv.core.secrets import digest
 from authsrv.services.introspection import Query, look_up
 from authsrv.serving import front, lookups
-from tests.support.marks import sqlite_only
+from tests.support.marks import postgres_only, sqlite_only
 from tests.support.operations import begin_upload, port_of
 
 
@@ -43,6 +44,7 @@ def test_the_front_and_flask_introspect_alike(site, ada, app):
             assert quick.headers.get(header) == plain.headers.get(header)
 
 
+@postgres_only  # on SQLite the loop itself reads, so nothing can arrive meanwhile
 def test_a_lookup_never_joins_a_query_that_has_started(site, ada, app, monkeypatch):
     connected = app.connect(ada)
     query = Query(*site.resource.auth, digest(connected.access))
@@ -52,7 +54,7 @@ def test_a_lookup_never_joins_a_query_that_has_started(site, ada, app, monkeypat
         found = look_up(connection, queries)
         batches.append(len(queries))
         has_read.set()
-        may_return.wait(10)
+        assert may_return.wait(10)
         return found
 
     async def race():
@@ -72,6 +74,26 @@ def test_a_lookup_never_joins_a_query_that_has_started(site, ada, app, monkeypat
     assert late.grant.ended_at is not None
     assert (late.authenticated, impostor.authenticated) == (True, False)
     assert batches == [1, 2]
+
+
+def test_closing_waits_for_the_query_that_is_running_and_refuses_the_next(site, monkeypatch):
+    reader = lookups.Lookups(site.node.database_url)
+    query, closing = Query(*site.resource.auth, digest("")), threading.Thread(target=reader.close)
+
+    def look_up_while_closing(connection, queries):
+        closing.start()
+        closing.join(0.2)  # its chance to close the connection under us
+        return look_up(connection, queries)
+
+    async def race():
+        with monkeypatch.context() as patch:
+            patch.setattr(lookups, "look_up", look_up_while_closing)
+            assert (await reader.find(query)).authenticated
+        closing.join()
+        with pytest.raises(Refusal):
+            await reader.find(query)
+
+    asyncio.run(race())
 
 
 @sqlite_only
