@@ -1,7 +1,7 @@
 import re
 from datetime import timedelta
 
-from sqlalchemy import event, insert, select
+from sqlalchemy import insert, select
 
 from authsrv.connections.models import Connection, Ending
 from authsrv.connections.revoke import end_connections
@@ -9,6 +9,7 @@ from authsrv.portal.paging import SIZE
 from tests.support.actors import App, words
 from tests.support.marks import sqlite_only
 from tests.support.pages import pinned_app
+from tests.support.statements import statements_of
 
 REASONS = {
     Ending.REVOKED: "You revoked it.",
@@ -177,14 +178,8 @@ def test_another_persons_connection_reads_like_a_missing_one(site, ada, app):
 
 def test_a_thousand_connections_are_paged_with_no_more_queries_than_one(site, ada, app):
     def load(**query):
-        statements = []
-
-        def note(*arguments):
-            statements.append(arguments[2])
-
-        event.listen(site.node.engine, "before_cursor_execute", note)
-        reply = ada.get("/connections", **query)
-        event.remove(site.node.engine, "before_cursor_execute", note)
+        with statements_of(site) as statements:
+            reply = ada.get("/connections", **query)
         return reply, len(statements)
 
     app.connect(ada)

@@ -1,0 +1,20 @@
+"""Recording what a site asks of its database."""
+
+from contextlib import contextmanager
+
+from sqlalchemy import event
+
+
+@contextmanager
+def statements_of(site):
+    """Yield a list that gains each statement run in the block, with its parameters."""
+    seen = []
+
+    def note(_connection, _cursor, statement, parameters, *_):
+        seen.append((statement, parameters))
+
+    event.listen(site.node.engine, "before_cursor_execute", note)
+    try:
+        yield seen
+    finally:
+        event.remove(site.node.engine, "before_cursor_execute", note)
