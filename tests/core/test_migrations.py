@@ -3,7 +3,7 @@ import re
 import sqlite3
 import subprocess
 from contextlib import ExitStack, closing
-from datetime import UTC, datetime
+from datetime import datetime
 from pathlib import Path
 from pkgutil import walk_packages
 
@@ -126,8 +126,7 @@ def test_data_of_a_released_schema_survives_the_upgrade(
                 values = {column: thaw(table.c[column], value) for column, value in row.items()}
                 connection.execute(table.insert().values(values))
 
-    clock = MovedClock()
-    clock.offset = datetime.fromisoformat(frozen["now"]) - datetime.now(UTC)
+    clock = MovedClock(datetime.fromisoformat(frozen["now"]))
     with local_site(empty_url, mailbox, tmp_path, clock=clock, resource=None) as site:
         assert site.node.revision == migrations.REVISIONS[-1]
         resource, app = Resource(site, **frozen["resource"]), App(site, frozen["client_id"])

@@ -25,6 +25,7 @@ from tests.support.actors import App, Person, Resource
 from tests.support.programs import free_port, running
 
 RESOURCE = "https://mcp.example.com/mcp"
+START = datetime(2026, 3, 10, 12, 0, 30, tzinfo=UTC)  # so that no test depends on when it runs
 
 
 class _CompiledTemplates(jinja2.BytecodeCache):
@@ -44,13 +45,14 @@ _COMPILED = _CompiledTemplates()
 
 
 class MovedClock:
-    """Runs like the real one, from wherever a test has moved it."""
+    """Starts at a fixed time, and runs on from wherever a test has moved it."""
 
-    def __init__(self):
-        self.offset = timedelta()
+    def __init__(self, start=START):
+        self.start, self.offset = start, timedelta()
+        self._made_at = time.monotonic()
 
     def __call__(self):
-        return datetime.now(UTC) + self.offset
+        return self.start + self.offset + timedelta(seconds=time.monotonic() - self._made_at)
 
     def advance(self, **span):
         self.offset += timedelta(**span)

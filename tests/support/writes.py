@@ -1,7 +1,6 @@
 """A connection that trades, seen from its MCP server and from its owner's browser."""
 
 from dataclasses import dataclass
-from datetime import UTC, datetime
 
 from tests.support.actors import words
 from tests.support.site import MovedClock
@@ -13,12 +12,8 @@ OVER = "POLICY_DAILY_LIMIT"
 class StoppedClock(MovedClock):
     """Moves only when told to, so that a test can stand on a boundary."""
 
-    def __init__(self):
-        super().__init__()
-        self._start = datetime.now(UTC).replace(second=30, microsecond=0)
-
     def __call__(self):
-        return self._start + self.offset
+        return self.start + self.offset
 
 
 def verdict(answer):
