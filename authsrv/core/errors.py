@@ -2,14 +2,19 @@
 
 
 class Refusal(Exception):
-    """The request cannot be granted. The message is for a person and says what to do next."""
+    """The request cannot be granted.
+
+    The message is public: it is for a person, and says what to do next. The cause is private: it
+    goes to the log, for the operator, and must hold no secret.
+    """
 
     status = 400
     code = "invalid_request"
 
-    def __init__(self, message: str, *, code: str | None = None) -> None:
+    def __init__(self, message: str, *, code: str | None = None, cause: str | None = None) -> None:
         super().__init__(message)
         self.message = message
+        self.cause = cause
         self.code = code or self.code
 
 

@@ -65,6 +65,19 @@ def reject(db: Session, write: Write, actor: Actor, now: datetime) -> None:
         record_write(db, "rejected", actor, write, now)
 
 
+def cancel_open_requests(db: Session, agent_id: str, user_id: str, now: datetime) -> None:
+    """Cancel an agent's unanswered and approved requests. The caller has locked its ownership."""
+    open_requests = select(Write).where(
+        Write.agent_id == agent_id,
+        Write.user_id == user_id,
+        Write.started_at.is_(None),
+        Write.rejected_at.is_(None),
+        Write.expires_at > now,
+    )
+    for write in db.scalars(open_requests).all():
+        write.expires_at = now
+
+
 def report(db: Session, write: Write, outcome: Outcome, detail: str | None, now: datetime) -> None:
     _hold(db, write)
     if write.outcome is outcome:
