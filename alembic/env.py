@@ -6,6 +6,7 @@ from alembic import context
 from sqlalchemy import Connection
 
 from authsrv.core.database import Base, open_engine
+from authsrv.core.migrations import schema_transaction
 from authsrv.core.settings import load_settings
 
 
@@ -19,5 +20,6 @@ if given := context.config.attributes.get("connection"):
     migrate(given)
 else:  # the `alembic` command, which needs every model to write a new revision
     import_module("authsrv.serving.front")
-    with open_engine(load_settings().resolve_database_url()).begin() as opened:
+    engine = open_engine(load_settings().resolve_database_url())
+    with engine.connect() as opened, schema_transaction(opened):
         migrate(opened)

@@ -110,7 +110,7 @@ def partial_index(name: str, *columns: str, where: str, unique: bool = False) ->
 
 
 def open_engine(url: str, **options: Any) -> sa.Engine:
-    options = {"pool_size": 16, "max_overflow": 8, "pool_timeout": 5, **options}
+    options = {"max_overflow": 0, "pool_size": 24, "pool_timeout": 5, **options}
     if url.startswith("sqlite"):
         engine = sa.create_engine(url, hide_parameters=True, connect_args={"timeout": 8}, **options)
         engine.dialect.statement_compiler = _SqliteWithHints

@@ -1,6 +1,9 @@
 """Bringing the database to this program's schema, once, however many nodes start together."""
 
 import time
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import sqlalchemy as sa
 
@@ -20,12 +23,60 @@ def upgrade(engine: sa.Engine, target: str = REVISIONS[-1]) -> str:
         if connection.dialect.name == "sqlite":
             _use_wal(connection)
         if revision_of(connection) != target:
-            with patience(None):
-                _take_turn(connection)
+            with patience(None), schema_transaction(connection):
                 if revision_of(connection) != target:
                     _migrate(connection, target)
-                connection.commit()
     return target
+
+
+def prepare(engine: sa.Engine, *, migrate: bool) -> str:
+    """Make the database ready for use, and return its revision.
+
+    An empty database always gets the schema. An existing schema changes only with `migrate`,
+    because nodes of the release that wrote it could not start again afterwards.
+    """
+    if not migrate:
+        with engine.connect() as connection:
+            require_current(connection)
+    return upgrade(engine)
+
+
+def require_current(connection: sa.Connection) -> str | None:
+    """Return the revision, or None for an empty database. Refuse that of any other release."""
+    found = revision_of(connection)
+    if found not in (None, REVISIONS[-1]):
+        raise SettingsError(
+            f"AUTHSRV_DATABASE_URL: the database (revision {found}) was written by an older"
+            " authsrv. Use that release, or back the database up and run `authsrv db upgrade`."
+        )
+    return found
+
+
+@contextmanager
+def schema_transaction(connection: sa.Connection) -> Iterator[None]:
+    """Wait until no other process is changing the schema, and commit if the block succeeds."""
+    if connection.dialect.name != "sqlite":
+        connection.exec_driver_sql("SET LOCAL lock_timeout = 0")
+        connection.execute(sa.select(sa.func.pg_advisory_xact_lock(_LOCK_ID)))
+        yield
+        connection.commit()
+        return
+    # SQLite alters a table by copying and dropping it. With foreign keys on, the drop would fail
+    # or delete the rows that point to it. They can be switched only outside a transaction.
+    connection.exec_driver_sql("PRAGMA foreign_keys = OFF")
+    try:
+        connection.exec_driver_sql("BEGIN IMMEDIATE")
+        before = _dangling_rows(connection)
+        yield
+        if broken := _dangling_rows(connection) - before:
+            raise SettingsError(
+                "AUTHSRV_DATABASE_URL: the upgrade was undone, because it would leave rows of"
+                f" {', '.join(broken)} pointing to rows that do not exist."
+            )
+        connection.commit()
+    finally:
+        connection.rollback()
+        connection.exec_driver_sql("PRAGMA foreign_keys = ON")
 
 
 def revision_of(connection: sa.Connection) -> str | None:
@@ -50,12 +101,9 @@ def _migrate(connection: sa.Connection, target: str) -> None:
     command.upgrade(config, target)
 
 
-def _take_turn(connection: sa.Connection) -> None:
-    if connection.dialect.name == "sqlite":
-        connection.exec_driver_sql("BEGIN IMMEDIATE")
-    else:
-        connection.exec_driver_sql("SET LOCAL lock_timeout = 0")
-        connection.execute(sa.select(sa.func.pg_advisory_xact_lock(_LOCK_ID)))
+def _dangling_rows(connection: sa.Connection) -> Counter[str]:
+    """Count, for each SQLite table, the rows that break a foreign key."""
+    return Counter(connection.exec_driver_sql("PRAGMA foreign_key_check").scalars())
 
 
 def _use_wal(connection: sa.Connection) -> None:

@@ -116,6 +116,7 @@ class Settings(BaseSettings):
     issuer: Annotated[str, AfterValidator(_issuer)] = "http://127.0.0.1:8000"
     data_dir: Path = Path("authsrv-data")
     database_url: Annotated[str, AfterValidator(_database_url)] | None = Field(None, repr=False)
+    database_pool_size: int = Field(24, ge=4, le=1000)
     secret_key: str | None = Field(None, min_length=32, repr=False)
     trusted_proxies: Annotated[tuple[IPvAnyNetwork, ...], NoDecode, BeforeValidator(_list)] = ()
     metrics_token: str | None = Field(None, min_length=16, repr=False)

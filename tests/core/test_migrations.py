@@ -10,6 +10,7 @@ from pkgutil import walk_packages
 import pytest
 import sqlalchemy as sa
 from alembic.autogenerate import compare_metadata
+from alembic.operations import Operations
 from alembic.runtime.migration import MigrationContext
 from alembic.script import ScriptDirectory
 
@@ -17,7 +18,9 @@ import authsrv
 from authsrv.core import migrations
 from authsrv.core.assets import ASSETS
 from authsrv.core.database import Base, open_engine
+from authsrv.core.settings import SettingsError
 from tests.support.actors import App, Resource
+from tests.support.marks import sqlite_only
 from tests.support.site import MovedClock, in_parallel, local_site
 
 
@@ -168,3 +171,41 @@ def test_a_restore_revives_revoked_access_until_revoke_all(site, ada, app, reque
         if restored.node.engine.name == "sqlite":
             with restored.node.engine.connect() as connection:
                 assert connection.exec_driver_sql("PRAGMA journal_mode").scalar() == "wal"
+
+
+def migrate_with(engine, change, monkeypatch):
+    """Run `change`, given Alembic's operations, as if it were the one missing migration."""
+    monkeypatch.setattr(
+        migrations,
+        "_migrate",
+        lambda opened, _: change(Operations(MigrationContext.configure(opened))),
+    )
+    migrations.upgrade(engine, "next")
+
+
+@sqlite_only
+def test_a_migration_can_rebuild_a_table_that_other_rows_point_to(site, ada, app, monkeypatch):
+    connected, rules = app.connect(ada), rules_of(site.node.engine)
+
+    def rebuild(op):
+        for table in ("connections", "users", "tokens"):
+            with op.batch_alter_table(table, recreate="always") as batch:
+                batch.add_column(sa.Column("note", sa.Text))
+
+    migrate_with(site.node.engine, rebuild, monkeypatch)
+    assert site.resource.accepts(connected.access)
+    assert rules_of(site.node.engine) == rules
+    with ExitStack() as stack:
+        for _ in range(site.node.engine.pool.checkedin()):
+            pooled = stack.enter_context(site.node.engine.connect())
+            assert pooled.exec_driver_sql("PRAGMA foreign_keys").scalar() == 1
+
+
+@sqlite_only
+def test_a_migration_that_breaks_a_foreign_key_is_undone(site, ada, app, monkeypatch):
+    connected = app.connect(ada)
+    with pytest.raises(SettingsError, match="rows of tokens"):
+        migrate_with(
+            site.node.engine, lambda op: op.execute("DELETE FROM connections"), monkeypatch
+        )
+    assert site.resource.accepts(connected.access)
