@@ -13,7 +13,7 @@ try: .venv/run.installed
 	@$(BIN)/authsrv demo --try $(ARGS)
 
 test: .venv/dev.installed
-	@scripts/install-programs node postgresql nginx chromium tests/package.json
+	@scripts/install-programs node postgresql pgbouncer nginx chromium tests/package.json
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy

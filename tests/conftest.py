@@ -1,6 +1,11 @@
-"""Fixtures. A test that asks for `site` or `database_url` runs on SQLite and on PostgreSQL."""
+"""Fixtures. A test that asks for `site` or `database_url` runs on SQLite and on PostgreSQL.
+
+It runs a third time, through PgBouncer, if it is marked `pooled` or its file is named for races or
+storage. With `--pooled`, every such test does.
+"""
 
 import os
+import re
 import shutil
 from contextlib import ExitStack, nullcontext
 
@@ -10,9 +15,28 @@ from authsrv.core.database import open_engine
 from authsrv.core.migrations import upgrade
 from tests.support import browser as chromium
 from tests.support.chain import anvil
+from tests.support.marks import POOLED
+from tests.support.pgbouncer import pgbouncer
 from tests.support.postgres import Postgres
 from tests.support.site import live_site, local_site
 from tests.support.smtp import Mailbox
+
+
+def pytest_addoption(parser):
+    parser.addoption("--pooled", action="store_true", help="Run every test through PgBouncer too.")
+
+
+def pytest_collection_modifyitems(config, items):
+    def wanted(item):
+        return (
+            not hasattr(item, "callspec")
+            or item.callspec.params.get("database_url") != POOLED
+            or item.get_closest_marker("pooled")
+            or re.search(r"_(races?|storage)[_.]", item.path.name)
+        )
+
+    if not config.getoption("pooled"):
+        items[:] = filter(wanted, items)
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -39,6 +63,12 @@ def postgres():
 
 
 @pytest.fixture(scope="session")
+def through_pooler(postgres):
+    with pgbouncer(postgres) as pooled_url:
+        yield pooled_url
+
+
+@pytest.fixture(scope="session")
 def _sqlite_template(tmp_path_factory):
     path = tmp_path_factory.mktemp("template") / "authsrv.db"
     _migrate(f"sqlite:///{path}")
@@ -57,7 +87,7 @@ def _migrate(url):
     return url
 
 
-@pytest.fixture(params=["sqlite", "postgresql"])
+@pytest.fixture(params=["sqlite", "postgresql", POOLED])
 def database_url(request, tmp_path):
     """An empty database, built by the migrations."""
     if request.param == "sqlite":
@@ -66,7 +96,7 @@ def database_url(request, tmp_path):
     else:
         postgres = request.getfixturevalue("postgres")
         url = postgres.create_database(template=request.getfixturevalue("_postgres_template"))
-        yield url
+        yield request.getfixturevalue("through_pooler")(url) if request.param == POOLED else url
         postgres.drop_database(url)
 
 

@@ -112,6 +112,7 @@ def partial_index(name: str, *columns: str, where: str, unique: bool = False) ->
 def open_engine(url: str, **options: Any) -> sa.Engine:
     options = {"max_overflow": 0, "pool_size": 24, "pool_timeout": 5, **options}
     if url.startswith("sqlite"):
+        _require_recent_sqlite()
         engine = sa.create_engine(url, hide_parameters=True, connect_args={"timeout": 8}, **options)
         engine.dialect.statement_compiler = _SqliteWithHints
         sa.event.listen(engine, "connect", _configure_sqlite)
@@ -124,8 +125,21 @@ def open_engine(url: str, **options: Any) -> sa.Engine:
         raise SettingsError("AUTHSRV_DATABASE_URL: install the `postgres` extra") from None
     except (ValueError, sa.exc.ArgumentError):
         raise SettingsError("AUTHSRV_DATABASE_URL: is not a URL that can be read") from None
-    sa.event.listen(engine, "do_connect", postgres.connect)
+
+    @sa.event.listens_for(engine, "do_connect")
+    def connect(_dialect: object, _record: object, args: Any, given: Any) -> Any:
+        return postgres.connect(PATIENCE.get, *args, **given)
+
     return engine
+
+
+def _require_recent_sqlite() -> None:
+    if sqlite3.sqlite_version_info < (3, 35):  # the first with RETURNING
+        raise SettingsError(
+            f"This Python has SQLite {sqlite3.sqlite_version}, and authsrv needs 3.35 or later. Set"
+            " AUTHSRV_DATABASE_URL to a PostgreSQL database, or run authsrv on a Python that has a"
+            " newer SQLite, such as the one in its Docker image or from `uv python install`."
+        )
 
 
 class _SqliteWithHints(SQLiteCompiler):

@@ -1,38 +1,89 @@
-"""Connections that each end gives up on when the other falls silent."""
+"""PostgreSQL connections with timeouts at both ends, made directly or through a pooler.
 
-from typing import Any
+A pooler such as PgBouncer may give each transaction another of the server's sessions, which its
+other clients use too. So behind one, nothing is prepared and settings last for one transaction.
+"""
+
+from collections.abc import Callable
+from typing import Any, Self
 
 import psycopg
-
-from authsrv.core.database import PATIENCE
+from psycopg import generators
+from psycopg.abc import PQGen
+from psycopg.pq import ExecStatus, TransactionStatus
 
 IDLE_SECONDS = 15
 
-_SESSION = (
-    # Else each query that we give up on would go on waiting, and keep its place on the server.
-    "SET lock_timeout = '4s';"
-    # Else the rows locked by a machine that lost power could not be revoked for two hours.
-    "SET tcp_keepalives_idle = 5; SET tcp_keepalives_interval = 2; SET tcp_keepalives_count = 5;"
+_CLIENT_OPTIONS = {"connect_timeout": 3, "tcp_user_timeout": 8000, "keepalives_idle": 5}
+_SERVER_SETTINGS = (
+    # Without this, a query that we gave up on would go on waiting and keep its place on the server.
+    "lock_timeout = '4s'",
+    # Without these, rows locked by a machine that lost power could not be revoked for two hours.
+    "tcp_keepalives_idle = 5",
+    "tcp_keepalives_interval = 2",
+    "tcp_keepalives_count = 5",
 )
 
 
 class Connection(psycopg.Connection[Any]):
-    """No setting of libpq's bounds a query, and a frozen server enforces none of its own."""
+    statement_timeout: Callable[[], float | None]
+    local_settings = ""  # behind a pooler, the SET LOCAL commands that start each transaction
 
     def wait(self, gen: Any, interval: float = 0.1, timeout: float | None = None) -> Any:
+        """No setting of libpq's bounds a query, and a frozen server enforces none of its own."""
         try:
-            return super().wait(gen, interval, timeout or PATIENCE.get())
+            return super().wait(gen, interval, timeout or self.statement_timeout())
         except psycopg.errors._WaitTimeout:
             self.close()
             raise psycopg.OperationalError("the database did not answer in time") from None
 
+    def cursor(self, *args: Any, **options: Any) -> Any:
+        if self.local_settings and self.autocommit:
+            return _AutocommitCursor(self)
+        return super().cursor(*args, **options)
 
-def connect(_dialect: object, _record: object, args: Any, options: Any) -> Connection:
-    defaults = {"connect_timeout": 3, "tcp_user_timeout": 8000, "keepalives_idle": 5}
-    connection = Connection.connect(*args, **{**defaults, **options}, autocommit=True)
-    connection.execute(_SESSION)
-    # For a node that is frozen, or behind a relay. A patient command may be waiting for a pager.
-    if PATIENCE.get() is not None:
-        connection.execute(f"SET idle_in_transaction_session_timeout = '{IDLE_SECONDS}s'")
+    def _start_query(self) -> PQGen[None]:
+        """Send the settings in one message with BEGIN, so that they cost no round trip."""
+        idle = self.pgconn.transaction_status == TransactionStatus.IDLE
+        if self.local_settings and idle and not self.autocommit:
+            self.pgconn.send_query(
+                self._get_tx_start_command() + f";{self.local_settings}".encode()
+            )
+            for result in (yield from generators.execute(self.pgconn)):
+                if result.status != ExecStatus.COMMAND_OK:
+                    raise psycopg.errors.error_from_result(result)
+        else:
+            yield from super()._start_query()
+
+
+class _AutocommitCursor(psycopg.ClientCursor[Any]):
+    """Sends the settings and a statement as one message, which PostgreSQL runs as a transaction."""
+
+    connection: Connection
+
+    def execute(self, query: Any, params: Any = None, **options: Any) -> Self:
+        return super().execute(self.connection.local_settings + query, params).set_result(-1)
+
+
+def connect(timeout: Callable[[], float | None], *args: Any, **options: Any) -> Connection:
+    """`timeout` gives the seconds that the server has for the current statement, or None."""
+    connection = Connection.connect(*args, **{**_CLIENT_OPTIONS, **options}, autocommit=True)
+    connection.statement_timeout = timeout
+    settings = list(_SERVER_SETTINGS)
+    # This frees the locks of a node that is frozen. Commands get no idle timeout, because their
+    # output may be piped to `less`.
+    if timeout() is not None:
+        settings.append(f"idle_in_transaction_session_timeout = '{IDLE_SECONDS}s'")
+    if _is_pooled(connection):
+        connection.prepare_threshold = None
+        connection.local_settings = "".join(f"SET LOCAL {setting};" for setting in settings)
+    else:
+        connection.execute("".join(f"SET {setting};" for setting in settings))
     connection.autocommit = False
     return connection
+
+
+def _is_pooled(connection: Connection) -> bool:
+    """A pooler greets its client with a made-up process id, since no one process will serve it."""
+    serving = connection.execute("SELECT pg_backend_pid()", prepare=False).fetchone()
+    return serving != (connection.info.backend_pid,)

@@ -8,6 +8,8 @@ from authsrv.agents.models import Ownership
 from authsrv.core.database import OUTAGES, Money, UtcDateTime, open_engine, patience
 from tests.support.marks import postgres_only, sqlite_only
 
+pytestmark = pytest.mark.pooled
+
 
 @pytest.fixture
 def connection(database_url):

@@ -20,15 +20,16 @@ from authsrv.core.assets import ASSETS
 from authsrv.core.database import Base, open_engine
 from authsrv.core.settings import SettingsError
 from tests.support.actors import App, Resource
-from tests.support.marks import sqlite_only
+from tests.support.marks import POOLED, sqlite_only
 from tests.support.site import MovedClock, in_parallel, local_site
 
 
-@pytest.fixture(params=["sqlite", "postgresql"])
+@pytest.fixture(params=["sqlite", "postgresql", POOLED])
 def empty_url(request, tmp_path):
     if request.param == "sqlite":
         return f"sqlite:///{tmp_path}/empty.db"
-    return request.getfixturevalue("postgres").create_database()
+    url = request.getfixturevalue("postgres").create_database()
+    return request.getfixturevalue("through_pooler")(url) if request.param == POOLED else url
 
 
 @pytest.fixture

@@ -61,6 +61,7 @@ def test_postgres_hanging_gives_503_and_then_recovers(database_url, mailbox, tmp
         assert_outage_then_recovery(site, relay.flowing.clear, relay.flowing.set)
 
 
+@pytest.mark.pooled
 @postgres_only
 def test_a_revocation_stuck_behind_a_lock_gives_503_and_leaves_no_query_waiting(site, ada, app):
     connected = app.connect(ada)
@@ -86,6 +87,7 @@ def test_a_writer_that_holds_sqlite_does_not_stop_introspection(make_site):
         assert not site.resource.accepts(connected.access)
 
 
+@pytest.mark.pooled
 @postgres_only
 def test_a_node_that_falls_silent_loses_its_locks_and_a_command_keeps_its_transaction(
     site, ada, app, database_url, monkeypatch

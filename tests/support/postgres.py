@@ -27,21 +27,21 @@ class Postgres:
         self._numbers = itertools.count(1)
         self._server = ExitStack()
         # PostgreSQL refuses to run as root.
-        self._user = {"user": "nobody"} if os.geteuid() == 0 else {}
+        self.user = {"user": "nobody"} if os.geteuid() == 0 else {}
 
     def __enter__(self):
         with ExitStack() as cleanup:
             # Not under pytest's tmp_path, which another user cannot enter.
             self.folder = Path(cleanup.enter_context(tempfile.TemporaryDirectory("-postgres")))
-            if self._user:
-                shutil.chown(self.folder, **self._user)
+            if self.user:
+                shutil.chown(self.folder, **self.user)
             options = ["--username=postgres", "--auth=trust", "--encoding=UTF8", "--locale=C"]
             subprocess.run(
                 [self.bin / "initdb", "--no-sync", *options, "data"],
                 check=True,
                 stdout=subprocess.DEVNULL,
                 cwd=self.folder,
-                **self._user,
+                **self.user,
             )
             self.start()
             cleanup.callback(self.stop)
@@ -65,7 +65,7 @@ class Postgres:
                 ready=self._accepts_queries,
                 stop=signal.SIGINT,  # "fast" shutdown; SIGTERM waits for every client to leave
                 cwd=self.folder,
-                **self._user,
+                **self.user,
             )
         )
 

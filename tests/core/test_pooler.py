@@ -1,0 +1,60 @@
+"""PostgreSQL behind a real PgBouncer in transaction mode, with no setting to say so."""
+
+from contextlib import ExitStack
+
+import psycopg
+import pytest
+from sqlalchemy import text
+
+from tests.support.marks import pooled_only, postgres_only
+
+pytestmark = pytest.mark.pooled
+
+TIMEOUTS = (
+    "SELECT current_setting('lock_timeout'), current_setting('idle_in_transaction_session_timeout')"
+)
+
+
+def seen_by_other_clients(url, query, count=4):
+    """Hold `count` of the server's connections at once, and run the query on each."""
+    with ExitStack() as stack:
+        address = url.replace("+psycopg", "")
+        others = [stack.enter_context(psycopg.connect(address)) for _ in range(count)]
+        return {other.execute(query).fetchone() for other in others}
+
+
+@pooled_only
+def test_calls_work_through_a_pooler_and_leave_nothing_for_its_other_clients(
+    database_url, make_site
+):
+    state = f"{TIMEOUTS}, current_setting('tcp_keepalives_idle'), count(*)"
+    state += " FROM pg_prepared_statements"
+    before = seen_by_other_clients(database_url, state)
+    site = make_site(listen=True)
+    app = site.register()
+    connected = app.connect(site.sign_in("ada@example.com"))
+    refresh = connected.refresh
+    for _ in range(10):
+        tokens = app.refresh(refresh).json()
+        refresh = tokens["refresh_token"]
+        assert site.resource.accepts(tokens["access_token"])
+        assert not site.resource.accepts("unknown")
+    assert seen_by_other_clients(database_url, state, 8) == before
+
+
+@postgres_only
+def test_every_transaction_has_its_timeouts(site, database_url):
+    seen_by_other_clients(database_url, "SELECT 1")
+    with site.node.engine.connect() as connection:
+        for end in (connection.commit, connection.rollback) * 3:
+            assert connection.execute(text(TIMEOUTS)).one() == ("4s", "15s")
+            end()
+        connection.execution_options(isolation_level="AUTOCOMMIT")  # as introspection reads
+        assert connection.execute(text(TIMEOUTS)).one() == ("4s", "15s")
+
+
+@pytest.mark.parametrize("database_url", ["postgresql"], indirect=True)
+def test_a_direct_connection_prepares_its_statements(site):
+    with site.node.engine.connect() as connection:
+        prepared = text("SELECT count(*) FROM pg_prepared_statements")
+        assert [connection.scalar(prepared) for _ in range(8)][-1] > 0
