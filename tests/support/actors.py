@@ -8,6 +8,7 @@ from urllib.parse import parse_qsl, urlsplit
 
 from authlib.oauth2.rfc7636 import create_s256_code_challenge
 
+from tests.support.forms import read_form
 from tests.support.smtp import text_of
 
 CALLBACK = "https://app.example.com/callback"
@@ -51,6 +52,10 @@ class Person:
     def post(self, url, **fields):
         form = {"csrf_token": self.csrf(), **fields}
         return self._follow(self.http.post(url, data=_given(form)))
+
+    def form(self, page, button):
+        """The form on `page` that has this button, filled in as the page has it."""
+        return read_form(self, page, button)
 
     def post_json(self, url, **body):
         return self.http.post(url, json=body, headers={"X-CSRFToken": self.csrf()})
