@@ -96,7 +96,7 @@ class Rig(ExitStack):
         return self
 
     def settings(self, url):
-        return Settings(_env_file=None, database_url=url, data_dir=self.folder)
+        return Settings(database_url=url, data_dir=self.folder)
 
     def store(self, database, tokens):
         on_disk = f"sqlite:///{self.folder}/{tokens}.db"

@@ -69,7 +69,7 @@ def _sweep(database_url, folder, size):
             "agents_url": api.url,
             "agents_token": api.token,
         }
-        _fill(Settings(_env_file=None, **settings), api, size)
+        _fill(Settings(**settings), api, size)
         sold = {agent_of(number) for number in range(0, size, 100)}
         for agent_id in sold:
             api.put(agent_id, "email:buyer@example.com")

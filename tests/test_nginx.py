@@ -67,3 +67,13 @@ def test_the_flow_works_through_nginx(make_live_site, tmp_path):
     assert metadata.headers["X-Request-Id"] in access_log
     assert state not in access_log
     assert {line["level"] for line in log_lines(node)} == {"info"}
+
+
+def test_no_log_holds_a_query_string_while_a_node_is_down(tmp_path):
+    port, down, trust = free_port(), free_port(), make_certificate(tmp_path).client_context()
+    url = f"https://127.0.0.1:{port}/login/google/callback?code=hunter2&state=hunter2"
+    with start_nginx(tmp_path, port, down), httpx2.Client(verify=trust, trust_env=False) as http:
+        assert http.get(url, headers={"Referer": url}).status_code == 502
+    logs = "".join(path.read_text() for path in tmp_path.glob("*.log"))
+    assert "hunter2" not in logs
+    assert f"127.0.0.1:{down} 502" in logs

@@ -7,11 +7,12 @@ must not race takes row locks in this order: client, user, resource, agent, owne
 import sqlite3
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from datetime import UTC, datetime
 from decimal import Decimal
 from enum import StrEnum
+from pathlib import Path
 from typing import Any, ClassVar, TypeVar, cast
 
 import sqlalchemy as sa
@@ -114,6 +115,8 @@ def open_engine(url: str, **options: Any) -> sa.Engine:
     if url.startswith("sqlite"):
         _require_recent_sqlite()
         engine = sa.create_engine(url, hide_parameters=True, connect_args={"timeout": 8}, **options)
+        with suppress(OSError):  # SQLite gives its other files the permissions of this one
+            Path(str(engine.url.database)).touch(0o600, exist_ok=False)
         engine.dialect.statement_compiler = _SqliteWithHints
         sa.event.listen(engine, "connect", _configure_sqlite)
         return engine

@@ -6,16 +6,16 @@ import re
 import secrets
 import tempfile
 from contextlib import suppress
-from difflib import get_close_matches
 from email.utils import parseaddr
 from pathlib import Path
 from typing import Annotated, Any, Self
 from urllib.parse import quote, urlsplit
 
-from dotenv.parser import parse_stream
 from pydantic import (
     AfterValidator,
+    BaseModel,
     BeforeValidator,
+    ConfigDict,
     Field,
     FilePath,
     HttpUrl,
@@ -24,14 +24,11 @@ from pydantic import (
     ValidationError,
     model_validator,
 )
-from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
+from authsrv.core.environment import SettingsError as SettingsError
+from authsrv.core.environment import read_variables
 from authsrv.core.text import one_line
 from authsrv.core.urls import is_loopback, origin, split_secure_url
-
-
-class SettingsError(Exception):
-    """One line that names the setting at fault."""
 
 
 def _issuer(url: str) -> str:
@@ -102,23 +99,15 @@ ServiceUrl = Annotated[str, AfterValidator(_service_url)]
 Secret = Annotated[str | None, Field(repr=False)]
 
 
-class Settings(BaseSettings):
-    model_config = SettingsConfigDict(
-        env_prefix="AUTHSRV_",
-        env_file=".env",
-        env_file_encoding="utf-8-sig",
-        env_ignore_empty=True,
-        extra="ignore",
-        frozen=True,
-        str_strip_whitespace=True,
-    )
+class Settings(BaseModel):
+    model_config = ConfigDict(frozen=True, str_strip_whitespace=True, validate_default=True)
 
     issuer: Annotated[str, AfterValidator(_issuer)] = "http://127.0.0.1:8000"
     data_dir: Path = Path("authsrv-data")
     database_url: Annotated[str, AfterValidator(_database_url)] | None = Field(None, repr=False)
     database_pool_size: int = Field(24, ge=4, le=1000)
     secret_key: str | None = Field(None, min_length=32, repr=False)
-    trusted_proxies: Annotated[tuple[IPvAnyNetwork, ...], NoDecode, BeforeValidator(_list)] = ()
+    trusted_proxies: Annotated[tuple[IPvAnyNetwork, ...], BeforeValidator(_list)] = ()
     metrics_token: str | None = Field(None, min_length=16, repr=False)
     history_days: int = Field(400, ge=2, le=36500)
 
@@ -127,9 +116,7 @@ class Settings(BaseSettings):
     google_client_id: str | None = None
     google_client_secret: Secret = None
     google_issuer: ServiceUrl = "https://accounts.google.com"
-    rpc_urls: Annotated[dict[PositiveInt, HttpUrl], NoDecode, BeforeValidator(_json)] = Field(
-        {}, repr=False
-    )
+    rpc_urls: Annotated[dict[PositiveInt, HttpUrl], BeforeValidator(_json)] = Field({}, repr=False)
 
     agents_url: ServiceUrl | None = None
     agents_token: Secret = None
@@ -170,12 +157,19 @@ class Settings(BaseSettings):
         return self.issuer.startswith("https:")
 
     def resolve_database_url(self) -> str:
-        return self.database_url or f"sqlite:///{quote(str(self._private_folder()))}/authsrv.db"
+        if self.database_url:
+            return self.database_url
+        folder = self._data_folder()
+        for ending in ("", "-wal", "-shm"):  # a restored backup may be readable by everyone
+            with suppress(OSError):
+                path = folder / f"authsrv.db{ending}"
+                path.chmod(path.stat().st_mode & 0o700)
+        return f"sqlite:///{quote(str(folder))}/authsrv.db"
 
     def resolve_secret_key(self) -> str:
         if self.secret_key:
             return self.secret_key
-        path = self._private_folder() / "secret-key"
+        path = self._data_folder() / "secret-key"
         try:
             if not path.exists():
                 _write_once(path, secrets.token_urlsafe(32))
@@ -188,11 +182,11 @@ class Settings(BaseSettings):
             )
         return key
 
-    def _private_folder(self) -> Path:
+    def _data_folder(self) -> Path:
+        """Create the folder as private. One that exists may be shared, so it is left as it is."""
         folder = self.data_dir.expanduser().resolve()
         try:
             folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-            folder.chmod(0o700)
         except OSError as error:
             raise SettingsError(f"AUTHSRV_DATA_DIR: {error.strerror}: {folder}") from None
         return folder
@@ -207,39 +201,14 @@ def _write_once(path: Path, text: str) -> None:
             os.link(draft.name, path)
 
 
-def _check_names() -> None:
-    """A line that is skipped or misspelt would leave a default in force, such as SQLite."""
-    names = set(os.environ)
-    if Path(".env").is_file():
-        with open(".env", encoding="utf-8-sig") as file:
-            for line in parse_stream(file):
-                if line.error or (line.key and line.value is None):
-                    text = line.original.string
-                    number = line.original.line + text.removesuffix(text.lstrip()).count("\n")
-                    raise SettingsError(f".env: line {number} is not NAME=value")
-                names.add(line.key or "")
-    known = [name.upper() for name in Settings.model_fields]
-    for name in sorted(names):
-        prefix, _, rest = name.upper().partition("_")
-        # Only a near miss: the guard and Kubernetes set other names with our prefix.
-        if prefix == "AUTHSRV" and rest not in known:
-            for meant in get_close_matches(rest, known, 1, 0.85):
-                raise SettingsError(f"{name}: is not a setting. Did you mean AUTHSRV_{meant}?")
-
-
 def load_settings(port: int = 8000, **overrides: Any) -> Settings:
     """Read the settings. With no issuer set, it is the loopback address at `port`."""
     try:
-        _check_names()
-        settings = Settings(**overrides)
+        settings = Settings.model_validate(read_variables(Settings.model_fields) | overrides)
     except ValidationError as error:
         fault = error.errors()[0]
         name = f"AUTHSRV_{str(fault['loc'][0]).upper()}: " if fault["loc"] else ""
         raise SettingsError(name + fault["msg"].removeprefix("Value error, ")) from None
-    except UnicodeDecodeError:
-        raise SettingsError(".env: save this file as UTF-8") from None
-    except OSError as error:
-        raise SettingsError(f".env: {error.strerror}") from None
     if "issuer" in settings.model_fields_set:
         return settings
     return settings.model_copy(update={"issuer": _issuer(f"http://127.0.0.1:{port}")})

@@ -4,6 +4,7 @@ import socket
 from itertools import chain
 from typing import Any
 
+import httptools
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from authsrv.core import logs
@@ -15,46 +16,63 @@ from authsrv.serving.front import WHOLE, Front
 MAX_HEAD = 64 * 1024
 
 _TOO_LARGE = "The request's headers are too large."
-
-
-def _declares_body(header: tuple[bytes, bytes]) -> bool:
-    name, value = header
-    return name == b"transfer-encoding" or (name == b"content-length" and value != b"0")
+_INVALID = "The request is not valid HTTP."
 
 
 class CappedProtocol(HttpToolsProtocol):
-    """Refuses what httptools would get wrong.
+    """Corrects two habits of httptools.
 
-    It would keep headers and trailers of any size in memory, and would take the body of a request
-    that asks for an upgrade for the next request.
+    It would keep headers and trailers of any size in memory. And it stops before the body of a
+    request that offers an upgrade, as Java's client does, although we may ignore the offer
+    (RFC 9110 §7.8). Such a request is parsed again without its Upgrade header.
     """
 
     _held = 0
-    _fault: str | None = None
+    _head_without_upgrade = b""
 
     def data_received(self, data: bytes) -> None:
+        self._unset_keepalive_if_required()
         self._held += len(data)
-        super().data_received(data)
+        try:
+            self._parse(data)
+        except httptools.HttpParserError:
+            self.send_400_response(_TOO_LARGE if self._head_is_too_large() else _INVALID)
         if self._held > MAX_HEAD and not self.transport.is_closing():
             self.send_400_response(_TOO_LARGE)
 
-    def on_headers_complete(self) -> None:
-        if self._held > MAX_HEAD and sum(map(len, chain([self.url], *self.headers))) > MAX_HEAD:
-            self._fault = _TOO_LARGE
-        elif self.parser.should_upgrade() and any(map(_declares_body, self.headers)):
-            self._fault = "Send this request as plain HTTP/1.1, with no Upgrade header."
-        if self._fault:
-            raise ValueError(self._fault)  # stops the parser, and uvicorn answers 400
-        super().on_headers_complete()
+    def _parse(self, data: bytes) -> None:
+        while True:
+            try:
+                return self.parser.feed_data(data)
+            except httptools.HttpParserUpgrade as stopped:
+                data = self._head_without_upgrade + data[stopped.args[0] :]
+                self._head_without_upgrade = b""
+                self.parser = httptools.HttpRequestParser(self)
+                self.parser.set_dangerous_leniencies(lenient_data_after_close=True)  # as uvicorn's
 
-    def send_400_response(self, msg: str) -> None:
-        super().send_400_response(self._fault or msg)
+    def _head_is_too_large(self) -> bool:
+        return self._held > MAX_HEAD and sum(map(len, chain([self.url], *self.headers))) > MAX_HEAD
+
+    def on_headers_complete(self) -> None:
+        if self._head_is_too_large():
+            raise ValueError  # stops the parser
+        if not self.parser.should_upgrade():
+            return super().on_headers_complete()
+        method, version = self.parser.get_method(), self.parser.get_http_version()
+        kept = [b"%s: %s\r\n" % header for header in self.headers if header[0] != b"upgrade"]
+        if len(kept) == len(self.headers):  # CONNECT, which would stop the parser every time
+            raise ValueError
+        line = b"%s %s HTTP/%s\r\n" % (method, self.url, version.encode())
+        self._head_without_upgrade = b"".join([line, *kept, b"\r\n"])
+        return None
 
     def on_body(self, body: bytes) -> None:
         self._held = 0
         super().on_body(body)
 
     def on_message_complete(self) -> None:
+        if self._head_without_upgrade:
+            return
         self._held = 0
         self.scope[WHOLE] = True  # type: ignore[literal-required]
         super().on_message_complete()

@@ -1,10 +1,13 @@
+import sqlite3
 from datetime import UTC, datetime, timedelta, timezone
 from decimal import Decimal
 
 import pytest
 import sqlalchemy as sa
+from click.testing import CliRunner
 
 from authsrv.agents.models import Ownership
+from authsrv.cli import main
 from authsrv.core.database import OUTAGES, Money, UtcDateTime, open_engine, patience
 from tests.support.marks import postgres_only, sqlite_only
 
@@ -45,3 +48,10 @@ def test_a_statement_that_outlasts_our_patience_is_an_outage(connection):
         connection.execute(sa.select(sa.func.pg_sleep(2)))
     connection.rollback()
     assert connection.scalar(sa.select(1)) == 1
+
+
+def test_a_sqlite_that_is_too_old_is_refused_with_what_to_do(monkeypatch, tmp_path):
+    monkeypatch.setattr(sqlite3, "sqlite_version_info", (3, 34, 1))
+    result = CliRunner().invoke(main, ["db", "upgrade"], env={"AUTHSRV_DATA_DIR": str(tmp_path)})
+    assert result.exit_code == 1
+    assert "needs 3.35 or later. Set AUTHSRV_DATABASE_URL" in result.output

@@ -1,10 +1,13 @@
 import stat
+from contextlib import closing
 from pathlib import Path
 
 import pytest
 from sqlalchemy import make_url
 
 from authsrv.core.settings import SettingsError, load_settings
+from authsrv.guard import Config
+from authsrv.services.node import Node
 from tests.support.site import in_parallel
 
 
@@ -18,12 +21,16 @@ def read(text, encoding="utf-8"):
     return load_settings()
 
 
+def mode_of(path):
+    return stat.S_IMODE(path.stat().st_mode)
+
+
 def test_with_no_settings_the_issuer_follows_the_port_and_the_data_is_private():
     settings = load_settings(9000)
     assert settings.issuer == "http://127.0.0.1:9000"
     assert len(set(in_parallel(*[settings.resolve_secret_key] * 8))) == 1
     for path, mode in (("authsrv-data", 0o700), ("authsrv-data/secret-key", 0o600)):
-        assert stat.S_IMODE(Path(path).stat().st_mode) == mode
+        assert mode_of(Path(path)) == mode
 
 
 def test_a_key_file_that_was_emptied_is_refused():
@@ -70,6 +77,11 @@ def test_the_environment_wins_over_the_file(monkeypatch):
         ("DATABASE_URL=mysql://me:hunter2@db/x", "DATABASE_URL"),
         ("DATABASE_URL=sqlite:///:memory:", "DATABASE_URL"),
         ("DATABSE_URL=postgres://me:hunter2@db/x", "DATABSE_URL: is not a setting. Did you mean"),
+        ("SIGNUP=false", "SIGNUP: is not a setting. Did you mean AUTHSRV_ALLOW_SIGNUP?"),
+        ("DB=postgres://me:hunter2@db/x", "DB: is not a setting"),
+        ("PORT=9000", "PORT: is not a setting"),
+        ("SMTP_PORT=587", "SMTP_PORT: is not a setting"),
+        ("DATABASE_POOL_SIZE=0", "DATABASE_POOL_SIZE"),
         ("SECRET_KEY=hunter2", "SECRET_KEY"),
         ("METRICS_TOKEN=hunter2", "METRICS_TOKEN"),
         ("SMTP_URL=smtp://me:hunter2/@mail:587", "SMTP_URL"),
@@ -99,3 +111,50 @@ def test_a_line_that_cannot_be_read_is_not_skipped(line):
 def test_a_file_saved_as_utf_16_says_so():
     with pytest.raises(SettingsError, match="save this file as UTF-8"):
         read("AUTHSRV_SERVICE_NAME=Acme", "utf-16")
+
+
+def test_the_names_that_the_guard_and_kubernetes_set_are_let_through(monkeypatch):
+    for name in Config.model_fields.keys() - {"issuer"}:
+        monkeypatch.setenv(f"AUTHSRV_{name.upper()}", "the guard's")
+    for service in ("AUTHSRV", "AUTHSRV_DATABASE"):
+        for name, value in {
+            "SERVICE_HOST": "10.0.0.1",
+            "SERVICE_PORT": "80",
+            "SERVICE_PORT_HTTP": "80",
+            "PORT": "tcp://10.0.0.1:80",
+            "PORT_80_TCP": "tcp://10.0.0.1:80",
+            "PORT_80_TCP_PROTO": "tcp",
+        }.items():
+            monkeypatch.setenv(f"{service}_{name}", value)
+    assert load_settings().service_name == "authsrv"
+    monkeypatch.setenv("AUTHSRV_SIGNUP", "false")
+    with pytest.raises(SettingsError, match="AUTHSRV_SIGNUP"):
+        load_settings()
+
+
+@pytest.mark.parametrize("quote", ["", "'", '"'])
+def test_a_secret_is_kept_as_typed(quote):
+    secret = "a${x}b${PATH}c${y:-z}$d#e"
+    assert read(f"AUTHSRV_METRICS_TOKEN={quote}{secret}{quote}").metrics_token == secret
+
+
+@pytest.mark.parametrize("more", ["", "AUTHSRV_DATABASE_URL=sqlite:///shared/named.db"])
+def test_a_shared_data_folder_is_left_alone_and_our_files_in_it_are_private(more):
+    (shared := Path("shared")).mkdir()
+    shared.chmod(0o1777)
+    with closing(Node(read(f"AUTHSRV_DATA_DIR=shared\n{more}"))) as node:
+        assert node.secret_key
+        assert [mode_of(path) for path in shared.iterdir()] == [0o600] * 4
+    assert mode_of(shared) == 0o1777
+
+
+def test_a_backup_that_was_copied_into_the_data_folder_is_made_private():
+    (restored := Path("authsrv.db")).touch()
+    restored.chmod(0o644)
+    Node(read("AUTHSRV_DATA_DIR=.")).close()
+    assert mode_of(restored) == 0o600
+
+
+def test_the_pool_size_is_a_setting():
+    with closing(Node(read("AUTHSRV_DATABASE_POOL_SIZE=5"))) as node:
+        assert node.engine.pool.size() == 5

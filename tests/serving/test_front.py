@@ -1,4 +1,5 @@
 import asyncio
+import re
 import socket
 import threading
 from contextlib import suppress
@@ -112,15 +113,30 @@ def test_oversized_requests_are_refused_before_they_end(site):
 
 
 @sqlite_only
+def test_an_offer_to_upgrade_is_ignored_and_the_body_is_read(site, ada, app):
+    form = f"token={app.connect(ada).access}".encode()
+    for offer in ("h2c", "websocket"):
+        for connection in ("Upgrade, HTTP2-Settings", "close, upgrade"):
+            headers = {"Connection": connection, "Upgrade": offer, "HTTP2-Settings": "AAEAAEAA"}
+            assert site.http.get("/healthz", headers=headers).status_code == 200
+            for body in (form, iter([form[:9], form[9:]])):
+                reply = site.http.post(
+                    "/introspect", content=body, headers=headers, auth=site.resource.auth
+                )
+                assert reply.status_code == 200, reply.text
+                assert reply.json()["active"]
+
+
+@sqlite_only
 def test_the_body_of_a_request_for_an_upgrade_is_never_taken_for_a_request(site):
-    upgrade = b"HTTP/1.1\r\nHost: x\r\nConnection: upgrade\r\nUpgrade: h2c\r\n"
-    assert raw(site, b"GET /healthz %s\r\n" % upgrade).startswith(b"HTTP/1.1 200")
-    for framing in (b"Content-Length: 40", b"Transfer-Encoding: chunked"):
-        with socket.create_connection(("127.0.0.1", port_of(site)), 10) as sock:
-            sock.sendall(b"POST /introspect %s%s\r\n\r\n" % (upgrade, framing))
-            until_closed = sock.makefile("rb").read()
-        assert until_closed.startswith(b"HTTP/1.1 400")
-        assert until_closed.endswith(b"with no Upgrade header.")
+    body = b"GET /healthz HTTP/1.1\r\n\r\n"
+    head = b"POST /introspect HTTP/1.1\r\nConnection: upgrade\r\nUpgrade: h2c\r\n"
+    offer = head + b"Content-Length: %d\r\n\r\n%s" % (len(body), body)
+    with socket.create_connection(("127.0.0.1", port_of(site)), 10) as sock:
+        sock.sendall(offer * 2 + b"GET /nowhere HTTP/1.1\r\nConnection: close\r\n\r\n")
+        replies = sock.makefile("rb").read()
+    assert re.findall(rb"HTTP/1.1 (\d+)", replies) == [b"401", b"401", b"404"]
+    assert raw(site, b"CONNECT / HTTP/1.1\r\n\r\n" + body).startswith(b"HTTP/1.1 400")
 
 
 @sqlite_only

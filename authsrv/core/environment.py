@@ -1,0 +1,61 @@
+"""Reading AUTHSRV_* variables from the environment and from `.env`.
+
+A line that was skipped or a name that was ignored would leave a default in force, such as open
+sign-up, so both are refused.
+"""
+
+import os
+import re
+from collections.abc import Collection, Iterator
+from difflib import get_close_matches
+from pathlib import Path
+
+from dotenv.parser import parse_stream
+
+# An MCP server may share our environment.
+_GUARD_NAMES = ("resource", "client_id", "client_secret", "internal_url")
+# Kubernetes sets these for each service whose name is, or starts with, "authsrv".
+_KUBERNETES = re.compile(
+    r"(\w+_)?(service_host=|service_port(_\w+)?=|port=(tcp|udp|sctp)://|port_\d+_(tcp|udp|sctp))"
+)
+
+
+class SettingsError(Exception):
+    """One line that names the setting at fault."""
+
+
+def read_variables(known: Collection[str]) -> dict[str, str]:
+    """Return the settings that are given, by their names in `known`. The environment wins."""
+    given = {}
+    for variable, value in [*dict(_read_env_file()).items(), *os.environ.items()]:
+        prefix, _, name = variable.lower().partition("_")
+        if prefix != "authsrv" or not value:
+            continue
+        if name in known:
+            given[name] = value
+        elif name not in _GUARD_NAMES and not _KUBERNETES.match(f"{name}={value}"):
+            advice = "Remove it, or see docs/configuration.md."
+            if meant := get_close_matches(name, known, 1):
+                advice = f"Did you mean AUTHSRV_{meant[0].upper()}?"
+            raise SettingsError(f"{variable}: is not a setting. {advice}")
+    return given
+
+
+def _read_env_file() -> Iterator[tuple[str, str]]:
+    """Yield each name and value. `${x}` is not expanded, since it may be part of a secret."""
+    if not (Path(".env").is_file() or Path(".env").is_fifo()):
+        return
+    try:
+        with open(".env", encoding="utf-8-sig") as file:
+            lines = list(parse_stream(file))
+    except UnicodeDecodeError:
+        raise SettingsError(".env: save this file as UTF-8") from None
+    except OSError as error:
+        raise SettingsError(f".env: {error.strerror}") from None
+    for line in lines:
+        if line.error or (line.key and line.value is None):
+            text = line.original.string
+            number = line.original.line + text.removesuffix(text.lstrip()).count("\n")
+            raise SettingsError(f".env: line {number} is not NAME=value")
+        if line.key and line.value is not None:
+            yield line.key, line.value
