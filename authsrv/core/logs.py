@@ -2,12 +2,15 @@
 
 import json
 import logging
+import re
 import sys
 import traceback
 from contextvars import ContextVar
 from datetime import UTC, datetime
 
 request_id: ContextVar[str | None] = ContextVar("request_id", default=None)
+
+_EXPLAINING = ("error", "cause", "client_id", "connection_id")  # the fields that a plain line shows
 
 
 def configure(level: int = logging.INFO) -> None:
@@ -17,6 +20,11 @@ def configure(level: int = logging.INFO) -> None:
     logging.basicConfig(level=logging.WARNING, handlers=[handler])
     for name in ("authsrv", "uvicorn.error"):  # the second tells of workers that die
         logging.getLogger(name).setLevel(level)
+
+
+def redact(text: str) -> str:
+    """Return the text without email addresses and “quoted names”, which logs must not keep."""
+    return re.sub(r"[^\s<>]*@[^\s<>]+", "…@…", re.sub("“.*”", "“…”", text[:500]))
 
 
 class JsonLines(logging.Formatter):
@@ -35,7 +43,10 @@ class JsonLines(logging.Formatter):
 
 class PlainLines(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
-        message = "".join(c if c.isprintable() else "?" for c in _message(record))
+        fields = getattr(record, "fields", {})
+        why = [fields[name] for name in _EXPLAINING if name in fields]
+        text = " | ".join([_message(record), *why])
+        message = "".join(c if c.isprintable() else "?" for c in text)
         line = f"{self.formatTime(record, '%H:%M:%S')} {record.levelname.lower():7} {message}"
         if request := request_id.get():
             line += f" [{request}]"

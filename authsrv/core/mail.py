@@ -1,23 +1,28 @@
 """Plain-text mail over SMTP."""
 
 import logging
+import re
 import smtplib
 import ssl
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager, suppress
 from email.message import EmailMessage
-from email.utils import formatdate, make_msgid
+from email.utils import formatdate, make_msgid, parseaddr
 from urllib.parse import unquote, urlsplit
 
 from authsrv.core.bulkhead import Bulkhead
 from authsrv.core.errors import Refusal, Unavailable
+from authsrv.core.logs import redact
+from authsrv.core.text import one_line
 from authsrv.core.urls import LOOPBACK_HOSTS
 
 log = logging.getLogger(__name__)
 
 _TIMEOUT = 10
 _PORTS = {"smtp": 587, "smtps": 465, "smtp+plain": 25}
+# RFC 3463 §3.2 and §3.3, RFC 7505 §4.1: the recipient's mailbox or domain is at fault.
+_RECIPIENT_STATUS = re.compile(r"1\.(1|2|3|6|10)|2\.[12]")
 
 
 class Mailer:
@@ -58,11 +63,29 @@ class Mailer:
             with self.connect() as smtp:
                 smtp.send_message(message, to_addrs=[to])
         except (OSError, UnicodeError) as error:
-            # The server's own words may quote the address.
-            log.error("Mail was not sent: %s", type(error).__name__)
-            if isinstance(error, smtplib.SMTPRecipientsRefused) and error.recipients[to][0] >= 500:
-                raise Refusal("The mail server refused that address. Check it.") from error
-            raise Unavailable("We could not send the email. Try again in a moment.") from error
+            reason = _describe(error, to)
+            log.error("Mail was not sent: %s", reason)
+            if isinstance(error, smtplib.SMTPRecipientsRefused):
+                code, text = error.recipients[to]
+                if code >= 500 and _blames_recipient(code, text):
+                    advice = "The mail server refused that address. Check it."
+                    raise Refusal(advice, cause=reason) from error
+            advice = "We could not send the email. Try again in a moment."
+            raise Unavailable(advice, cause=reason) from error
+
+    def check_sender(self) -> None:
+        """Begin a mail from the sender to itself, and give it up before anything is sent.
+
+        Many servers put off refusing a sender until they are given a recipient.
+        """
+        address = parseaddr(self._sender)[1]
+        with self.connect() as smtp:
+            code, text = smtp.mail(address)
+            if code < 400:
+                code, text = smtp.rcpt(address)
+                if code < 400 or _blames_recipient(code, text):  # no-reply@ may have no mailbox
+                    return
+        raise Refusal(f"It refuses mail from AUTHSRV_MAIL_FROM, {address}: {code} {_text(text)}")
 
     @contextmanager
     def connect(self) -> Iterator[smtplib.SMTP]:
@@ -89,3 +112,31 @@ class Mailer:
         """Wait for the queue to be sent, or for the server to fail."""
         self._closing = True
         self._background.shutdown()
+
+
+def _text(reply: bytes | str) -> str:
+    return one_line(reply if isinstance(reply, str) else reply.decode(errors="replace"))
+
+
+def _blames_recipient(code: int, reply: bytes) -> bool:
+    """Whether a refusal at RCPT is about the recipient, and not our sender, login or relay."""
+    text = redact(_text(reply)).lower()
+    if re.search(r"\b(sender|from|relaying|authenticat\w+)\b", text):
+        return False
+    if status := re.match(r"#?[45]\.(\d+\.\d+)", text):
+        return bool(_RECIPIENT_STATUS.fullmatch(status[1]))
+    return code in (501, 550) and "relay" not in text
+
+
+def _describe(error: Exception, to: str) -> str:
+    """Return the error's type and the server's reply, without the recipient or a sign-in code."""
+    reply: bytes | str
+    if isinstance(error, smtplib.SMTPRecipientsRefused):
+        code, reply = error.recipients[to]
+    elif isinstance(error, smtplib.SMTPSenderRefused | smtplib.SMTPDataError):
+        code, reply = error.smtp_code, error.smtp_error
+    else:  # other replies may quote the login
+        return type(error).__name__
+    private = rf"(?i)(?<!\w)({re.escape(to.rpartition('@')[0])}|\d{{8}})(?!\w)"
+    text = re.sub(private, "…", redact(_text(reply)))
+    return f"{type(error).__name__} {code} {text}"
