@@ -10,6 +10,7 @@ from flask import Response, request
 from pydantic import BaseModel, ConfigDict, TypeAdapter
 from werkzeug.routing import PathConverter
 
+from authsrv.connections.exchange import why_invalid
 from authsrv.connections.models import TokenKind
 from authsrv.connections.verify import Grant, Verdict, find_grant, judge
 from authsrv.core.credentials import read_authorization
@@ -17,6 +18,7 @@ from authsrv.core.errors import Refusal
 from authsrv.resources.models import Resource
 from authsrv.resources.registry import authenticate_resource
 from authsrv.services.introspection import CONFIRMED_WITHIN, Unconfirmed, UnknownResource
+from authsrv.web import journal
 from authsrv.web.context import MachineBlueprint, db, now, rechecks
 from authsrv.web.forms import json_body
 
@@ -96,8 +98,9 @@ class InvalidToken(Refusal):
     status = 401
     code = "invalid_token"
 
-    def __init__(self) -> None:
-        super().__init__("Send a live bootstrap token as the bearer. No other token works here.")
+    def __init__(self, cause: str = "The bootstrap token has just ended.") -> None:
+        message = "Send a live bootstrap token as the bearer. No other token works here."
+        super().__init__(message, cause=cause)
 
 
 def _authenticate(caller: Caller) -> Resource | Grant | None:
@@ -118,13 +121,14 @@ def _authenticate(caller: Caller) -> Resource | Grant | None:
 def _bootstrap(token: str, *, rechecked: bool = False) -> Grant:
     grant = find_grant(db(), token)
     if grant is None:
-        raise InvalidToken
+        raise InvalidToken("The bearer token is missing or unknown.")
+    journal.identify(connection_id=grant.connection_id)
     kinds = {TokenKind.BOOTSTRAP}
     match judge(grant, kinds, grant.resource_id, now(), confirmed_within=CONFIRMED_WITHIN):
         case Verdict.VALID:
             return grant
         case Verdict.DEAD:
-            raise InvalidToken
+            raise InvalidToken(why_invalid(grant, now()))
     if rechecked:
         raise Unconfirmed(grant.agent_id)
     db().commit()

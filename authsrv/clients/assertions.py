@@ -30,8 +30,8 @@ class InvalidClient(Refusal):
 
 
 class UnknownClient(InvalidClient):
-    def __init__(self) -> None:
-        super().__init__("This client is not known. Register again.")
+    def __init__(self, cause: str = "No client has the client_id that was sent.") -> None:
+        super().__init__("This client is not known. Register again.", cause=cause)
 
 
 class Claims(BaseModel):

@@ -36,8 +36,9 @@ _STORE = insert(Token)
 class InvalidGrant(Refusal):
     code = "invalid_grant"
 
-    def __init__(self) -> None:
-        super().__init__("The grant is unknown, expired, used or revoked. Sign in again.")
+    def __init__(self, cause: str) -> None:
+        message = "The grant is unknown, expired, used or revoked. Sign in again."
+        super().__init__(message, cause=cause)
 
 
 class Replayed(InvalidGrant):
@@ -56,7 +57,7 @@ def authorization_behind(db: Session, code: Grant) -> Authorization:
         select(Authorization).where(Authorization.connection_id == code.connection_id)
     )
     if found is None:
-        raise InvalidGrant
+        raise InvalidGrant("The code's authorization request has expired.")
     return found
 
 
@@ -66,7 +67,7 @@ def redeem(db: Session, code: Grant, authorization: Authorization, now: datetime
         raise _replayed(db, code, Ending.CODE_REPLAYED, now)
     _check(code, now)
     if code.spent_at or not _spend(db, code, now):
-        raise InvalidGrant
+        raise InvalidGrant("Another request has just redeemed the code.")
     if authorization.replaces_id:  # only now: a flow that fails must not cost the old connection
         end_connections(db, Ending.REPLACED, now, Connection.id == authorization.replaces_id)
     return _issue(db, Tokens(new_secret("at"), new_secret("rt"), now), code)
@@ -108,7 +109,7 @@ def _newest(db: Session, token: str) -> Tokens:
         tokens = _traded_for(token, link.salt, link.spent_at)
         token = tokens.refresh
     if link is None or tokens is None:
-        raise InvalidGrant
+        raise InvalidGrant("The tokens that the refresh token was traded for are gone.")
     return tokens
 
 
@@ -119,7 +120,16 @@ def _traded_for(token: str, salt: bytes, spent_at: datetime) -> Tokens:
 
 def _check(grant: Grant, now: datetime) -> None:
     if judge(grant, {TokenKind.CODE, TokenKind.REFRESH}, grant.resource_id, now) is Verdict.DEAD:
-        raise InvalidGrant
+        raise InvalidGrant(why_invalid(grant, now))
+
+
+def why_invalid(grant: Grant, now: datetime) -> str:
+    """Explain for the log a token that `judge` has refused. This decides nothing."""
+    if grant.ended_at:
+        return f"The connection ended at {grant.ended_at:%FT%TZ}."
+    if grant.expires_at and grant.expires_at <= now:
+        return f"The {grant.kind} token expired at {grant.expires_at:%FT%TZ}."
+    return f"This {grant.kind} token is of no use here, or its user or resource has lost access."
 
 
 def _spend(db: Session, grant: Grant, now: datetime, **values: object) -> bool:
@@ -148,4 +158,4 @@ def _issue(db: Session, tokens: Tokens, parent: Grant) -> Tokens:
 
 def _replayed(db: Session, grant: Grant, ending: Ending, now: datetime) -> Replayed:
     end_connections(db, ending, now, Connection.id == grant.connection_id)
-    return Replayed()
+    return Replayed(f"A spent {grant.kind} token was used again, so the connection was ended.")

@@ -16,8 +16,10 @@ from authsrv.connections.models import Authorization
 from authsrv.core.budgets import Budget
 from authsrv.core.errors import Refusal
 from authsrv.core.secrets import digest, new_id
-from authsrv.resources.registry import all_resources, single_out
+from authsrv.resources.models import Resource
+from authsrv.resources.registry import InvalidTarget, all_resources, single_out
 from authsrv.services.documents import current_client
+from authsrv.web import journal
 from authsrv.web.context import db, node, now
 from authsrv.web.errors import error_body
 from authsrv.web.forms import check_single
@@ -35,7 +37,7 @@ MAX_STATE = 4096
 def authorize() -> ResponseReturnValue:
     limit(REQUESTS)
     query = request.args
-    check_single(query)
+    check_single(query, but={"resource"})
     # Until these three pass, an error has nowhere safe to go (RFC 6749 §4.1.2.1).
     client = _client(query.get("client_id", ""))
     redirect_uri = _redirect_uri(client, query.get("redirect_uri"))
@@ -43,7 +45,7 @@ def authorize() -> ResponseReturnValue:
     try:
         _check_response_type(query)
         code_challenge = _code_challenge(query)
-        resource = single_out(all_resources(db()), query.get("resource"))
+        resource = _resource(query.getlist("resource"))
     except Refusal as refusal:
         return _send_back(refusal, client, redirect_uri, state)
 
@@ -86,6 +88,7 @@ def _client(client_id: str) -> Client:
             "We do not know this app; its registration may have lapsed. Remove the connector from"
             " your app, then add it again."
         )
+    journal.identify(client_id=client.id)
     authorizations.check_not_blocked(client)
     return client
 
@@ -123,9 +126,19 @@ def _code_challenge(query: Mapping[str, str]) -> str:
     return challenge
 
 
+def _resource(sent: list[str]) -> Resource:
+    """RFC 8707 §2 lets the parameter be repeated, but a token works at one server only."""
+    registered = all_resources(db())
+    named = {single_out(registered, url) for url in set(sent) - {""} or {""}}
+    if len(named) > 1:
+        raise InvalidTarget("The app must ask for one server at a time.")
+    return named.pop()
+
+
 def _send_back(
     refusal: Refusal, client: Client, redirect_uri: str, state: str | None
 ) -> ResponseReturnValue:
+    journal.refused(refusal)
     url = answer_url(redirect_uri, state, error_body(refusal))
     site = destination(redirect_uri)
     if client.vouched_for or is_on_device(site):

@@ -13,26 +13,29 @@ from authsrv.clients.assertions import (
     spend_assertion,
 )
 from authsrv.clients.models import Client
+from authsrv.connections.exchange import InvalidGrant
 from authsrv.connections.verify import Grant, find_grant
 from authsrv.core.credentials import read_authorization
 from authsrv.core.errors import Refusal
 from authsrv.core.secrets import matches
 from authsrv.services.documents import check_signature
+from authsrv.web import journal
 from authsrv.web.context import db, node, now
 
 # Built once and run without the ORM, which would take longer than the database does.
-_UNBLOCKED = select(Client.public, Client.secret_digest).where(
-    Client.id == bindparam("id"), Client.blocked_at.is_(None)
+_CLIENT = select(Client.public, Client.secret_digest, Client.blocked_at).where(
+    Client.id == bindparam("id")
 )
 
 
-def authenticated_grant(token: str) -> Grant | None:
-    """Authenticate the client that presents this code or token, and find it if it is its own.
+def authenticated_grant(parameter: str) -> Grant:
+    """Authenticate the client that sent a code or token as `parameter`, and return its grant.
 
-    Another client's token is no different from an unknown one: it spends and ends nothing. Any
+    Another client's token gets the same reply as an unknown one: it spends and ends nothing. Any
     credential that is sent is verified. A secret may come in the header or in the body.
     """
     form = request.form
+    token = form.get(parameter, "")
     basic_id, basic_secret = _basic()
     assertion = form.get("client_assertion")
     if sum(map(bool, (basic_secret, form.get("client_secret"), assertion))) > 1:
@@ -45,17 +48,22 @@ def authenticated_grant(token: str) -> Grant | None:
     if len(names) > 1:
         raise Refusal("The request names two clients.")
     if not names:
-        raise UnknownClient
+        raise UnknownClient("The request names no client.")
     client_id, secret = names.pop(), basic_secret or form.get("client_secret")
 
     if not (secret or assertion):  # most apps: the grant tells all that is needed of the client
-        grant = _own_grant(token, client_id)
-        if grant and grant.client_is_public and not grant.client_blocked_at:
+        grant = find_grant(db(), token)
+        is_own = grant and grant.client_id == client_id
+        if grant and is_own and grant.client_is_public and not grant.client_blocked_at:
+            journal.identify(client_id=client_id, connection_id=grant.connection_id)
             return grant
 
-    client = db().connection().execute(_UNBLOCKED, {"id": client_id}).first()
-    if client is None:
+    client = db().connection().execute(_CLIENT, {"id": client_id}).first()
+    if client is None:  # what was sent is not logged, since it may be a misplaced secret
         raise UnknownClient
+    journal.identify(client_id=client_id)
+    if client.blocked_at:
+        raise UnknownClient("The client is blocked.")
     if assertion and claims:
         check_signature(node(), db(), client_id, assertion, token)
         audiences = {node().url(path) for path in ("", "/", "/token", request.path)}
@@ -66,12 +74,18 @@ def authenticated_grant(token: str) -> Grant | None:
             raise InvalidClient("The client secret is wrong.")
     elif not client.public:
         raise InvalidClient("This client must authenticate.")
-    return _own_grant(token, client_id)
+    return _own_grant(token, parameter, client_id)
 
 
-def _own_grant(token: str, client_id: str) -> Grant | None:
-    grant = find_grant(db(), token)
-    return grant if grant and grant.client_id == client_id else None
+def _own_grant(token: str, parameter: str, client_id: str) -> Grant:
+    if not token:
+        raise Refusal(f"{parameter} is missing.")
+    if (grant := find_grant(db(), token)) is None:
+        raise InvalidGrant(f"The {parameter} is unknown, or expired long ago.")
+    journal.identify(connection_id=grant.connection_id)
+    if grant.client_id != client_id:
+        raise InvalidGrant(f"The {parameter} was issued to {grant.client_id or 'no client'}.")
+    return grant
 
 
 def _basic() -> tuple[str, str]:

@@ -9,6 +9,7 @@ from typing import Any
 from authlib.oauth2.rfc6749 import BaseGrant, TokenEndpointMixin
 from authlib.oauth2.rfc6749.responses import JsonResponse
 from authlib.oauth2.rfc7636.challenge import CODE_VERIFIER_PATTERN, compare_s256_code_challenge
+from flask import request
 
 from authsrv.connections import exchange
 from authsrv.connections.exchange import InvalidGrant, Replayed, Tokens
@@ -25,14 +26,12 @@ class _Grant(BaseGrant[Any, Any], TokenEndpointMixin[Any, Any]):
     KIND: TokenKind
 
     def validate_token_request(self) -> None:
-        grant = authenticated_grant(self.request.form.get(self.PARAMETER, ""))
-        self.presented = self.required(self.PARAMETER)
-        if grant is None or grant.kind is not self.KIND:
-            raise InvalidGrant
-        self.grant = grant
-        resource = self.request.form.get("resource")
-        if resource and not could_mean(resource, self.grant.resource_url):
-            raise InvalidTarget("This grant is for another resource.")
+        self.grant = grant = authenticated_grant(self.PARAMETER)
+        if grant.kind is not self.KIND:
+            raise InvalidGrant(f"The {self.PARAMETER} is a token of the kind {grant.kind}.")
+        for resource in set(request.form.getlist("resource")) - {""}:
+            if not could_mean(resource, grant.resource_url):
+                raise InvalidTarget("This grant is for another resource.")
 
     def create_token_response(self) -> JsonResponse:
         with in_turn(db()):
@@ -56,11 +55,6 @@ class _Grant(BaseGrant[Any, Any], TokenEndpointMixin[Any, Any]):
     def trade(self) -> Tokens:
         raise NotImplementedError
 
-    def required(self, name: str) -> str:
-        if not (value := self.request.form.get(name)):
-            raise Refusal(f"{name} is missing.")
-        return str(value)
-
 
 class CodeGrant(_Grant):
     GRANT_TYPE = "authorization_code"
@@ -69,15 +63,16 @@ class CodeGrant(_Grant):
 
     def trade(self) -> Tokens:
         authorization = exchange.authorization_behind(db(), self.grant)
-        verifier = self.required("code_verifier")
+        if not (verifier := request.form.get("code_verifier")):
+            raise Refusal("code_verifier is missing.")
         if not (
             CODE_VERIFIER_PATTERN.fullmatch(verifier)
             and compare_s256_code_challenge(verifier, authorization.code_challenge)
         ):
-            raise InvalidGrant
+            raise InvalidGrant("The code_verifier does not match the code_challenge.")
         # OAuth 2.1 lets it be left out, since PKCE binds the code.
-        if self.request.form.get("redirect_uri", "") not in ("", authorization.redirect_uri):
-            raise InvalidGrant
+        if request.form.get("redirect_uri", "") not in ("", authorization.redirect_uri):
+            raise InvalidGrant("The redirect_uri is not the one that was sent to /authorize.")
         return exchange.redeem(db(), self.grant, authorization, now())
 
 
@@ -87,4 +82,4 @@ class RefreshGrant(_Grant):
     KIND = TokenKind.REFRESH
 
     def trade(self) -> Tokens:
-        return exchange.refresh(db(), self.presented, self.grant, now())
+        return exchange.refresh(db(), request.form[self.PARAMETER], self.grant, now())

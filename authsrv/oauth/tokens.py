@@ -1,11 +1,13 @@
 """/token, /revoke (RFC 7009) and /introspect (RFC 7662)."""
 
 from contextlib import suppress
-from typing import Any
+from typing import Any, NoReturn
 
 from authlib.integrations.flask_oauth2 import AuthorizationServer
+from authlib.oauth2 import OAuth2Error
 from flask import Response, request
 
+from authsrv.connections.exchange import InvalidGrant
 from authsrv.connections.models import Connection, Ending, TokenKind
 from authsrv.connections.revoke import end_connections
 from authsrv.core.database import OUTAGES
@@ -13,12 +15,21 @@ from authsrv.core.errors import Refusal
 from authsrv.oauth.client_auth import authenticated_grant
 from authsrv.oauth.grants import CodeGrant, RefreshGrant
 from authsrv.services import introspection
+from authsrv.web import journal
 from authsrv.web.context import MachineBlueprint, db, node, now, rechecks
 from authsrv.web.forms import check_single
 
 blueprint = MachineBlueprint("tokens", __name__)
 
-_server: AuthorizationServer[Any, Any] = AuthorizationServer()
+
+class _Server(AuthorizationServer[Any, Any]):
+    def handle_error_response(self, request: Any, error: OAuth2Error) -> NoReturn:
+        """Raise Authlib's errors as ours. Their text may quote a secret: log the type."""
+        message = error.get_error_description() or "The request could not be read."
+        raise Refusal(message, code=error.error, cause=type(error).__name__)
+
+
+_server = _Server()
 _server.register_grant(CodeGrant)
 _server.register_grant(RefreshGrant)
 
@@ -35,9 +46,13 @@ def token() -> Response:
 def revoke() -> dict[str, Any]:
     """Either token ends its whole connection. An unknown one, or another client's, ends nothing."""
     _check_form("token")
-    grant = authenticated_grant(request.form["token"])
+    try:
+        grant = authenticated_grant("token")
+    except InvalidGrant as refusal:  # RFC 7009 §2.2: the reply is 200 all the same
+        journal.refused(refusal)
+        return {}
     # Not a code: whoever intercepted one could end the connection without the PKCE verifier.
-    if grant and grant.kind is not TokenKind.CODE:
+    if grant.kind is not TokenKind.CODE:
         end_connections(db(), Ending.REVOKED_BY_APP, now(), Connection.id == grant.connection_id)
         db().commit()
     return {}
@@ -64,7 +79,7 @@ def introspect() -> dict[str, Any]:
 
 
 def _check_form(required: str) -> None:
-    check_single(request.form)
+    check_single(request.form, but={"resource"})
     if request.args:
         raise Refusal("Send parameters in the body, where they are not logged.")
     if not request.form.get(required):

@@ -20,6 +20,7 @@ from authsrv.core.errors import Refusal, Unavailable
 from authsrv.core.settings import Settings
 from authsrv.proofs.challenges import LIFETIME
 from authsrv.signin.intent import Intent, finish, read_intent
+from authsrv.web import journal
 from authsrv.web.context import db, node, now
 from authsrv.web.visitor import HOME, public
 
@@ -134,5 +135,6 @@ def _asking_google() -> Iterator[Any]:
 
 def _back(intent: Intent, refusal: Refusal) -> ResponseReturnValue:
     db().rollback()
+    journal.refused(refusal)
     flash(refusal.message, "error")
     return redirect(url_for("signin.page", fresh="1", **intent.query), 303)

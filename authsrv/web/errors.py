@@ -12,6 +12,7 @@ from werkzeug.exceptions import HTTPException, InternalServerError
 from authsrv.accounts.sessions import NeedsFreshSignIn
 from authsrv.core.database import OUTAGES, reason_for
 from authsrv.core.errors import Refusal, TooMany, Unavailable
+from authsrv.web import journal
 from authsrv.web.context import for_machine
 from authsrv.web.visitor import this_page, to_sign_in
 
@@ -38,7 +39,8 @@ def as_refusal(error: Exception) -> Refusal:
         return error
     if isinstance(error, CSRFError):
         return Refusal(
-            "This form is out of date, or cookies are blocked. Reload the page and try again."
+            "This form is out of date, or cookies are blocked. Reload the page and try again.",
+            cause=error.description,
         )
     if isinstance(error, HTTPException):
         code, message = _HTTP_ERRORS.get(error.code or 0, (None, "The request could not be read."))
@@ -73,6 +75,7 @@ def error_headers(refusal: Refusal) -> dict[str, str]:
 
 def _respond(error: Exception) -> ResponseReturnValue:
     refusal = as_refusal(error)
+    journal.refused(refusal)
     headers = error_headers(refusal)
     if methods := getattr(error, "valid_methods", None):
         headers["Allow"] = ", ".join(methods)

@@ -6,9 +6,10 @@ import time
 from collections.abc import Iterable
 from wsgiref.types import StartResponse, WSGIEnvironment
 
-from flask import Flask, Response, current_app, request
+from flask import Flask, Response, current_app, g, request
 
-from authsrv.core.logs import request_id
+from authsrv.core.errors import Refusal
+from authsrv.core.logs import redact, request_id
 
 log = logging.getLogger(__name__)
 
@@ -36,7 +37,25 @@ def new_request_id() -> str:
     return secrets.token_hex(8)
 
 
-def note(app: Flask, method: str, route: str, status: int, started: float) -> None:
+def refused(refusal: Refusal) -> None:
+    """Put a refusal in this request's log line. A form's `g.refusal` gets there by itself."""
+    g.logged_refusal = refusal
+
+
+def identify(**ids: str) -> None:
+    """Name the client or the connection in this request's log line."""
+    g.setdefault("logged_ids", {}).update(ids)
+
+
+def note(
+    app: Flask,
+    method: str,
+    route: str,
+    status: int,
+    started: float,
+    refusal: Refusal | None = None,
+    **ids: str,
+) -> None:
     """`route` is a pattern. A path or a query string may hold a secret."""
     seconds = time.perf_counter() - started
     if timer := app.extensions.get("timer"):
@@ -44,12 +63,15 @@ def note(app: Flask, method: str, route: str, status: int, started: float) -> No
     if status >= 400 or route not in _ROUTINE:
         method = method if method in _METHODS else "OTHER"
         fields = {"method": method, "route": route, "status": status, "ms": round(seconds * 1e3, 1)}
-        log.info("%s %s %d", method, route, status, extra={"fields": fields})
+        if refusal:
+            fields |= {"error": refusal.code, "cause": refusal.cause or redact(refusal.message)}
+        log.info("%s %s %d", method, route, status, extra={"fields": fields | ids})
 
 
 def _finish(response: Response) -> Response:
     route = request.url_rule.rule if request.url_rule else "unrouted"
     started = request.environ["authsrv.started"]
-    note(current_app, request.method, route, response.status_code, started)
+    refusal, ids = g.get("logged_refusal") or g.get("refusal"), g.get("logged_ids", {})
+    note(current_app, request.method, route, response.status_code, started, refusal, **ids)
     response.headers["X-Request-Id"] = str(request_id.get())
     return response

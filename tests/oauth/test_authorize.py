@@ -27,7 +27,10 @@ def test_no_error_goes_to_a_client_or_redirect_that_is_not_known(site, ada, app)
         *(app.authorize(ada, redirect_uri=uri) for uri in (LOCAL, f"{CALLBACK}/", "\0", "a://[")),
         *(app.authorize(ada, state=state) for state in ("x" * 5000, "a\0b")),
         several.authorize(ada, redirect_uri=None),
-        *(app.authorize(ada, **{name: [sent, sent]}) for name, sent in app.request().items()),
+        *(
+            app.authorize(ada, **{name: [sent, sent]})
+            for name, sent in app.request(resource=None).items()
+        ),
     ]:
         assert (reply.status_code, reply.headers.get("Location")) == (400, None), reply.url
         assert "text/html" in reply.headers["Content-Type"]
