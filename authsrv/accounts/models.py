@@ -3,7 +3,8 @@ from datetime import datetime
 from sqlalchemy import ForeignKey, Index
 from sqlalchemy.orm import Mapped, mapped_column, relationship
 
-from authsrv.core.database import Base
+from authsrv.core.database import Base, Serial
+from authsrv.core.revocations import Revocable
 
 
 class User(Base):
@@ -16,6 +17,15 @@ class User(Base):
     created_at: Mapped[datetime]
     disabled_at: Mapped[datetime | None]
     deleted_at: Mapped[datetime | None]
+
+
+class Erasure(Base):
+    """A deleted account whose history is still being erased."""
+
+    __tablename__ = "erasures"
+
+    user_id: Mapped[str] = mapped_column(ForeignKey("users.id"), primary_key=True)
+    last_event_id: Mapped[int] = mapped_column(Serial, default=0)  # where to go on after a crash
 
 
 class Identity(Base):
@@ -31,7 +41,7 @@ class Identity(Base):
         return self.name.partition(":")[0]
 
 
-class BrowserSession(Base):
+class BrowserSession(Revocable, Base):
     __tablename__ = "browser_sessions"
 
     id: Mapped[str] = mapped_column(primary_key=True)
@@ -45,7 +55,7 @@ class BrowserSession(Base):
     method: Mapped[Identity] = relationship(lazy="joined", innerjoin=True, cascade="expunge")
 
 
-class KnownBrowser(Base):
+class KnownBrowser(Revocable, Base):
     """A browser that has proved an address, and so has its own budget of codes for it."""
 
     __tablename__ = "known_browsers"

@@ -6,10 +6,11 @@ from sqlalchemy import ColumnElement, delete, select
 from sqlalchemy.orm import Session
 
 from authsrv.accounts.models import BrowserSession, KnownBrowser
-from authsrv.accounts.users import hold_user
+from authsrv.accounts.users import hold_user, identities_of
 from authsrv.core.database import changed, upsert
 from authsrv.core.errors import Forbidden
 from authsrv.core.events import Actor, record
+from authsrv.core.revocations import survives_revoke_all
 from authsrv.core.secrets import digest, new_id, new_secret
 
 LIFETIME = timedelta(days=14)
@@ -27,6 +28,8 @@ _BROWSERS = {
     "Safari": "Safari",
 }
 _SYSTEMS = ("iPhone", "iPad", "Android", "Windows", "Mac", "Linux")
+
+_UNREVOKED = select(BrowserSession).where(survives_revoke_all(BrowserSession))
 
 
 class NeedsFreshSignIn(Forbidden):
@@ -53,14 +56,14 @@ def start_session(db: Session, user_id: str, identity: str, user_agent: str, now
 
 
 def find_session(db: Session, secret: str, now: datetime) -> BrowserSession | None:
-    live = select(BrowserSession).where(BrowserSession.expires_at > now)
+    live = _UNREVOKED.where(BrowserSession.expires_at > now)
     if session := db.scalar(live.where(BrowserSession.digest == digest(secret))):
         db.expunge(session)  # or a rollback would have it read again, when it may have ended
     return session
 
 
 def sessions_of(db: Session, user_id: str, now: datetime) -> list[BrowserSession]:
-    live = select(BrowserSession).where(BrowserSession.expires_at > now)
+    live = _UNREVOKED.where(BrowserSession.expires_at > now)
     mine = live.where(BrowserSession.user_id == user_id)
     return list(db.scalars(mine.order_by(BrowserSession.signed_in_at.desc())))
 
@@ -68,7 +71,8 @@ def sessions_of(db: Session, user_id: str, now: datetime) -> list[BrowserSession
 def hold_session(db: Session, session: BrowserSession) -> None:
     """Keep a session alive until the commit: a request under way must not outlive its ending."""
     hold_user(db, session.user_id)
-    identity = db.scalar(select(BrowserSession.identity).where(BrowserSession.id == session.id))
+    this = _UNREVOKED.where(BrowserSession.id == session.id)
+    identity = db.scalar(this.with_only_columns(BrowserSession.identity))
     if identity is None:
         raise Forbidden("This browser was signed out. Sign in and try again.")
     session.identity = identity  # another tab may have unlinked the one that it had
@@ -80,12 +84,24 @@ def end_sessions(db: Session, user_id: str, *where: ColumnElement[bool]) -> int:
 
 def remember_browser(db: Session, browser: str, user_id: str, address: str, now: datetime) -> None:
     values = {"user_id": user_id, "expires_at": now + BROWSER_MEMORY}
-    known = upsert(db, KnownBrowser).values(key=digest(f"{browser}/{address}"), **values)
-    db.execute(known.on_conflict_do_update(index_elements=[KnownBrowser.key], set_=values))
+    known = upsert(db, KnownBrowser).values(key=_browser_key(browser, address), **values)
+    renewed = {**values, "made_after_revocation": known.excluded.made_after_revocation}
+    db.execute(known.on_conflict_do_update(index_elements=[KnownBrowser.key], set_=renewed))
 
 
 def knows_browser(db: Session, browser: str, address: str) -> bool:
-    return db.get(KnownBrowser, digest(f"{browser}/{address}")) is not None
+    return db.get(KnownBrowser, _browser_key(browser, address)) is not None
+
+
+def forget_browsers(db: Session, user_id: str, *, but: str | None = None) -> None:
+    """Forget the user's browsers. One may stay known, for the addresses that the account has."""
+    addresses = [one.name.partition(":")[2] for one in identities_of(db, user_id)]
+    kept = KnownBrowser.key.in_([_browser_key(but, address) for address in addresses if but])
+    changed(db, delete(KnownBrowser).where(KnownBrowser.user_id == user_id, ~kept))
+
+
+def _browser_key(browser: str, address: str) -> bytes:
+    return digest(f"{browser}/{address}")
 
 
 def _describe(user_agent: str) -> str:

@@ -1,9 +1,11 @@
-from typing import BinaryIO
+from typing import TextIO
 
 import click
 from sqlalchemy import select
 
-from authsrv.cli.console import json_option, print_ended, print_records, to_json, transaction
+from authsrv.cli.console import json_option, print_records, to_json, transaction
+from authsrv.cli.files import TEXT_FILE, read_text
+from authsrv.cli.revoking import run_revocation
 from authsrv.clients.documents import store_document
 from authsrv.clients.metadata import parse_metadata
 from authsrv.clients.models import Client, ClientKind
@@ -22,15 +24,13 @@ def client() -> None:
 @click.option("--name", help="What pages call the app.")
 @click.option("--redirect-uri", "redirect_uris", multiple=True, help="May be given several times.")
 @click.option("--public", is_flag=True, help="The app cannot keep a secret.")
-@click.option(
-    "--document", type=click.File("rb"), help="Pin this copy of a client ID metadata document."
-)
+@click.option("--document", type=TEXT_FILE, help="Pin this copy of a client ID metadata document.")
 @json_option
 def add(
     name: str | None,
     redirect_uris: tuple[str, ...],
     public: bool,
-    document: BinaryIO | None,
+    document: TextIO | None,
     as_json: bool,
 ) -> None:
     """Add an app by hand, or pin the document of one whose host blocks this server."""
@@ -40,7 +40,7 @@ def add(
         raise click.UsageError("Give --name and --redirect-uri, or --document alone.")
     with transaction() as (db, now):
         if document:
-            metadata = parse_metadata(document.read())
+            metadata = parse_metadata(read_text(document).encode())
             added, secret = store_document(db, metadata.client_id or "", metadata, now, None), None
         else:
             method = "none" if public else None
@@ -91,9 +91,7 @@ def list_clients(everything: bool, as_json: bool) -> None:
 @click.argument("client_id")
 def block(client_id: str) -> None:
     """Refuse an app and end its connections."""
-    with transaction() as (db, now):
-        ended = block_client(db, client_id, now)
-    print_ended(ended, "Blocked.")
+    run_revocation("Blocked.", lambda db, now: block_client(db, client_id, now))
 
 
 @client.command()

@@ -4,7 +4,8 @@ from typing import TextIO
 import click
 
 from authsrv.cli.console import json_option, open_node, to_json
-from authsrv.connections.key_file import read_key_file
+from authsrv.cli.files import TEXT_FILE, read_text
+from authsrv.connections.key_file import MAX_MEGABYTES, read_key_file
 from authsrv.connections.key_import import ImportTerms
 from authsrv.core.money import parse_amount
 from authsrv.resources import registry
@@ -18,7 +19,7 @@ def key() -> None:
 
 
 @key.command("import")
-@click.argument("file", type=click.File(encoding="utf-8-sig"))
+@click.argument("file", type=TEXT_FILE)
 @click.option("--resource", metavar="URL", help="The server they are for, if there are several.")
 @click.option("--scope", help="For rows that give none. By default, the lowest.")
 @click.option(
@@ -42,16 +43,13 @@ def import_file(
     ignore: tuple[str, ...],
     as_json: bool,
 ) -> None:
-    """Import every key in a CSV file, or none. FILE may be - for standard input.
+    """Check every key in a CSV file, then import them all. FILE may be - for standard input.
 
     \b
     Columns: key or key_sha256, agent_id, owner
     Optional: label, scope, expires_at, agent_name
     """
-    try:
-        text = file.read()
-    except UnicodeDecodeError:
-        raise click.ClickException(f"{file.name}: save this file as UTF-8 CSV") from None
+    text = read_text(file, megabytes=MAX_MEGABYTES)
     node = open_node()
     with node.session() as db:
         servers = [registry.get_resource(db, resource)] if resource else registry.all_resources(db)

@@ -1,15 +1,18 @@
 from datetime import datetime
-from pathlib import Path
+from typing import TextIO
 
 import click
 from pydantic import ValidationError
 from sqlalchemy import select
 from sqlalchemy.orm import Session
 
-from authsrv.cli.console import json_option, print_ended, print_records, to_json, transaction
-from authsrv.core.money import parse_amount
+from authsrv.cli.console import json_option, print_records, to_json, transaction
+from authsrv.cli.files import TEXT_FILE, read_text
+from authsrv.cli.revoking import run_revocation
+from authsrv.core.events import Actor, record
+from authsrv.core.money import amount_text, parse_amount
 from authsrv.core.settings import Settings, load_settings
-from authsrv.lifecycle.operator import remove_resource
+from authsrv.lifecycle.operator import disable_onboarding, remove_resource, rotate_resource
 from authsrv.resources import registry
 from authsrv.resources.models import Confirm, Resource
 from authsrv.resources.scopes import Scopes
@@ -27,11 +30,11 @@ def resource() -> None:
 @click.option("--name", help="What pages call it. By default, its host.")
 @click.option(
     "--scopes",
-    type=click.Path(exists=True, dir_okay=False, path_type=Path),
+    type=TEXT_FILE,
     help="A JSON list of its own scopes, lowest first: name, label, description, writes.",
 )
 @json_option
-def add(url: str, name: str | None, scopes: Path | None, as_json: bool) -> None:
+def add(url: str, name: str | None, scopes: TextIO | None, as_json: bool) -> None:
     """Register an MCP server and print its credentials, once."""
     own_scopes = _read_scopes(scopes) if scopes else None
     with transaction() as (db, now):
@@ -47,7 +50,7 @@ def rotate(url: str, as_json: bool) -> None:
     """Replace a server's secret. The old one stops at once; connections are kept."""
     with transaction() as (db, now):
         found = registry.get_resource(db, url)
-        secret = registry.rotate_secret(found)
+        secret = rotate_resource(db, found, now)
         issuer = _issuer(db, now)
     _print_credentials(issuer, found, secret, as_json)
 
@@ -88,10 +91,20 @@ def onboarding(
     with transaction() as (db, now):
         found = registry.get_resource(db, url)
         if off:
-            found.onboarding_scope = None
+            disable_onboarding(db, found, now)
         else:
             limit = parse_amount(daily_limit) if daily_limit else None
             offer_onboarding(db, found, scope, Confirm(confirm), limit, now)
+            record(
+                db,
+                "resource.onboarding_enabled",
+                Actor.OPERATOR,
+                now,
+                resource=found.url,
+                scope=found.onboarding_scope,
+                confirm=confirm,
+                daily_limit_usd=amount_text(limit),
+            )
     click.echo("Onboarding is off." if off else f"Onboarding is on, with {found.onboarding_scope}.")
 
 
@@ -99,20 +112,18 @@ def onboarding(
 @click.argument("url")
 def remove(url: str) -> None:
     """Remove a server and end its connections."""
-    with transaction() as (db, now):
-        ended = remove_resource(db, registry.get_resource(db, url), now)
-    print_ended(ended, "Removed.")
+    run_revocation(
+        "Removed.", lambda db, now: remove_resource(db, registry.get_resource(db, url), now)
+    )
 
 
-def _read_scopes(path: Path) -> Scopes:
+def _read_scopes(file: TextIO) -> Scopes:
     try:
-        return Scopes.model_validate_json(path.read_text("utf-8-sig"))
-    except UnicodeDecodeError:
-        raise click.ClickException(f"{path}: save this file as UTF-8") from None
+        return Scopes.model_validate_json(read_text(file))
     except ValidationError as error:
         fault = error.errors()[0]
         place = "".join(f"{part}: " for part in fault["loc"])
-        raise click.ClickException(f"{path}: {place}{fault['msg']}") from None
+        raise click.ClickException(f"{file.name}: {place}{fault['msg']}") from None
 
 
 def _issuer(db: Session, now: datetime) -> str:

@@ -4,10 +4,11 @@ from sqlalchemy import select
 from authsrv.accounts.models import Identity, User
 from authsrv.accounts.users import find_user
 from authsrv.cli.console import json_option, print_ended, print_records, transaction
+from authsrv.cli.revoking import run_revocation
 from authsrv.connections.manage import get_connection, live_connections
 from authsrv.connections.models import Connection, Ending
 from authsrv.connections.revoke import end_connections
-from authsrv.lifecycle.accounts import disable_user, enable_user, end_everything
+from authsrv.lifecycle.accounts import disable_user, enable_user, revoke_everyone, revoke_user
 
 
 @click.group()
@@ -64,12 +65,12 @@ def connections(identity: str, as_json: bool) -> None:
 @click.option("--connection", "connection_id", help="Only this one.")
 def revoke(identity: str, connection_id: str | None) -> None:
     """End a user's connections."""
+    if connection_id is None:
+        run_revocation("Revoked.", lambda db, now: revoke_user(db, find_user(db, identity), now))
+        return
     with transaction() as (db, now):
-        user_id = find_user(db, identity).id
-        which = [Connection.user_id == user_id]
-        if connection_id is not None:
-            which.append(Connection.id == get_connection(db, user_id, connection_id).id)
-        ended = end_connections(db, Ending.REVOKED_BY_OPERATOR, now, *which)
+        connection = get_connection(db, find_user(db, identity).id, connection_id)
+        ended = end_connections(db, Ending.REVOKED_BY_OPERATOR, now, Connection.id == connection.id)
     print_ended(ended, "Revoked.")
 
 
@@ -77,18 +78,14 @@ def revoke(identity: str, connection_id: str | None) -> None:
 @click.confirmation_option(prompt="End every connection and browser session of every user?")
 def revoke_all() -> None:
     """End everyone's connections and sessions, as after a restore from backup."""
-    with transaction() as (db, now):
-        ended = end_everything(db, now)
-    print_ended(ended, "Signed everyone out.")
+    run_revocation("Signed everyone out.", revoke_everyone)
 
 
 @user.command()
 @click.argument("identity")
 def disable(identity: str) -> None:
     """Stop a user from signing in, and end their sessions and connections."""
-    with transaction() as (db, now):
-        ended = disable_user(db, find_user(db, identity), now)
-    print_ended(ended, "Disabled.")
+    run_revocation("Disabled.", lambda db, now: disable_user(db, find_user(db, identity), now))
 
 
 @user.command()

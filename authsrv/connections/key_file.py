@@ -5,9 +5,8 @@ No message quotes a cell: with columns out of order, any cell could be a key.
 
 import base64
 import csv
-import io
 import re
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from itertools import islice, zip_longest
@@ -21,6 +20,7 @@ from authsrv.core.errors import Refusal
 from authsrv.core.secrets import digest
 from authsrv.resources.scopes import Scopes
 
+MAX_MEGABYTES = 50
 MAX_ROWS = 100_000
 MIN_KEY_LENGTH = 24
 
@@ -40,6 +40,9 @@ _HARMLESS = ("id", "keyid", "createdat", "updatedat", "lastusedat", "note", "not
 _NULLS = {"NULL", "null", "\\N", "None", "N/A", "NA"}
 _HEADER_WITHIN = 20
 _FAULTS_SHOWN = 20
+_MAX_LINES = 1_100_000  # a spreadsheet may save all of its 1,048,576 rows, although they are empty
+_MAX_LINE = 100_000
+_SEPARATORS = ",;\t|"
 
 
 @dataclass(frozen=True, slots=True)
@@ -59,6 +62,12 @@ Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 
+class BadLines(Refusal):
+    def __init__(self, faults: Sequence[str]) -> None:
+        super().__init__("\n".join(["Nothing was imported.", *faults]))
+        self.faults = faults
+
+
 def each_line(items: Iterable[tuple[int, Item]], check: Callable[[Item], Result]) -> list[Result]:
     """Check every line before refusing, so that one run names many faults."""
     results, faults = [], []
@@ -70,14 +79,17 @@ def each_line(items: Iterable[tuple[int, Item]], check: Callable[[Item], Result]
     if len(faults) > _FAULTS_SHOWN:
         faults[_FAULTS_SHOWN:] = [f"And {len(faults) - _FAULTS_SHOWN:,} more."]
     if faults:
-        raise Refusal("\n".join(["Nothing was imported.", *faults]))
+        raise BadLines(faults)
     return results
 
 
 def read_key_file(
     text: str, scopes: Scopes, default_scope: str, ignored: Collection[str] = ()
 ) -> list[Row]:
-    header, records = _find_header(text)
+    lines = text.split("\n", _MAX_LINES)
+    if len(lines) > _MAX_LINES:
+        raise Refusal(f"The file has too many lines. Import up to {MAX_ROWS:,} rows at a time.")
+    header_line, header, records = _find_header(lines)
     columns = _read_header(header, ignored)
     first_lines: dict[bytes, int] = {}
 
@@ -91,14 +103,22 @@ def read_key_file(
             raise Refusal(f"The same key is on line {first}.")
         return row
 
-    filled = [record for record in records if any(record[1])]
-    if not 0 < len(filled) <= MAX_ROWS:
-        raise Refusal(f"The file has {len(filled):,} rows. Import 1 to {MAX_ROWS:,} at a time.")
-    return each_line(((record[0], record) for record in filled), read)
+    # Count before parsing, which is slow and takes several times the memory.
+    count = sum(bool(line.strip(f'{_SEPARATORS}" \r')) for line in lines[header_line:])
+    if not 0 < count <= MAX_ROWS:
+        raise Refusal(f"The file has {count:,} rows. Import 1 to {MAX_ROWS:,} at a time.")
+    return each_line(((record[0], record) for record in records if any(record[1])), read)
 
 
-def _records(text: str, separator: str) -> Iterator[tuple[int, list[str]]]:
-    reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True)
+def _bounded(lines: Sequence[str]) -> Iterator[str]:
+    for number, line in enumerate(lines, 1):
+        if len(line) > _MAX_LINE:
+            raise Refusal(f"Line {number}: A line can have {_MAX_LINE:,} characters.")
+        yield line
+
+
+def _records(lines: Sequence[str], separator: str) -> Iterator[tuple[int, list[str]]]:
+    reader = csv.reader(_bounded(lines), delimiter=separator, skipinitialspace=True)
     line = 1
     try:
         for cells in reader:
@@ -111,12 +131,13 @@ def _records(text: str, separator: str) -> Iterator[tuple[int, list[str]]]:
         raise Refusal(f"Line {line}: This cannot be read as CSV.") from None
 
 
-def _find_header(text: str) -> tuple[list[str], Iterator[tuple[int, list[str]]]]:
-    for separator in ",;\t|":
-        records = _records(text, separator)
-        for _, cells in islice(records, _HEADER_WITHIN):
+def _find_header(lines: Sequence[str]) -> tuple[int, list[str], Iterator[tuple[int, list[str]]]]:
+    """Return the header's line number, its cells, and the records below it."""
+    for separator in _SEPARATORS:
+        records = _records(lines, separator)
+        for line, cells in islice(records, _HEADER_WITHIN):
             if len({_COLUMNS.get(_plain(cell)) for cell in cells} - {None}) > 1:
-                return cells, records
+                return line, cells, records
     raise Refusal("The file needs a header line, such as: key,agent_id,owner")
 
 

@@ -1,12 +1,12 @@
 """Storing imported keys, with the accounts and agents that they need.
 
-It keeps the rules of `issue.mint_key`, but reads and writes whole tables at a time: row by row,
-a large file would hold its locks, on SQLite the only one, for minutes.
+It keeps the rules of `issue.mint_key`, but reads and writes a whole batch in a few statements.
+Signing up, creating an agent and minting a key row by row takes about ten times as long.
 """
 
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from datetime import datetime
 from decimal import Decimal
 from typing import Any
@@ -27,6 +27,7 @@ from authsrv.core.events import Actor, Event
 from authsrv.core.money import amount_text
 from authsrv.core.secrets import new_id
 from authsrv.resources.models import Confirm
+from authsrv.resources.registry import hold_resource
 
 _PARAMETERS = 5000  # in one statement; both databases have a ceiling
 _INSERT_ORDER = (User, Identity, Agent, Ownership, Connection, Token, ImportedKey, Event)
@@ -52,10 +53,32 @@ class Vouched:
 
 @dataclass(frozen=True)
 class Imported:
-    imported: int
-    already_here: int
-    new_accounts: int
-    new_agents: int
+    imported: int = 0
+    already_here: int = 0
+    new_accounts: int = 0
+    new_agents: int = 0
+
+    def __add__(self, other: "Imported") -> "Imported":
+        return Imported(*map(sum, zip(astuple(self), astuple(other), strict=True)))
+
+
+def check_keys(
+    db: Session,
+    rows: Sequence[Row],
+    agents: Mapping[str, Vouched],
+    terms: ImportTerms,
+    now: datetime,
+) -> None:
+    """Refuse the lines that `store_keys` would refuse. It locks and stores nothing."""
+    plan = _Plan(db, rows, agents, terms, now)
+
+    def check(row: Row) -> None:
+        plan.add(row)
+        plan.new.clear()
+
+    with db.no_autoflush:
+        each_line(((row.line, row) for row in rows), check)
+    db.rollback()
 
 
 def store_keys(
@@ -65,6 +88,8 @@ def store_keys(
     terms: ImportTerms,
     now: datetime,
 ) -> Imported:
+    """Store one batch. Its lines are checked again, now under lock."""
+    _hold_all(db, rows, terms.resource_id)
     plan = _Plan(db, rows, agents, terms, now)
     each_line(((row.line, row) for row in rows), plan.add)
     for model in _INSERT_ORDER:
@@ -97,8 +122,24 @@ def _hold(db: Session, column: InstrumentedAttribute[Any], values: Collection[An
         changed(db, sa.update(column.class_).where(column.in_(some)).values({column: column}))
 
 
+def _holders(db: Session, rows: Sequence[Row]) -> dict[str, str]:
+    """The user of each owner who has an account."""
+    owners = {row.owner for row in rows}
+    return dict(among(db, sa.select(Identity.name, Identity.user_id), Identity.name, owners))
+
+
+def _hold_all(db: Session, rows: Sequence[Row], resource_id: str) -> None:
+    holders, agent_ids = _holders(db, rows), {row.agent_id for row in rows}
+    _hold(db, User.id, set(holders.values()))
+    hold_resource(db, resource_id)
+    _hold(db, Agent.id, agent_ids)
+    _hold(db, Ownership.agent_id, agent_ids)
+    if _holders(db, rows) != holders:
+        raise Refusal("An owner's sign-in changed meanwhile.")
+
+
 class _Plan:
-    """What is stored already, read under lock, and the rows that the file adds to it."""
+    """What is stored already, and the rows that the file adds to it."""
 
     def __init__(
         self,
@@ -111,34 +152,24 @@ class _Plan:
         self.vouched, self.terms, self.now = vouched, terms, now
         self.new: dict[type[Base], list[dict[str, Any]]] = defaultdict(list)
 
-        owners, digests = {row.owner for row in rows}, [row.digest for row in rows]
-        holders = sa.select(Identity.name, Identity.user_id)
-        before = dict(among(db, holders, Identity.name, owners))
-        user_ids = set(before.values())
-        _hold(db, User.id, user_ids)
-        _hold(db, Agent.id, vouched)
-        _hold(db, Ownership.agent_id, vouched)
-        self.users: dict[str, str] = dict(among(db, holders, Identity.name, owners))
-        if self.users != before:
-            raise Refusal(
-                "An owner's sign-in changed meanwhile. Nothing was imported; run it again."
-            )
-
+        self.users = _holders(db, rows)
+        user_ids, agent_ids = set(self.users.values()), {row.agent_id for row in rows}
+        digests = [row.digest for row in rows]
         disabled = sa.select(User.id).where(User.disabled_at.is_not(None))
         self.disabled = {user_id for (user_id,) in among(db, disabled, User.id, user_ids)}
         agents = sa.select(Agent.id, Agent.source, Agent.archived_at)
         self.agents = {
             agent_id: (source, archived_at)
-            for agent_id, source, archived_at in among(db, agents, Agent.id, vouched)
+            for agent_id, source, archived_at in among(db, agents, Agent.id, agent_ids)
         }
         self.ownerships: dict[tuple[str, str], Ownership] = {
             (held.agent_id, held.user_id): held
-            for (held,) in among(db, sa.select(Ownership), Ownership.agent_id, vouched)
+            for (held,) in among(db, sa.select(Ownership), Ownership.agent_id, agent_ids)
         }
         self.new_ownerships: set[tuple[str, str]] = set()
         self.limits: dict[tuple[str, str], Decimal | None] = {
             (limit.agent_id, limit.user_id): limit.amount
-            for (limit,) in among(db, sa.select(DailyLimit), DailyLimit.agent_id, vouched)
+            for (limit,) in among(db, sa.select(DailyLimit), DailyLimit.agent_id, agent_ids)
         }
         self.new_limits: dict[tuple[str, str], Decimal] = {}
 
@@ -149,7 +180,7 @@ class _Plan:
         keys = sa.select(Connection.agent_id, Connection.user_id).where(
             Connection.credential == Credential.KEY, live(now)
         )
-        self.key_counts = Counter(map(tuple, among(db, keys, Connection.agent_id, vouched)))
+        self.key_counts = Counter(map(tuple, among(db, keys, Connection.agent_id, agent_ids)))
         tokens = sa.select(
             Token.digest,
             Token.kind,

@@ -1,13 +1,15 @@
 from datetime import datetime
 from decimal import Decimal
 from enum import StrEnum
+from typing import TYPE_CHECKING
 
-from sqlalchemy import CheckConstraint, ColumnElement, ForeignKey, Index, and_, or_
-from sqlalchemy.orm import Mapped, mapped_column, relationship
+from sqlalchemy import CheckConstraint, ColumnElement, ForeignKey, Index, and_, func, or_, select
+from sqlalchemy.orm import Mapped, column_property, mapped_column, relationship
 
 from authsrv.agents.models import Agent
 from authsrv.clients.models import Client
 from authsrv.core.database import Base
+from authsrv.core.revocations import Revocable, Revocation
 from authsrv.resources.models import Confirm, Resource
 from authsrv.resources.scopes import SETUP
 
@@ -47,13 +49,14 @@ class Ending(StrEnum):
     RESOURCE_REMOVED = "resource_removed"
 
 
-class Connection(Base):
+class Connection(Revocable, Base):
     """One approval or one key. Once `ended_at` is set it is never cleared."""
 
     __tablename__ = "connections"
     __table_args__ = (
         Index(None, "user_id", "created_at"),
         Index(None, "agent_id", "user_id"),
+        Index(None, "client_id", "id"),
         CheckConstraint("(credential = 'app') = (client_id IS NOT NULL)", "apps_have_clients"),
         CheckConstraint("(credential = 'app') = (site IS NOT NULL)", "apps_have_sites"),
         CheckConstraint("(ended_at IS NULL) = (ending IS NULL)", "endings_have_reasons"),
@@ -67,7 +70,7 @@ class Connection(Base):
     agent_id: Mapped[str] = mapped_column(ForeignKey("agents.id"))
     agent_name: Mapped[str | None]  # kept at the ending: a later owner's name for it is theirs
     resource_id: Mapped[str] = mapped_column(ForeignKey("resources.id"))
-    client_id: Mapped[str | None] = mapped_column(ForeignKey("clients.id"), index=True)
+    client_id: Mapped[str | None] = mapped_column(ForeignKey("clients.id"))
     label: Mapped[str]  # the app's name when it was approved, or the key's label
     site: Mapped[str | None]  # an app's verified domain, or else where its answer went
     hint: Mapped[str | None]  # a key's last characters
@@ -77,12 +80,16 @@ class Connection(Base):
     write_limit: Mapped[Decimal | None]
     allowed_tools: Mapped[list[str] | None]
     expires_at: Mapped[datetime | None]
+    keys_expire_at: Mapped[datetime | None]  # for a bootstrap token, the latest end of its keys
 
     created_at: Mapped[datetime]
     last_used_at: Mapped[datetime | None]
     used_generation: Mapped[int] = mapped_column(default=0)  # of the newest access token seen
     ended_at: Mapped[datetime | None]
     ending: Mapped[Ending | None]
+    if TYPE_CHECKING:  # mapped below: the same two, but counting a revocation still being recorded
+        closed_at: Mapped[datetime | None]
+        closed_because: Mapped[Ending | None]
 
     agent: Mapped[Agent] = relationship(lazy="joined", innerjoin=True)
     resource: Mapped[Resource] = relationship(lazy="joined", innerjoin=True)
@@ -98,12 +105,36 @@ class Connection(Base):
         return self.scope != SETUP and self.resource.scopes.get(self.scope).writes
 
     def is_live(self, now: datetime) -> bool:
-        return self.ended_at is None and (self.expires_at is None or self.expires_at > now)
+        return self.closed_at is None and (self.expires_at is None or self.expires_at > now)
+
+
+_REVOCATION = (
+    select(Revocation)
+    .where(
+        Revocation.id > Connection.made_after_revocation,
+        Revocation.user_id.is_(None) | (Revocation.user_id == Connection.user_id),
+        Revocation.client_id.is_(None) | (Revocation.client_id == Connection.client_id),
+        Revocation.resource_id.is_(None) | (Revocation.resource_id == Connection.resource_id),
+    )
+    .correlate_except(Revocation)
+)
+Connection.closed_at = column_property(
+    func.coalesce(
+        Connection.ended_at,
+        _REVOCATION.with_only_columns(func.min(Revocation.at)).scalar_subquery(),
+    )
+)
+Connection.closed_because = column_property(
+    func.coalesce(
+        Connection.ending,
+        _REVOCATION.with_only_columns(func.min(Revocation.ending)).scalar_subquery(),
+    )
+)
 
 
 def live(now: datetime) -> ColumnElement[bool]:
     unexpired = or_(Connection.expires_at.is_(None), Connection.expires_at > now)
-    return and_(Connection.ended_at.is_(None), unexpired)
+    return and_(Connection.ended_at.is_(None), ~_REVOCATION.exists(), unexpired)
 
 
 class Token(Base):

@@ -1,15 +1,16 @@
-"""Ending connections: one UPDATE, after which none of their tokens passes anywhere."""
+"""Ending connections: one statement, after which none of their tokens passes anywhere."""
 
 from collections.abc import Sequence
 from datetime import datetime
 from typing import NamedTuple
 
-from sqlalchemy import ColumnElement, select, update
+from sqlalchemy import ColumnElement, and_, select, update
 from sqlalchemy.orm import Session
 
 from authsrv.agents.models import Agent
 from authsrv.connections.models import Connection, Ending
 from authsrv.core.events import Actor, record
+from authsrv.core.revocations import Revocation
 
 _ACTORS = {
     Ending.REVOKED: Actor.USER,
@@ -33,6 +34,38 @@ class Ended(NamedTuple):
     agent_name: str
     label: str
     ending: Ending
+
+
+def revoke_in_bulk(
+    db: Session,
+    ending: Ending,
+    now: datetime,
+    *,
+    user_id: str | None = None,
+    client_id: str | None = None,
+    resource_id: str | None = None,
+) -> Revocation:
+    """End all connections of a user, client or resource that the caller holds, or of everyone."""
+    revocation = Revocation(
+        at=now, ending=ending, user_id=user_id, client_id=client_id, resource_id=resource_id
+    )
+    db.add(revocation)
+    db.flush()
+    return revocation
+
+
+def covered_by(revocation: Revocation) -> ColumnElement[bool]:
+    """The connections on which a revocation has still to be recorded."""
+    named = [
+        (Connection.user_id, revocation.user_id),
+        (Connection.client_id, revocation.client_id),
+        (Connection.resource_id, revocation.resource_id),
+    ]
+    return and_(
+        Connection.ended_at.is_(None),
+        Connection.made_after_revocation < revocation.id,
+        *(column == value for column, value in named if value),
+    )
 
 
 def end_connections(

@@ -24,7 +24,8 @@ class Usage:
         self._generations: dict[str, int] = {}
 
     def note(self, grant: Grant, now: datetime) -> None:
-        recent = grant.last_used_at is not None and now - grant.last_used_at < RESOLUTION
+        # A time far in the future came from a wrong clock, and is replaced like an old one.
+        recent = grant.last_used_at is not None and abs(now - grant.last_used_at) < RESOLUTION
         if recent and grant.generation <= grant.used_generation:
             return
         with self._lock:

@@ -81,7 +81,7 @@ _GRANTS = (
         Connection.scope,
         sa.func.coalesce(Ownership.identity, Connection.identity),
         Connection.expires_at,
-        Connection.ended_at,
+        Connection.closed_at,
         Connection.last_used_at,
         Connection.used_generation,
         User.disabled_at,
@@ -161,5 +161,5 @@ def judge(
         return Verdict.DEAD
     if confirmed_within is None or grant.source is SourceKind.DATABASE:
         return Verdict.VALID
-    recent = grant.answered_at is not None and now - grant.answered_at < confirmed_within
+    recent = grant.answered_at is not None and abs(now - grant.answered_at) < confirmed_within
     return Verdict.VALID if recent and grant.standing is Standing.OWNER else Verdict.UNCONFIRMED

@@ -19,13 +19,17 @@ class Actor(StrEnum):
 
 class Event(Base):
     __tablename__ = "events"
-    __table_args__ = (Index(None, "connection_id", "id"), {"sqlite_autoincrement": True})
+    __table_args__ = (
+        Index(None, "connection_id", "id"),
+        Index(None, "user_id", "id"),
+        {"sqlite_autoincrement": True},
+    )
 
     id: Mapped[int] = mapped_column(Serial, primary_key=True)
     at: Mapped[datetime] = mapped_column(index=True)
     kind: Mapped[str]
     actor: Mapped[Actor]
-    user_id: Mapped[str | None] = mapped_column(index=True)
+    user_id: Mapped[str | None]
     agent_id: Mapped[str | None]
     connection_id: Mapped[str | None]
     detail: Mapped[dict[str, Any]]

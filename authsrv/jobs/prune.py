@@ -3,37 +3,36 @@
 from collections.abc import Iterator
 from datetime import datetime, timedelta
 
-from sqlalchemy import ColumnElement, delete, exists, inspect, select
+from sqlalchemy import ColumnElement, exists, select
+from sqlalchemy.orm import Session
 
 from authsrv.accounts.models import BrowserSession, KnownBrowser
 from authsrv.clients.models import Client, ClientKind, SpentAssertion
 from authsrv.connections.models import Authorization, Connection, Ending, Token
 from authsrv.connections.revoke import end_connections
+from authsrv.core.batches import batch, delete_in_batches, next_keys
 from authsrv.core.budgets import Counter
-from authsrv.core.database import Base, changed
+from authsrv.core.database import Base
 from authsrv.core.events import Event
+from authsrv.jobs.confirmed_time import confirm_time
+from authsrv.lifecycle.cleanup import finish_pending
 from authsrv.proofs.challenges import Challenge
 from authsrv.services.node import Node
 from authsrv.writes.models import Write
 
-BATCH = 1000
 EVIDENCE = timedelta(hours=1)  # lets a late replay or a late reload be told from a stranger's guess
 UNAPPROVED_CLIENTS = timedelta(days=7)
 
 
 def prune(node: Node) -> Iterator[int]:
     """Yields the size of each batch after its commit."""
-    now = node.clock()
-    yield from _end_lapsed(node, now)
-    for model, expired in _retention(now, timedelta(days=node.settings.history_days)):
-        key = inspect(model).primary_key[0]
-        while True:
-            with node.session.begin() as db:
-                # Look first: on SQLite a DELETE holds the write lock for as long as it searches.
-                if not (keys := db.scalars(select(key).where(expired).limit(BATCH)).all()):
-                    break
-                count = changed(db, delete(model).where(key.in_(keys), expired))
-            yield count
+    with node.session() as db:
+        yield from finish_pending(db)
+        now = confirm_time(db, node.clock())
+        db.commit()
+        yield from _end_lapsed(db, now)
+        for model, expired in _retention(now, timedelta(days=node.settings.history_days)):
+            yield from delete_in_batches(db, model, expired)
 
 
 def _retention(now: datetime, history: timedelta) -> list[tuple[type[Base], ColumnElement[bool]]]:
@@ -63,16 +62,14 @@ def _retention(now: datetime, history: timedelta) -> list[tuple[type[Base], Colu
     ]
 
 
-def _end_lapsed(node: Node, now: datetime) -> Iterator[int]:
+def _end_lapsed(db: Session, now: datetime) -> Iterator[int]:
     """Past their end date, or left with no token: a code never redeemed, an app long unused."""
     usable = Token.expires_at.is_(None) | (Token.expires_at > now - timedelta(minutes=1))
     lapsed = (Connection.expires_at <= now) | ~exists().where(
         Token.connection_id == Connection.id, usable
     )
     unended = select(Connection.id).where(Connection.ended_at.is_(None), lapsed)
-    while True:
-        with node.session.begin() as db:
-            if not (ids := db.scalars(unended.limit(BATCH)).all()):
-                return
+    while ids := next_keys(db, unended):
+        with batch(db):
             end_connections(db, Ending.EXPIRED, now, Connection.id.in_(ids))
         yield len(ids)

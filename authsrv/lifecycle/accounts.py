@@ -1,25 +1,36 @@
 """Unlinking a sign-in method, and securing, disabling or deleting an account."""
 
-from collections.abc import Sequence
 from datetime import datetime
 
-from sqlalchemy import case, delete, exists, select, update
+from sqlalchemy import delete, exists, select, update
 from sqlalchemy.orm import Session
 
-from authsrv.accounts.models import BrowserSession, Identity, KnownBrowser, User
-from authsrv.accounts.sessions import end_sessions, hold_session
+from authsrv.accounts.models import BrowserSession, Erasure, Identity, User
+from authsrv.accounts.sessions import end_sessions, forget_browsers, hold_session
 from authsrv.accounts.users import identities_of
 from authsrv.agents.models import Agent, DailyLimit, Ownership
 from authsrv.agents.roster import hold_ownership, ownerships_of
 from authsrv.connections.models import Connection, Ending
-from authsrv.connections.revoke import Ended, end_connections
+from authsrv.connections.revoke import end_connections, revoke_in_bulk
 from authsrv.core.database import changed, lock
 from authsrv.core.errors import NotFound, Refusal
-from authsrv.core.events import Actor, Event, record
+from authsrv.core.events import Actor, record
+from authsrv.core.revocations import Revocation
+from authsrv.lifecycle.cleanup import commit_and_clean_up
 from authsrv.proofs.challenges import Challenge
 
 
-def unlink(db: Session, session: BrowserSession, identity: str, now: datetime) -> None:
+def sign_out_browser(db: Session, session: BrowserSession, browser: str, session_id: str) -> None:
+    """A session does not say which known browser it is, so all but the caller's are forgotten."""
+    hold_session(db, session)
+    if not end_sessions(db, session.user_id, BrowserSession.id == session_id):
+        raise NotFound("That browser is not signed in to your account.")
+    forget_browsers(db, session.user_id, but=browser)
+
+
+def unlink(
+    db: Session, session: BrowserSession, browser: str, identity: str, now: datetime
+) -> None:
     _forget_challenges(db, [identity])
     hold_session(db, session)
     user_id = session.user_id
@@ -39,19 +50,31 @@ def unlink(db: Session, session: BrowserSession, identity: str, now: datetime) -
         naming_it = update(model).where(model.user_id == user_id, model.identity == identity)
         changed(db, naming_it.values(identity=remaining))
     changed(db, delete(Identity).where(Identity.name == identity))
+    forget_browsers(db, user_id, but=browser)
     record(db, "identity.unlinked", Actor.USER, now, user_id=user_id, identity=identity)
 
 
-def secure_account(db: Session, session: BrowserSession, now: datetime) -> None:
+def secure_account(db: Session, session: BrowserSession, browser: str, now: datetime) -> None:
+    """End everything but the caller's own session, and commit."""
+    user_id = session.user_id
     hold_session(db, session)
-    end_sessions(db, session.user_id, BrowserSession.id != session.id)
-    end_connections(db, Ending.ACCOUNT_SECURED, now, Connection.user_id == session.user_id)
-    record(db, "user.secured", Actor.USER, now, user_id=session.user_id)
+    end_sessions(db, user_id, BrowserSession.id != session.id)
+    forget_browsers(db, user_id, but=browser)
+    revoke_in_bulk(db, Ending.ACCOUNT_SECURED, now, user_id=user_id)
+    record(db, "user.secured", Actor.USER, now, user_id=user_id)
+    commit_and_clean_up(db, user_id)
 
 
-def disable_user(db: Session, user: User, now: datetime) -> Sequence[Ended]:
+def revoke_user(db: Session, user: User, now: datetime) -> Revocation:
+    lock(db, User, User.id == user.id)
+    record(db, "user.revoked", Actor.OPERATOR, now, user_id=user.id)
+    return revoke_in_bulk(db, Ending.REVOKED_BY_OPERATOR, now, user_id=user.id)
+
+
+def disable_user(db: Session, user: User, now: datetime) -> Revocation:
+    revocation = _shut(db, user.id, Ending.ACCOUNT_DISABLED, now)
     record(db, "user.disabled", Actor.OPERATOR, now, user_id=user.id)
-    return _shut(db, user.id, Ending.ACCOUNT_DISABLED, now)
+    return revocation
 
 
 def enable_user(db: Session, user: User, now: datetime) -> None:
@@ -60,32 +83,34 @@ def enable_user(db: Session, user: User, now: datetime) -> None:
     record(db, "user.enabled", Actor.OPERATOR, now, user_id=user.id)
 
 
-def end_everything(db: Session, now: datetime) -> Sequence[Ended]:
-    for model in (Challenge, BrowserSession):
-        changed(db, delete(model))
-    return end_connections(db, Ending.REVOKED_BY_OPERATOR, now)
+def revoke_everyone(db: Session, now: datetime) -> Revocation:
+    changed(db, delete(Challenge))  # they last minutes, so there are few
+    record(db, "everyone.revoked", Actor.OPERATOR, now)
+    return revoke_in_bulk(db, Ending.REVOKED_BY_OPERATOR, now)
 
 
 def delete_account(db: Session, session: BrowserSession, now: datetime) -> None:
-    """Keep bare ids, so that the operator can still hand on an agent that holds funds."""
+    """Close the account, commit, and erase its history.
+
+    Bare ids are kept, so that the operator can still hand on an agent that holds funds.
+    """
     user_id = session.user_id
     _forget_challenges(db, [identity.name for identity in identities_of(db, user_id)])
     hold_session(db, session)
     _forget_agents(db, user_id)
     _shut(db, user_id, Ending.ACCOUNT_DELETED, now)
 
-    for model in (DailyLimit, KnownBrowser, Identity):
+    for model in (DailyLimit, Identity):
         changed(db, delete(model).where(model.user_id == user_id))
-    theirs = update(Connection).where(Connection.user_id == user_id)
-    no_site = case((Connection.site.is_not(None), ""))
-    changed(db, theirs.values(identity="", label="", agent_name="", site=no_site, hint=None))
-    changed(db, update(Event).where(Event.user_id == user_id).values(detail={}))
     changed(db, update(User).where(User.id == user_id).values(deleted_at=now))
     record(db, "user.deleted", Actor.USER, now, user_id=user_id)
+    db.add(Erasure(user_id=user_id))
+    commit_and_clean_up(db, user_id)
 
 
 def _forget_agents(db: Session, user_id: str) -> None:
-    used = set(db.scalars(select(Connection.agent_id).where(Connection.user_id == user_id)))
+    connected = select(Connection.agent_id).where(Connection.user_id == user_id)
+    used = set(db.scalars(connected.distinct()))
     for ownership in ownerships_of(db, user_id):
         agent = hold_ownership(db, user_id, ownership.agent_id).agent
         if not agent.is_ours:
@@ -106,8 +131,9 @@ def _forget_challenges(db: Session, identities: list[str]) -> None:
     changed(db, delete(Challenge).where(Challenge.address.in_(addresses)))
 
 
-def _shut(db: Session, user_id: str, ending: Ending, now: datetime) -> Sequence[Ended]:
+def _shut(db: Session, user_id: str, ending: Ending, now: datetime) -> Revocation:
     if user := lock(db, User, User.id == user_id):
         user.disabled_at = user.disabled_at or now
     end_sessions(db, user_id)
-    return end_connections(db, ending, now, Connection.user_id == user_id)
+    forget_browsers(db, user_id)
+    return revoke_in_bulk(db, ending, now, user_id=user_id)

@@ -1,23 +1,24 @@
 """What the operator does to clients and resources once they exist."""
 
-from collections.abc import Sequence
 from datetime import datetime
 
 from sqlalchemy.orm import Session
 
 from authsrv.clients.models import Client, ClientKind
-from authsrv.connections.models import Connection, Ending
-from authsrv.connections.revoke import Ended, end_connections
+from authsrv.connections.models import Ending
+from authsrv.connections.revoke import revoke_in_bulk
 from authsrv.core.database import lock
 from authsrv.core.errors import NotFound, Refusal
 from authsrv.core.events import Actor, record
+from authsrv.core.revocations import Revocation
 from authsrv.resources.models import Resource
+from authsrv.resources.registry import hold_resource, rotate_secret
 
 
-def block_client(db: Session, client_id: str, now: datetime) -> Sequence[Ended]:
+def block_client(db: Session, client_id: str, now: datetime) -> Revocation:
     _hold_client(db, client_id).blocked_at = now
     record(db, "client.blocked", Actor.OPERATOR, now, client_id=client_id)
-    return end_connections(db, Ending.CLIENT_BLOCKED, now, Connection.client_id == client_id)
+    return revoke_in_bulk(db, Ending.CLIENT_BLOCKED, now, client_id=client_id)
 
 
 def unblock_client(db: Session, client_id: str, now: datetime) -> None:
@@ -33,10 +34,20 @@ def unpin_client(db: Session, client_id: str, now: datetime) -> None:
     record(db, "client.unpinned", Actor.OPERATOR, now, client_id=client_id)
 
 
-def remove_resource(db: Session, resource: Resource, now: datetime) -> Sequence[Ended]:
-    resource.removed_at = now
+def rotate_resource(db: Session, resource: Resource, now: datetime) -> str:
+    record(db, "resource.rotated", Actor.OPERATOR, now, resource=resource.url)
+    return rotate_secret(resource)
+
+
+def disable_onboarding(db: Session, resource: Resource, now: datetime) -> None:
+    resource.onboarding_scope = None
+    record(db, "resource.onboarding_disabled", Actor.OPERATOR, now, resource=resource.url)
+
+
+def remove_resource(db: Session, resource: Resource, now: datetime) -> Revocation:
+    hold_resource(db, resource.id).removed_at = now
     record(db, "resource.removed", Actor.OPERATOR, now, resource=resource.url)
-    return end_connections(db, Ending.RESOURCE_REMOVED, now, Connection.resource_id == resource.id)
+    return revoke_in_bulk(db, Ending.RESOURCE_REMOVED, now, resource_id=resource.id)
 
 
 def _hold_client(db: Session, client_id: str) -> Client:

@@ -3,16 +3,14 @@
 from flask import Blueprint, render_template, request, session
 from flask.typing import ResponseReturnValue
 
-from authsrv.accounts.models import BrowserSession
-from authsrv.accounts.sessions import end_sessions, sessions_of
+from authsrv.accounts.sessions import sessions_of
 from authsrv.accounts.users import identities_of
 from authsrv.agents.roster import ownerships_of
 from authsrv.core.errors import NotFound
 from authsrv.lifecycle import accounts
 from authsrv.web.context import db, now
 from authsrv.web.forms import done, posted_from
-from authsrv.web.visitor import me, require_fresh
-from authsrv.writes.ledger import forget_writes
+from authsrv.web.visitor import browser, me, require_fresh
 
 blueprint = Blueprint("account", __name__, url_prefix="/account")
 
@@ -28,8 +26,7 @@ def index() -> ResponseReturnValue:
 
 @blueprint.post("/sessions/<session_id>/end")
 def end_session(session_id: str) -> ResponseReturnValue:
-    if not end_sessions(db(), me().user_id, BrowserSession.id == session_id):
-        raise NotFound("That browser is not signed in to your account.")
+    accounts.sign_out_browser(db(), me(), browser(), session_id)
     return done("That browser is signed out.", ".index")
 
 
@@ -47,7 +44,7 @@ def unlink_page() -> ResponseReturnValue:
 @posted_from(unlink_page)
 def unlink() -> ResponseReturnValue:
     require_fresh()
-    accounts.unlink(db(), me(), request.args.get("identity", ""), now())
+    accounts.unlink(db(), me(), browser(), request.args.get("identity", ""), now())
     return done("Unlinked. Your other browsers are signed out.", ".index")
 
 
@@ -61,7 +58,7 @@ def secure_page() -> ResponseReturnValue:
 
 @blueprint.post("/secure")
 def secure() -> ResponseReturnValue:
-    accounts.secure_account(db(), me(), now())
+    accounts.secure_account(db(), me(), browser(), now())
     return done(
         "Every other browser is signed out, and every connection has ended.", ".secure_page", done=1
     )
@@ -79,7 +76,5 @@ def delete_page() -> ResponseReturnValue:
 def delete() -> ResponseReturnValue:
     require_fresh()
     accounts.delete_account(db(), me(), now())
-    forget_writes(db(), me().user_id)
-    db().commit()
     session.clear()
     return done("Your account is deleted.", "signin.page")

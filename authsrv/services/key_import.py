@@ -1,17 +1,29 @@
-"""Importing an operator's keys: ask outside sources who owns each agent, then store all or none."""
+"""Importing an operator's keys: check the whole file, then store it in batches."""
 
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import asdict, replace
 
 from sqlalchemy import select
 from sqlalchemy.exc import IntegrityError
+from sqlalchemy.orm import Session
 
 from authsrv.agents.models import Agent, SourceKind
 from authsrv.agents.sources import Owners
-from authsrv.connections.key_file import Row, each_line
-from authsrv.connections.key_import import Imported, ImportTerms, Vouched, among, store_keys
+from authsrv.connections.key_file import BadLines, Row, each_line
+from authsrv.connections.key_import import (
+    Imported,
+    ImportTerms,
+    Vouched,
+    among,
+    check_keys,
+    store_keys,
+)
+from authsrv.core import batches
+from authsrv.core.database import OUTAGES, reason_for
 from authsrv.core.errors import Refusal, Unavailable
-from authsrv.resources.models import Confirm
+from authsrv.core.events import Actor, record
+from authsrv.core.money import amount_text
+from authsrv.resources.models import Confirm, Resource
 from authsrv.services import recheck
 from authsrv.services.node import Node
 
@@ -24,14 +36,45 @@ def import_keys(node: Node, rows: Sequence[Row], terms: ImportTerms) -> Imported
         raise Refusal("Writes that are not approved on the site need --daily-limit.")
     rows = each_line(((row.line, row) for row in rows), lambda row: _spelt_as_stored(node, row))
     vouched = _ask_sources(node, rows)
-    try:
-        with node.session.begin() as db:
-            return store_keys(db, rows, vouched, terms, node.clock())
-    except IntegrityError:
-        raise Refusal(
-            "One of these keys, agents or owners was added meanwhile. Nothing was imported;"
-            " run it again."
-        ) from None
+    total = Imported()
+    with node.session() as db:
+        check_keys(db, rows, vouched, terms, node.clock())
+        for at in range(0, len(rows), batches.SIZE):
+            some = rows[at : at + batches.SIZE]
+            try:
+                with batches.batch(db):
+                    total += store_keys(db, some, vouched, terms, node.clock())
+                    if total.imported and some[-1] is rows[-1]:
+                        _record_import(node, db, terms, total)
+            except (Refusal, IntegrityError, *OUTAGES) as error:
+                stored = f"The keys before line {some[0].line} were imported; the rest were not."
+                said = [stored if at else "Nothing was imported.", *_causes(error)]
+                raise Refusal("\n".join([*said, "It is safe to run the import again."])) from None
+    return total
+
+
+def _record_import(node: Node, db: Session, terms: ImportTerms, total: Imported) -> None:
+    record(
+        db,
+        "keys.imported",
+        Actor.OPERATOR,
+        node.clock(),
+        resource=db.get_one(Resource, terms.resource_id).url,
+        confirm=terms.confirm,
+        daily_limit_usd=amount_text(terms.daily_limit),
+        **asdict(total),
+    )
+
+
+def _causes(error: Exception) -> Sequence[str]:
+    match error:
+        case BadLines():
+            return error.faults
+        case Refusal():
+            return [error.message]
+        case IntegrityError():
+            return ["One of these keys, agents or owners was added meanwhile."]
+    return [f"The database failed: {reason_for(error)}"]
 
 
 def _spelt_as_stored(node: Node, row: Row) -> Row:

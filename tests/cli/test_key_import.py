@@ -13,13 +13,13 @@ from authsrv.core.database import Base
 from authsrv.core.errors import Refusal
 from authsrv.core.events import Event
 from authsrv.core.secrets import digest
-from authsrv.jobs.prune import prune
 from authsrv.lifecycle.agents import transfer_agent
 from authsrv.resources.models import Confirm
 from authsrv.resources.scopes import DEFAULT_SCOPES
 from authsrv.services import key_import
 from tests.support.actors import words
 from tests.support.backend import ExampleBackend
+from tests.support.bulk import prune_up_to_now
 from tests.support.chain import Key
 from tests.support.keys import claims, import_keys, old_key, unended
 from tests.support.marks import sqlite_only
@@ -85,7 +85,9 @@ def test_its_events_have_the_shape_of_those_for_a_key_made_here(site, ada):
     with site.node.session() as db:
         shapes = [(one.actor, one.kind, *one.detail) for one in db.scalars(select(Event))]
     of_import = {shape[1:] for shape in shapes if shape[0] == "operator"}
-    of_import -= {("resource.added", "resource")}
+    of_import = {
+        shape for shape in of_import if shape[0] not in ("resource.added", "keys.imported")
+    }
     assert len(of_import) == 3
     assert of_import <= {shape[1:] for shape in shapes if shape[0] == "user"}
 
@@ -123,7 +125,7 @@ def test_importing_again_adds_only_what_is_new_and_never_revives_a_key(site):
     site.resource.api("/connections/revoke", token=rows[1][0])
     assert "Line 3: This key was revoked" in refused(site, rows)
     site.clock.advance(days=site.node.settings.history_days + 1)
-    list(prune(site.node))
+    prune_up_to_now(site)
     with site.node.session() as db:
         assert db.get(Token, digest(rows[1][0])) is None
     assert "Line 3: This key was revoked" in refused(site, rows)
@@ -251,11 +253,13 @@ def test_a_transfer_during_an_import_ends_the_imported_key(site, ada, monkeypatc
     site.sign_in(BOB)
     agent_id, key = claims(site, ada.create_key())["agent_id"], old_key()
     planned, transferred = threading.Event(), threading.Event()
+    passes = iter(["checking", "storing"])
 
     def then_pause(*arguments):
         each_line(*arguments)
-        planned.set()
-        transferred.wait(0.3)  # in vain, as long as the import holds the agent
+        if next(passes) == "storing":
+            planned.set()
+            transferred.wait(0.3)  # in vain, as long as the import holds the agent
 
     def transfer_meanwhile():
         assert planned.wait(10)

@@ -6,10 +6,11 @@ from dataclasses import replace
 from sqlalchemy import insert
 
 from authsrv.clients.models import Client, ClientKind
-from authsrv.jobs.prune import BATCH, prune
+from authsrv.core import batches
 from authsrv.oauth import register
 from authsrv.web.terms import read_agent
 from tests.support.actors import CALLBACK, App, answer_in, words
+from tests.support.bulk import prune_up_to_now
 from tests.support.clients import DOCUMENT, error_in, tokens_in
 from tests.support.marks import sqlite_only
 
@@ -85,12 +86,14 @@ def test_a_flood_is_pruned_and_every_client_in_use_is_kept(site, ada):
     added = site.records("client", "add", "--name", "Ours", "--redirect-uri", CALLBACK)
     row = {"kind": ClientKind.REGISTERED, "name": "Flood", "redirect_uris": [], "public": True}
     with site.node.session.begin() as db:
-        flood = [{"id": f"app_{n}", "created_at": site.clock(), **row} for n in range(3 * BATCH)]
+        flood = [
+            {"id": f"app_{n}", "created_at": site.clock(), **row} for n in range(3 * batches.SIZE)
+        ]
         db.execute(insert(Client), flood)
     site.clock.advance(days=8)
     recent, consent = site.register(), deciding.authorize(ada)
 
-    assert max(prune(site.node)) == BATCH
+    assert max(prune_up_to_now(site)) == batches.SIZE
     kept = {client["client_id"] for client in site.records("client", "list", "--all")}
     in_use = (approved, deciding, blocked, recent)
     assert kept == {added["client_id"], *(app.client_id for app in in_use)}

@@ -21,6 +21,6 @@ def test_introspection_scans_nothing_and_reads_three_tables_from_their_indexes(s
         plan = [
             row.detail for row in db.exec_driver_sql(f"EXPLAIN QUERY PLAN {lookup}", parameters)
         ]
-    assert {step.split()[0] for step in plan} == {"SEARCH"}
+    assert {step.split()[0] for step in plan} == {"SEARCH", "CORRELATED"}  # the revocations
     covered = {step.split()[1] for step in plan if "COVERING INDEX" in step}
     assert covered == {"users", "agents", "ownerships"}

@@ -5,9 +5,11 @@ from datetime import timedelta
 from sqlalchemy import func, select, update
 
 from authsrv.clients.models import Client, SpentAssertion
+from authsrv.core import batches
 from authsrv.core.database import Base
 from authsrv.jobs import prune as pruning
 from authsrv.jobs.schedule import run_if_due
+from tests.support.bulk import prune_up_to_now
 from tests.support.crowd import key_of
 from tests.support.markets import endings, state
 
@@ -15,7 +17,7 @@ from tests.support.markets import endings, state
 def pruned(site, **later):
     """The number of rows in each table after a prune, that much later."""
     site.clock.advance(**later)
-    list(pruning.prune(site.node))
+    prune_up_to_now(site)
     return rows(site)
 
 
@@ -106,19 +108,19 @@ def test_history_goes_after_its_days_but_no_agent_or_user_ever_does(make_site):
 
 
 def test_it_works_in_batches(api, make_site, monkeypatch):
-    monkeypatch.setattr(pruning, "BATCH", 4)
+    monkeypatch.setattr(batches, "SIZE", 4)
     site = api.open_to_crowd(make_site, 10, history_days=2)
     for number in range(10):
         site.resource.api("/connections/revoke", token=key_of(number))
     site.clock.advance(days=3)
-    assert max(pruning.prune(site.node)) == 4
+    assert max(prune_up_to_now(site)) == 4
     left = rows(site)
     assert (left["events"], left["tokens"], left["connections"]) == (0, 0, 0)
 
 
 def test_the_runner_prunes_every_ten_minutes(site, ada):
     assert run_if_due(site.node, "prune")
-    assert rows(site)["challenges"] == 1
-    site.clock.advance(minutes=10)
-    assert run_if_due(site.node, "prune")
-    assert rows(site)["challenges"] == 0
+    for left in (1, 0):  # the second run finds it expired, and the third confirms that time
+        site.clock.advance(minutes=10)
+        assert run_if_due(site.node, "prune")
+        assert rows(site)["challenges"] == left

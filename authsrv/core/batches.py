@@ -1,0 +1,48 @@
+"""Doing large work in small transactions, so that other users' writes get their turn."""
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import sqlalchemy as sa
+from sqlalchemy.orm import Session
+
+from authsrv.core.database import Base, changed
+
+SIZE = 500
+
+
+@contextmanager
+def batch(db: Session) -> Iterator[None]:
+    """Commit the block. On SQLite, then leave the write lock free for as long as the block took.
+
+    SQLite has no queue. A waiting writer sleeps and tries again, so it would never get in between
+    two batches that follow each other at once.
+    """
+    started = time.monotonic()
+    try:
+        yield
+        db.commit()
+    except BaseException:
+        db.rollback()
+        raise
+    if db.get_bind().dialect.name == "sqlite":
+        time.sleep(time.monotonic() - started)
+
+
+def next_keys(db: Session, query: sa.Select[Any]) -> list[Any]:
+    """Find a batch before changing it: a SQLite write holds the lock for as long as it searches."""
+    return list(db.scalars(query.limit(SIZE)))
+
+
+def delete_in_batches(
+    db: Session, model: type[Base], which: sa.ColumnElement[bool]
+) -> Iterator[int]:
+    """Yield the size of each batch after its commit."""
+    key = sa.inspect(model).primary_key
+    while keys := db.execute(sa.select(*key).where(which).limit(SIZE)).all():
+        found = key[0].in_([one for (one,) in keys]) if len(key) == 1 else sa.tuple_(*key).in_(keys)
+        with batch(db):
+            count = changed(db, sa.delete(model).where(found, which))
+        yield count

@@ -1,0 +1,47 @@
+"""Ending any number of connections or browser sessions by inserting one row.
+
+Each connection and session is stamped with the newest revocation that existed when it was made. A
+later revocation that matches it ends it at once. `lifecycle.cleanup` then updates the matched rows
+in batches, and deletes the revocation last, so this table is almost always empty. The order comes
+from the ids and not from a clock, which could be wrong.
+"""
+
+from datetime import datetime
+
+from sqlalchemy import ColumnElement, func, select
+from sqlalchemy.orm import Mapped, mapped_column
+
+from authsrv.core.database import Base, Serial
+
+
+class Revocation(Base):
+    """It names one user, client or resource. If it names none, it also signs everyone out."""
+
+    __tablename__ = "revocations"
+    __table_args__ = ({"sqlite_autoincrement": True},)  # an id must never be used again
+
+    id: Mapped[int] = mapped_column(Serial, primary_key=True)
+    at: Mapped[datetime]
+    ending: Mapped[str]
+    user_id: Mapped[str | None]
+    client_id: Mapped[str | None]
+    resource_id: Mapped[str | None]
+
+    @property
+    def is_of_everyone(self) -> bool:
+        return not (self.user_id or self.client_id or self.resource_id)
+
+
+class Revocable:
+    """The stamp, for each table whose rows a revocation can end."""
+
+    made_after_revocation: Mapped[int] = mapped_column(
+        Serial,
+        default=select(func.coalesce(func.max(Revocation.id), 0)).scalar_subquery(),
+        server_default="0",
+    )
+
+
+def survives_revoke_all(model: type[Revocable]) -> ColumnElement[bool]:
+    later = select(Revocation.id).where(Revocation.id > model.made_after_revocation)
+    return ~later.filter_by(user_id=None, client_id=None, resource_id=None).exists()

@@ -1,0 +1,42 @@
+"""Crashing large work halfway, and running the job that finishes it."""
+
+from contextlib import contextmanager, suppress
+
+from sqlalchemy import Engine, event, func, select
+
+from authsrv.jobs.confirmed_time import ClockReading
+from authsrv.jobs.prune import prune
+
+
+class Crash(BaseException):
+    """Nothing in authsrv catches it, just as nothing catches a power cut."""
+
+
+@contextmanager
+def crashing_after(commits):
+    """Let that many transactions commit, on any engine, and crash in place of the next."""
+    left = iter(range(commits))
+
+    def commit_or_crash(connection):
+        if next(left, None) is None:
+            connection.connection.rollback()
+            raise Crash
+
+    event.listen(Engine, "commit", commit_or_crash)
+    try:
+        with suppress(Crash):
+            yield
+    finally:
+        event.remove(Engine, "commit", commit_or_crash)
+
+
+def count(site, model, *where):
+    with site.node.session() as db:
+        return db.scalar(select(func.count()).select_from(model).where(*where))
+
+
+def prune_up_to_now(site):
+    """Prune as if the present time had been confirmed, and return the sizes of the batches."""
+    with site.node.session.begin() as db:
+        db.merge(ClockReading(id=1, confirmed=site.clock(), unconfirmed=site.clock()))
+    return list(prune(site.node))
