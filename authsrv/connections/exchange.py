@@ -18,10 +18,12 @@ from authsrv.connections.verify import Grant, Verdict, find_grant, judge
 from authsrv.core.budgets import Budget
 from authsrv.core.errors import Refusal
 from authsrv.core.secrets import derived_secret, digest, new_secret
+from authsrv.core.uptime import downtime
 
 ACCESS_LIFETIME = timedelta(hours=1)
 REFRESH_LIFETIME = timedelta(days=90)
 REFRESH_GRACE = timedelta(minutes=2)
+MAX_OUTAGE = timedelta(hours=1)  # up to this much downtime does not count against the grace
 CODE_GRACE = timedelta(seconds=2)  # a second redemption this soon is a race, not a theft
 COUNT_EVERY = 10  # refreshes are counted in tens, which spares the other nine a write
 ROTATIONS = Budget("refreshes", 120 // COUNT_EVERY, timedelta(minutes=1))
@@ -84,32 +86,42 @@ def refresh(db: Session, token: str, grant: Grant, now: datetime) -> Tokens:
             return _issue(db, _traded_for(token, salt, now), grant)
     elif now - grant.spent_at > REFRESH_GRACE:
         _retry_late(db, token, grant, now)
-    return _newest(db, token)
+    return _newest(db, token, now)
 
 
 def _retry_late(db: Session, token: str, grant: Grant, now: datetime) -> None:
-    """If nothing from a rotation was ever used, its reply was lost. Open its grace time anew."""
+    """Tell a retry from a theft, when a spent token comes back after its grace time."""
     assert grant.salt
-    tokens = _traded_for(token, grant.salt, now)
-    successor = find_grant(db, tokens.refresh)
-    unused = successor and not successor.spent_at and successor.used_generation <= grant.generation
-    if not unused:
-        # Unless a retry that raced this one has opened the grace time meanwhile.
-        if (again := find_grant(db, token)) and again.spent_at != grant.spent_at:
-            return
+    assert grant.spent_at
+    successor = find_grant(db, _traded_for(token, grant.salt, now).refresh)
+    if successor and not successor.spent_at and successor.used_generation <= grant.generation:
+        _reopen(db, token, grant, now)  # nothing from the rotation was used: its reply was lost
+        return
+    if (again := find_grant(db, token)) and again.spent_at != grant.spent_at:
+        return  # a retry that raced this one has opened the grace time meanwhile
+    if now - grant.spent_at > REFRESH_GRACE + min(downtime(db, grant.spent_at, now), MAX_OUTAGE):
         raise _replayed(db, grant, Ending.REFRESH_REPLAYED, now)
-    if _spend(db, grant, now):
-        db.connection().execute(_STORE, _row(tokens.access, TokenKind.ACCESS, grant, now))
 
 
-def _newest(db: Session, token: str) -> Tokens:
+def _reopen(db: Session, token: str, spent: Grant, now: datetime) -> None:
+    """Date a rotation from now, with a new access token and the same refresh token."""
+    assert spent.salt
+    if _spend(db, spent, now):
+        access = _traded_for(token, spent.salt, now).access
+        db.connection().execute(_STORE, _row(access, TokenKind.ACCESS, spent, now))
+
+
+def _newest(db: Session, token: str, now: datetime) -> Tokens:
     """Follow the chain from a spent token to the tokens of its last rotation."""
-    tokens = None
+    last = None
     while (link := find_grant(db, token)) and link.salt and link.spent_at:
         tokens = _traded_for(token, link.salt, link.spent_at)
-        token = tokens.refresh
-    if link is None or tokens is None:
+        last, token = (token, link), tokens.refresh
+    if link is None or last is None:
         raise InvalidGrant("The tokens that the refresh token was traded for are gone.")
+    if now - tokens.issued_at > ACCESS_LIFETIME - REFRESH_GRACE:  # it ran out during an outage
+        _reopen(db, *last, now)
+        return _newest(db, last[0], now)
     return tokens
 
 

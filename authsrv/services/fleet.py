@@ -1,4 +1,4 @@
-"""Noticing nodes that share this database but not this secret key or issuer."""
+"""Each worker's heartbeat, and noticing nodes that have another secret key or issuer."""
 
 import hmac
 import logging
@@ -11,6 +11,7 @@ from sqlalchemy.orm import Mapped, Session, mapped_column
 from authsrv.core.database import Base, upsert
 from authsrv.core.secrets import new_id
 from authsrv.core.settings import Settings
+from authsrv.core.uptime import record_heartbeat
 from authsrv.services.node import Node
 
 log = logging.getLogger(__name__)
@@ -57,6 +58,7 @@ class Presence:
         with self._node.session.begin() as db:
             row = upsert(db, Worker).values(id=self._id, **mine)
             db.execute(row.on_conflict_do_update(index_elements=[Worker.id], set_=mine))
+            record_heartbeat(db, now)
             found = disagreements(db, settings, now)
         if found != self._said:
             for fault in found:
