@@ -5,14 +5,14 @@ from datetime import timedelta
 from authsrv.accounts.users import Proof
 from authsrv.api.endpoint import Body, Caller, endpoint
 from authsrv.connections.issue import BOOTSTRAP_LIFETIME
-from authsrv.core.budgets import Budget
+from authsrv.core.budgets import Budget, Payer
 from authsrv.core.errors import Forbidden
 from authsrv.proofs.challenges import LIFETIME, Challenge
 from authsrv.resources.models import Resource
 from authsrv.resources.registry import all_resources, single_out
 from authsrv.services import onboarding, proving
-from authsrv.web.context import db, node
-from authsrv.web.peer import limit
+from authsrv.web.context import db, node, now
+from authsrv.web.peer import payer, relayed
 
 STARTS = Budget("onboarding requests", 60, timedelta(hours=1))
 STARTS_BY_RESOURCE = Budget("onboarding requests", 60, timedelta(minutes=1))
@@ -22,6 +22,8 @@ class Start(Body):
     agent_name: str | None = None
     resource: str | None = None
     """The MCP server's URL. Needed only if several offer onboarding and no resource is calling."""
+    caller_address: str | None = None
+    """The IP address that a resource got this call from, for rate limits. Ignored from others."""
 
 
 class EmailStart(Start):
@@ -63,7 +65,8 @@ class Onboarded(Body):
 @endpoint("POST", "/onboarding/email/start", Caller.ANYONE)
 def start_email_onboarding(caller: Resource | None, body: EmailStart) -> Started:
     """Mail a code that says what it grants."""
-    challenge = proving.send_code(node(), db(), _begin(caller, body), body.email)
+    asked = _begin(caller, body)
+    challenge = proving.send_code(node(), db(), asked, body.email, *_rate_limit(caller, body))
     return Started(challenge_id=challenge.id)
 
 
@@ -78,9 +81,10 @@ def complete_email_onboarding(caller: Resource | None, body: EmailAnswer) -> Onb
 @endpoint("POST", "/onboarding/wallet/start", Caller.ANYONE)
 def start_wallet_onboarding(caller: Resource | None, body: WalletStart) -> Started:
     """Write a message that says what signing it grants."""
-    challenge = proving.write_message(
-        node(), db(), _begin(caller, body), body.address, body.chain_id
-    )
+    asked = _begin(caller, body)
+    budget, charged = _rate_limit(caller, body)
+    budget.spend(db(), charged, now())
+    challenge = proving.write_message(node(), db(), asked, body.address, body.chain_id)
     return Started(challenge_id=challenge.id, message=challenge.expected)
 
 
@@ -94,11 +98,13 @@ def complete_wallet_onboarding(caller: Resource | None, body: WalletAnswer) -> O
     )
 
 
-def _begin(caller: Resource | None, body: Start) -> proving.Request:
+def _rate_limit(caller: Resource | None, body: Start) -> tuple[Budget, Payer]:
     if caller:  # it calls for all its users, from one address
-        limit(STARTS_BY_RESOURCE, caller.id)
-    else:
-        limit(STARTS)
+        return STARTS_BY_RESOURCE, relayed(body.caller_address or "", caller.id)
+    return STARTS, payer()
+
+
+def _begin(caller: Resource | None, body: Start) -> proving.Request:
     offering = [
         one for one in ([caller] if caller else all_resources(db())) if one.onboarding_scope
     ]

@@ -1,6 +1,10 @@
-"""Rate limits, counted in the database so that every node shares them."""
+"""Rate limits, counted in the database so that every node shares them.
+
+A request is counted in the transaction that does its work, so a refused one counts for nothing.
+"""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 
@@ -12,6 +16,9 @@ from authsrv.core.database import Base, changed
 from authsrv.core.errors import TooMany
 from authsrv.core.secrets import digest
 
+RELAY_FACTOR = 100  # a relay may pass on this many callers' worth of requests
+_CLOCK_SKEW = timedelta(minutes=1)
+
 
 class Counter(Base):
     __tablename__ = "counters"
@@ -22,14 +29,14 @@ class Counter(Base):
 
 
 def _count(first_use: postgresql.Insert | sqlite.Insert) -> sa.Executable:
-    lapsed = Counter.expires_at <= sa.bindparam("now")
+    # A window that ends later than a new one would was opened while the clock was ahead.
+    ends = Counter.expires_at
+    lapsed = (ends <= sa.bindparam("now")) | (ends > sa.bindparam("latest"))
     return first_use.on_conflict_do_update(
         index_elements=[Counter.key],
         set_={
             "used": sa.case((lapsed, 1), else_=Counter.used + 1),
-            "expires_at": sa.case(
-                (lapsed, first_use.excluded.expires_at), else_=Counter.expires_at
-            ),
+            "expires_at": sa.case((lapsed, first_use.excluded.expires_at), else_=ends),
         },
     ).returning(Counter.used, Counter.expires_at)
 
@@ -42,6 +49,21 @@ _COUNT = {
 
 
 @dataclass(frozen=True)
+class Relayed:
+    """A subject that we know only from a relay, such as a proxy, which also has a ceiling."""
+
+    subject: str
+    relay: str
+
+
+Payer = str | Relayed
+
+
+def subject_of(payer: Payer) -> str:
+    return payer.subject if isinstance(payer, Relayed) else payer
+
+
+@dataclass(frozen=True)
 class Budget:
     """At most `limit` of something for each subject, in a window that opens at its first use."""
 
@@ -49,20 +71,28 @@ class Budget:
     limit: int
     window: timedelta
 
-    def spend(self, db: Session, subject: str, now: datetime) -> None:
-        connection = db.connection()
-        values = {"key": self._key(subject), "used": 1, "expires_at": now + self.window, "now": now}
-        used, expires_at = connection.execute(_COUNT[connection.dialect.name], values).one()
-        if used > self.limit:
-            seconds = math.ceil((expires_at - now).total_seconds())
-            raise TooMany(f"Too many {self.things}. Try again in {_roughly(seconds)}.", seconds)
+    def spend(self, db: Session, payer: Payer, now: datetime) -> None:
+        connection, ends = db.connection(), now + self.window
+        times = {"now": now, "expires_at": ends, "latest": ends + _CLOCK_SKEW}
+        for key, limit, things in self._counters(payer):
+            values = {"key": key, "used": 1, **times}
+            used, expires_at = connection.execute(_COUNT[connection.dialect.name], values).one()
+            if used > limit:
+                seconds = math.ceil((expires_at - now).total_seconds())
+                raise TooMany(f"Too many {things}. Try again in {_roughly(seconds)}.", seconds)
 
-    def refund(self, db: Session, subject: str) -> None:
-        mine = sa.update(Counter).where(Counter.key == self._key(subject), Counter.used > 0)
-        changed(db, mine.values(used=Counter.used - 1))
+    def refund(self, db: Session, payer: Payer) -> None:
+        for key, _, _ in self._counters(payer):
+            mine = sa.update(Counter).where(Counter.key == key, Counter.used > 0)
+            changed(db, mine.values(used=Counter.used - 1))
 
-    def _key(self, subject: str) -> bytes:
-        return digest(f"{self.things}/{self.window}/{subject}")
+    def _counters(self, payer: Payer) -> Iterator[tuple[bytes, int, str]]:
+        """Yield the key, the limit and the wording of each counter that this payer spends."""
+        name = f"{self.things}/{self.window}"
+        yield digest(f"{name}/{subject_of(payer)}"), self.limit, self.things
+        if isinstance(payer, Relayed):
+            ceiling = self.limit * RELAY_FACTOR
+            yield digest(f"relayed {name}/{payer.relay}"), ceiling, "requests to this service"
 
 
 def _roughly(seconds: int) -> str:

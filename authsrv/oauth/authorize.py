@@ -35,7 +35,7 @@ MAX_STATE = 4096
 @blueprint.get("/authorize")
 @public
 def authorize() -> ResponseReturnValue:
-    limit(REQUESTS)
+    limit(REQUESTS)  # a refusal undoes this, unless the app's document had to be fetched
     query = request.args
     check_single(query, but={"resource"})
     # Until these three pass, an error has nowhere safe to go (RFC 6749 §4.1.2.1).

@@ -23,9 +23,9 @@ REGISTRATIONS = (
 
 @blueprint.post("/register")
 def register_client() -> tuple[dict[str, Any], int]:
+    metadata = parse_metadata(request.get_data())
     for budget in REGISTRATIONS:
         limit(budget)
-    metadata = parse_metadata(request.get_data())
     client, secret = register(db(), metadata, ClientKind.REGISTERED, now())
     db().commit()
     reply = {

@@ -14,7 +14,7 @@ from authsrv.clients.metadata import InvalidMetadata, parse_metadata, public_key
 from authsrv.clients.models import Client, ClientKind
 from authsrv.connections.verify import find_grant
 from authsrv.core import fetch
-from authsrv.core.budgets import Budget
+from authsrv.core.budgets import Budget, Payer, Relayed
 from authsrv.core.database import changed
 from authsrv.core.errors import Refusal, Unavailable
 from authsrv.services.node import Node
@@ -65,9 +65,9 @@ def check_signature(node: Node, db: Session, client_id: str, assertion: str, tok
     signed = is_signed_by(assertion, client.jwks)
     # A public client needs no key at all, so an old one cannot weaken it: it never waits for this.
     settled = signed and (client.public or age < KEYS_FRESH_FOR)
-    if not settled and _may_fetch_keys(db, client, token):
+    if not settled and (payer := _payer_for_keys(db, client, token)):
         try:
-            _fetch_keys(node, db, client)
+            _fetch_keys(node, db, client, payer)
             signed = is_signed_by(assertion, client.jwks)
         except Refusal:
             if not (signed and age < documents.USABLE_FOR):
@@ -77,15 +77,17 @@ def check_signature(node: Node, db: Session, client_id: str, assertion: str, tok
         raise InvalidClient("The assertion is not signed by a key that the client published.")
 
 
-def _may_fetch_keys(db: Session, client: Client, token: str) -> bool:
+def _payer_for_keys(db: Session, client: Client, token: str) -> Payer | None:
     """Anyone can forge an assertion, so only a holder of this client's token causes a fetch."""
     published = client.jwks_uri or client.kind is ClientKind.DOCUMENT
-    return bool(published and (grant := find_grant(db, token)) and grant.client_id == client.id)
+    if published and (grant := find_grant(db, token)) and grant.client_id == client.id:
+        return Relayed(f"{client.id} {grant.user_id}", client.id)
+    return None
 
 
-def _fetch_keys(node: Node, db: Session, client: Client) -> None:
+def _fetch_keys(node: Node, db: Session, client: Client, payer: Payer) -> None:
     """Bring `client.jwks` up to date, from its document or from where that says the keys are."""
-    KEY_FETCHES.spend(db, client.id, node.clock())
+    KEY_FETCHES.spend(db, payer, node.clock())
     if client.jwks_uri:
         with suppress(Refusal):
             current_client(node, db, client.id)

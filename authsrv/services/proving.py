@@ -9,7 +9,8 @@ from sqlalchemy.orm import Session
 from authsrv.accounts.identities import parse_email
 from authsrv.accounts.sessions import knows_browser
 from authsrv.accounts.users import Proof
-from authsrv.core.errors import Forbidden, Refusal
+from authsrv.core.budgets import Budget, Payer, subject_of
+from authsrv.core.errors import Forbidden, Refusal, Unavailable
 from authsrv.proofs import codes, signatures
 from authsrv.proofs.challenges import (
     LIFETIME,
@@ -35,19 +36,33 @@ class Request:
 
 
 def send_code(
-    node: Node, db: Session, request: Request, typed: str, browser: str | None = None
+    node: Node,
+    db: Session,
+    request: Request,
+    typed: str,
+    budget: Budget,
+    payer: Payer,
+    browser: str | None = None,
 ) -> Challenge:
+    """Mail a code. `budget` limits the codes that `payer` asks for, to whatever address."""
     if not node.offers_email:
         raise Forbidden("Email is not set up here. Use another method.")
     address, code, now = parse_email(typed), codes.new_code(), node.clock()
-    # Strangers share one budget for an address, so they cannot use up its owner's.
-    payer = f"{address} {browser}" if browser and knows_browser(db, browser, address) else address
-    for budget in codes.BUDGETS:
-        budget.spend(db, payer, now)
+    context = request.context
+    charges: list[tuple[Budget, Payer]]
+    if browser and knows_browser(db, browser, address):
+        # Its limits are its own, since a stranger may share both the address and the network.
+        charges = [(one, f"{address} {browser}") for one in codes.BUDGETS]
+    else:
+        share = f"{address} {subject_of(payer)}"
+        context = {**context, "share": share}
+        charges = [(budget, payer)]
+        charges += [(one, share) for one in codes.SHARES]
+        charges += [(one, address) for one in codes.BUDGETS]
+    for one, charged in charges:
+        one.spend(db, charged, now)
     sealed = codes.seal(node.secret_key, address, code)
-    challenge = open_challenge(
-        db, Method.EMAIL, request.binding, address, sealed, request.context, now
-    )
+    challenge = open_challenge(db, Method.EMAIL, request.binding, address, sealed, context, now)
     db.commit()
 
     subject = f"{node.settings.service_name}: {request.subject}"
@@ -61,10 +76,12 @@ def send_code(
     )
     try:
         node.mailer.send(address, subject, body)
-    except Refusal:
+    except Refusal as refusal:
         db.delete(challenge)
-        for budget in codes.BUDGETS:
-            budget.refund(db, payer)
+        for one, charged in charges:
+            # A refused recipient still costs its caller, who could otherwise try them without end.
+            if one is not budget or isinstance(refusal, Unavailable):
+                one.refund(db, charged)
         db.commit()
         raise
     return challenge
@@ -85,6 +102,10 @@ def check_code(
         db.commit()
         raise Refusal("That code is not right. Check the email and try again.", code="invalid_code")
     spend(db, which, now)
+    if share := challenge.context.get("share"):  # whoever asked was no stranger
+        for budget in codes.SHARES:
+            budget.refund(db, share)
+        challenge.context = {**challenge.context, "share": None}
     return Proof(f"email:{challenge.address}"), challenge
 
 

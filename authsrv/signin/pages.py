@@ -6,16 +6,15 @@ from datetime import timedelta
 from flask import Blueprint, redirect, render_template, request, session, url_for
 from flask.typing import ResponseReturnValue
 
-from authsrv.accounts.identities import parse_email
 from authsrv.accounts.models import BrowserSession
-from authsrv.accounts.sessions import end_sessions, knows_browser
+from authsrv.accounts.sessions import end_sessions
 from authsrv.core.budgets import Budget
 from authsrv.proofs.challenges import Lapsed, Method, find_challenge
 from authsrv.services import proving
 from authsrv.signin.intent import finish, read_intent
 from authsrv.web.context import db, node, now
 from authsrv.web.forms import posted_from
-from authsrv.web.peer import limit
+from authsrv.web.peer import payer
 from authsrv.web.visitor import browser, is_fresh, local_path, public, signed_in, to_sign_in
 
 blueprint = Blueprint("signin", __name__)
@@ -41,10 +40,8 @@ def page() -> ResponseReturnValue:
 @posted_from(page)
 def send_code() -> ResponseReturnValue:
     intent = read_intent()
-    asked, address = intent.begin(), parse_email(request.form.get("email", ""))
-    if not knows_browser(db(), browser(), address):  # a stranger may share the owner's network
-        limit(CODES)
-    challenge = proving.send_code(node(), db(), asked, address, browser())
+    typed = request.form.get("email", "")
+    challenge = proving.send_code(node(), db(), intent.begin(), typed, CODES, payer(), browser())
     return redirect(url_for(".code_page", challenge_id=challenge.id, **intent.query), 303)
 
 

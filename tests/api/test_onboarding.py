@@ -250,14 +250,6 @@ def test_with_several_servers_the_key_is_for_the_one_named_or_calling(site):
     assert other.url in started.json()["message"]
 
 
-@sqlite_only
-def test_starts_are_limited_by_address_and_a_server_has_its_own_budget(site):
-    enable_onboarding(site)
-    statuses = [step(site, "email/start", email="nobody").status_code for _ in range(61)]
-    assert statuses == [400] * 60 + [429]
-    assert site.resource.api("/onboarding/email/start", email="a@example.com").status_code == 200
-
-
 def test_malformed_requests_get_a_400(site):
     enable_onboarding(site)
     address, signed = Key().address, start_by_wallet(site, Key())[0]

@@ -187,6 +187,15 @@ def test_a_thiefs_forged_assertions_cause_few_fetches_and_lock_nobody_out(signer
 
 
 @sqlite_only
+def test_one_users_forged_assertions_do_not_hold_up_a_new_key_for_others(site, signer, web):
+    bobs = Signer(signer.app, signer.key, site.sign_in("bob@example.com"))
+    for _ in range(KEY_FETCHES.limit):
+        signer.refresh(new_key())
+    web.serve(KEYS, key_set(key := new_key()))
+    tokens_in(bobs.refresh(key))
+
+
+@sqlite_only
 def test_where_none_is_allowed_an_assertion_is_optional_but_always_verified(site, ada, web):
     web.serve(KEYS, key_set(key := new_key()))
     either = {"token_endpoint_auth_methods_supported": ["none", "private_key_jwt"]}

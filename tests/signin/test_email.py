@@ -133,27 +133,17 @@ def test_known_unknown_and_disabled_addresses_get_the_same_reply(make_site):
 
 
 def test_a_stranger_cannot_lock_out_a_browser_that_has_signed_in(site, ada, monkeypatch):
-    monkeypatch.setattr(pages, "CODES", replace(pages.CODES, limit=12))
+    monkeypatch.setattr(pages, "CODES", replace(pages.CODES, limit=7))
     ada.post("/logout")
     stranger = site.person()
-    replies = [stranger.post("/login", email=ADA) for _ in range(12)]
+    addresses = [ADA] * 6 + ["bob@example.com"] * 2
+    replies = [stranger.post("/login", email=address) for address in addresses]
 
-    assert [reply.status_code for reply in replies] == [200] * 9 + [429] * 3
-    assert "Too many codes for this address" in words(replies[9])
-    assert 0 < int(replies[9].headers["Retry-After"]) <= 3600
+    assert [reply.status_code for reply in replies] == [200] * 5 + [429, 200, 429]
+    assert "Too many unused codes for this address" in words(replies[5])
+    assert 0 < int(replies[5].headers["Retry-After"]) <= 3600
     assert "Too many codes from your network" in words(replies[-1])
     assert ada.sign_in().url.path == "/connections"
-
-
-def test_an_address_gets_thirty_codes_a_day(site):
-    person = site.person()
-    for _ in range(3):
-        for _ in range(10):
-            person.ask_for_code(ADA)
-        site.clock.advance(hours=1)
-    assert "Try again in 21 hours" in words(person.post("/login", email=ADA))
-    site.clock.advance(hours=21)
-    assert person.sign_in(ADA).url.path == "/connections"
 
 
 def test_a_dead_mail_server_spends_nothing_of_the_budget(make_site):

@@ -1,5 +1,6 @@
 from dataclasses import replace
 
+from authsrv.core.budgets import Relayed
 from authsrv.signin import pages
 from authsrv.web import peer
 from tests.support.marks import sqlite_only
@@ -38,14 +39,25 @@ def test_the_caller_is_the_last_address_that_a_trusted_proxy_saw(make_site):
         ("2001:db8::abcd", "", "2001:db8::/64"),
     ]
     for remote, forwarded, caller in cases:
-        assert seen(site, peer._network, remote, X_Forwarded_For=forwarded) == caller, forwarded
+        assert seen(site, peer.payer, remote, X_Forwarded_For=forwarded) == caller, forwarded
 
     hosts = {"Host": "auth.example.com", "X_Forwarded_Host": "example.org, mcp.example.com"}
     assert seen(site, peer.requested_host, PROXY, **hosts) == "mcp.example.com"
     assert seen(site, peer.requested_host, "127.0.0.1", **hosts) == "auth.example.com"
 
 
-def test_a_forwarded_header_dodges_no_limit_by_default(site, monkeypatch):
+def test_with_no_setting_an_https_issuer_takes_a_private_peer_for_its_proxy(make_site):
+    site, forwarded = make_site(issuer="https://auth.example.com"), "192.0.2.9, 192.0.2.2"
+    assert seen(site, peer.payer, PROXY, X_Forwarded_For=forwarded) == Relayed("192.0.2.2", PROXY)
+    assert seen(site, peer.payer, "192.0.2.1", X_Forwarded_For=forwarded) == "192.0.2.1"
+    hosts = {"Host": "auth.example.com", "X_Forwarded_Host": "example.org"}
+    assert seen(site, peer.requested_host, PROXY, **hosts) == "auth.example.com"
+
+    named = make_site(issuer="https://auth.example.com", trusted_proxies="10.0.0.2")
+    assert seen(named, peer.payer, PROXY, X_Forwarded_For=forwarded) == PROXY
+
+
+def test_a_forwarded_header_dodges_no_limit_of_an_http_issuer(site, monkeypatch):
     requests = ({"X-Forwarded-For": f"192.0.2.{n}"} for n in (1, 2))
     assert statuses(site, monkeypatch, *requests) == [303, 429]
 
