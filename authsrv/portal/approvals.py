@@ -12,6 +12,8 @@ from authsrv.web.context import db, now
 from authsrv.web.forms import posted_from
 from authsrv.web.visitor import me
 from authsrv.writes import answers
+from authsrv.writes.queries import recent_twin
+from authsrv.writes.states import state_of
 
 blueprint = Blueprint("approvals", __name__, url_prefix="/approvals")
 
@@ -26,16 +28,22 @@ def index() -> ResponseReturnValue:
 
 @blueprint.get("/<write_id>")
 def show(write_id: str) -> ResponseReturnValue:
-    write = answers.owners_write(db(), me().user_id, write_id)
+    write = answers.get_request(db(), me().user_id, write_id)
     # Escaped to ASCII, so that no look-alike or invisible character is approved unseen.
     arguments = json.dumps(json.loads(write.arguments), indent=2)
-    return render_template("portal/approval.html", write=write, arguments=arguments)
+    return render_template(
+        "portal/approval.html",
+        write=write,
+        state=state_of(write, now()),
+        earlier=recent_twin(db(), write, now()),
+        arguments=arguments,
+    )
 
 
 @blueprint.post("/<write_id>")
 @posted_from(show)
 def decide(write_id: str) -> ResponseReturnValue:
-    write = answers.owners_write(db(), me().user_id, write_id)
+    write = answers.get_request(db(), me().user_id, write_id)
     match request.form.get("decision"):
         case "allow":
             answers.approve(db(), write, now())

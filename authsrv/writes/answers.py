@@ -1,4 +1,4 @@
-"""What the owner and the MCP server say about a write: approve, reject, and how it went."""
+"""Approval requests as their owner sees and answers them."""
 
 from datetime import datetime
 
@@ -7,17 +7,12 @@ from sqlalchemy.orm import Session, contains_eager
 
 from authsrv.connections.models import Connection, live
 from authsrv.core.database import lock
-from authsrv.core.errors import NotFound, Refusal
+from authsrv.core.errors import NotFound
 from authsrv.core.events import Actor
 from authsrv.resources.models import Confirm
-from authsrv.writes.decide import LIFETIME
-from authsrv.writes.ledger import record_write
-from authsrv.writes.models import Outcome, Write
-
-
-class Conflict(Refusal):
-    status = 409
-    code = "conflict"
+from authsrv.writes.models import Write, WriteState
+from authsrv.writes.queries import find_started, open_requests
+from authsrv.writes.states import Move, is_open, move
 
 
 def waiting_for(db: Session, user_id: str, now: datetime, offset: int, limit: int) -> list[Write]:
@@ -29,67 +24,44 @@ def count_waiting(db: Session, user_id: str, now: datetime) -> int:
     return db.execute(_waiting(user_id, now).with_only_columns(func.count())).scalar_one()
 
 
-def owners_write(db: Session, user_id: str, write_id: str) -> Write:
-    """Or the renewal that ran in its place: told that nothing ran, an owner would trade again."""
+def get_request(db: Session, user_id: str, write_id: str) -> Write:
+    """Return the user's write.
+
+    If a renewal of it has run, return that, so the page does not say that nothing ran.
+    """
     write = db.get(Write, write_id)
     if write is None or write.user_id != user_id or write.confirm is not Confirm.SITE:
         raise NotFound("This account has no such request. Is it the account that owns the agent?")
-    family = select(Write).filter_by(connection_id=write.connection_id, origin_id=write.origin_id)
-    return db.scalar(family.where(Write.started_at.is_not(None))) or write
-
-
-def resources_write(db: Session, resource_id: str, write_id: str) -> Write:
-    write = db.get(Write, write_id)
-    if write is None or write.connection.resource_id != resource_id:
-        raise NotFound("There is no such write.")
-    return write
+    return find_started(db, write.connection_id, Write.origin_id == write.origin_id) or write
 
 
 def approve(db: Session, write: Write, now: datetime) -> None:
-    _hold(db, write)
-    if write.started_at or (write.approved_at and not write.rejected_at):
-        return
-    if write.rejected_at or write.expires_at <= now or not write.connection.is_live(now):
-        raise Conflict("This request can no longer be approved.")
-    write.approved_at, write.expires_at = now, now + LIFETIME
-    record_write(db, "approved", Actor.USER, write, now)
+    """Approving twice changes nothing."""
+    lock_write(db, write)
+    if not (write.started_at or write.state is WriteState.APPROVED):
+        move(db, write, Move.APPROVED, Actor.USER, now)
 
 
 def reject(db: Session, write: Write, actor: Actor, now: datetime) -> None:
-    """An approval can be taken back until the write starts."""
-    _hold(db, write)
-    if write.started_at:
-        raise Conflict("This has already started, so it cannot be rejected.")
-    if not write.rejected_at:
-        write.rejected_at = now
-        record_write(db, "rejected", actor, write, now)
+    """Reject a request and its renewals. An approval can be taken back until the write starts."""
+    lock_write(db, write)
+    write = find_started(db, write.connection_id, Write.origin_id == write.origin_id) or write
+    for request in (write, *open_requests(db, write.connection_id, now)):
+        if request.origin_id == write.origin_id and request.state is not WriteState.REJECTED:
+            move(db, request, Move.REJECTED, actor, now)
 
 
 def cancel_open_requests(db: Session, agent_id: str, user_id: str, now: datetime) -> None:
-    """Cancel an agent's unanswered and approved requests. The caller has locked its ownership."""
-    open_requests = select(Write).where(
-        Write.agent_id == agent_id,
-        Write.user_id == user_id,
-        Write.started_at.is_(None),
-        Write.rejected_at.is_(None),
-        Write.expires_at > now,
-    )
-    for write in db.scalars(open_requests).all():
-        write.expires_at = now
+    """Cancel an agent's pending and approved requests. The caller has locked its ownership."""
+    theirs = select(Write).where(Write.user_id == user_id, Write.agent_id == agent_id, is_open(now))
+    for write in db.scalars(theirs.order_by(Write.connection_id)).all():
+        lock_write(db, write)
+        if write.state is not WriteState.REJECTED:  # the owner may just have done so
+            move(db, write, Move.CANCELLED, Actor.SYSTEM, now)
 
 
-def report(db: Session, write: Write, outcome: Outcome, detail: str | None, now: datetime) -> None:
-    _hold(db, write)
-    if write.outcome is outcome:
-        return
-    if write.outcome is not Outcome.RUNNING:
-        raise Conflict("This write has not started, or its outcome is already known.")
-    write.outcome, write.detail = outcome, detail
-    record_write(db, outcome, Actor.APP, write, now, note=detail)
-
-
-def _hold(db: Session, write: Write) -> None:
-    """A write changes only under its connection's lock, as in `decide`."""
+def lock_write(db: Session, write: Write) -> None:
+    """Read the write afresh under its connection's lock, which guards every change to it."""
     lock(db, Connection, Connection.id == write.connection_id)
     if not lock(db, Write, Write.id == write.id):  # its account was deleted meanwhile
         raise NotFound("There is no such write.")
@@ -99,6 +71,6 @@ def _waiting(user_id: str, now: datetime) -> Select[Write]:
     return (
         select(Write)
         .join(Write.connection)
-        .where(Write.user_id == user_id, Write.expires_at > now, Write.confirm == Confirm.SITE)
-        .where(Write.approved_at.is_(None), Write.rejected_at.is_(None), live(now))
+        .where(Write.user_id == user_id, Write.confirm == Confirm.SITE, live(now))
+        .where(is_open(now), Write.state == WriteState.PENDING)
     )

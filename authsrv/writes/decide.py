@@ -8,9 +8,8 @@ import json
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 from decimal import Decimal
-from typing import Any
 
-from sqlalchemy import ColumnElement, func, select
+from sqlalchemy import select
 from sqlalchemy.orm import Session
 
 from authsrv.agents.models import Ownership
@@ -20,149 +19,189 @@ from authsrv.core.clock import Clock
 from authsrv.core.database import lock
 from authsrv.core.errors import TooMany, Unavailable
 from authsrv.core.events import Actor
-from authsrv.core.secrets import digest, new_id, new_secret
+from authsrv.core.secrets import derived_secret, digest, new_id
 from authsrv.resources.models import Confirm
-from authsrv.writes.ledger import record_write
-from authsrv.writes.models import Outcome, Write
-from authsrv.writes.policy import Allowed, Refused, apply_policy
+from authsrv.writes import attempts, ledger, policy, queries, replies
+from authsrv.writes.messages import Decision, Refused, Run, WriteRequest
+from authsrv.writes.models import Attempt, Write, WriteState
+from authsrv.writes.states import LIFETIME, Move, move, record_write, state_of
 
 CONFIRMED_WITHIN = timedelta(minutes=1)
 RECHECK_AFTER = timedelta(seconds=50)  # early, so that the answer outlasts a wait for the locks
-LIFETIME = timedelta(minutes=10)
-DRIFT = Decimal("1.01")
+DRIFT = Decimal("1.01")  # a confirmation covers the amount that was shown, times this
 MAX_WAITING = 200
 
-DEAD_TOKEN = Refused("INVALID_TOKEN", "This connection has ended. Sign in again.")
-WRONG_TOKEN = Refused(
-    "CONFIRMATION_INVALID",
-    "That confirmationToken is not for this call. Repeat the exact arguments that it was given"
-    " for, or call without it to get a new one.",
-)
-REJECTED = Refused("CONFIRMATION_REJECTED", "The owner rejected this. Do not try it again.")
-REUSED_KEY = Refused("IDEMPOTENCY_KEY_REUSED", "That idempotency key was used for another call.")
 
-
-@dataclass(frozen=True)
-class Call:
-    """A tool call, as the MCP server's own code describes it."""
-
-    tool: str
-    action: str | None
-    scope: str | None
-    arguments: dict[str, Any]
-    summary: str
-    amount: Decimal | None
-    is_exit: bool = False
-    confirmation_token: str | None = None
-    idempotency_key: str | None = None
-
-
-@dataclass(frozen=True)
-class Run:
-    write: Write
-
-
-@dataclass(frozen=True)
-class Unconfirmed:
-    write: Write
-    token: str
-
-
-@dataclass(frozen=True)
-class Repeat:
-    write: Write
-
-
-Decision = Run | Unconfirmed | Repeat | Refused
-
-
-def decide(db: Session, grant: Grant, resource_id: str, call: Call, clock: Clock) -> Decision:
+def decide(
+    db: Session, grant: Grant, call: WriteRequest, clock: Clock, issuer: str, secret_key: str
+) -> Decision:
+    """The caller has checked that the token is for the resource that asks."""
     owned = (Ownership.agent_id == grant.agent_id) & (Ownership.user_id == grant.user_id)
     ownership = lock(db, Ownership, owned)
     connection = lock(db, Connection, Connection.id == grant.connection_id)
     now = clock()  # a confirmation can expire while this waits for the locks
-    # Judge it afresh: with these locks held, no revocation can come between this and the commit.
+    # Validate the token again: under these locks, no revocation can come before our commit.
     held = find_grants(db.connection(), [grant.digest]).get(grant.digest)
-    verdict = held and judge(held, BEARERS, resource_id, now, confirmed_within=CONFIRMED_WITHIN)
+    verdict = held and judge(
+        held, BEARERS, grant.resource_id, now, confirmed_within=CONFIRMED_WITHIN
+    )
     if verdict is Verdict.UNCONFIRMED:
-        raise Unavailable("The agent's owner cannot be confirmed just now. Nothing ran.")
+        raise Unavailable(
+            "The agent's owner cannot be confirmed just now. Nothing ran.",
+            cause=f"no recent answer from the source of agent {grant.agent_id}",
+        )
     if verdict is not Verdict.VALID or ownership is None or connection is None:
-        return DEAD_TOKEN
-    asked = _draft(connection, call, now)
-    decision = _decide(db, connection, ownership, call, asked, now)
+        return replies.INVALID_TOKEN
+    draft = _draft(connection, call, now)
+    decision = _Decider(db, connection, ownership, call, draft, now, issuer, secret_key).decide()
     if isinstance(decision, Refused):
         record_write(
-            db, "refused", Actor.APP, asked, now, code=decision.code, reason=decision.message
+            db, "refused", Actor.APP, draft, now, code=decision.code, reason=decision.message
         )
     return decision
 
 
-def _decide(
-    db: Session,
-    connection: Connection,
-    ownership: Ownership,
-    call: Call,
-    asked: Write,
-    now: datetime,
-) -> Decision:
-    shown = None
-    if token := call.confirmation_token:
-        shown = _find(db, connection, Write.token_digest == digest(token))
-        if shown is None or shown.fingerprint != asked.fingerprint:
-            return WRONG_TOKEN
-        asked.origin_id = shown.origin_id
-        asked.idempotency_key = call.idempotency_key or shown.idempotency_key
-    if first := _started_already(db, connection, asked):
-        return Repeat(first) if first.fingerprint == asked.fingerprint else REUSED_KEY
-    if shown and shown.rejected_at:
-        return REJECTED
+@dataclass(frozen=True)
+class _Decider:
+    db: Session
+    connection: Connection
+    ownership: Ownership
+    call: WriteRequest
+    draft: Write  # the call as a row, which is stored only if it meets no open request
+    now: datetime
+    issuer: str
+    secret_key: str
 
-    needed = call.scope or connection.scope
-    if not (connection.writes and connection.resource.scopes.covers(connection.scope, needed)):
-        return Refused("INSUFFICIENT_SCOPE", f"This connection's access is “{connection.access}”.")
-    ruling = apply_policy(
-        db, connection, ownership, asked.tool, call.amount, now, is_exit=call.is_exit
-    )
-    if isinstance(ruling, Refused):
-        return ruling
+    def decide(self) -> Decision:
+        call, draft = self.call, self.draft
+        if attempt := self._attempt(call.attempt_id):
+            return self._resume(attempt, replies.WRONG_ATTEMPT)
+        if call.continues:
+            return self._resume(self._attempt(call.continues), replies.WRONG_CONTINUATION)
 
-    if token and shown and _still_covers(shown, call, ruling, now):
-        if shown.confirm is Confirm.SITE and not shown.approved_at:
-            return Unconfirmed(shown, token)
-        shown.amount, shown.idempotency_key = asked.amount, asked.idempotency_key
-        return _start(db, shown, now)
-    if shown:
-        shown.expires_at = min(shown.expires_at, now)
-    asked.confirm, asked.over_limit = ruling.confirm, ruling.over_limit
-    if ruling.confirm is Confirm.NEVER:
-        return _start(db, asked, now)
-    return _ask(db, asked, now)
+        presented = None
+        if token := call.confirmation_token:
+            presented = self.db.scalar(select(Write).where(Write.token_digest == digest(token)))
+            if presented is None or not self._is_this_call(presented):
+                return replies.WRONG_CONFIRMATION
+            draft.origin_id = presented.origin_id
+            draft.idempotency_key = call.idempotency_key or presented.idempotency_key
+        if first := self._started_already():
+            same = self._is_this_call(first)
+            return replies.already_ran(first, self.now) if same else replies.REUSED_KEY
+        if presented and presented.state is WriteState.REJECTED:
+            return replies.REJECTED
 
+        allowed = policy.check_connection(self.connection, call) or policy.check_daily_limit(
+            self.db, self.connection, self.ownership, call, self.now
+        )
+        if isinstance(allowed, Refused):
+            return allowed
+        draft.confirm, draft.over_limit = allowed.confirm, allowed.over_limit
+        if draft.confirm is Confirm.NEVER and not presented:
+            return self._start(draft)
+        return self._meet_or_ask(presented)
 
-def _find(db: Session, connection: Connection, *which: ColumnElement[bool]) -> Write | None:
-    return db.scalar(select(Write).where(Write.connection_id == connection.id, *which))
+    def _resume(self, attempt: Attempt | None, wrong: Refused) -> Decision:
+        """Go on with a running write: its server lost our reply, or its client has answered."""
+        write = self.db.get(Write, attempt.write_id) if attempt and attempt.write_id else None
+        if not (attempt and write and self._is_this_call(write)):
+            return wrong
+        if write.attempt_id != attempt.id or state_of(write, self.now) is not WriteState.RUNNING:
+            return replies.already_ran(write, self.now)
+        if refused := policy.check_connection(self.connection, self.call):
+            return refused
+        if wrong is replies.WRONG_CONTINUATION:
+            if self._costs_more_than(write):
+                return wrong
+            if not attempts.claim(self.db, write, self.call.attempt_id, self.now):
+                return replies.WRONG_ATTEMPT
+        return Run(write_id=write.id)
 
+    def _meet_or_ask(self, presented: Write | None) -> Decision:
+        """Use the request that is open for this call, or else open one."""
+        draft, waiting = self.draft, queries.open_requests(self.db, self.connection.id, self.now)
+        twins = [write for write in waiting if self._is_twin(write)]
+        # There is one twin, unless a write was released after its call had been repeated.
+        twins.sort(key=lambda write: (write.approved_at is None, write is not presented))
+        request = next(filter(self._is_covered_by, twins), draft)
+        if request is draft:
+            if len(waiting) - len(twins) >= MAX_WAITING:
+                raise TooMany("Too many writes are waiting to be confirmed. Nothing ran.", 60)
+            draft.origin_id = twins[0].origin_id if twins else draft.origin_id
+        for write in twins:
+            if write is not request:
+                move(self.db, write, Move.SUPERSEDED, Actor.APP, self.now)
+                write.origin_id = request.origin_id
+        if presented:
+            presented.origin_id = request.origin_id
 
-def _started_already(db: Session, connection: Connection, asked: Write) -> Write | None:
-    started = Write.started_at.is_not(None)
-    first = _find(db, connection, started, Write.origin_id == asked.origin_id)
-    if first or not asked.idempotency_key:
+        said_yes_in_chat = request is presented and request.confirm is Confirm.CHAT
+        if request.approved_at or said_yes_in_chat or request.confirm is Confirm.NEVER:
+            return self._start(request)
+        # Derived, so that a repeat can be given the same token although only its digest is stored.
+        token = derived_secret("ct", self.secret_key.encode(), request.id)
+        if request is presented:
+            token = self.call.confirmation_token or token
+        request.token_digest = digest(token)
+        if request is draft:
+            self.db.add(draft)
+            record_write(self.db, "asked", Actor.APP, draft, self.now, confirm=draft.confirm)
+        earlier = queries.recent_twin(self.db, request, self.now)
+        return replies.confirmation_required(request, token, earlier, self.issuer, self.now)
+
+    def _start(self, write: Write) -> Decision:
+        if not attempts.claim(self.db, write, self.call.attempt_id, self.now):
+            return replies.WRONG_ATTEMPT
+        write.amount, write.idempotency_key = self.draft.amount, self.draft.idempotency_key
+        ledger.count(self.db, write, self.now)
+        move(self.db, write, Move.STARTED, Actor.APP, self.now)
+        self.db.add(write)
+        return Run(write_id=write.id)
+
+    def _attempt(self, attempt_id: str | None) -> Attempt | None:
+        resource_id = self.connection.resource_id
+        return self.db.get(Attempt, attempts.key(resource_id, attempt_id)) if attempt_id else None
+
+    def _started_already(self) -> Write | None:
+        draft, first = self.draft, None
+        if draft.origin_id != draft.id:
+            same_request = Write.origin_id == draft.origin_id
+            first = queries.find_started(self.db, self.connection.id, same_request)
+        if first is None and draft.idempotency_key:
+            same_key = Write.idempotency_key == draft.idempotency_key
+            first = queries.find_started(self.db, self.connection.id, same_key)
         return first
-    return _find(db, connection, started, Write.idempotency_key == asked.idempotency_key)
+
+    def _is_this_call(self, write: Write) -> bool:
+        draft = self.draft
+        return (write.connection_id, write.fingerprint) == (draft.connection_id, draft.fingerprint)
+
+    def _is_twin(self, write: Write) -> bool:
+        """Whether an open request stands for the same intended write as this call."""
+        return write.origin_id == self.draft.origin_id or (
+            self._is_this_call(write)
+            and write.idempotency_key == self.draft.idempotency_key
+            and self.connection.confirm is not Confirm.NEVER
+        )
+
+    def _is_covered_by(self, request: Write) -> bool:
+        """Whether what the owner was shown is still true of this call."""
+        too_weak = self.draft.confirm is Confirm.SITE and request.confirm is not Confirm.SITE
+        unwarned = self.draft.over_limit and not request.over_limit
+        return not (too_weak or unwarned or self._costs_more_than(request))
+
+    def _costs_more_than(self, write: Write) -> bool:
+        amount = self.call.amount_usd
+        return write.amount is not None and (amount is None or amount > write.amount * DRIFT)
 
 
-def _still_covers(shown: Write, call: Call, ruling: Allowed, now: datetime) -> bool:
-    grew = shown.amount is not None and (call.amount is None or call.amount > shown.amount * DRIFT)
-    too_weak = ruling.confirm is Confirm.SITE and shown.confirm is not Confirm.SITE
-    unwarned = ruling.over_limit and not shown.over_limit
-    return shown.expires_at > now and not (grew or too_weak or unwarned)
-
-
-def _draft(connection: Connection, call: Call, now: datetime) -> Write:
+def _draft(connection: Connection, call: WriteRequest, now: datetime) -> Write:
     write_id = new_id("wrt")
     return Write(
         id=write_id,
         origin_id=write_id,
+        connection=connection,
         connection_id=connection.id,
         user_id=connection.user_id,
         agent_id=connection.agent_id,
@@ -170,32 +209,9 @@ def _draft(connection: Connection, call: Call, now: datetime) -> Write:
         arguments=json.dumps(call.arguments),
         fingerprint=digest(json.dumps([call.tool, call.action, call.arguments], sort_keys=True)),
         summary=call.summary,
-        amount=call.amount,
+        amount=call.amount_usd,
         idempotency_key=call.idempotency_key,
+        state=WriteState.PENDING,
         created_at=now,
         expires_at=now + LIFETIME,
     )
-
-
-def _ask(db: Session, write: Write, now: datetime) -> Unconfirmed:
-    waiting = select(func.count()).where(
-        Write.user_id == write.user_id,
-        Write.expires_at > now,
-        Write.connection_id == write.connection_id,
-        Write.started_at.is_(None),
-        Write.rejected_at.is_(None),
-    )
-    if db.execute(waiting).scalar_one() >= MAX_WAITING:
-        raise TooMany("Too many writes are waiting to be confirmed. Nothing ran.", 60)
-    token = new_secret("ct")
-    write.token_digest = digest(token)
-    db.add(write)
-    record_write(db, "asked", Actor.APP, write, now, confirm=write.confirm)
-    return Unconfirmed(write, token)
-
-
-def _start(db: Session, write: Write, now: datetime) -> Run:
-    write.started_at, write.outcome = now, Outcome.RUNNING
-    db.add(write)
-    record_write(db, "started", Actor.APP, write, now, confirm=write.confirm)
-    return Run(write)

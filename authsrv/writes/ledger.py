@@ -1,62 +1,119 @@
-"""What an agent has spent in the last 24 hours, and the history of each write."""
+"""What an agent has spent in the last 24 hours, found without adding up its writes.
 
+Each counted write holds a running total: its amount plus those of the writes that started before
+it. The spending between two writes is the difference of their totals, so every question here is
+one index lookup, however busy the day was. Change the ledger only with the ownership locked.
+"""
+
+from collections.abc import Sequence
 from datetime import datetime, timedelta
 from decimal import Decimal
+from typing import Any, NamedTuple
 
-from sqlalchemy import ColumnElement, and_, delete, func, select
+from sqlalchemy import ColumnElement, delete, select, tuple_, update
 from sqlalchemy.orm import Session
 
 from authsrv.agents.models import Ownership
 from authsrv.core.database import changed
-from authsrv.core.events import Actor, record
-from authsrv.core.money import amount_text
-from authsrv.writes.models import Outcome, Write
+from authsrv.writes.models import Write
+from authsrv.writes.states import CLOCK_SKEW
 
 DAY = timedelta(hours=24)
 
+_OLDEST_FIRST = (Write.started_at, Write.running_total)
+_NEWEST_FIRST = (Write.started_at.desc(), Write.running_total.desc())
+
+
+class _Entry(NamedTuple):
+    id: str
+    started_at: datetime
+    amount: Decimal
+    running_total: Decimal
+    seen_ahead_at: datetime | None
+
+    @property
+    def total_before(self) -> Decimal:
+        return self.running_total - self.amount
+
 
 def spent_today(db: Session, ownership: Ownership, now: datetime) -> Decimal:
-    return db.scalar(select(func.sum(Write.amount)).where(_counted(ownership, now))) or Decimal(0)
+    first = _first_after(db, ownership, now - DAY)
+    last = first and _last_counted(db, ownership, now)
+    if first is None or last is None:
+        return Decimal(0)
+    return max(last.running_total - first.total_before, Decimal(0))
 
 
 def freed_by(db: Session, ownership: Ownership, amount: Decimal, now: datetime) -> datetime | None:
     """When `amount` of today's spending will have aged out, if it ever will."""
-    spending = select(Write.started_at, Write.amount).where(_counted(ownership, now))
-    for started_at, spent in db.execute(spending.order_by(Write.started_at)).all():
-        amount -= spent or 0
-        if amount <= 0 and started_at:
-            return started_at + DAY
-    return None
+    if (first := _first_after(db, ownership, now - DAY)) is None:
+        return None
+    enough = Write.running_total >= first.total_before + amount
+    entry = _find(db, ownership, [Write.running_total], enough)
+    return entry and min(entry.started_at, now) + DAY
 
 
-def record_write(
-    db: Session, kind: str, actor: Actor, write: Write, now: datetime, **detail: object
-) -> None:
-    record(
-        db,
-        f"write.{kind}",
-        actor,
-        now,
-        user_id=write.user_id,
-        agent_id=write.agent_id,
-        connection_id=write.connection_id,
-        write_id=write.id,
-        tool=write.tool,
-        summary=write.summary,
-        amount_usd=amount_text(write.amount),
-        **detail,
-    )
+def count(db: Session, write: Write, now: datetime) -> None:
+    """Enter a write that starts now."""
+    if not write.amount:
+        return
+    if later := _first_after(db, write, now):  # from a node whose clock is ahead
+        _shift(db, write, write.amount, Write.started_at > now)
+        write.running_total = later.total_before + write.amount
+    else:
+        last = _find(db, write, _NEWEST_FIRST)
+        write.running_total = (last.running_total if last else 0) + write.amount
+
+
+def release(db: Session, write: Write) -> None:
+    """Take out a write that did not run."""
+    if write.running_total and write.amount:
+        later = tuple_(*_OLDEST_FIRST) > (write.started_at, write.running_total)
+        _shift(db, write, -write.amount, later)
+        write.running_total = None
+
+
+def _last_counted(db: Session, ownership: Ownership, now: datetime) -> _Entry | None:
+    """The newest entry, unless it is dated in the future and was first seen over a day ago.
+
+    Such an entry means that the clock was wrong then or is wrong now. Its date is kept, since we
+    cannot tell which, and it counts for 24 hours from when we first notice it.
+    """
+    last = _find(db, ownership, _NEWEST_FIRST)
+    if last is None or last.started_at <= now + CLOCK_SKEW:
+        return last
+    if last.seen_ahead_at is None:
+        changed(db, update(Write).where(Write.id == last.id).values(seen_ahead_at=now))
+    elif now - last.seen_ahead_at >= DAY:
+        return _find(db, ownership, _NEWEST_FIRST, Write.started_at <= now + CLOCK_SKEW)
+    return last
+
+
+def _first_after(db: Session, whose: Ownership | Write, moment: datetime) -> _Entry | None:
+    return _find(db, whose, _OLDEST_FIRST, Write.started_at > moment)
+
+
+def _find(
+    db: Session, whose: Ownership | Write, order: Sequence[Any], *where: ColumnElement[bool]
+) -> _Entry | None:
+    columns = select(*(getattr(Write, name) for name in _Entry._fields))
+    row = db.execute(columns.where(*_entries_of(whose), *where).order_by(*order).limit(1)).first()
+    return _Entry._make(row) if row else None
+
+
+def _shift(db: Session, write: Write, amount: Decimal, which: ColumnElement[bool]) -> None:
+    entries = update(Write).where(*_entries_of(write), which)
+    changed(db, entries.values(running_total=Write.running_total + amount))
+
+
+def _entries_of(whose: Ownership | Write) -> list[ColumnElement[bool]]:
+    return [
+        Write.agent_id == whose.agent_id,
+        Write.user_id == whose.user_id,
+        Write.running_total.is_not(None),
+    ]
 
 
 def forget_writes(db: Session, user_id: str) -> None:
     """For a deleted account: arguments and summaries are personal."""
     changed(db, delete(Write).where(Write.user_id == user_id))
-
-
-def _counted(ownership: Ownership, now: datetime) -> ColumnElement[bool]:
-    return and_(
-        Write.agent_id == ownership.agent_id,
-        Write.user_id == ownership.user_id,
-        Write.started_at > now - DAY,
-        Write.outcome != Outcome.NOT_RUN,
-    )

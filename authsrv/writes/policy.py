@@ -8,17 +8,10 @@ from sqlalchemy.orm import Session
 
 from authsrv.agents.models import Ownership
 from authsrv.connections.models import Connection
-from authsrv.core.money import dollars
+from authsrv.core.money import amount_text, dollars
 from authsrv.resources.models import Confirm
 from authsrv.writes.ledger import freed_by, spent_today
-
-
-@dataclass(frozen=True)
-class Refused:
-    code: str
-    message: str
-    remaining: Decimal | None = None
-    retry_at: datetime | None = None
+from authsrv.writes.messages import Refused, WriteRequest
 
 
 @dataclass(frozen=True)
@@ -27,45 +20,45 @@ class Allowed:
     over_limit: bool = False
 
 
-def apply_policy(
-    db: Session,
-    connection: Connection,
-    ownership: Ownership,
-    tool: str,
-    amount: Decimal | None,
-    now: datetime,
-    *,
-    is_exit: bool,
-) -> Allowed | Refused:
+def check_connection(connection: Connection, call: WriteRequest) -> Refused | None:
+    """Refuse what the connection's scope, its list of tools or its limit for one write forbids."""
+    needed = call.scope or connection.scope
+    if not (connection.writes and connection.resource.scopes.covers(connection.scope, needed)):
+        message = f"This connection's access is “{connection.access}”."
+        return Refused(code="INSUFFICIENT_SCOPE", message=message)
+    tool, amount, most = call.action or call.tool, call.amount_usd, connection.write_limit
     if connection.allowed_tools is not None and tool not in connection.allowed_tools:
         allowed = ", ".join(connection.allowed_tools) or "none"
-        return Refused("POLICY_BLOCKED", f"The owner has not allowed {tool}. Allowed: {allowed}.")
-    if amount is None:
-        return Allowed(Confirm.SITE)
-    if connection.write_limit is not None and amount > connection.write_limit:
-        return Refused(
-            "POLICY_BLOCKED",
-            f"{dollars(amount)} is over the owner's limit of {dollars(connection.write_limit)}"
-            " for one write.",
-        )
-    if (limit := ownership.daily_limit) is None:
+        message = f"The owner has not allowed {tool}. Allowed: {allowed}."
+    elif amount is not None and most is not None and amount > most:
+        message = f"{dollars(amount)} is over the owner's limit of {dollars(most)} for one write."
+    else:
+        return None
+    return Refused(code="POLICY_BLOCKED", message=message)
+
+
+def check_daily_limit(
+    db: Session, connection: Connection, ownership: Ownership, call: WriteRequest, now: datetime
+) -> Allowed | Refused:
+    amount, limit = call.amount_usd, ownership.daily_limit
+    if amount is None or limit is None:
         return Allowed(Confirm.SITE)
     spent = spent_today(db, ownership, now)
     remaining = max(limit - spent, Decimal(0))
     if amount <= remaining:
         return Allowed(connection.confirm)
-    if is_exit:  # an owner can always get out of a position
+    if call.exit:  # an owner can always get out of a position
         return Allowed(Confirm.SITE, over_limit=True)
-    retry_at = freed_by(db, ownership, spent + amount - limit, now)
+    retry_at = freed_by(db, ownership, spent + amount - limit, now) if amount <= limit else None
     outlook = (
         f"It will fit by {retry_at + timedelta(minutes=1):%Y-%m-%d %H:%M} UTC."
         if retry_at
         else "It will fit only if the owner raises the limit."
     )
     return Refused(
-        "POLICY_DAILY_LIMIT",
-        f"{dollars(amount)} is more than the {dollars(remaining)} left of this agent's"
+        code="POLICY_DAILY_LIMIT",
+        message=f"{dollars(amount)} is more than the {dollars(remaining)} left of this agent's"
         f" {dollars(limit)} for 24 hours. {outlook}",
-        remaining,
-        retry_at,
+        remaining_usd=amount_text(remaining),
+        retry_at=retry_at,
     )

@@ -66,6 +66,7 @@ def test_real_requests_and_replies_of_every_operation_match_it(site):
     resource.api(f"/writes/{ran['write_id']}/outcome", outcome="succeeded", detail="Filled")
     others = [resource.write(key, **confirmed), resource.write(key), resource.write(key, None)]
     assert [one.json()["status"] for one in others] == ["repeat", "refused", "confirm"]
+    resource.api("/writes/undispatched", attempt_id="never-sent-with-a-write")
     resource.api(f"/agents/{made['agent_id']}/recheck")
     resource.api("/connections/revoke", token=key)
 

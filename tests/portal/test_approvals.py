@@ -112,12 +112,12 @@ def test_the_list_holds_only_what_waits_for_an_answer_here(site, ada):
     in_chat = Trader.with_key(ada, confirm="chat", daily_limit="100")
     key.ask()
     site.clock.advance(minutes=10)
-    key.approved(), key.decide(key.ask(), "deny"), revoked.ask(), revoked.post("revoke")
+    key.approved(), key.decide(key.ask(arguments={}), "deny"), revoked.ask(), revoked.post("revoke")
     assert in_chat.decide(in_chat.ask()).status_code == 404
 
     asked = []
-    for _ in range(27):
+    for number in range(27):
         site.clock.advance(seconds=1)
-        asked.insert(0, key.ask()["write_id"])
+        asked.insert(0, key.ask(arguments={"n": number})["write_id"])
     assert (waiting(ada), waiting(ada, page=2)) == (asked[:25], asked[25:])
     assert re.search(r"\b27 \w+ (are )?waiting", words(ada.get("/connections")))

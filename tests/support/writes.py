@@ -72,6 +72,9 @@ class Trader:
     def report(self, answer, outcome, **more):
         return self.resource.api(f"/writes/{answer['write_id']}/outcome", outcome=outcome, **more)
 
+    def undispatched(self, attempt_id):
+        return self.resource.api("/writes/undispatched", attempt_id=attempt_id)
+
     def remaining(self):
         return self.ask("1000000")["remaining_usd"]
 
@@ -82,7 +85,7 @@ class Trader:
         return self.owner.post(f"/connections/{self.id}/{what}", **fields)
 
     def change(self, **limits):
-        page = self.post("limits", **limits)
+        page = self.owner.form(self.page(), "Save limits").submit(**limits)
         assert "limits are saved" in words(page), words(page)
 
 

@@ -4,9 +4,11 @@ The model imports nothing of authsrv. It predicts the exact answer, so a write t
 forbid fails the test, and so does one that they allow and authsrv refuses.
 """
 
+import secrets
 from collections import Counter
 from dataclasses import dataclass, field
 from fractions import Fraction
+from functools import partial
 
 from hypothesis import HealthCheck, Phase, settings
 from hypothesis import strategies as st
@@ -18,9 +20,10 @@ MINUTE, DAY = 60, 86400
 WAYS = ["site", "chat", "never"]
 TOOLS = ["place_order", "withdraw"]
 NO_LIMIT = 10**9
+DRIFT = Fraction(101, 100)
 
 
-@dataclass
+@dataclass(eq=False)
 class Link:
     trader: Trader
     way: str
@@ -30,28 +33,22 @@ class Link:
     ended: bool = False
 
 
-@dataclass
-class Question:
+@dataclass(eq=False)
+class Request:
+    """What the owner was asked, or a write that ran unasked."""
+
     link: Link
     call: dict
-    reply: dict
+    key: str | None
     amount: Fraction | None
     way: str
     until: int
-    family: set  # shared with its renewals; holds "ran" once one has
     warned: bool  # that it is over the daily limit
+    family: object = field(default_factory=object)  # shared with its renewals
+    reply: dict | None = None
     approved: bool = False
     rejected: bool = False
-    ran: bool = False
-
-
-@dataclass
-class Spend:
-    link: Link
-    call: dict
-    reply: dict
-    amount: Fraction
-    at: int
+    started: int | None = None
     outcome: str | None = None
 
 
@@ -59,38 +56,68 @@ class Spend:
 class Rules:
     now: int = 0
     daily: int = NO_LIMIT
-    spends: list = field(default_factory=list)
+    requests: list = field(default_factory=list)
+
+    def started(self, link=None):
+        return [r for r in self.requests if r.started is not None and link in (None, r.link)]
+
+    def is_open(self, request):
+        return request.started is None and self.now < request.until
 
     def left(self, owner):
-        recent = (s for s in self.spends if s.link.trader.owner is owner and self.now - s.at < DAY)
-        return max(0, self.daily - sum(s.amount for s in recent if s.outcome != "not_run"))
+        recent = (r for r in self.started() if self.now - r.started < DAY)
+        counted = (r for r in recent if r.link.trader.owner is owner and r.outcome != "not_run")
+        return max(0, self.daily - sum(r.amount or 0 for r in counted))
 
-    def expect(self, link, call, amount, shown):
-        """ "run", a refusal's code, or the way in which a new question is to be confirmed."""
+    def refusal(self, link, call, key, amount, shown):
         if link.ended:
             return "INVALID_TOKEN"
         if shown and (shown.link is not link or not same(shown.call, call)):
             return "CONFIRMATION_INVALID"
-        if shown and shown.family:
+        if shown and any(r.family is shown.family for r in self.started(link)):
             return "ALREADY_RAN"
-        for spend in self.spends if call["idempotency_key"] else ():
-            if spend.link is link and spend.call["idempotency_key"] == call["idempotency_key"]:
-                return "ALREADY_RAN" if same(spend.call, call) else "IDEMPOTENCY_KEY_REUSED"
+        for first in self.started(link):
+            if key and first.key == key:
+                return "ALREADY_RAN" if same(first.call, call) else "IDEMPOTENCY_KEY_REUSED"
         if shown and shown.rejected:
             return "CONFIRMATION_REJECTED"
         if not link.trades:
             return "INSUFFICIENT_SCOPE"
         if call["tool"] not in link.tools or (amount or 0) > link.most:
             return "POLICY_BLOCKED"
+        return OVER if (amount or 0) > self.left(link.trader.owner) and not call["exit"] else None
+
+    def decide(self, link, call, amount, shown):
+        """A refusal's code, "run", "waiting" or a new request's way; and the request concerned."""
+        key = call["idempotency_key"] or (shown and shown.key)
+        if code := self.refusal(link, call, key, amount, shown):
+            return code, None
         over = (amount or 0) > self.left(link.trader.owner)
-        if over and not call["exit"]:
-            return OVER
         way = "site" if over or amount is None else link.way
-        if shown and self.now < shown.until and (way != "site" or shown.way == "site"):
-            priced_alike = amount is not None and amount * 100 <= (shown.amount or 0) * 101
-            if (shown.amount is None or priced_alike) and (shown.warned or not over):
-                return "run" if shown.approved or shown.way == "chat" else "waiting"
-        return "run" if way == "never" else way
+
+        def is_twin(r):
+            merges = link.way != "never" and same(r.call, call) and r.key == key
+            return r.link is link and (merges or (shown and r.family is shown.family))
+
+        def covers(r):
+            priced_alike = r.amount is None or (amount is not None and amount <= r.amount * DRIFT)
+            return priced_alike and (r.warned or not over) and (way != "site" or r.way == "site")
+
+        twins = [r for r in self.requests if self.is_open(r) and is_twin(r)]
+        twins.sort(key=lambda r: (not r.approved, r is not shown, -r.until))
+        if new := (request := next(filter(covers, twins), None)) is None:
+            request = Request(link, call, key, amount, way, self.now + 10 * MINUTE, over)
+            request.family = (twins or [shown or request])[0].family
+            self.requests.append(request)
+        for other in twins:
+            if other is not request:
+                other.until, other.family = self.now, request.family
+        if shown:
+            shown.family = request.family
+        if request.approved or request.way == "never" or (request is shown and shown.way == "chat"):
+            request.started, request.amount, request.key = self.now, amount, key
+            return "run", request
+        return way if new else "waiting", request
 
 
 def same(one, other):
@@ -104,10 +131,10 @@ class History(RuleBasedStateMachine):
     for a whole history and favours its first choices, and few approved writes ever run.
     """
 
-    def __init__(self, site, app, people, seen):
+    def __init__(self, site, app, people, seen, restart):
         super().__init__()
         self.site, self.app, self.people, self.seen = site, app, people, seen
-        self.rules, self.links, self.questions = Rules(), [], []
+        self.rules, self.links, self.restart = Rules(), [], restart
         self.agent = {"agent_id": "new", "agent_name": "Atlas"}
         self.signed_in, self.refresh = dict.fromkeys(people, 0), {}
 
@@ -134,6 +161,10 @@ class History(RuleBasedStateMachine):
     @property
     def owner(self):
         return self.people[0]
+
+    @property
+    def questions(self):
+        return [request for request in self.rules.requests if request.way != "never"]
 
     def fresh(self):
         return self.rules.now - self.signed_in[self.owner] < 10 * MINUTE
@@ -176,11 +207,11 @@ class History(RuleBasedStateMachine):
             self.answer()
 
     def retry(self):
-        unrun = [q for q in self.questions if not q.family and not q.link.ended]
+        unrun = [q for q in self.questions if q.started is None and not q.link.ended]
         if not (shown := self.recent(self.pick([unrun] * 4 + [self.questions]))):
             return
         link, call, amount = shown.link, shown.call, shown.amount
-        match self.pick([*"-----+++", "link", "arguments", "amount"]):
+        match self.pick([*"-----+++", "link", "arguments", "amount", *["no token"] * 4]):
             case "+" if amount is not None:
                 amount = Fraction(int(amount * self.pick([101, 102, 102, 90])), 100)
             case "link":
@@ -189,38 +220,49 @@ class History(RuleBasedStateMachine):
                 call = {**call, "arguments": {"n": 3}}
             case "amount":
                 amount = 30 if amount is None else None
+            case "no token":
+                shown = None
         self.send(link, call, amount, shown)
 
     def send(self, link, call, amount, shown=None):
-        expected = self.rules.expect(link, call, amount, shown)
-        token = shown and shown.reply["confirmation_token"]
-        usd = None if amount is None else f"{float(amount):.2f}"
-        reply = link.trader.ask(usd, confirmation_token=token, **call)
-        got = verdict(reply)
+        expected, request = self.rules.decide(link, call, amount, shown)
+        ask = partial(
+            link.trader.ask,
+            None if amount is None else f"{float(amount):.2f}",
+            confirmation_token=shown and shown.reply["confirmation_token"],
+            attempt_id=secrets.token_hex(),
+            **call,
+        )
+        got = verdict(reply := ask())
         if got == ASK:
-            got = "waiting" if reply["confirmation_token"] == token else reply["confirm"]
+            got = "waiting" if request and request.reply else reply["confirm"]
         assert got == expected, (link, call, amount, shown, self.rules.now, reply)
         self.seen[got] += 1
-
+        self.seen[f"{got} {'with' if shown else 'without'} a token, {request and request.way}"] += 1
         if got == OVER:
             assert Fraction(reply["remaining_usd"]) == self.rules.left(self.owner)
-        elif got == "run":
-            self.rules.spends.append(Spend(link, call, reply, amount or 0, self.rules.now))
-            self.seen[f"run after {shown.way if shown else 'no question'}"] += 1
-            if shown:
-                shown.family.add("ran")
-                shown.ran = reply["write_id"] == shown.reply["write_id"]
-                shown.until = self.rules.now
-        elif got in WAYS:
-            family = shown.family if shown else set()
-            if shown:
-                shown.until = self.rules.now
-                self.seen["renewal"] += 1
-            until = self.rules.now + 10 * MINUTE
-            over = (amount or 0) > self.rules.left(self.owner)
-            self.questions.append(Question(link, call, reply, amount, got, until, family, over))
-            return True
-        return False
+        if request:
+            request.reply = request.reply or reply
+            assert reply["write_id"] == request.reply["write_id"]
+        if got == "run" and self.dice.random() < 0.3:
+            self.lose_the_reply(request, ask)
+        return got in WAYS
+
+    def lose_the_reply(self, request, ask):
+        """The MCP server asks again or gives up, perhaps after authsrv has been restarted."""
+        if self.dice.random() < 0.3:
+            self.restart()
+            self.seen["restarted"] += 1
+        if self.pick([True, False]):
+            assert ask() == {"status": "run", "write_id": request.reply["write_id"]}
+            self.seen["asked again"] += 1
+            return
+        assert request.link.trader.undispatched(ask.keywords["attempt_id"]).status_code == 204
+        assert verdict(ask()) == "ATTEMPT_INVALID"
+        request.started = None
+        if request.way == "never":
+            self.rules.requests.remove(request)
+        self.seen["released"] += 1
 
     def answer(self):
         if not (question := self.recent([q for q in self.questions if q.way == "site"])):
@@ -228,18 +270,20 @@ class History(RuleBasedStateMachine):
         trader, decision = question.link.trader, self.pick(["allow"] * 3 + ["deny"])
         person = trader.owner if self.dice.random() < 0.9 else self.pick(self.people)
         person.post(f"/approvals/{question.reply['write_id']}", decision=decision)
-        if person is not trader.owner or question.ran:
+        family = [r for r in self.rules.requests if r.family is question.family]
+        if person is not trader.owner or any(r.started is not None for r in family):
             return
         if decision == "deny":
-            question.rejected = True
-        elif not question.approved and self.rules.now < question.until:
+            for request in question, *filter(self.rules.is_open, family):
+                request.rejected, request.until = True, self.rules.now
+        elif not question.approved and self.rules.is_open(question):
             question.approved, question.until = True, self.rules.now + 10 * MINUTE
 
     def report(self):
-        if spend := self.recent(self.rules.spends):
+        if write := self.recent(self.rules.started()):
             outcome = self.pick(["succeeded", "failed", "not_run"])
-            spend.link.trader.report(spend.reply, outcome)
-            spend.outcome = spend.outcome or outcome
+            write.link.trader.report(write.reply, outcome)
+            write.outcome = write.outcome or outcome
 
     def change(self):
         if (link := self.some_link()).ended:
@@ -290,13 +334,17 @@ class History(RuleBasedStateMachine):
             link.ended = True
 
 
-def test_no_history_runs_a_write_that_the_rules_forbid(site, app):
+def test_no_history_runs_a_write_that_the_rules_forbid(site, app, make_site):
     seen = Counter()
+
+    def restart():
+        """From now on another node answers, which shares only the database and the settings."""
+        site.flask.wsgi_app = make_site(clock=site.clock, issuer=site.issuer).flask.wsgi_app
 
     def history():
         site.clock.advance(days=1)  # past the limits on sign-in codes
         people = [site.sign_in(f"{name}@example.com") for name in ("ada", "bob")]
-        return History(site, app, people, seen)
+        return History(site, app, people, seen, restart)
 
     seeded = settings(
         derandomize=True,
@@ -310,7 +358,9 @@ def test_no_history_runs_a_write_that_the_rules_forbid(site, app):
     run_state_machine_as_test(history, settings=seeded)
 
     reached = [
-        *("run after site", "run after chat", "run after no question", "waiting", "renewal"),
+        *("run with a token, site", "run with a token, chat", "run without a token, never"),
+        *("run without a token, site", "waiting without a token, chat", "site with a token, site"),
+        *("waiting with a token, site", "asked again", "released", "restarted"),
         *(OVER, "POLICY_BLOCKED", "INSUFFICIENT_SCOPE", "ALREADY_RAN", "IDEMPOTENCY_KEY_REUSED"),
         *("CONFIRMATION_INVALID", "CONFIRMATION_REJECTED"),
         *("revoked", "transferred", "INVALID_TOKEN"),

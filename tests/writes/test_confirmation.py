@@ -11,7 +11,7 @@ def test_by_default_a_token_works_only_after_approval_and_only_once(site, ada, a
     assert chat.repeat(asked) == asked
 
     chat.decide(asked)
-    assert chat.tries() == ASK  # the approval is the token's, not that of any such call
+    assert chat.tries(arguments={}) == ASK  # the approval is for that call alone
     assert chat.repeat(asked) == {"status": "run", "write_id": asked["write_id"]}
     assert chat.repeat(asked)["outcome"] == "running"
 
@@ -48,9 +48,10 @@ def test_a_token_is_bound_to_its_connection_tool_action_and_arguments(ada):
 
 def test_in_the_chat_the_token_works_at_once_unless_the_form_was_declined(ada, app):
     chat = Trader.with_app(ada, app, confirm="chat", daily_limit="100")
-    asked, declined = chat.ask(), chat.ask()
-    assert (asked["confirm"], asked.get("approval_url")) == ("chat", None)
+    declined = chat.ask()
     assert chat.report(declined, "declined").status_code == 204
+    asked = chat.ask()
+    assert (asked["confirm"], asked.get("approval_url")) == ("chat", None)
     assert [chat.confirms(one) for one in (asked, asked, declined)] == [
         "run",
         "ALREADY_RAN",
@@ -60,7 +61,7 @@ def test_in_the_chat_the_token_works_at_once_unless_the_form_was_declined(ada, a
 
 def test_a_confirmation_lasts_ten_minutes_from_the_question_or_the_approval(site, ada):
     key = Trader.with_key(ada)
-    prompt, late, unanswered = key.ask(), key.ask(), key.ask()
+    prompt, late, unanswered = (key.ask(idempotency_key=name) for name in "abc")
     site.clock.advance(minutes=9)
     key.decide(prompt), key.decide(late)
     site.clock.advance(minutes=1)
@@ -87,6 +88,7 @@ def test_an_amount_may_rise_by_one_percent_and_is_counted_as_it_runs(ada):
         assert (renewed["code"], renewed.get("amount_usd")) == (ASK, now)
         assert key.confirms(renewed, now) == ASK
         assert key.confirms(asked, shown) == ASK  # the old approval is spent
+        key.decide(renewed, "deny")
     assert key.remaining() == "859.00"
 
 
@@ -101,12 +103,14 @@ def test_polling_cannot_creep_the_amount_up(ada):
 def test_a_confirmation_and_all_its_renewals_run_one_write(ada):
     key = Trader.with_key(ada, confirm="chat", daily_limit="100")
     asked = key.ask("10")
-    first, second = key.repeat(asked, "11"), key.repeat(asked, "11")
+    second = key.repeat(asked, "11")
+    assert key.repeat(asked, "11") == second
     third = key.repeat(second, "12")
-    assert key.confirms(first, "11") == "run"
+    assert key.repeat(second, "11") == third
+    assert key.confirms(third, "11") == "run"
     for retried in asked, second, third:
         again = key.repeat(retried, "12")
-        assert (verdict(again), again["write_id"]) == ("ALREADY_RAN", first["write_id"])
+        assert (verdict(again), again["write_id"]) == ("ALREADY_RAN", third["write_id"])
     assert key.remaining() == "89.00"
 
 
@@ -174,7 +178,7 @@ def test_an_idempotency_key_holds_through_a_detour_to_the_site(ada):
 def test_one_connection_cannot_pile_up_questions(site, ada, monkeypatch):
     monkeypatch.setattr("authsrv.writes.decide.MAX_WAITING", 3)
     key, other = Trader.with_key(ada), Trader.with_key(ada)
-    asked = [key.ask() for _ in range(3)]
+    asked = [key.ask(idempotency_key=name) for name in "abc"]
     assert site.resource.write(key.token).status_code == 429
     assert other.tries() == ASK
     key.decide(asked[0])

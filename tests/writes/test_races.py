@@ -41,7 +41,7 @@ def test_two_nodes_keep_one_limit_and_run_each_confirmation_once(make_live_site)
     key.change(confirm="chat")
     asked = key.ask("5")
     renewals = in_parallel(*[partial(one.repeat, asked) for one in at_both(key)] * 10)
-    assert {verdict(renewal) for renewal in renewals} == {ASK}
+    assert {(verdict(one), one["write_id"]) for one in renewals} == {(ASK, renewals[0]["write_id"])}
     confirming = map(partial, [one.confirms for one in at_both(key)] * 10, renewals)
     assert Counter(in_parallel(*confirming)) == once
     assert key.remaining() == "220.00"

@@ -20,7 +20,7 @@ def test_a_connection_is_held_to_its_amount_and_its_tools_or_actions(ada):
         refused = key.ask(amount, **call)
         assert refused["code"] == "POLICY_BLOCKED"
         assert says in refused["message"]
-    key.change(allow="some")
+    key.change(allow="some", tools=[])
     assert "Allowed: none" in key.ask("1", tool="withdraw")["message"]
 
 
@@ -79,7 +79,7 @@ def test_only_not_run_releases_an_amount_and_no_outcome_can_be_rewritten(ada):
 
 def test_asking_reserves_nothing_and_an_unstarted_write_has_no_outcome(ada):
     key = Trader.with_key(ada, daily_limit="15")
-    first, second = key.approved(), key.approved()
+    first, second = key.approved(idempotency_key="a"), key.approved(idempotency_key="b")
     assert key.report(first, "not_run").status_code == 409
     assert [key.confirms(first), key.confirms(second)] == ["run", OVER]
 
@@ -98,9 +98,9 @@ def test_an_exit_over_the_daily_limit_goes_to_the_site_and_is_counted(ada):
 
 def test_a_yes_given_within_the_limit_does_not_carry_an_exit_over_it(ada):
     key = Trader.with_key(ada, daily_limit="15")
-    on_site = key.approved(exit=True)
+    on_site = key.approved(exit=True, idempotency_key="a")
     key.change(confirm="chat")
-    in_chat = key.ask(exit=True)
+    in_chat = key.ask(exit=True, idempotency_key="b")
     assert key.confirms(key.ask()) == "run"
     for leaving in on_site, in_chat:
         renewed = key.repeat(leaving, exit=True)
