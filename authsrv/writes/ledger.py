@@ -10,7 +10,7 @@ from datetime import datetime, timedelta
 from decimal import Decimal
 from typing import Any, NamedTuple
 
-from sqlalchemy import ColumnElement, delete, select, tuple_, update
+from sqlalchemy import ColumnElement, select, tuple_, update
 from sqlalchemy.orm import Session
 
 from authsrv.agents.models import Ownership
@@ -112,8 +112,3 @@ def _entries_of(whose: Ownership | Write) -> list[ColumnElement[bool]]:
         Write.user_id == whose.user_id,
         Write.running_total.is_not(None),
     ]
-
-
-def forget_writes(db: Session, user_id: str) -> None:
-    """For a deleted account: arguments and summaries are personal."""
-    changed(db, delete(Write).where(Write.user_id == user_id))

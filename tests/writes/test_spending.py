@@ -2,7 +2,7 @@
 
 from datetime import datetime, timedelta
 
-from authsrv.jobs.prune import prune
+from tests.support.bulk import prune_up_to_now
 from tests.support.writes import ASK, OVER, Trader, trading_site
 
 
@@ -114,11 +114,11 @@ def test_history_is_pruned_after_its_retention_and_spending_never_early(make_sit
     key.ask("60", summary="The old one", idempotency_key="old")
     site.clock.advance(hours=47)
     key.ask("70", summary="The new one", idempotency_key="new")
-    sum(prune(site.node))
+    prune_up_to_now(site)
     assert key.tries("1", idempotency_key="old") == "ALREADY_RAN"
 
     site.clock.advance(hours=2)
-    sum(prune(site.node))
+    prune_up_to_now(site)
     for history in key.page().text, site.cli("events").stdout:
         assert ("The old one" in history, "The new one" in history) == (False, True)
     assert key.remaining() == "30.00"
