@@ -17,7 +17,7 @@ from authsrv.core.chain import Chains
 from authsrv.core.clock import Clock, system_clock
 from authsrv.core.database import open_engine
 from authsrv.core.mail import Mailer
-from authsrv.core.migrations import upgrade
+from authsrv.core.migrations import prepare
 from authsrv.core.settings import Settings
 
 OUTBOX = "outbox"
@@ -25,13 +25,18 @@ OUTBOX = "outbox"
 
 class Node:
     def __init__(
-        self, settings: Settings, clock: Clock = system_clock, *, demo: bool = False
+        self,
+        settings: Settings,
+        clock: Clock = system_clock,
+        *,
+        demo: bool = False,
+        migrate: bool = False,
     ) -> None:
         self.settings = settings
         self.clock = clock
         self.database_url = settings.resolve_database_url()
-        self.engine = open_engine(self.database_url)
-        self.revision = upgrade(self.engine)
+        self.engine = open_engine(self.database_url, pool_size=settings.database_pool_size)
+        self.revision = prepare(self.engine, migrate=migrate or demo)
         self.session = sessionmaker(self.engine, expire_on_commit=False)
         event.listen(self.session, "after_commit", self._send_outbox)
         event.listen(self.session, "after_rollback", lambda db: db.info.pop(OUTBOX, None))

@@ -1,6 +1,7 @@
 """The agents that a user can choose from, and confirming a choice with the agent's source."""
 
 import time
+from collections.abc import Container
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime
@@ -103,13 +104,27 @@ def choose_new(node: Node, db: Session, user_id: str, name: str) -> Choice:
     if node.backend is None:
         return Choice(user_id, new_name=name)
     before = {listing.id for listing in _list(node, db, user_id)}
-    identities = _identities(db, user_id)
+    listing = create_at_api(node, db, _identities(db, user_id), name, before)
+    return confirm_new(node, db, user_id, listing)
+
+
+def create_at_api(
+    node: Node, db: Session, identities: list[str], name: str, before: Container[str]
+) -> Listing:
+    """Commit, then create an agent. `before` holds the ids that the API listed until now."""
+    assert node.backend
+    db.commit()
     with node.source_calls:
         listing = node.backend.create(identities, name)
     # Some backends answer a repeat with the agent they have. Onboarding must not get a key to it.
     known = db.get(Agent, listing.id)
     if known or listing.id in before:
         raise Refusal("You have an agent like that already. Choose it, or use another name.")
+    return listing
+
+
+def confirm_new(node: Node, db: Session, user_id: str, listing: Listing) -> Choice:
+    """Wait until the operator's API names the user as the owner of an agent it has just made."""
     gives_up_at = time.monotonic() + CATCH_UP
     while time.monotonic() < gives_up_at:  # /owners may read a replica that is behind /create
         with suppress(NotYours, Unavailable):
