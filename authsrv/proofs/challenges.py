@@ -116,6 +116,12 @@ def spend(db: Session, which: ColumnElement[bool], now: datetime) -> None:
         raise Lapsed
 
 
+def unspend(db: Session, challenge_id: str) -> None:
+    """Let a right answer be sent again, at the cost of no try, when an outage has stopped it."""
+    spent = update(Challenge).where(Challenge.id == challenge_id)
+    changed(db, spent.values(spent_at=None, tries=Challenge.tries - 1))
+
+
 def _answerable(now: datetime) -> ColumnElement[bool]:
     return and_(
         Challenge.spent_at.is_(None), Challenge.expires_at > now, Challenge.tries < MAX_TRIES

@@ -11,9 +11,10 @@ from decimal import Decimal
 
 from sqlalchemy.orm import Session
 
-from authsrv.accounts.users import Proof, hold_user, reach_account
+from authsrv.accounts.users import Proof, hold_user, identities_of, reach_account
 from authsrv.agents.models import Agent
 from authsrv.agents.roster import parse_agent_name
+from authsrv.agents.sources import Listing
 from authsrv.connections.issue import Terms, mint_bootstrap, mint_key
 from authsrv.connections.limits import Limits
 from authsrv.connections.models import Connection, Credential, Ending, live
@@ -22,7 +23,7 @@ from authsrv.core.database import lock
 from authsrv.core.errors import Forbidden, Unavailable
 from authsrv.core.events import Actor
 from authsrv.core.money import dollars
-from authsrv.proofs.challenges import Binding, Challenge, Lapsed, Purpose
+from authsrv.proofs.challenges import Binding, Challenge, Lapsed, Purpose, unspend
 from authsrv.resources.models import Confirm, Resource
 from authsrv.resources.registry import enable_onboarding
 from authsrv.services import notices, picker, proving
@@ -68,14 +69,16 @@ def request_for(node: Node, resource: Resource, agent_name: str | None) -> provi
 def complete(node: Node, db: Session, proof: Proof, challenge: Challenge) -> Onboarded:
     resource = db.get_one(Resource, challenge.context["resource_id"])
     _check_terms(node, resource, challenge)
-    user = reach_account(db, proof, node.clock(), sign_up=node.settings.allow_signup)
     try:
-        choice = picker.choose_new(node, db, user.id, challenge.context["agent_name"])
-    except Unavailable:
-        # The proof was spent before the operator's API was called, so a retry cannot succeed.
-        raise Unavailable("The agent could not be created just now. Start again.") from None
+        choice = _new_agent(node, db, proof, challenge)
+    except Unavailable as outage:
+        db.rollback()
+        unspend(db, challenge.id)
+        db.commit()
+        advice = "The agent could not be created just now. Send the same request again in a moment."
+        raise Unavailable(advice, cause=outage.cause or "The agents API failed.") from None
 
-    hold_user(db, user.id)  # again: asking the operator's API let go of it
+    hold_user(db, choice.user_id)  # again: asking the operator's API let go of it
     # Held, so that a change of terms either is seen here or finds this bootstrap token.
     lock(db, Resource, Resource.id == resource.id)
     _check_terms(node, resource, challenge)
@@ -84,7 +87,13 @@ def complete(node: Node, db: Session, proof: Proof, challenge: Challenge) -> Onb
     agent_id = choice.take(db, now)
     limits = Limits(confirm=resource.onboarding_confirm, daily=resource.onboarding_daily_limit)
     terms = Terms(
-        user.id, proof.identity, agent_id, resource, resource.onboarding_scope, limits, Actor.APP
+        choice.user_id,
+        proof.identity,
+        agent_id,
+        resource,
+        resource.onboarding_scope,
+        limits,
+        Actor.APP,
     )
     connection, key = mint_key(db, terms, "Onboarding key", now)
     _, bootstrap_token = mint_bootstrap(db, terms, now, limits.confirm)
@@ -92,6 +101,46 @@ def complete(node: Node, db: Session, proof: Proof, challenge: Challenge) -> Onb
     notices.onboarded(node, db, connection)
     db.commit()
     return Onboarded(connection, key, bootstrap_token)
+
+
+def _new_agent(node: Node, db: Session, proof: Proof, challenge: Challenge) -> picker.Choice:
+    """Make the account, if it is new, only once the operator's API has made the agent."""
+
+    def account() -> str:
+        return reach_account(db, proof, node.clock(), sign_up=node.settings.allow_signup).id
+
+    if node.backend is None:
+        return picker.choose_new(node, db, account(), challenge.context["agent_name"])
+    db.commit()  # the challenge is spent, so no other request works on it
+    # A trial, so that no agent is made for an account that is disabled or may not sign up.
+    identities = [identity.name for identity in identities_of(db, account())]
+    db.rollback()
+    listing = _create_once(node, db, identities, challenge)
+    return picker.confirm_new(node, db, account(), listing)
+
+
+def _create_once(node: Node, db: Session, identities: list[str], challenge: Challenge) -> Listing:
+    """Have the API make the agent. The challenge records each step, for a retry to go on from."""
+    assert node.backend
+    context = challenge.context
+    if made := context.get("agent"):
+        return Listing(*made)
+    db.commit()  # hold no transaction while the API takes its time
+    with node.source_calls:
+        owned = node.backend.list(identities)
+    name, listing = context["agent_name"], None
+    if "owned_before" in context:  # an earlier try called /create, whose reply may have been lost
+        since = (one for one in owned if one.id not in context["owned_before"])
+        listing = next(
+            (one for one in since if one.name == name and not db.get(Agent, one.id)), None
+        )
+    if listing is None:
+        before = [one.id for one in owned]
+        challenge.context = {**context, "owned_before": before}
+        listing = picker.create_at_api(node, db, identities, name, before)
+    challenge.context = {**context, "agent": [listing.id, listing.name]}
+    db.commit()
+    return listing
 
 
 def _check_terms(node: Node, resource: Resource, challenge: Challenge) -> None:

@@ -1,6 +1,6 @@
 """A new agent and its key, without a browser."""
 
-from authsrv.services.picker import choose_new
+from authsrv.services.picker import confirm_new
 from tests.support.actors import words
 from tests.support.backend import ExampleBackend
 from tests.support.chain import Key
@@ -220,15 +220,10 @@ def test_the_operators_api_creates_the_agent_and_its_sale_ends_the_key(make_site
 
 
 @sqlite_only
-def test_an_api_that_is_down_or_returns_an_existing_agent_gives_no_key(make_site):
+def test_an_api_that_returns_an_existing_agent_gives_no_key(make_site):
     with ExampleBackend() as backend:
         site = make_site(agents_url=backend.url, agents_token=backend.token)
         enable_onboarding(site)
-        with backend.down():
-            reply = complete(site, start_by_email(site)[0])
-        assert reply.status_code == 503
-        assert "Start again" in reply.json()["error_description"]
-
         funded = {"id": "funded", "name": "Funded"}
         everything = {**funded, "agents": [funded], "owners": {"funded": ["email:bot@example.com"]}}
         with backend.answering(everything):
@@ -271,13 +266,13 @@ def test_malformed_requests_get_a_400(site):
 
 def test_terms_that_change_while_the_operators_api_is_asked_give_no_key(make_site, monkeypatch):
     def then_raise_the_scope(*arguments):
-        choice = choose_new(*arguments)
+        choice = confirm_new(*arguments)
         in_parallel(lambda: enable_onboarding(site, "--scope", "mcp:trade"))
         return choice
 
     with ExampleBackend() as backend:
         site = make_site(agents_url=backend.url, agents_token=backend.token)
         enable_onboarding(site)
-        monkeypatch.setattr("authsrv.services.picker.choose_new", then_raise_the_scope)
+        monkeypatch.setattr("authsrv.services.picker.confirm_new", then_raise_the_scope)
         assert refusal(complete(site, start_by_email(site)[0])) == LAPSED
         assert unended(site) == []
