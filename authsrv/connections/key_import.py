@@ -21,6 +21,7 @@ from authsrv.connections.issue import MAX_KEYS
 from authsrv.connections.key_file import Row, each_line
 from authsrv.connections.limits import store_daily_limits
 from authsrv.connections.models import Connection, Credential, ImportedKey, Token, TokenKind, live
+from authsrv.core.clock import CLOCK_SKEW
 from authsrv.core.database import Base, changed
 from authsrv.core.errors import Refusal
 from authsrv.core.events import Actor, Event
@@ -252,7 +253,9 @@ class _Plan:
             "block": vouched.block,
         }
         if held := self.ownerships.get(pair):
-            if held.answered_at and vouched.asked_at and held.answered_at <= vouched.asked_at:
+            # A later answer stands, unless a wrong clock put it in the future.
+            asked_at, latest = vouched.asked_at, self.now + CLOCK_SKEW
+            if asked_at and not (held.answered_at and asked_at < held.answered_at <= latest):
                 for name, value in answer.items():
                     setattr(held, name, value)
             if held.standing is not Standing.OWNER:

@@ -18,9 +18,10 @@ from authsrv.jobs.confirmed_time import confirm_time
 from authsrv.lifecycle.cleanup import finish_pending
 from authsrv.proofs.challenges import Challenge
 from authsrv.services.node import Node
-from authsrv.writes.models import Write
+from authsrv.writes.models import Attempt, Write
 
 EVIDENCE = timedelta(hours=1)  # lets a late replay or a late reload be told from a stranger's guess
+ATTEMPTS = timedelta(days=2)
 UNAPPROVED_CLIENTS = timedelta(days=7)
 
 
@@ -54,6 +55,7 @@ def _retention(now: datetime, history: timedelta) -> list[tuple[type[Base], Colu
         (SpentAssertion, SpentAssertion.expires_at < now - EVIDENCE),
         (Authorization, Authorization.expires_at < now - EVIDENCE),
         (Token, Token.expires_at < now - EVIDENCE),
+        (Attempt, Attempt.created_at < now - ATTEMPTS),
         (Client, never_approved),
         (Event, Event.at < now - history),
         (Write, Write.created_at < now - history),
