@@ -46,7 +46,7 @@ class _App(Flask):
 def create_app(node: Node | None = None) -> Flask:
     if node is None:  # under a WSGI server
         logs.configure()
-        node = Node(load_settings())
+        node = Node(load_settings(), migrate=True)
     app = _App("authsrv", template_folder=ASSETS / "templates", static_folder=ASSETS / "static")
     app.config.update(
         SECRET_KEY=node.secret_key, MAX_CONTENT_LENGTH=MAX_BODY, SEND_FILE_MAX_AGE_DEFAULT=600

@@ -22,11 +22,11 @@ Record = Mapping[str, object]
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 
 
-def open_node() -> Node:
+def open_node(*, migrate: bool = False) -> Node:
     """Open until the command ends, by which time its mail is sent."""
     context = click.get_current_context()
     context.with_resource(patience(None))  # a command may touch every row, and can be interrupted
-    return context.with_resource(closing(Node(load_settings())))
+    return context.with_resource(closing(Node(load_settings(), migrate=migrate)))
 
 
 @contextmanager

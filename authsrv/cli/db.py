@@ -10,5 +10,5 @@ def db() -> None:
 
 @db.command()
 def upgrade() -> None:
-    """Apply migrations now. Every other command does so too, when it starts."""
-    click.echo(f"The database is at revision {open_node().revision}.")
+    """Bring the schema up to this release, as `serve` does when it starts."""
+    click.echo(f"The database is at revision {open_node(migrate=True).revision}.")

@@ -24,7 +24,7 @@ def serve(context: click.Context, host: str, port: int, workers: int) -> None:
     settings = load_settings(port)
     check_port(host, port)
     settings.resolve_secret_key()
-    Node(settings).close()
+    Node(settings, migrate=True).close()
 
     os.environ["AUTHSRV_ISSUER"] = settings.issuer
     if settings.metrics_token and workers > 1:

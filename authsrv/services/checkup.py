@@ -10,12 +10,12 @@ from typing import Any
 from urllib.parse import urlsplit
 
 import requests
-from sqlalchemy import select
+from sqlalchemy import ColumnElement, Engine, select, text
 from sqlalchemy.exc import DBAPIError
 from sqlalchemy.orm import Session
 
 from authsrv.agents.backend import Backend
-from authsrv.agents.models import Agent, SourceKind
+from authsrv.agents.models import Agent, Ownership, SourceKind
 from authsrv.agents.registry import Registry
 from authsrv.core.chain import Chains
 from authsrv.core.clock import system_clock
@@ -23,10 +23,13 @@ from authsrv.core.database import open_engine, patience, reason_for
 from authsrv.core.errors import Refusal
 from authsrv.core.fetch import FetchError, post_json
 from authsrv.core.mail import Mailer
-from authsrv.core.migrations import REVISIONS, revision_of
+from authsrv.core.migrations import require_current
+from authsrv.core.secrets import new_secret
 from authsrv.core.settings import Settings, SettingsError, load_settings
+from authsrv.core.storage import find_write_fault
 from authsrv.core.text import one_line
 from authsrv.core.urls import origin
+from authsrv.lifecycle.ownership import in_use
 from authsrv.resources.registry import all_resources
 from authsrv.services.fleet import disagreements
 from authsrv.services.node import make_mailer
@@ -55,22 +58,25 @@ def run_checks() -> Iterator[Finding]:
     found: list[Finding] = []  # not yielded yet: a slow reader must not hold the transaction open
     try:
         with patience(5), Session(engine) as db:
-            if (revision := revision_of(db.connection())) == REVISIONS[-1]:
-                found.append(Finding("database", True, f"{engine.name}, at revision {revision}."))
+            if revision := require_current(db.connection()):
+                found.append(_database(engine, revision))
                 found.append(_nodes(disagreements(db, settings, system_clock())))
+                found += _missing_sources(db, settings)
                 resources = [resource.url for resource in all_resources(db)]
                 agents += db.scalars(
                     select(Agent.id).where(Agent.source == SourceKind.API).limit(5)
                 )
-                if not resources:
-                    fix = "Run `authsrv resource add URL`."
-                    found.append(Finding("resources", False, "No MCP server is registered.", fix))
             else:
-                detail = f"{engine.name}. The next start migrates it; check again then."
-                found.append(Finding("database", True, detail))
-    except (DBAPIError, SettingsError) as error:
+                found.append(_empty_database(db))
+        if not resources:
+            fix = "Run `authsrv resource add URL`."
+            found.append(Finding("resources", False, "No MCP server is registered.", fix))
+    except SettingsError as error:
+        fix = "Run this command with the release that the nodes run."
+        found = [Finding("database", False, str(error), fix)]
+    except DBAPIError as error:
         fix = "Check AUTHSRV_DATABASE_URL, and that the database is running and lets this host in."
-        found.append(Finding("database", False, reason_for(error), fix))
+        found = [Finding("database", False, reason_for(error), fix)]
     finally:
         engine.dispose()
 
@@ -81,6 +87,36 @@ def run_checks() -> Iterator[Finding]:
         yield _attempt(url, partial(_resource, url, settings.issuer), fix)
 
 
+def _database(engine: Engine, revision: str) -> Finding:
+    if fault := find_write_fault(engine):
+        fix = "Free some space, or set AUTHSRV_DATABASE_URL to a primary that may be written to."
+        return Finding("database", False, f"It cannot be written to: {fault}.", fix)
+    return Finding("database", True, f"{engine.name}, at revision {revision}.")
+
+
+def _empty_database(db: Session) -> Finding:
+    """Raise if a table could not be created. The trial is never committed."""
+    db.begin_nested()  # without it, SQLite would run the statement outside any transaction
+    db.execute(text("CREATE TABLE probe (id integer)"))
+    detail = f"{db.get_bind().dialect.name}, empty. The next start migrates it."
+    return Finding("database", True, detail)
+
+
+def _missing_sources(db: Session, settings: Settings) -> Iterator[Finding]:
+    """Connected agents are paused while nothing can confirm who owns them."""
+    unserved: dict[str, ColumnElement[bool]] = {
+        "AUTHSRV_AGENT_REGISTRY": (Agent.source == SourceKind.REGISTRY)
+        & ~Agent.id.startswith(f"{settings.agent_registry}:")
+    }
+    if not settings.agents_url:
+        unserved["AUTHSRV_AGENTS_URL"] = Agent.source == SourceKind.API
+    connected = select(Agent.id).join(Ownership).where(in_use(system_clock())).limit(1)
+    for setting, which in unserved.items():
+        if agent_id := db.scalar(connected.where(which)):
+            detail = f"{setting} does not name the source of connected agents such as {agent_id}."
+            yield Finding("agents", False, detail, "Set it again. Until then they are paused.")
+
+
 def _nodes(faults: list[str]) -> Finding:
     if faults:
         return Finding("nodes", False, ". ".join(faults), "Give every node the same value.")
@@ -89,10 +125,10 @@ def _nodes(faults: list[str]) -> Finding:
 
 def _services(settings: Settings, agents: list[str]) -> Iterator[Finding]:
     if mailer := make_mailer(settings):
-        fix = "Check AUTHSRV_SMTP_URL: smtp:// is for port 587 and smtps:// for 465."
+        fix = "Check AUTHSRV_MAIL_FROM, and AUTHSRV_SMTP_URL (smtp:// for 587, smtps:// for 465)."
         yield _attempt("smtp", partial(_smtp, mailer), fix)
     if settings.google_client_id:
-        fix = "Check AUTHSRV_GOOGLE_ISSUER, and that this host can reach it."
+        fix = "Check the AUTHSRV_GOOGLE_ settings, and that this host can reach Google."
         yield _attempt("google", partial(_google, settings), fix)
     chains = Chains({chain: str(url) for chain, url in settings.rpc_urls.items()})
     for chain in chains.ids:
@@ -123,16 +159,23 @@ def _attempt(name: str, check: Callable[[], str | None], fix: str) -> Finding:
 
 
 def _smtp(mailer: Mailer) -> str:
-    with mailer.connect() as smtp:
-        smtp.noop()
-    return "It lets us in."
+    mailer.check_sender()
+    return "It lets us in, and accepts the sender."
 
 
 def _google(settings: Settings) -> str:
     document = _get_json(f"{settings.google_issuer}/.well-known/openid-configuration")
     if str(document.get("issuer")).rstrip("/") != settings.google_issuer:
         raise Refusal(f"Its discovery document names the issuer {document.get('issuer')}.")
-    return f"Discovered. The client must allow {settings.issuer}/login/google/callback."
+    callback = f"{settings.issuer}/login/google/callback"
+    if endpoint := document.get("token_endpoint"):
+        # The client is authenticated first, so a good secret gets as far as `invalid_grant`.
+        form = {"grant_type": "authorization_code", "code": "check", "redirect_uri": callback}
+        client = (str(settings.google_client_id), str(settings.google_client_secret))
+        reply = requests.post(endpoint, form, auth=client, timeout=5, allow_redirects=False)
+        if reply.status_code == 401 or "invalid_client" in reply.text:
+            raise Refusal("It refuses the client id or secret.")
+    return f"Discovered. The client must allow {callback}."
 
 
 def _backend(backend: Backend, agents: list[str]) -> None:
@@ -147,11 +190,9 @@ def _registry(registry: Registry) -> None:
 
 
 def _resource(url: str, issuer: str) -> str:
-    reply = post_json(
-        url,
-        {"jsonrpc": "2.0", "id": 1, "method": "tools/list"},
-        headers={"Accept": "application/json, text/event-stream"},
-    )
+    call = {"jsonrpc": "2.0", "id": 1, "method": "tools/list"}
+    headers = {"Accept": "application/json, text/event-stream"}
+    reply = post_json(url, call, headers=headers)
     if reply.status != 401:
         raise Refusal(f"A request with no token got {reply.status}, not 401.")
     named = re.search(r'resource_metadata="([^"]+)"', reply.headers.get("WWW-Authenticate", ""))
@@ -166,6 +207,12 @@ def _resource(url: str, issuer: str) -> str:
         issuer not in servers
     ):
         raise Refusal(f"Its metadata names the authorization servers {servers}, not {issuer}.")
+    reply = post_json(url, call, headers={**headers, "Authorization": f"Bearer {new_secret('at')}"})
+    if reply.status != 401:
+        raise Refusal(
+            f"A made-up token got {reply.status}, not 401. To check tokens it needs its current"
+            " secret, and a running authsrv that it can reach."
+        )
     return "Its 401 and its metadata lead here."
 
 

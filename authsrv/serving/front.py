@@ -96,7 +96,7 @@ class Front:
             if isinstance(error, HTTPException):  # the rest of the body is still on its way
                 headers["Connection"] = "close"
             route = path if path == "/introspect" else "unrouted"
-            journal.note(self.app, method, route, refusal.status, started)
+            journal.note(self.app, method, route, refusal.status, started, refusal)
             await _reply(send, refusal.status, error_body(refusal), headers)
             request_id.set(None)  # the connection's next request may inherit this context
         else:

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import cache
 
 from flask import Flask, Response, current_app, request
@@ -16,6 +17,7 @@ from authsrv.core.credentials import read_authorization
 from authsrv.core.database import OUTAGES
 from authsrv.core.errors import Refusal
 from authsrv.core.secrets import digest, matches
+from authsrv.core.storage import find_write_fault, free_bytes
 from authsrv.lifecycle.ownership import in_use
 from authsrv.services.fleet import disagreements
 from authsrv.web.context import MachineBlueprint, db, node, now
@@ -64,6 +66,15 @@ class _Stored:
         except OUTAGES:
             up = False
         yield GaugeMetricFamily("authsrv_database_up", "Whether the database answered", up)
+        with suppress(*OUTAGES):
+            db().close()  # the write takes a connection of its own
+        yield GaugeMetricFamily(
+            "authsrv_database_writable",
+            "Whether the database took a write",
+            up and not find_write_fault(node().engine),
+        )
+        if (free := free_bytes(node().engine)) is not None:
+            yield GaugeMetricFamily("authsrv_disk_free_bytes", "Space left on SQLite's disk", free)
 
 
 def _stored() -> Iterator[GaugeMetricFamily]:

@@ -2,17 +2,19 @@ import json
 from contextlib import contextmanager
 
 import pytest
-from click.testing import CliRunner
 from mcp.server.mcpserver import MCPServer
 from starlette.responses import JSONResponse
 
-from authsrv.cli import main
+from authsrv.core.clock import system_clock
 from authsrv.guard import Config, Guard
 from authsrv.services.fleet import Presence
 from tests.support.backend import ExampleBackend
+from tests.support.checks import check, failures
+from tests.support.google import scripted_google
 from tests.support.marks import sqlite_only
 from tests.support.mcp import listen, serving
 from tests.support.programs import free_port
+from tests.support.smtp import Mailbox
 
 
 @pytest.fixture
@@ -20,26 +22,13 @@ def site(make_site):
     return make_site(resource=None, listen=True)
 
 
-def check(environment, **settings):
-    env = environment | {f"AUTHSRV_{name.upper()}": value for name, value in settings.items()}
-    result = CliRunner().invoke(main, ["check", "--json"], env=env, catch_exceptions=False)
-    findings = {finding["check"]: finding for finding in json.loads(result.stdout)}
-    assert result.exit_code == (1 if failures(findings) else 0)
-    assert all(findings[name]["fix"] for name in failures(findings))
-    assert "hunter2" not in result.output
-    return findings
-
-
-def failures(findings):
-    return {name: one["detail"] for name, one in findings.items() if not one["ok"]}
-
-
 @contextmanager
 def guarded(site, **changes):
     listener, origin = listen()
     added = site.add_resource(f"{origin}/mcp")
-    settings = {"issuer": site.issuer, "resource": added.url, "internal_url": site.url, **changes}
-    config = Config(client_id=added.client_id, client_secret=added.client_secret, **settings)
+    settings = {"issuer": site.issuer, "resource": added.url, "internal_url": site.url}
+    settings |= {"client_id": added.client_id, "client_secret": added.client_secret}
+    config = Config(**settings | changes)
     with serving(Guard(MCPServer("Test"), config=config).app(), listener):
         yield added.url
 
@@ -122,7 +111,8 @@ def test_a_wrong_chain_and_a_wrong_contract_fail(site, chain):
 
 
 @sqlite_only
-def test_a_key_that_differs_from_a_running_nodes_fails(site):
+def test_a_key_that_differs_from_a_running_nodes_fails(make_site):
+    site = make_site(resource=None, clock=system_clock)  # the clock that the command reads
     Presence(site.node).announce()
     assert "nodes" not in failures(check(site.environment))
     assert "AUTHSRV_SECRET_KEY" in failures(check(site.environment, secret_key="k" * 32))["nodes"]
@@ -132,3 +122,39 @@ def test_a_bad_setting_is_a_finding_and_nothing_is_migrated(tmp_path):
     assert [*failures(check({}, issuer="nowhere"))] == ["settings"]
     for _ in range(2):
         assert "next start migrates" in check({}, data_dir=str(tmp_path))["database"]["detail"]
+
+
+@sqlite_only
+def test_a_resource_that_cannot_check_tokens_fails(site):
+    with guarded(site, client_secret="rotated since") as url:
+        assert [*failures(check(site.environment))] == [url]
+
+
+@sqlite_only
+def test_a_google_client_secret_that_is_refused_fails(site):
+    with scripted_google() as google:
+        assert "google" not in failures(check(site.environment, **google.settings))
+        google.overrides["token"] = lambda: ({"error": "invalid_client"}, 401)
+        assert "secret" in failures(check(site.environment, **google.settings))["google"]
+
+
+@sqlite_only
+def test_a_sender_that_the_mail_server_refuses_fails(site):
+    class RefusesSenders(Mailbox):
+        async def handle_MAIL(self, *_):
+            return "554 5.7.1 Sender not verified"
+
+    with RefusesSenders() as smtp:
+        assert "554 5.7.1 Sender" in failures(check(site.environment, smtp_url=smtp.url))["smtp"]
+
+
+@sqlite_only
+def test_connected_agents_whose_source_is_not_configured_fail(make_site):
+    nobody = f"http://127.0.0.1:{free_port()}"
+    with ExampleBackend() as api:
+        api.put("1042", "email:ada@example.com")
+        site = make_site(agents_url=api.url, agents_token=api.token, resource=nobody)
+        site.sign_in("ada@example.com").create_key(agent_id="1042")
+        assert "agents" not in failures(check(site.environment))
+    failed = failures(check(site.environment, agents_url="", agents_token=""))
+    assert "AUTHSRV_AGENTS_URL" in failed["agents"]

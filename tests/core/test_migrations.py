@@ -6,6 +6,7 @@ from contextlib import ExitStack, closing
 from datetime import datetime
 from pathlib import Path
 from pkgutil import walk_packages
+from unittest import mock
 
 import pytest
 import sqlalchemy as sa
@@ -13,14 +14,18 @@ from alembic.autogenerate import compare_metadata
 from alembic.operations import Operations
 from alembic.runtime.migration import MigrationContext
 from alembic.script import ScriptDirectory
+from click.testing import CliRunner
 
 import authsrv
-from authsrv.core import migrations
+from authsrv.app import create_app
+from authsrv.cli import main
+from authsrv.core import logs, migrations
 from authsrv.core.assets import ASSETS
 from authsrv.core.database import Base, open_engine
 from authsrv.core.settings import SettingsError
 from tests.support.actors import App, Resource
 from tests.support.marks import POOLED, sqlite_only
+from tests.support.programs import free_port
 from tests.support.site import MovedClock, in_parallel, local_site
 
 
@@ -115,12 +120,46 @@ def test_an_older_program_refuses_a_newer_database(site):
         assert "(revision 9999) was written by a newer authsrv" in result.output
 
 
-@pytest.mark.parametrize("path", sorted(Path(__file__).parent.glob("revision_*.json")))
-def test_data_of_a_released_schema_survives_the_upgrade(
-    path, empty_url, engine_for, mailbox, tmp_path
+@pytest.mark.parametrize(
+    "command", ["sweep --dry-run", "user list", "events", "resource add https://a.example.com"]
+)
+def test_a_command_creates_an_empty_schema_but_leaves_an_older_one_alone(
+    command, tmp_path, engine_for
 ):
-    frozen, engine = json.loads(path.read_text()), engine_for(empty_url)
-    migrations.upgrade(engine, frozen["revision"])
+    def run(words, folder):
+        return CliRunner().invoke(main, words.split(), env={"AUTHSRV_DATA_DIR": str(folder)})
+
+    assert run(command, tmp_path / "empty").exit_code == 0
+    older = engine_for(f"sqlite:///{tmp_path}/authsrv.db")
+    migrations.upgrade(older, "0002")
+    for words in (command, "check"):
+        refused = run(words, tmp_path)
+        assert refused.exit_code == 1
+        assert "authsrv db upgrade" in refused.output
+    with older.connect() as connection:
+        assert migrations.revision_of(connection) == "0002"
+    assert run("db upgrade", tmp_path).exit_code == run(command, tmp_path).exit_code == 0
+
+
+def test_serve_and_create_app_upgrade_an_older_schema(tmp_path, engine_for, monkeypatch):
+    def serve():
+        with mock.patch("uvicorn.run"), mock.patch.dict("os.environ"):
+            assert CliRunner().invoke(main, ["serve", "--port", free_port()]).exit_code == 0
+
+    monkeypatch.setattr(logs, "configure", lambda: None)
+    monkeypatch.setenv("AUTHSRV_DATA_DIR", str(tmp_path))
+    for number, start in enumerate([serve, lambda: create_app().extensions["node"].close()]):
+        monkeypatch.setenv("AUTHSRV_DATABASE_URL", url := f"sqlite:///{tmp_path}/{number}.db")
+        migrations.upgrade(older := engine_for(url), "0002")
+        start()
+        with older.connect() as connection:
+            assert migrations.revision_of(connection) == migrations.REVISIONS[-1]
+
+
+def restore(revision, engine):
+    """Fill a database with what that release wrote, and return the record of it."""
+    frozen = json.loads((Path(__file__).parent / f"revision_{revision}.json").read_text())
+    migrations.upgrade(engine, revision)
     schema = sa.MetaData()
     schema.reflect(engine)
     with engine.begin() as connection:
@@ -129,10 +168,43 @@ def test_data_of_a_released_schema_survives_the_upgrade(
             for row in rows:
                 values = {column: thaw(table.c[column], value) for column, value in row.items()}
                 connection.execute(table.insert().values(values))
+            if engine.name == "postgresql" and isinstance(rows[0].get("id"), int):
+                sequence = sa.func.pg_get_serial_sequence(name, "id")
+                connection.execute(sa.select(sa.func.setval(sequence, sa.func.max(table.c.id))))
+    return frozen
 
+
+def thaw(column, value):
+    read = {bytes: bytes.fromhex, datetime: datetime.fromisoformat}.get(column.type.python_type)
+    return read(value) if read else value
+
+
+def keys_in(engine, tables):
+    """The primary key of every row, with its table."""
+    with engine.connect() as connection:
+        return {
+            (table.name, *key)
+            for table in tables
+            for key in connection.execute(sa.select(*table.primary_key))
+        }
+
+
+def site_of(frozen, url, mailbox, folder):
     clock = MovedClock(datetime.fromisoformat(frozen["now"]))
-    with local_site(empty_url, mailbox, tmp_path, clock=clock, resource=None) as site:
+    return local_site(url, mailbox, folder, clock=clock, resource=None)
+
+
+@pytest.mark.parametrize("revision", ["0001", "0002"])
+def test_data_of_a_released_schema_survives_the_upgrade(
+    revision, empty_url, engine_for, mailbox, tmp_path
+):
+    frozen, schema = restore(revision, engine := engine_for(empty_url)), sa.MetaData()
+    schema.reflect(engine, only=list(frozen["rows"]))
+    before = keys_in(engine, schema.sorted_tables)
+
+    with site_of(frozen, empty_url, mailbox, tmp_path) as site:
         assert site.node.revision == migrations.REVISIONS[-1]
+        assert before - keys_in(site.node.engine, schema.sorted_tables) == set()
         resource, app = Resource(site, **frozen["resource"]), App(site, frozen["client_id"])
         for token, claims in frozen["introspections"].items():
             assert claims.items() <= resource.introspect(token).json().items()
@@ -140,9 +212,26 @@ def test_data_of_a_released_schema_survives_the_upgrade(
             assert app.refresh(token).status_code == status
 
 
-def thaw(column, value):
-    read = {bytes: bytes.fromhex, datetime: datetime.fromisoformat}.get(column.type.python_type)
-    return read(value) if read else value
+def test_spending_and_approvals_survive_the_upgrade(empty_url, engine_for, mailbox, tmp_path):
+    frozen = restore("0002", engine_for(empty_url))
+    with site_of(frozen, empty_url, mailbox, tmp_path) as site:
+        resource = Resource(site, **frozen["resource"])
+
+        def remaining(token):
+            return resource.write(token, "1000000").json()["remaining_usd"]
+
+        def repeat(state):
+            answer = resource.write(**frozen["writes"][state]).json()
+            return answer.get("code", answer["status"]), answer.get("outcome")
+
+        assert {key: remaining(key) for key in frozen["remaining_usd"]} == frozen["remaining_usd"]
+        assert repeat("waiting") == ("CONFIRMATION_REQUIRED", None)
+        assert repeat("rejected") == ("CONFIRMATION_REJECTED", None)
+        for outcome in ("running", "succeeded", "failed", "not_run"):
+            assert repeat(outcome) == ("ALREADY_RAN", outcome)
+        assert [repeat("approved")[0] for _ in range(2)] == ["run", "ALREADY_RAN"]
+        # $500, less $110 that was running, succeeded or failed, less the approved $2.
+        assert remaining(frozen["writes"]["approved"]["token"]) == "388.00"
 
 
 def copy_by_backup(url, request, folder):

@@ -7,6 +7,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager
 from datetime import UTC, datetime, timedelta
+from functools import partial
 from unittest import mock
 
 import httpx2
@@ -97,7 +98,7 @@ class Site:
 
     def cli(self, *arguments, input=None):
         """Run a command in this process, on the site's database and clock."""
-        on_our_clock = mock.patch("authsrv.cli.console.Node", lambda s: Node(s, self.clock))
+        on_our_clock = mock.patch("authsrv.cli.console.Node", partial(Node, clock=self.clock))
         with on_our_clock:
             return CliRunner().invoke(main, [*map(str, arguments)], input, self.environment, False)
 
@@ -124,7 +125,7 @@ def _environment(database_url, mailbox, folder, settings):
 
 def _node(environment, clock):
     with mock.patch.dict("os.environ", environment):
-        return Node(load_settings(), clock)
+        return Node(load_settings(), clock, migrate=True)
 
 
 @contextmanager
