@@ -56,10 +56,11 @@ class Challenge(Base):
 class Lapsed(Refusal):
     code = "invalid_challenge"
 
-    def __init__(self) -> None:
+    def __init__(self, cause: str = "The challenge is spent, expired or out of tries.") -> None:
         super().__init__(
             "This request has expired, was already used, had too many wrong tries, or was begun"
-            " somewhere else. Start again."
+            " somewhere else. Start again.",
+            cause=cause,
         )
 
 
@@ -88,15 +89,13 @@ def open_challenge(
 def find_challenge(
     db: Session, challenge_id: str, method: Method, binding: Binding, now: datetime
 ) -> Challenge:
-    challenge = db.scalar(
-        select(Challenge).where(
-            Challenge.id == challenge_id,
-            Challenge.method == method,
-            Challenge.binding == binding.digest,
-            _answerable(now),
-        )
-    )
+    found = db.execute(select(Challenge, _answerable(now)).where(Challenge.id == challenge_id))
+    challenge, answerable = found.first() or (None, False)
     if challenge is None:
+        raise Lapsed("The challenge is unknown, or expired long ago.")
+    if (challenge.method, challenge.binding) != (method, binding.digest):
+        raise Lapsed("The challenge was begun in another browser, or for another purpose.")
+    if not answerable:
         raise Lapsed
     return challenge
 

@@ -145,7 +145,7 @@ def _create_once(node: Node, db: Session, identities: list[str], challenge: Chal
 
 def _check_terms(node: Node, resource: Resource, challenge: Challenge) -> None:
     if _statement(node, resource) != challenge.context["statement"]:
-        raise Lapsed  # the operator changed the terms that were agreed to
+        raise Lapsed("The operator has changed the terms that were agreed to.")
 
 
 def _statement(node: Node, resource: Resource) -> str:

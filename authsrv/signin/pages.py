@@ -12,6 +12,7 @@ from authsrv.core.budgets import Budget
 from authsrv.proofs.challenges import Lapsed, Method, find_challenge
 from authsrv.services import proving
 from authsrv.signin.intent import finish, read_intent
+from authsrv.web import journal
 from authsrv.web.context import db, node, now
 from authsrv.web.forms import posted_from
 from authsrv.web.peer import payer
@@ -51,7 +52,8 @@ def code_page(challenge_id: str) -> ResponseReturnValue:
     intent = read_intent()
     try:
         challenge = find_challenge(db(), challenge_id, Method.EMAIL, intent.binding, now())
-    except Lapsed:
+    except Lapsed as refusal:
+        journal.refused(refusal)
         return render_template("signin/lapsed.html", intent=intent), 400
     return render_template(
         "signin/code.html", intent=intent, address=challenge.address, printed=node().prints_codes

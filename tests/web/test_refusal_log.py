@@ -88,6 +88,12 @@ def test_refusals_on_a_form_or_sent_back_to_an_app_are_logged(site, logged):
     assert "CSRF token is missing" in logged()["cause"]
 
 
+def test_a_code_entered_in_another_browser_is_logged_as_that(site, logged):
+    page, code = site.person().ask_for_code("ada@example.com")
+    site.person().post(page.url, code=code)
+    assert "another browser" in logged()["cause"]
+
+
 def test_a_flashed_refusal_is_logged(make_site, logged):
     site = make_site(google_client_id="id", google_client_secret="secret")
     site.person().get("/login/google/callback", state="unknown")
