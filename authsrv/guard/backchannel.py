@@ -3,6 +3,7 @@
 import asyncio
 import base64
 import logging
+import time
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import asynccontextmanager
 from typing import Annotated, Any, Literal, TypeVar
@@ -20,13 +21,22 @@ T = TypeVar("T")
 
 Outcome = Literal["succeeded", "failed", "not_run", "declined"]
 
+_UNDISPATCHED = "/api/v1/writes/undispatched"
 _SECONDS = 10
 _IDLE_SECONDS = 4  # uvicorn closes an idle connection after 5
+_ASK_PAUSES = (0.1, 0.4)  # seconds before each repeat of a request for a decision
+_REPORT_SECONDS = 1  # how long a report may hold up the tool's reply
 
 
 class Run(BaseModel):
     status: Literal["run"]
     write_id: str
+
+
+class Earlier(BaseModel):
+    outcome: str
+    detail: str | None = None
+    started_at: str | int = Field(serialization_alias="startedAt")
 
 
 class Confirm(BaseModel):
@@ -38,6 +48,7 @@ class Confirm(BaseModel):
     confirm: Literal["site", "chat"]
     approval_url: str | None = None
     expires_at: str | int | None = None
+    earlier: Earlier | None = None
 
 
 class Stop(BaseModel):
@@ -87,6 +98,8 @@ class Backchannel:
     def __init__(self, config: Config) -> None:
         self._config = config
         self._base = config.internal_url or config.issuer
+        self._reports: set[asyncio.Task[None]] = set()
+        self._abandoned: dict[str, str] = {}  # attempt id to token, until authsrv has been told
 
     @asynccontextmanager
     async def open(self) -> AsyncIterator[None]:
@@ -98,6 +111,11 @@ class Backchannel:
             timeout=aiohttp.ClientTimeout(total=_SECONDS),
         ) as self._session:
             yield
+            if self._reports:
+                _, unsent = await asyncio.wait(self._reports, timeout=_SECONDS)
+                for report in unsent:
+                    log.error("Stopping before authsrv has stored %s.", report.get_name())
+                    report.cancel()
 
     async def introspect(self, token: str) -> Caller | None:
         try:
@@ -113,7 +131,7 @@ class Backchannel:
                 found.iss,
                 found.aud,
             )
-            return None
+            raise Unavailable  # the token is good, and a 401 would sign its app out
         return Caller(
             credential=found.credential,
             agent_id=found.agent_id,
@@ -128,30 +146,60 @@ class Backchannel:
 
     async def declare(self, names: Sequence[str]) -> None:
         """Tell authsrv which writes there are. It may start after us, so keep trying."""
-        pause = 0.1
-        while True:
-            quiet = pause < 2
-            try:
-                await self._send(
-                    "PUT", "/api/v1/writes/declaration", quiet=quiet, json={"tools": names}
-                )
-                return
-            except Refusal as refusal:
-                if not isinstance(refusal, Unavailable | TooMany):
-                    log.error("authsrv refused the list of writes: %s", refusal.message)
-            await asyncio.sleep(pause)
-            pause = min(pause * 2, 30)
+        await self._until_stored("PUT", "/api/v1/writes/declaration", {"tools": names})
 
     async def decide(self, write: Mapping[str, Any]) -> Run | Confirm | Stop:
-        return _parse(_DECISION, await self._send("POST", "/api/v1/writes", json=write))
+        """Ask whether a write may run. If no clear answer comes, withdraw the attempt."""
+        # Until authsrv knows that an attempt was abandoned, it would tell a retry ALREADY_RAN.
+        for attempt_id, token in list(self._abandoned.items()):
+            if token == write["token"]:
+                await self._send("POST", _UNDISPATCHED, json={"attempt_id": attempt_id})
+                self._abandoned.pop(attempt_id, None)
+        pauses, deadline = list(_ASK_PAUSES), time.monotonic() + _SECONDS
+        decision, maybe_reserved = None, False
+        try:
+            while True:
+                try:
+                    reply = await self._send("POST", "/api/v1/writes", json=write)
+                    return (decision := _parse(_DECISION, reply))
+                except (Unavailable, asyncio.CancelledError) as error:
+                    maybe_reserved = True
+                    if not (isinstance(error, Refusal) and pauses and time.monotonic() < deadline):
+                        raise
+                await asyncio.sleep(pauses.pop(0))
+        finally:
+            if maybe_reserved and not isinstance(decision, Run):
+                self._abandon(write["attempt_id"], write["token"])
 
     async def report(self, write_id: str, outcome: Outcome, detail: str | None = None) -> None:
-        """Never fails: the caller must get the tool's result, and the amount stays counted."""
+        """Say how a write ended. If authsrv is slow or down, go on trying in the background."""
         path = f"/api/v1/writes/{quote(write_id, safe='')}/outcome"
-        try:
-            await self._send("POST", path, json={"outcome": outcome, "detail": detail})
-        except Refusal:
-            log.error("Could not report that write %s ended as %s.", write_id, outcome)
+        report = self._in_background(path, {"outcome": outcome, "detail": detail})
+        await asyncio.wait([report], timeout=_REPORT_SECONDS)
+
+    def _abandon(self, attempt_id: str, token: str) -> None:
+        self._abandoned[attempt_id] = token
+        report = self._in_background(_UNDISPATCHED, {"attempt_id": attempt_id})
+        report.add_done_callback(lambda _: self._abandoned.pop(attempt_id, None))
+
+    def _in_background(self, path: str, body: object) -> asyncio.Task[None]:
+        report = asyncio.create_task(self._until_stored("POST", path, body), name=f"{path} {body}")
+        self._reports.add(report)
+        report.add_done_callback(self._reports.discard)
+        return report
+
+    async def _until_stored(self, method: str, path: str, body: object) -> None:
+        pause = 0.1
+        while True:
+            try:
+                await self._send(method, path, quiet=pause < 2, json=body)
+                return
+            except (Unavailable, TooMany):
+                await asyncio.sleep(pause)
+                pause = min(pause * 2, _SECONDS)
+            except Refusal as refusal:
+                log.error("authsrv refused %s: %s", path, refusal.message)
+                return
 
     async def revoke(self, token: str) -> None:
         await self._send("POST", "/api/v1/connections/revoke", json={"token": token})

@@ -29,6 +29,7 @@ class Caller:
     connection_id: str = ""
     client_id: str = ""
     token: str = field(default="", repr=False)
+    address: str = ""  # the network address, as far as it can be told
 
     def require(self, scope: str) -> None:
         """Answer 403 `insufficient_scope` unless the caller holds `scope`."""

@@ -1,9 +1,11 @@
 """The lines that `authsrv resource add` prints, read from the environment or from `.env`."""
 
+from typing import Any
 from urllib.parse import urlsplit
 
+from dotenv import dotenv_values
 from pydantic import Field, ValidationError, field_validator
-from pydantic_settings import BaseSettings, SettingsConfigDict
+from pydantic_settings import BaseSettings, InitSettingsSource, SettingsConfigDict
 
 METADATA_PATH = "/.well-known/oauth-protected-resource"
 
@@ -11,8 +13,6 @@ METADATA_PATH = "/.well-known/oauth-protected-resource"
 class Config(BaseSettings):
     model_config = SettingsConfigDict(
         env_prefix="AUTHSRV_",
-        env_file=".env",
-        env_file_encoding="utf-8-sig",
         env_ignore_empty=True,
         extra="ignore",
         frozen=True,
@@ -25,6 +25,18 @@ class Config(BaseSettings):
     client_id: str
     client_secret: str = Field(repr=False)
     internal_url: str | None = None  # where to reach authsrv, if not at its issuer
+
+    @classmethod
+    def settings_customise_sources(cls, *_: Any, **sources: Any) -> tuple[Any, ...]:
+        """Read `.env` as it was typed. The library's own reader expands `${x}` inside a secret."""
+        saved = {
+            name.lower().removeprefix("authsrv_"): value
+            for name, value in dotenv_values(
+                ".env", interpolate=False, encoding="utf-8-sig"
+            ).items()
+            if value and name.lower().startswith("authsrv_")
+        }
+        return sources["init_settings"], sources["env_settings"], InitSettingsSource(cls, saved)
 
     @field_validator("issuer", "resource", "internal_url")
     @classmethod

@@ -2,8 +2,11 @@
 
 import hashlib
 import json
+import logging
+import secrets
 from collections.abc import Awaitable, Callable, Mapping
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, field
 from decimal import Decimal
 from typing import Annotated, Any
 
@@ -19,13 +22,18 @@ from mcp_types import (
 from mcp_types.version import MODERN_PROTOCOL_VERSIONS
 from pydantic import Field, TypeAdapter, ValidationError
 
-from authsrv.guard.backchannel import Backchannel, Confirm, Outcome, Run, Stop
+from authsrv.guard.backchannel import Backchannel, Confirm, Earlier, Outcome, Run, Stop
 from authsrv.guard.callers import Caller
 from authsrv.guard.refusals import InsufficientScope, InvalidToken, NotRun, Refusal
 from authsrv.guard.rules import IDEMPOTENCY_ARGUMENT, TOKEN_ARGUMENT, Write
 
+log = logging.getLogger(__name__)
+
+Params = dict[str, Any]
+
 _LINE_LENGTH = 300
 _AMOUNT: TypeAdapter[Decimal] = TypeAdapter(Annotated[Decimal, Field(ge=0, le=10**9)])
+_ENDINGS = {"succeeded": "succeeded", "failed": "failed", "not_run": "changed nothing"}
 # Some clients accept a form with no field without showing it.
 _FORM = {
     "type": "object",
@@ -45,6 +53,8 @@ class Attempt:
     scope: str
     confirmation_token: object
     idempotency_key: object
+    may_ask: bool
+    id: str = field(default_factory=secrets.token_urlsafe)
 
 
 class Confirmation:
@@ -58,15 +68,24 @@ class Confirmation:
         self,
         ctx: ServerRequestContext[Any, Any],
         attempt: Attempt,
-        tool: Callable[[], Awaitable[dict[str, Any]]],
-    ) -> dict[str, Any] | InputRequiredResult:
-        token = await self._answered(ctx, attempt.caller)
-        token = token or _text(attempt.confirmation_token, TOKEN_ARGUMENT)
+        tool: Callable[[Params], Awaitable[Params]],
+    ) -> Params | InputRequiredResult:
+        params, token = dict(ctx.params or {}), None
+        if (state := params.pop("requestState", None)) is not None:
+            continues, tools_state = self._open_state(state, attempt.caller)
+            params |= {"requestState": tools_state}
+            request = _request(attempt) | {"continues": continues}
+        else:
+            params.pop("inputResponses", None)  # the tool has asked nothing yet
+            token = await self._answered(ctx, attempt.caller)
+            token = token or _text(attempt.confirmation_token, TOKEN_ARGUMENT)
+            key = _text(attempt.idempotency_key, IDEMPOTENCY_ARGUMENT)
+            request = _request(attempt) | {"confirmation_token": token, "idempotency_key": key}
         # Once authsrv is asked the amount may be reserved: see it through if the client hangs up.
         with anyio.CancelScope(shield=True):
-            decision = await self._authsrv.decide(_request(attempt, token))
+            decision = await self._authsrv.decide(request)
             if isinstance(decision, Run):
-                return await self._run_once(decision.write_id, tool)
+                return await self._run_once(decision.write_id, attempt, lambda: tool(params))
         if isinstance(decision, Stop):
             raise _refusal(decision, attempt.scope)
         assert isinstance(decision, Confirm)
@@ -83,7 +102,7 @@ class Confirmation:
         for key, answer in answers.items() if isinstance(answers, dict) else ():
             try:
                 connection_id, way, write_id, token = json.loads(self._codec.unseal(key))
-            except InvalidRequestState:
+            except (InvalidRequestState, ValueError):
                 continue
             if connection_id != who.connection_id:
                 raise Refusal("CONFIRMATION_INVALID", "That answer is another connection's.")
@@ -94,13 +113,27 @@ class Confirmation:
             return str(token)
         return None
 
+    def _open_state(self, state: object, who: Caller) -> tuple[str, str | None]:
+        """Return the id of the attempt that asked the client for input, and the tool's state."""
+        with suppress(InvalidRequestState, ValueError):
+            connection_id, attempt_id, tools_state = json.loads(self._codec.unseal(str(state)))
+            if connection_id == who.connection_id:
+                return attempt_id, tools_state
+        raise Refusal("CONFIRMATION_INVALID", "That requestState is not this connection's.")
+
     async def _run_once(
-        self, write_id: str, tool: Callable[[], Awaitable[dict[str, Any]]]
-    ) -> dict[str, Any]:
-        outcome: Outcome = "failed"
+        self, write_id: str, attempt: Attempt, tool: Callable[[], Awaitable[Params]]
+    ) -> Params:
+        outcome: Outcome | None = "failed"
         detail = None  # never the tool's result, which may hold what no history should
         try:
             result = await tool()
+            if result.get("resultType") == "input_required":
+                if not attempt.may_ask:
+                    raise input_not_allowed(attempt.tool)
+                outcome = None  # the write goes on when the client answers
+                state = [attempt.caller.connection_id, attempt.id, result.get("requestState")]
+                return result | {"requestState": self._codec.seal(json.dumps(state).encode())}
             if not result.get("isError") and result.get("resultType", "complete") == "complete":
                 outcome = "succeeded"
             return result
@@ -109,11 +142,18 @@ class Confirmation:
             detail = _one_line(refusal.message) or None
             raise
         finally:
-            await self._authsrv.report(write_id, outcome, detail)
+            if outcome:
+                await self._authsrv.report(write_id, outcome, detail)
 
 
-def _request(attempt: Attempt, token: str | None) -> dict[str, Any]:
+def input_not_allowed(tool: str) -> NotRun:
+    log.error("The write %s asks the client for input. Give its rule may_ask, to allow that.", tool)
+    return NotRun("INPUT_NOT_ALLOWED", "This tool asks for input, which its rule does not allow.")
+
+
+def _request(attempt: Attempt) -> dict[str, Any]:
     return {
+        "attempt_id": attempt.id,
         "token": attempt.caller.token,
         "tool": attempt.tool,
         "action": attempt.write.action,
@@ -122,8 +162,6 @@ def _request(attempt: Attempt, token: str | None) -> dict[str, Any]:
         "summary": _one_line(attempt.write.summary),
         "amount_usd": _amount(attempt.write.amount_usd),
         "exit": attempt.write.exit,
-        "confirmation_token": token,
-        "idempotency_key": _text(attempt.idempotency_key, IDEMPOTENCY_ARGUMENT),
     }
 
 
@@ -163,6 +201,8 @@ def _question(
         return None
     amount = f"${Decimal(pending.amount_usd):,.2f}" if pending.amount_usd else "unknown"
     message = f"{pending.summary}\nAgent: {who.agent_name}\nAmount: {amount}"
+    if pending.earlier:
+        message += f"\n{_about_earlier(pending.earlier)}"
     if pending.approval_url:
         link = ElicitRequestURLParams(message=message, url=pending.approval_url)
         return link if can.url is not None else None
@@ -171,21 +211,29 @@ def _question(
     return form if can.form is not None or can.url is None else None
 
 
+def _about_earlier(earlier: Earlier) -> str:
+    ended = _ENDINGS.get(earlier.outcome, "may have run: its outcome is not known yet")
+    return f"An identical call was made in the last 10 minutes, and {ended}."
+
+
 def _confirmation_required(pending: Confirm) -> Refusal:
     first = (
         "Give the person the approvalUrl, and wait until they say they have approved there."
         if pending.approval_url
         else "Show the person the summary and the amount, and wait until they agree."
     )
+    earlier, lead = pending.earlier, "Nothing has run."
+    if earlier:
+        lead = f"{_about_earlier(earlier)} Nothing more has run. Go on only if it is wanted again."
     return Refusal(
         "CONFIRMATION_REQUIRED",
-        f"Nothing has run. {first} Then repeat this call with the same arguments and the "
-        f"{TOKEN_ARGUMENT}.",
+        f"{lead} {first} Then repeat this call with the same arguments and the {TOKEN_ARGUMENT}.",
         summary=pending.summary,
         amountUsd=pending.amount_usd,
         confirmationToken=pending.confirmation_token,
         approvalUrl=pending.approval_url,
         expiresAt=pending.expires_at,
+        earlier=earlier and earlier.model_dump(by_alias=True, exclude_none=True),
     )
 
 

@@ -20,10 +20,10 @@ from mcp_types.methods import serialize_server_result
 from authsrv.guard import callers, cutting, listing
 from authsrv.guard.callers import Caller
 from authsrv.guard.challenges import challenge
-from authsrv.guard.confirmation import Attempt, Confirmation
+from authsrv.guard.confirmation import Attempt, Confirmation, input_not_allowed
 from authsrv.guard.pace import Pace
 from authsrv.guard.refusals import HttpRefusal, InsufficientScope, NoCredential, Refusal
-from authsrv.guard.registry import Registry, validated
+from authsrv.guard.registry import Registry, asks_for_input, validated
 from authsrv.guard.rules import (
     CAN_WRITE,
     IDEMPOTENCY_ARGUMENT,
@@ -53,7 +53,7 @@ class Visit:
     """One HTTP request, as `routes` hands it to the gate."""
 
     caller: Caller
-    address: str
+    peer: str  # the address at the other end of the socket
     chatgpt: bool = False
     refusal: HttpRefusal | None = None
 
@@ -110,7 +110,7 @@ class Gate:
             case "subscriptions/listen":
                 if _object(params.get("notifications")).get("resourceSubscriptions"):
                     raise Refusal("NOT_AVAILABLE", "A subscription would outlast a revocation.")
-                await self.pace.count(_pace_key(visit))
+                await self.pace.count(visit.caller, visit.peer)
                 return await call_next(ctx)
             case "tools/list" | "prompts/list" | "resources/list" | "resources/templates/list":
                 return self._list(await _proceed(ctx, call_next), visit)
@@ -121,7 +121,7 @@ class Gate:
         raise MCPError(METHOD_NOT_FOUND, "Method not found", ctx.method)
 
     async def _admit(self, visit: Visit, rules: Iterable[Rule | None]) -> None:
-        await self.pace.count(_pace_key(visit))
+        await self.pace.count(visit.caller, visit.peer)
         for rule in rules:
             if rule is None and visit.caller.credential == "none":
                 raise NoCredential
@@ -152,8 +152,13 @@ class Gate:
 
         assert need.scope is not None
         token, key = sent.get(TOKEN_ARGUMENT), sent.get(IDEMPOTENCY_ARGUMENT)
-        attempt = Attempt(who, name, callers.without_keys(arguments), need, need.scope, token, key)
-        reply = await self.confirmation.run(ctx, attempt, lambda: _proceed(onward, call_next))
+        if not rule.may_ask and asks_for_input(tool):
+            raise input_not_allowed(name)
+        stored = callers.without_keys(arguments)
+        attempt = Attempt(who, name, stored, need, need.scope, token, key, rule.may_ask)
+        reply = await self.confirmation.run(
+            onward, attempt, lambda params: _proceed(replace(ctx, params=params), call_next)
+        )
         return _for_the_wire(ctx, reply) if isinstance(reply, Result) else reply
 
     async def _judge(
@@ -238,8 +243,3 @@ def _for_the_wire(ctx: Context, result: Result) -> dict[str, Any]:
 
 def _object(value: object) -> Mapping[str, Any]:
     return value if isinstance(value, dict) else {}
-
-
-def _pace_key(visit: Visit) -> str:
-    who = visit.caller
-    return f"{who.credential}:{who.connection_id or who.user_id or who.agent_id or visit.address}"

@@ -11,10 +11,13 @@ from limits.aio.storage import MemoryStorage, Storage
 from limits.aio.strategies import FixedWindowRateLimiter
 from limits.storage import storage_from_string
 
+from authsrv.guard.addresses import network_of
+from authsrv.guard.callers import Caller
 from authsrv.guard.refusals import TooMany, Unavailable
 
 log = logging.getLogger(__name__)
 
+_CALLERS_PER_PROXY = 50
 _STORE_SECONDS = 2  # the stores' clients wait for ever
 
 
@@ -46,16 +49,25 @@ class Pace:
         self._limit, *others = limits.parse_many(limit)
         if others:
             raise ValueError("rate_limit takes one limit, such as 60/minute.")
+        self._ceiling = type(self._limit)(
+            self._limit.amount * _CALLERS_PER_PROXY, self._limit.multiples
+        )
         self._resource = resource
 
-    async def count(self, key: str) -> None:
+    async def count(self, who: Caller, peer: str) -> None:
+        name = who.connection_id or who.user_id or who.agent_id
+        await self._hit(self._limit, f"{who.credential}:{name or network_of(who.address)}")
+        if not name and who.address != peer:  # the peer may be no proxy, and make addresses up
+            await self._hit(self._ceiling, f"proxy:{peer}")
+
+    async def _hit(self, limit: limits.RateLimitItem, key: str) -> None:
         try:
             with anyio.fail_after(_STORE_SECONDS):
-                if await self._limiter.hit(self._limit, self._resource, key):
+                if await self._limiter.hit(limit, self._resource, key):
                     return
-                window = await self._limiter.get_window_stats(self._limit, self._resource, key)
+                window = await self._limiter.get_window_stats(limit, self._resource, key)
         except Exception:  # each store has its own errors, and none may lift the limit
             log.exception("The rate limit's store failed.")
             raise Unavailable from None
         wait = max(1, math.ceil(window.reset_time - time.time()))  # noqa: TID251 (limits' clock)
-        raise TooMany(f"The limit is {self._limit}. Try again in {wait} seconds.", wait)
+        raise TooMany(f"The limit is {limit}. Try again in {wait} seconds.", wait)

@@ -11,6 +11,8 @@ from authsrv.guard.callers import caller
 
 def onboarding_tools(authsrv: Backchannel) -> dict[str, Callable[..., Any]]:
     async def step(path: str, **fields: Any) -> dict[str, Any]:
+        if path.endswith("/start"):  # authsrv limits each caller's starts
+            fields["caller_address"] = caller().address
         reply = await authsrv.onboard(path, **fields)
         return {to_camel(name): value for name, value in reply.items()}
 

@@ -6,10 +6,11 @@ server's managers. The `mcp` extra pins the minor version for its sake.
 
 import inspect
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, get_args, get_origin
 from urllib.parse import unquote
 
-from mcp.server.mcpserver import MCPServer
+from mcp.server.mcpserver import Elicit, ListRoots, MCPServer, Sample
+from mcp.server.mcpserver.resolve import _type_hints, returns_input_required
 from mcp.server.mcpserver.tools import Tool
 from mcp.shared.uri_template import UriTemplate
 from pydantic import ValidationError
@@ -90,6 +91,13 @@ class Registry:
 
 def _matches(template: UriTemplate, uri: str) -> bool:
     return template.match(uri) is not None
+
+
+def asks_for_input(tool: Tool) -> bool:
+    """Whether the tool's annotations say that it, or a resolver of its, asks the client."""
+    returned = [_type_hints(plan.fn).get("return") for plan in tool.resolver_plans.values()]
+    arms = [get_origin(arm) or arm for each in returned for arm in (each, *get_args(each))]
+    return returns_input_required(tool.fn) or any(a in (Elicit, Sample, ListRoots) for a in arms)
 
 
 def validated(tool: Tool, arguments: Mapping[str, Any]) -> dict[str, Any]:

@@ -13,6 +13,7 @@ from starlette.routing import Route
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from authsrv.guard import listing
+from authsrv.guard.addresses import client_address
 from authsrv.guard.backchannel import Backchannel
 from authsrv.guard.callers import NOBODY, Caller, presented_token
 from authsrv.guard.challenges import as_response, is_chatgpt
@@ -25,6 +26,7 @@ from authsrv.guard.rules import Callback, Scopes, ask
 log = logging.getLogger(__name__)
 
 MAX_BODY_BYTES = 4 * 1024 * 1024
+_MAX_ANONYMOUS_BYTES = 64 * 1024  # for all the headers, and for a body that has no credential
 
 _ISSUER_METADATA_PATH = "/.well-known/oauth-authorization-server"
 _AS_JSON_RPC = [
@@ -36,6 +38,17 @@ _AS_JSON_RPC = [
 
 class TooLarge(BadRequest):
     status = 413
+
+
+def limit_headers(app: ASGIApp) -> ASGIApp:
+    async def limited(scope: Scope, receive: Receive, send: Send) -> None:
+        size = sum(len(name) + len(value) for name, value in scope.get("headers", ()))
+        if size <= _MAX_ANONYMOUS_BYTES:
+            return await app(scope, receive, send)
+        refusal = {"error": "invalid_request", "error_description": "The headers are over 64 KiB."}
+        return await JSONResponse(refusal, 431, {"Connection": "close"})(scope, receive, send)
+
+    return limited
 
 
 @dataclass(frozen=True)
@@ -91,22 +104,22 @@ class Routes:
         if (who := await self._identify(request)) is NOBODY:
             raise NoCredential
         chatgpt = is_chatgpt(who, request.headers.get("user-agent", ""))
-        await self._exchange(Visit(who, _address(request), chatgpt), request, send)
+        await self._exchange(
+            _visit(who, request, chatgpt), request, await _body(request, who), send
+        )
 
     async def _public_mcp(self, request: Request, send: Send) -> None:
         chatgpt = is_chatgpt(NOBODY, request.headers.get("user-agent", ""))
-        await self._exchange(Visit(NOBODY, _address(request), chatgpt), request, send)
+        body = await _body(request, NOBODY)
+        await self._exchange(_visit(NOBODY, request, chatgpt), request, body, send)
 
     async def _tool(self, request: Request, send: Send) -> None:
         """Make the call into an MCP one, so that there is no second set of checks to drift."""
-        visit = Visit(await self._identify(request), _address(request))
-        params = {"name": request.path_params["name"], "arguments": await _arguments(request)}
+        who = await self._identify(request)
+        arguments = _arguments(await _body(request, who))
+        params = {"name": request.path_params["name"], "arguments": arguments}
         body = to_json({"jsonrpc": "2.0", "id": 1, "method": "tools/call", "params": params})
-        unread: list[Message] = [{"type": "http.request", "body": body}]
         replied = bytearray()
-
-        async def receive() -> Message:
-            return unread.pop() if unread else await request.receive()
 
         async def collect(message: Message) -> None:
             replied.extend(message.get("body", b""))
@@ -114,8 +127,8 @@ class Routes:
         if len(body) > MAX_BODY_BYTES:
             raise TooLarge("The body is over 4 MiB.")
         kept = [pair for pair in request.headers.raw if not _describes_the_body(pair[0])]
-        call = Request({**request.scope, "headers": kept + _AS_JSON_RPC}, receive)
-        await self._exchange(visit, call, collect)
+        call = Request({**request.scope, "headers": kept + _AS_JSON_RPC}, request.receive)
+        await self._exchange(_visit(who, request), call, body, collect)
         reply = from_json(replied)
         if "error" in reply:
             raise BadRequest(reply["error"]["message"])
@@ -134,17 +147,19 @@ class Routes:
             raise Unavailable from None
         raise InvalidToken
 
-    async def _exchange(self, visit: Visit, request: Request, send: Send) -> None:
+    async def _exchange(self, visit: Visit, request: Request, body: bytes, send: Send) -> None:
         """The SDK starts its response after the gate has spoken, so a refusal can replace it."""
+        unread: list[Message] = [{"type": "http.request", "body": body}]
+
+        async def receive() -> Message:
+            return unread.pop() if unread else await request.receive()
 
         async def send_unless_refused(message: Message) -> None:
             if visit.refusal is None:
                 await send(message)
 
         scope = {**request.scope, VISIT: visit}
-        await self.server.session_manager.handle_request(
-            scope, request.receive, send_unless_refused
-        )
+        await self.server.session_manager.handle_request(scope, receive, send_unless_refused)
         if visit.refusal:
             raise visit.refusal
 
@@ -169,12 +184,18 @@ class _Endpoint:
             return
 
 
-async def _arguments(request: Request) -> dict[str, Any]:
+async def _body(request: Request, who: Caller) -> bytes:
     body = bytearray()
     async for chunk in request.stream():
         body += chunk
+        if who is NOBODY and len(body) > _MAX_ANONYMOUS_BYTES:
+            raise TooLarge("The body is over 64 KiB, and has no credential.")
         if len(body) > MAX_BODY_BYTES:
             raise TooLarge("The body is over 4 MiB.")
+    return bytes(body)
+
+
+def _arguments(body: bytes) -> dict[str, Any]:
     try:
         arguments = from_json(body.decode("utf-8-sig").strip() or "{}", allow_inf_nan=False)
     except ValueError as error:
@@ -188,5 +209,7 @@ def _describes_the_body(header: bytes) -> bool:
     return header.startswith((b"accept", b"content-", b"mcp-", b"transfer-encoding"))
 
 
-def _address(request: Request) -> str:
-    return request.client.host if request.client else ""
+def _visit(who: Caller, request: Request, chatgpt: bool = False) -> Visit:
+    peer = request.client.host if request.client else ""
+    address = client_address(peer, ",".join(request.headers.getlist("x-forwarded-for")))
+    return Visit(replace(who, address=address), peer, chatgpt)

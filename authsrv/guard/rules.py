@@ -96,6 +96,7 @@ class Rule:
     scope: str | None  # the least that any call needs
     decide: Callback[Read | Write] | None = None  # given the arguments that it names
     actions: tuple[str, ...] = ()
+    may_ask: bool = False  # a write may ask the client for input, which no approval covers
 
     def __post_init__(self) -> None:
         if not self.accepts or not set(self.accepts) <= _WORDS.keys():

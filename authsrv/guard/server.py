@@ -21,7 +21,7 @@ from authsrv.guard.confirmation import Confirmation
 from authsrv.guard.gate import Gate
 from authsrv.guard.pace import Pace
 from authsrv.guard.registry import Registry
-from authsrv.guard.routes import MAX_BODY_BYTES, Routes
+from authsrv.guard.routes import MAX_BODY_BYTES, Routes, limit_headers
 from authsrv.guard.rules import CAN_WRITE, Callback, Read, Rule, Scopes, Write
 
 if TYPE_CHECKING:
@@ -85,10 +85,16 @@ class Guard:
         return self._declare(Rule("setup", tuple(accepts), needed))
 
     def write(
-        self, describe: Callback[Write], *, scope: str | None = None, accepts: Accepts = CAN_WRITE
+        self,
+        describe: Callback[Write],
+        *,
+        scope: str | None = None,
+        accepts: Accepts = CAN_WRITE,
+        may_ask: bool = False,
     ) -> Callable[[F], F]:
         """Runs only when authsrv says so. `describe` gets the tool's arguments that it names."""
-        return self._declare(Rule("write", tuple(accepts), self._scopes.for_write(scope), describe))
+        needed = self._scopes.for_write(scope)
+        return self._declare(Rule("write", tuple(accepts), needed, describe, may_ask=may_ask))
 
     def depends(
         self,
@@ -96,13 +102,21 @@ class Guard:
         *,
         actions: Sequence[str] = (),
         accepts: Accepts = _CAN_READ,
+        may_ask: bool = False,
     ) -> Callable[[F], F]:
         """A read or a write, as `decide` finds. Owners choose among `actions` to set limits."""
         least = self._scopes.for_read(None)
-        return self._declare(Rule("depends", tuple(accepts), least, decide, tuple(actions)))
+        return self._declare(
+            Rule("depends", tuple(accepts), least, decide, tuple(actions), may_ask)
+        )
 
     def actions(
-        self, catalog: "Catalog", *, price: "Price", accepts: Accepts = _CAN_READ
+        self,
+        catalog: "Catalog",
+        *,
+        price: "Price",
+        accepts: Accepts = _CAN_READ,
+        may_ask: bool = False,
     ) -> Callable[[F], F]:
         """For a tool that takes `action` and `params`: each action's manifest gives its rule."""
         from authsrv.guard.actions import decider  # manifests are slow to import
@@ -111,7 +125,7 @@ class Guard:
             log.error("No action of this manifest is callable. %s", finding)
         writes = [name for name, action in catalog.actions.items() if not action.read_only]
         decide = decider(catalog, price, self._scopes.for_write(None))
-        return self.depends(decide, actions=writes, accepts=accepts)
+        return self.depends(decide, actions=writes, accepts=accepts, may_ask=may_ask)
 
     def check(self, function: F) -> F:
         """Show `function` the `Call` before any tool runs. It refuses by raising `Refusal`."""
@@ -149,7 +163,9 @@ class Guard:
             expose_headers=["WWW-Authenticate", "Retry-After"],
         )
         return Starlette(
-            routes=[*self._routes.all(), *custom_routes], middleware=[cors], lifespan=self._lifespan
+            routes=[*self._routes.all(), *custom_routes],
+            middleware=[Middleware(limit_headers), cors],
+            lifespan=self._lifespan,
         )
 
     @asynccontextmanager

@@ -9,7 +9,7 @@ from starlette.applications import Starlette
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
-from authsrv.guard import Config, Guard, Write
+from authsrv.guard import Config, Guard, Write, backchannel
 from tests.support.mcp import Wire, listen, serving, verdict
 
 RESOURCE = "https://mcp.example/mcp"
@@ -81,12 +81,14 @@ def stand():
 
 
 @pytest.fixture(autouse=True)
-def _healthy(stand):
+def _healthy(stand, monkeypatch):
+    monkeypatch.setattr(backchannel, "_ASK_PAUSES", (0, 0))
     stand.runs.clear()
     stand.replies.update(
         introspect=JSONResponse(ACTIVE),
         writes=JSONResponse({"status": "run", "write_id": "write"}),
         outcome=Response(status_code=204),
+        undispatched=Response(status_code=204),
         elsewhere=JSONResponse(ACTIVE),
     )
 
@@ -122,9 +124,11 @@ def test_an_unclear_decision_on_a_write_is_a_503(stand, fault, route):
 
 
 @pytest.mark.parametrize("field", ["aud", "iss"])
-def test_a_token_for_another_audience_or_issuer_is_refused(stand, field):
+def test_a_mistyped_issuer_or_resource_is_a_503_and_signs_nobody_out(stand, field, caplog):
     stand.replies["introspect"] = JSONResponse(ACTIVE | {field: "https://other.example"})
-    assert verdict(stand.call("key", "read")) == 401
+    assert_unavailable(stand.call("key", "read"))
+    assert stand.runs == []
+    assert "AUTHSRV_ISSUER" in caplog.text
 
 
 @pytest.mark.parametrize(("code", "status"), [("INVALID_TOKEN", 401), ("INSUFFICIENT_SCOPE", 403)])

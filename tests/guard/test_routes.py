@@ -128,9 +128,23 @@ def test_a_plain_call_with_a_bad_body_is_a_400(shop, body):
     assert shop.http.post("/tool/public", content=body).status_code == 400
 
 
+@pytest.mark.parametrize("route", ["/mcp", "/tool"])
+def test_a_body_over_4_mib_is_refused(shop, route):
+    token, mib = shop.connect("key").token, "x" * 1024 * 1024
+    assert verdict(shop.call(token, "public", {"a": mib * 3}, route=route)) == "ok"
+    assert verdict(shop.call(token, "public", {"a": mib * 4}, route=route)) == 413
+
+
 @pytest.mark.parametrize("path", ["/mcp/public", "/tool/public"])
-def test_a_body_over_4_mib_is_refused(shop, path):
-    assert shop.http.post(path, json={"a": "x" * 4 * 1024 * 1024}).status_code == 413
+@pytest.mark.parametrize("framed", [bytes, lambda body: iter([body])], ids=["sized", "chunked"])
+def test_a_body_over_64_kib_needs_a_credential(shop, path, framed):
+    body, headers = b"{%s}" % (b" " * 64 * 1024), {"Content-Type": "application/json"}
+    assert shop.http.post(path, content=framed(body), headers=headers).status_code == 413
+
+
+@pytest.mark.parametrize("path", ["/mcp/public", "/tools", "/health"])
+def test_headers_over_64_kib_are_refused(shop, path):
+    assert shop.http.get(path, headers={"X-Padding": "x" * 65 * 1024}).status_code == 431
 
 
 @pytest.mark.parametrize("arguments", [{"unit": 1, "count": "many"}, ["x", 1], "x"])

@@ -66,6 +66,12 @@ def test_a_dotenv_file_reads_as_an_editor_saves_it(environment):
     assert Config() == Config(**SETTINGS)
 
 
+def test_a_secret_in_a_dotenv_file_is_kept_as_typed(environment):
+    settings = SETTINGS | {"client_secret": "a${x}b$HOME"}
+    Path(".env").write_text("".join(f"AUTHSRV_{k.upper()}={v}\n" for k, v in settings.items()))
+    assert Config().client_secret == "a${x}b$HOME"
+
+
 def test_a_slash_added_to_a_url_changes_nothing():
     slashed = {name: SETTINGS[name] + "/" for name in ("issuer", "resource")}
     assert Config(**SETTINGS | slashed) == Config(**SETTINGS)
