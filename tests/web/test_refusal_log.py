@@ -94,6 +94,12 @@ def test_a_code_entered_in_another_browser_is_logged_as_that(site, logged):
     assert "another browser" in logged()["cause"]
 
 
+def test_a_refusal_by_the_front_is_logged(make_site, logged):
+    site = make_site(listen=True)
+    site.http.post("/introspect", data={"other": "x"}, auth=site.resource.auth)
+    assert "Send token once" in logged()["cause"]
+
+
 def test_a_flashed_refusal_is_logged(make_site, logged):
     site = make_site(google_client_id="id", google_client_secret="secret")
     site.person().get("/login/google/callback", state="unknown")
