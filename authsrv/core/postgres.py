@@ -62,7 +62,10 @@ class _AutocommitCursor(psycopg.ClientCursor[Any]):
     connection: Connection
 
     def execute(self, query: Any, params: Any = None, **options: Any) -> Self:
-        return super().execute(self.connection.local_settings + query, params).set_result(-1)
+        # Introspection reads this way, and is planned anew each time. Its joins are written in
+        # the best order, and searching for a better one would take most of its time.
+        settings = f"{self.connection.local_settings}SET LOCAL join_collapse_limit = 1;"
+        return super().execute(settings + query, params).set_result(-1)
 
 
 def connect(timeout: Callable[[], float | None], *args: Any, **options: Any) -> Connection:
