@@ -9,6 +9,16 @@ document.addEventListener("submit", (event) => {
   setTimeout(() => delete form.dataset.sent, 5000);
 });
 
+// Of the agents' current daily limits, show only that of the agent which is chosen.
+function showChosenAgent() {
+  const chosen = document.querySelector("[name=agent_id]:checked")?.value;
+  for (const line of document.querySelectorAll("[data-agent]")) {
+    line.hidden = Boolean(chosen) && line.dataset.agent !== chosen;
+  }
+}
+document.addEventListener("change", showChosenAgent);
+addEventListener("pageshow", showChosenAgent);
+
 for (const button of document.querySelectorAll("[data-copy]")) {
   button.hidden = !navigator.clipboard;
   button.addEventListener("click", async () => {

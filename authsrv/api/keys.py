@@ -1,5 +1,6 @@
 """An agent's keys, for the holder of its bootstrap token."""
 
+from dataclasses import replace
 from datetime import datetime, timedelta
 
 from pydantic import Field
@@ -8,8 +9,8 @@ from sqlalchemy import ColumnElement, select
 from authsrv.accounts.users import hold_user
 from authsrv.agents.roster import hold_ownership
 from authsrv.api.endpoint import Body, Caller, InvalidToken, endpoint
-from authsrv.connections.issue import BOOTSTRAP_LIFETIME, Terms, mint_key
-from authsrv.connections.limits import Limits
+from authsrv.connections.issue import BOOTSTRAP_LIFETIME, Terms, lock_resource, mint_key
+from authsrv.connections.limits import limits_of
 from authsrv.connections.models import Connection, Credential, Ending, live
 from authsrv.connections.revoke import end_connections
 from authsrv.connections.verify import Grant
@@ -29,7 +30,7 @@ class NewKey(Body):
     scope: str | None = None
     """The lowest by default, and never above the resource's onboarding scope."""
     expires_in: int | None = Field(None, gt=0, le=10**9)
-    """Seconds. By default the key does not expire."""
+    """Seconds. The key never outlasts a last day that was set with the bootstrap token."""
 
 
 class Key(Body):
@@ -51,6 +52,7 @@ class Keys(Body):
 def create_key(caller: Grant, body: NewKey) -> Key:
     """Make a key for the bootstrap token's agent."""
     hold_user(db(), caller.user_id)
+    lock_resource(db(), caller.resource_id)
     hold_ownership(db(), caller.user_id, caller.agent_id)
     bootstrap = lock(db(), Connection, Connection.id == caller.connection_id, live(now()))
     if bootstrap is None:
@@ -66,7 +68,8 @@ def create_key(caller: Grant, body: NewKey) -> Key:
             f"A bootstrap token can make keys up to {ceiling}.", code="insufficient_scope"
         )
     expires_at = now() + timedelta(seconds=body.expires_in) if body.expires_in else None
-    limits = Limits(confirm=bootstrap.confirm, expires_at=expires_at)
+    ends = filter(None, [expires_at, bootstrap.keys_expire_at])
+    limits = replace(limits_of(bootstrap), expires_at=min(ends, default=None))
     terms = Terms(
         caller.user_id, bootstrap.identity, caller.agent_id, resource, scope, limits, Actor.APP
     )

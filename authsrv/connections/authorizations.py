@@ -8,10 +8,10 @@ from sqlalchemy.orm import Session
 from authsrv.clients.models import Client, ClientKind
 from authsrv.clients.redirects import destination, is_on_device
 from authsrv.connections.issue import Terms, open_connection, store_token
-from authsrv.connections.models import Authorization, Connection, Credential, TokenKind, live
+from authsrv.connections.models import Authorization, Connection, Credential, Token, TokenKind, live
 from authsrv.core.database import changed, lock
 from authsrv.core.errors import Forbidden, NotFound, Refusal
-from authsrv.core.secrets import digest, matches, new_secret
+from authsrv.core.secrets import digest, matches
 
 LIFETIME = timedelta(minutes=30)
 CODE_LIFETIME = timedelta(seconds=60)
@@ -24,18 +24,22 @@ class Over(Refusal):
 
 
 def find_authorization(
-    db: Session, authorization_id: str, browser: str, now: datetime
+    db: Session, authorization_id: str, browser: str, now: datetime, *, or_decided: bool = False
 ) -> Authorization:
     authorization = db.get(Authorization, authorization_id)
     if authorization is None or not matches(browser, authorization.browser_digest):
         raise NotFound(
             "This request has expired, or was begun in another browser. Go back to your app and"
-            " connect again, with cookies allowed."
+            " connect again, with cookies allowed.",
+            cause="the browser's cookie differs" if authorization else "no such authorization",
         )
-    if authorization.decided_at:
-        raise _answered()
+    if authorization.decided_at and not or_decided:
+        raise _answered("it was decided earlier")
     if authorization.expires_at <= now or authorization.resource.removed_at:
-        raise Over("This request has expired. Go back to your app and connect again.")
+        raise Over(
+            "This request has expired. Go back to your app and connect again.",
+            cause="its resource was removed" if authorization.resource.removed_at else None,
+        )
     check_not_blocked(authorization.client)
     return authorization
 
@@ -78,13 +82,13 @@ def earlier_connection(
     )
 
 
-def decide(db: Session, authorization: Authorization, now: datetime) -> None:
-    """Take the one decision that an authorization gets. Denying needs nothing more."""
-    undecided = update(Authorization).where(
-        Authorization.id == authorization.id, Authorization.decided_at.is_(None)
+def deny(db: Session, authorization: Authorization, now: datetime) -> None:
+    """Denying twice is the same as denying once."""
+    unapproved = update(Authorization).where(
+        Authorization.id == authorization.id, Authorization.connection_id.is_(None)
     )
-    if not changed(db, undecided.values(decided_at=now)):
-        raise _answered()
+    if not changed(db, unapproved.values(decided_at=now)):
+        raise _answered("it was allowed earlier")
 
 
 def hold_client(db: Session, authorization: Authorization, now: datetime) -> None:
@@ -96,9 +100,9 @@ def hold_client(db: Session, authorization: Authorization, now: datetime) -> Non
 
 
 def approve(
-    db: Session, authorization: Authorization, terms: Terms, replaces_id: str | None, now: datetime
-) -> tuple[Connection, str]:
-    """Open the connection and return it with its code. The caller holds the client."""
+    db: Session, authorization: Authorization, terms: Terms, code: str, now: datetime
+) -> Connection:
+    """Open the connection that `code` leads to. The caller holds the client."""
     client = authorization.client
     connection = open_connection(
         db,
@@ -109,16 +113,31 @@ def approve(
         client_id=client.id,
         site=site_of(authorization),
     )
-    decide(db, authorization, now)
-    authorization.connection_id = connection.id
-    authorization.replaces_id = replaces_id
-    code = new_secret("ac")
+    undecided = update(Authorization).where(
+        Authorization.id == authorization.id, Authorization.decided_at.is_(None)
+    )
+    decision = {"decided_at": now, "connection_id": connection.id, "replaces_id": terms.replaces_id}
+    if not changed(db, undecided.values(decision)):
+        raise _answered("it was decided earlier")
     store_token(db, digest(code), TokenKind.CODE, connection.id, now, CODE_LIFETIME)
-    return connection, code
+    return connection
 
 
-def _answered() -> Over:
+def renew_code(db: Session, connection_id: str, code: str, now: datetime) -> None:
+    """Let a repeated Allow hand out the same code, unless the app has already redeemed it."""
+    usable = update(Token).where(
+        Token.digest == digest(code),
+        Token.spent_at.is_(None),
+        Token.expires_at > now,
+        select(Connection.id).where(Connection.id == connection_id, live(now)).exists(),
+    )
+    if not changed(db, usable.values(expires_at=now + CODE_LIFETIME)):
+        raise _answered("the form differs from the first, or its code is spent, expired or revoked")
+
+
+def _answered(cause: str) -> Over:
     return Over(
         "You have already answered this request. If your app is not connected, go back to it and"
-        " connect again."
+        " connect again.",
+        cause=cause,
     )

@@ -1,6 +1,5 @@
 """What an owner sees of their connections, and the changes they can make to one."""
 
-from collections.abc import Callable
 from datetime import datetime
 
 from sqlalchemy import func, select
@@ -9,7 +8,8 @@ from sqlalchemy.orm import Session
 from authsrv.accounts.sessions import NeedsFreshSignIn
 from authsrv.agents.models import Ownership
 from authsrv.agents.roster import hold_ownership
-from authsrv.connections.limits import Limits, apply_limits, record_terms
+from authsrv.connections.limit_fields import LimitFields
+from authsrv.connections.limits import Merged, apply_limits, limits_of, merge_limits, record_terms
 from authsrv.connections.models import Connection, Credential, live
 from authsrv.core.database import lock
 from authsrv.core.errors import NotFound, Refusal
@@ -33,7 +33,7 @@ def live_connections(
 
 
 def ended_connections(db: Session, user_id: str, now: datetime, limit: int) -> list[Connection]:
-    ended_at = func.coalesce(Connection.ended_at, Connection.expires_at)
+    ended_at = func.coalesce(Connection.closed_at, Connection.expires_at)
     mine = select(Connection).where(Connection.user_id == user_id, ~live(now))
     return list(db.scalars(mine.order_by(ended_at.desc()).limit(limit)))
 
@@ -46,10 +46,12 @@ def count_by_agent(db: Session, user_id: str, now: datetime) -> dict[str, int]:
 
 
 def change_scope(
-    db: Session, connection: Connection, scope: str, now: datetime, *, fresh: bool
+    db: Session, connection: Connection, scope: str, seen: str | None, now: datetime, *, fresh: bool
 ) -> bool:
     """True if access was raised. Either way it holds from the next call."""
     ownership = _hold(db, connection, now)
+    if scope == seen:  # the form was left as it was, so a newer choice stands
+        return False
     scopes = connection.resource.scopes
     raised = not scopes.covers(connection.scope, scopes.get(scope).name)
     if raised and not fresh:
@@ -64,22 +66,19 @@ def change_scope(
 def change_limits(
     db: Session,
     connection: Connection,
-    change: Callable[[Limits], Limits],
+    typed: LimitFields,
+    seen: LimitFields,
     now: datetime,
     *,
     fresh: bool,
-) -> bool:
-    """True if a limit was loosened."""
+) -> Merged:
     ownership = _hold(db, connection, now)
-    old = Limits.of(connection, ownership)
-    limits = change(old)
-    apply_limits(db, connection, ownership, limits, now)
-    loosened = limits.looser_than(old)
-    if loosened and not fresh:
-        raise NeedsFreshSignIn
-    if limits != old:
+    current = limits_of(connection, ownership.daily_limit)
+    merged = merge_limits(current, typed.over(current), seen)
+    apply_limits(db, connection, ownership, merged, now, fresh=fresh)
+    if merged.limits != current:
         record_terms(db, "connection.limited", Actor.USER, connection, ownership, now)
-    return loosened
+    return merged
 
 
 def _hold(db: Session, connection: Connection, now: datetime) -> Ownership:

@@ -5,14 +5,16 @@ from flask.typing import ResponseReturnValue
 
 from authsrv.clients.redirects import destination
 from authsrv.connections import authorizations
-from authsrv.connections.limits import Limits
+from authsrv.connections.limits import carried_limits, daily_limits_of
 from authsrv.connections.models import Authorization, Connection
 from authsrv.core.errors import Refusal
+from authsrv.core.secrets import derived_secret
 from authsrv.oauth.authorize import ToApp, answer_url
 from authsrv.services import notices, picker
 from authsrv.web.context import db, node, now
 from authsrv.web.forms import posted_from
-from authsrv.web.terms import hold_terms, read_agent, read_limits
+from authsrv.web.once import create_once, submitted
+from authsrv.web.terms import hold_terms, read_agent, read_new_limits
 from authsrv.web.visitor import browser, me, public, require_fresh, signed_in, to_sign_in
 
 blueprint = Blueprint("consent", __name__, url_prefix="/authorize/<authorization_id>")
@@ -21,53 +23,79 @@ blueprint = Blueprint("consent", __name__, url_prefix="/authorize/<authorization
 @blueprint.get("")
 @public
 def page(authorization_id: str) -> ResponseReturnValue:
-    authorization = _find(authorization_id)
+    authorization = authorizations.find_authorization(db(), authorization_id, browser(), now())
     if not signed_in():
         return to_sign_in(request.path)
+    earlier = authorizations.earlier_connection(db(), authorization, me().user_id, now())
     return render_template(
         "oauth/consent.html",
         client=authorization.client,
         resource=authorization.resource,
         destination=destination(authorization.redirect_uri),
         requested=authorization.resource.scopes.get(authorization.requested_scope),
-        earlier=authorizations.earlier_connection(db(), authorization, me().user_id, now()),
+        earlier=earlier,
+        carried=carried_limits(earlier) if earlier and earlier.is_live(now()) else None,
         options=picker.options(node(), db(), me().user_id),
+        daily_limits=daily_limits_of(db(), me().user_id),
     )
 
 
 @blueprint.post("")
 @posted_from(page)
 def decide(authorization_id: str) -> ResponseReturnValue:
-    authorization = _find(authorization_id)
+    authorization = authorizations.find_authorization(
+        db(), authorization_id, browser(), now(), or_decided=True
+    )
     match request.form.get("decision"):
         case "allow":
-            answer = {"code": _approve(authorization)}
+            return _allow(authorization)
         case "deny":
-            authorizations.decide(db(), authorization, now())
-            answer = {"error": "access_denied", "error_description": "The user denied the request."}
+            authorizations.deny(db(), authorization, now())
+            db().commit()
+            return _to_app(
+                authorization,
+                error="access_denied",
+                error_description="The user denied the request.",
+            )
         case _:
             raise Refusal("Choose Allow or Deny.")
-    db().commit()
-    return ToApp(answer_url(authorization.redirect_uri, authorization.state, answer), 303)
 
 
-def _find(authorization_id: str) -> Authorization:
-    return authorizations.find_authorization(db(), authorization_id, browser(), now())
+def _allow(authorization: Authorization) -> ResponseReturnValue:
+    """A double click sends the form twice, and the browser may follow either reply.
+
+    Codes are not stored, so the code is derived from the post. The same choices from the same
+    browser give the same code, and other choices give one that does not exist.
+    """
+    code = derived_secret("ac", node().secret_key.encode(), f"{browser()} {submitted()}")
+    reply = _to_app(authorization, code=code)
+
+    def repeat(connection_id: str) -> ResponseReturnValue:
+        authorizations.renew_code(db(), connection_id, code, now())
+        db().commit()
+        return reply
+
+    if authorization.decided_at:
+        return repeat(authorization.connection_id or "")
+    return create_once(lambda: (_approve(authorization, code).id, reply), repeat, authorization.id)
 
 
-def _approve(authorization: Authorization) -> str:
+def _approve(authorization: Authorization, code: str) -> Connection:
     resource = authorization.resource
     scope = resource.scopes.get(request.form.get("scope", ""))
-    limits = read_limits(resource, Limits())
+    ticked = Connection.id == request.form.get("replace", "")
+    replaced = authorizations.earlier_connection(db(), authorization, me().user_id, now(), ticked)
+    limits = read_new_limits(resource, scope.name)
     if scope.writes:
         require_fresh()
-    ticked = Connection.id == request.form.get("replace", "")
-    earlier = authorizations.earlier_connection(db(), authorization, me().user_id, now(), ticked)
-    replaces_id = earlier.id if earlier else None
     choice = read_agent()
 
     authorizations.hold_client(db(), authorization, now())
-    terms = hold_terms(choice, resource, scope.name, limits)
-    connection, code = authorizations.approve(db(), authorization, terms, replaces_id, now())
-    notices.connected(node(), db(), connection)
-    return code
+    terms, before = hold_terms(choice, resource, scope.name, limits, replaced)
+    connection = authorizations.approve(db(), authorization, terms, code, now())
+    notices.connected(node(), db(), connection, before)
+    return connection
+
+
+def _to_app(authorization: Authorization, **answer: str) -> ResponseReturnValue:
+    return ToApp(answer_url(authorization.redirect_uri, authorization.state, answer), 303)

@@ -1,6 +1,6 @@
 """/agents: create, add, rename, archive and restore."""
 
-from flask import Blueprint, render_template, request
+from flask import Blueprint, flash, redirect, render_template, request, url_for
 from flask.typing import ResponseReturnValue
 
 from authsrv.agents import roster
@@ -9,6 +9,7 @@ from authsrv.lifecycle.agents import archive_agent
 from authsrv.services import picker
 from authsrv.web.context import db, node, now
 from authsrv.web.forms import done, posted_from
+from authsrv.web.once import create_once
 from authsrv.web.visitor import me
 
 blueprint = Blueprint("agents", __name__, url_prefix="/agents")
@@ -30,10 +31,14 @@ def index() -> ResponseReturnValue:
 @blueprint.post("")
 @posted_from(index)
 def create() -> ResponseReturnValue:
-    picker.choose_new(node(), db(), me().user_id, request.form.get("agent_name", "")).take(
-        db(), now()
-    )
-    return done("Your agent is ready.", ".index")
+    def make() -> tuple[str, ResponseReturnValue]:
+        choice = picker.choose_new(node(), db(), me().user_id, request.form.get("agent_name", ""))
+        return choice.take(db(), now()), to_list
+
+    to_list = redirect(url_for(".index"), 303)
+    reply = create_once(make, lambda _: to_list)
+    flash("Your agent is ready.")
+    return reply
 
 
 @blueprint.post("/add")

@@ -9,17 +9,19 @@ from flask.typing import ResponseReturnValue
 from authsrv.accounts.sessions import hold_session
 from authsrv.agents.roster import find_ownership, ownerships_of
 from authsrv.connections import manage
-from authsrv.connections.limits import Limits
+from authsrv.connections.limit_fields import sentences
+from authsrv.connections.limits import limits_of
 from authsrv.connections.models import Connection, Ending, live
-from authsrv.connections.revoke import end_connections
+from authsrv.connections.revoke import end_connections, revoke_in_bulk
 from authsrv.core.errors import Refusal
 from authsrv.core.events import history_of
+from authsrv.lifecycle.cleanup import commit_and_clean_up
 from authsrv.portal.paging import paged
 from authsrv.resources.registry import all_resources
 from authsrv.services import notices
 from authsrv.web.context import db, node, now
-from authsrv.web.forms import done, posted_from
-from authsrv.web.terms import read_limits
+from authsrv.web.forms import SEEN, done, posted_from
+from authsrv.web.terms import read_limits, read_seen
 from authsrv.web.visitor import is_fresh, me
 from authsrv.writes.answers import count_waiting
 from authsrv.writes.ledger import spent_today
@@ -59,7 +61,7 @@ def show(connection_id: str) -> ResponseReturnValue:
         "portal/connection.html",
         connection=connection,
         ownership=ownership,
-        limits=ownership and Limits.of(connection, ownership),
+        limits=ownership and limits_of(connection, ownership.daily_limit),
         spent=ownership and spent_today(db(), ownership, now()),
         page=paged(lambda offset, limit: history_of(db(), connection.id, offset, limit)),
     )
@@ -70,9 +72,8 @@ def show(connection_id: str) -> ResponseReturnValue:
 def change_scope(connection_id: str) -> ResponseReturnValue:
     connection = _mine(connection_id)
     hold_session(db(), me())
-    if manage.change_scope(
-        db(), connection, request.form.get("scope", ""), now(), fresh=is_fresh()
-    ):
+    scope, seen = request.form.get("scope", ""), request.form.get(f"{SEEN}scope")
+    if manage.change_scope(db(), connection, scope, seen, now(), fresh=is_fresh()):
         notices.raised(node(), db(), connection)
     message = f"Access is now “{connection.access}”, from the next call."
     if "page" in request.form:
@@ -85,11 +86,12 @@ def change_scope(connection_id: str) -> ResponseReturnValue:
 def change_limits(connection_id: str) -> ResponseReturnValue:
     connection = _mine(connection_id)
     hold_session(db(), me())
-    if manage.change_limits(
-        db(), connection, lambda old: read_limits(connection.resource, old), now(), fresh=is_fresh()
-    ):
-        notices.raised(node(), db(), connection)
-    return done("The limits are saved.", ".show", connection_id=connection_id)
+    resource = connection.resource
+    typed, seen = read_limits(resource, connection.allowed_tools or ()), read_seen(resource)
+    merged = manage.change_limits(db(), connection, typed, seen, now(), fresh=is_fresh())
+    notices.limits_changed(node(), db(), connection, merged)
+    kept = sentences("{label} stays {value}.", merged.kept, merged.limits, resource)
+    return done(" ".join(["The limits are saved.", *kept]), ".show", connection_id=connection_id)
 
 
 @blueprint.post("/connections/<connection_id>/revoke")
@@ -101,12 +103,19 @@ def revoke(connection_id: str) -> ResponseReturnValue:
 
 @blueprint.post("/connections/revoke")
 def revoke_many() -> ResponseReturnValue:
-    which = [Connection.user_id == me().user_id, live(now())]
+    user_id = me().user_id
     if agent_id := request.form.get("agent_id"):
-        which.append(Connection.agent_id == agent_id)
-    elif "all" not in request.form:
+        which = Connection.user_id == user_id, Connection.agent_id == agent_id, live(now())
+        count = len(end_connections(db(), Ending.REVOKED, now(), *which))
+    elif "all" in request.form:
+        hold_session(db(), me())
+        count = sum(manage.count_by_agent(db(), user_id, now()).values())
+        expired = Connection.user_id == user_id, Connection.expires_at <= now()
+        end_connections(db(), Ending.EXPIRED, now(), *expired)  # so that they keep that reason
+        revoke_in_bulk(db(), Ending.REVOKED, now(), user_id=user_id)
+        commit_and_clean_up(db(), user_id)
+    else:
         raise Refusal("Choose an agent, or all connections.")
-    count = len(end_connections(db(), Ending.REVOKED, now(), *which))
     return done(f"Revoked {count} connection{'' if count == 1 else 's'}.", ".index")
 
 

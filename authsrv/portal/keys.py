@@ -1,11 +1,15 @@
 """Making a key or a bootstrap token. Each is shown once."""
 
+from collections.abc import Callable
+
 from flask import Blueprint, render_template, request
 from flask.typing import ResponseReturnValue
 
 from authsrv.accounts.sessions import hold_session
-from authsrv.connections.issue import mint_bootstrap, mint_key, parse_label
-from authsrv.connections.limits import Limits
+from authsrv.connections.issue import BOOTSTRAP_LABEL, mint_bootstrap, mint_key, parse_label
+from authsrv.connections.limit_fields import Limits
+from authsrv.connections.limits import daily_limits_of, stored_limits
+from authsrv.connections.manage import get_connection
 from authsrv.connections.models import Connection
 from authsrv.core.database import lock
 from authsrv.core.errors import Refusal
@@ -14,8 +18,9 @@ from authsrv.resources.registry import all_resources
 from authsrv.resources.scopes import SETUP
 from authsrv.services import notices, picker
 from authsrv.web.context import db, node, now
-from authsrv.web.forms import posted_from
-from authsrv.web.terms import hold_terms, read_agent, read_limits
+from authsrv.web.forms import done, posted_from
+from authsrv.web.once import create_once
+from authsrv.web.terms import hold_terms, read_agent, read_limits, read_new_limits
 from authsrv.web.visitor import is_fresh, me, require_fresh, this_page, to_sign_in
 
 blueprint = Blueprint("keys", __name__, url_prefix="/keys")
@@ -31,30 +36,40 @@ def new() -> ResponseReturnValue:
         resources=resources,
         resource=_chosen(resources),
         options=picker.options(node(), db(), me().user_id),
+        daily_limits=daily_limits_of(db(), me().user_id),
     )
 
 
 @blueprint.post("/new")
 @posted_from(new)
 def create() -> ResponseReturnValue:
-    resource = _begin()
-    scope = resource.scopes.get(request.form.get("scope") or resource.scopes.lowest.name)
-    label, limits = parse_label(request.form.get("label", "")), read_limits(resource, Limits())
-    terms = hold_terms(read_agent(), resource, scope.name, limits)
-    return _show_once(*mint_key(db(), terms, label, now()))
+    return _show_once(_make_key)
 
 
 @blueprint.post("/bootstrap")
 @posted_from(new)
 def bootstrap() -> ResponseReturnValue:
-    resource, choice = _begin(), read_agent()
+    return _show_once(_make_bootstrap_token)
+
+
+def _make_key(resource: Resource) -> tuple[Connection, str, Limits]:
+    scope = resource.scopes.get(request.form.get("scope") or resource.scopes.lowest.name).name
+    label, limits = parse_label(request.form.get("label", "")), read_new_limits(resource, scope)
+    terms, before = hold_terms(read_agent(), resource, scope, limits)
+    return *mint_key(db(), terms, label, now()), before
+
+
+def _make_bootstrap_token(resource: Resource) -> tuple[Connection, str, Limits]:
+    label = parse_label(request.form.get("label", "").strip() or BOOTSTRAP_LABEL)
+    limits, choice = read_new_limits(resource, SETUP), read_agent()
     hold_session(db(), me())
     # Held, so that a higher ceiling either is seen here or finds this token and ends it.
     lock(db(), Resource, Resource.id == resource.id)
     shown = request.form.get("ceiling", resource.scopes.lowest.name)
     if not resource.scopes.covers(shown, resource.bootstrap_ceiling):
         raise Refusal("A bootstrap token can now do more than this page said. Check and try again.")
-    return _show_once(*mint_bootstrap(db(), hold_terms(choice, resource, SETUP, Limits()), now()))
+    terms, before = hold_terms(choice, resource, SETUP, limits)
+    return *mint_bootstrap(db(), terms, now(), label=label), before
 
 
 def _chosen(resources: list[Resource]) -> Resource | None:
@@ -63,16 +78,31 @@ def _chosen(resources: list[Resource]) -> Resource | None:
     return found[0] if len(found) == 1 else None
 
 
-def _begin() -> Resource:
-    require_fresh()
-    if (resource := _chosen(all_resources(db()))) is None:
-        raise Refusal("Choose a server.")
-    return resource
+def _show_once(make: Callable[[Resource], tuple[Connection, str, Limits]]) -> ResponseReturnValue:
+    resource = _chosen(all_resources(db()))
+
+    def create_and_show() -> tuple[str, ResponseReturnValue]:
+        require_fresh()
+        if resource is None:
+            raise Refusal("Choose a server.")
+        connection, secret, before = make(resource)
+        notices.connected(node(), db(), connection, before)
+        # Rendered before the commit: if that fails, no key exists that nobody has seen.
+        return connection.id, render_template(
+            "portal/key_shown.html",
+            connection=connection,
+            secret=secret,
+            limits=stored_limits(db(), connection),
+            wanted=read_limits(resource).over(Limits()),
+        )
+
+    return create_once(create_and_show, _already_made)
 
 
-def _show_once(connection: Connection, secret: str) -> ResponseReturnValue:
-    notices.connected(node(), db(), connection)
-    # Rendered first: if that fails, no key exists that nobody has seen.
-    page = render_template("portal/key_shown.html", connection=connection, secret=secret)
-    db().commit()
-    return page
+def _already_made(connection_id: str) -> ResponseReturnValue:
+    label = get_connection(db(), me().user_id, connection_id).label
+    message = (
+        f"That form has already made “{label}”, and its secret is shown only once."
+        " If you did not copy it, revoke it and create another."
+    )
+    return done(message, "connections.show", connection_id=connection_id)

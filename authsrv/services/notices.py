@@ -9,22 +9,36 @@ from collections.abc import Iterable
 from sqlalchemy.orm import Session
 
 from authsrv.accounts.users import Proof, identities_of
+from authsrv.connections.limit_fields import Limits, differences, in_words, label
+from authsrv.connections.limits import Merged, stored_limits
 from authsrv.connections.models import Connection, Credential, Ending
 from authsrv.connections.revoke import Ended
 from authsrv.services.node import OUTBOX, Node
 
+MORE_ACCESS = "A connection was given more access"
 
-def connected(node: Node, db: Session, connection: Connection) -> None:
+
+def connected(
+    node: Node, db: Session, connection: Connection, before: Limits | None = None
+) -> None:
+    """`before` has the limits that held until now: the agent's, and a replaced connection's."""
     subject = {
         Credential.APP: "An app was connected to your agent",
         Credential.KEY: "A key was made for your agent",
         Credential.BOOTSTRAP: "A bootstrap token was made for your agent",
     }[connection.credential]
-    _about(node, db, connection, subject)
+    _about(node, db, connection, subject, _changes(db, connection, before) if before else ())
+
+
+def limits_changed(node: Node, db: Session, connection: Connection, merged: Merged) -> None:
+    """Tell of any loosening, and of any change to the daily limit, which other apps share."""
+    if merged.loosened or merged.before.daily != merged.limits.daily:
+        subject = MORE_ACCESS if merged.loosened else "Your agent's daily limit was changed"
+        _about(node, db, connection, subject, _changes(db, connection, merged.before))
 
 
 def raised(node: Node, db: Session, connection: Connection) -> None:
-    _about(node, db, connection, "A connection was given more access")
+    _about(node, db, connection, MORE_ACCESS)
 
 
 def onboarded(node: Node, db: Session, key: Connection) -> None:
@@ -50,7 +64,18 @@ def ownership_ended(node: Node, db: Session, ended: Iterable[Ended]) -> None:
         _send(node, db, one.user_id, f"Your agent {change}", body)
 
 
-def _about(node: Node, db: Session, connection: Connection, subject: str) -> None:
+def _changes(db: Session, connection: Connection, before: Limits) -> list[str]:
+    """Return a line for each limit that is no longer as it was."""
+    after, resource = stored_limits(db, connection), connection.resource
+    return [
+        f"{label(name, resource)}: {in_words(after, name)} (was {in_words(before, name)})"
+        for name in differences(before, after)
+    ]
+
+
+def _about(
+    node: Node, db: Session, connection: Connection, subject: str, changes: Iterable[str] = ()
+) -> None:
     lines = [
         f"{subject}.",
         "",
@@ -58,6 +83,7 @@ def _about(node: Node, db: Session, connection: Connection, subject: str) -> Non
         f'Agent: "{connection.agent.name}"',
         f"Access: {connection.access}",
         f"Server: {connection.resource.url}",
+        *changes,
         "",
         "Review or revoke it:",
         node.url(f"/connections/{connection.id}"),

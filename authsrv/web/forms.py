@@ -3,7 +3,9 @@
 import functools
 import json
 from collections.abc import Callable
-from typing import Any, TypeVar
+from datetime import timedelta
+from itertools import product
+from typing import Any, TypeVar, cast
 
 from flask import flash, g, make_response, redirect, request, session, url_for
 from flask.typing import ResponseReturnValue
@@ -12,14 +14,16 @@ from werkzeug.datastructures import MultiDict
 
 from authsrv.accounts.sessions import NeedsFreshSignIn
 from authsrv.core.errors import Refusal
-from authsrv.web.context import db
+from authsrv.web.context import db, now
 from authsrv.web.errors import error_headers
 from authsrv.web.visitor import to_sign_in
 
 Body = TypeVar("Body", bound=BaseModel)
 View = Callable[..., ResponseReturnValue]
 
-_DRAFT_BYTES = 1500  # it travels in the cookie
+SEEN = "seen_"  # a hidden field with this prefix holds the value that its namesake was shown with
+DRAFT_LIFETIME = timedelta(minutes=30)
+_DRAFT_BYTES = 2000  # for all drafts together: they travel in the cookie
 
 
 def posted_from(page: View) -> Callable[[View], View]:
@@ -28,11 +32,13 @@ def posted_from(page: View) -> Callable[[View], View]:
     def decorate(view: View) -> View:
         @functools.wraps(view)
         def wrapper(**arguments: Any) -> ResponseReturnValue:
+            path = url_for(f".{page.__name__}", **arguments)
+            if path in (drafts := _drafts()):
+                session["draft"] = {other: drafts[other] for other in drafts if other != path}
             try:
-                check_single(request.form, but={"tools"})
+                check_single(request.form, but={"tools", f"{SEEN}tools"})
                 return view(**arguments)
             except NeedsFreshSignIn:
-                path = url_for(f".{page.__name__}", **arguments)
                 _keep_draft(path)
                 return to_sign_in(
                     f"{path}?{request.query_string.decode('latin-1')}".rstrip("?"), fresh="1"
@@ -52,27 +58,54 @@ def posted_from(page: View) -> Callable[[View], View]:
 
 
 def typed() -> MultiDict[str, str]:
-    """What to fill this page's form with."""
-    if "refusal" in g:
-        return request.form
-    return MultiDict(g.draft if resumed() else None)
+    """Return what the person changed in this page's form. Other fields show current values."""
+    if "typed" not in g:
+        draft = _drafts().get(request.path, {})
+        g.typed = MultiDict(_edits() if "refusal" in g else draft.get("fields"))
+    return cast("MultiDict[str, str]", g.typed)
 
 
 def resumed() -> bool:
     """Whether this page's form was sent, and then put off for a fresh sign-in."""
-    if "draft" in session and session["draft"][0] == request.path:
-        g.draft = session.pop("draft")[1]
-    return "draft" in g
+    return request.path in _drafts()
+
+
+def _edits() -> dict[str, list[str]]:
+    form = request.form
+    untouched = {name for name in form if form.getlist(name) == form.getlist(SEEN + name)}
+    if set(form.getlist("tools")) != set(form.getlist(f"{SEEN}tools")):
+        untouched.discard("allow")
+    if "allow" not in untouched:  # the choice and its ticks are one limit
+        untouched.discard("tools")
+    return {
+        name: sent
+        for name, sent in form.lists()
+        if name not in {"csrf_token", "form_id", *untouched} and not name.startswith(SEEN)
+    }
+
+
+def _drafts() -> dict[str, dict[str, Any]]:
+    """Return the unexpired drafts by path. One lasts through reloads, until its form is sent."""
+    stored = session.get("draft")
+    drafts = stored.items() if isinstance(stored, dict) else ()
+    return {path: draft for path, draft in drafts if draft["until"] > now().timestamp()}
 
 
 def _keep_draft(path: str) -> None:
+    fields = _edits()
     # More access is never chosen for someone, not even from their own earlier choice.
-    fields = request.form.to_dict(flat=False)
-    fields = {name: sent for name, sent in fields.items() if name not in ("csrf_token", "scope")}
+    if fields.pop("scope", None):
+        fields["choose_scope"] = ["again"]
+    until = int((now() + DRAFT_LIFETIME).timestamp())
     # Without its ticks a long list of actions allows none, and the other limits still come back.
-    for draft in (fields, fields | {"tools": []}):
-        if len(json.dumps(draft)) < _DRAFT_BYTES:
-            session["draft"] = [path, draft]
+    # What has to be left out is marked, so that its page can say so.
+    lost = {"incomplete": ["yes"]}
+    others = _drafts()
+    emptied = {other: draft | {"fields": lost} for other, draft in others.items()}
+    for kept, rest in product((fields, fields | lost | {"tools": []}, lost), (others, emptied, {})):
+        drafts = rest | {path: {"until": until, "fields": kept}}
+        if len(json.dumps(drafts)) < _DRAFT_BYTES:
+            session["draft"] = drafts
             return
 
 

@@ -7,13 +7,14 @@ from flask import Blueprint, Flask, Response, abort, send_file
 from jinja2 import StrictUndefined
 
 from authsrv.clients.redirects import is_on_device
+from authsrv.connections.limit_fields import describe, in_words, last_day
 from authsrv.core.money import amount_text, dollars
+from authsrv.core.secrets import new_id
 from authsrv.core.settings import Settings
 from authsrv.resources.models import Resource
 from authsrv.resources.scopes import DEFAULT_SCOPES
 from authsrv.web.context import node, now
 from authsrv.web.forms import resumed, typed
-from authsrv.web.terms import last_day
 from authsrv.web.visitor import me, public, signed_in
 
 blueprint = Blueprint("brand", __name__)
@@ -23,13 +24,21 @@ def install(app: Flask, settings: Settings) -> None:
     jinja = app.jinja_env
     jinja.undefined, jinja.trim_blocks, jinja.lstrip_blocks = StrictUndefined, True, True
     jinja.globals.update(
-        settings=settings, me=me, signed_in=signed_in, typed=typed, resumed=resumed, now=now
+        settings=settings,
+        me=me,
+        signed_in=signed_in,
+        typed=typed,
+        resumed=resumed,
+        now=now,
+        new_id=new_id,
     )
     jinja.filters.update(
         relative=relative,
         dollars=dollars,
         amount_text=amount_text,
         last_day=last_day,
+        in_words=in_words,
+        describe=describe,
         short=short,
         shell=shlex.quote,
     )

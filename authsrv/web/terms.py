@@ -1,22 +1,23 @@
-"""Reading the fields that consent, keys and connections share: the agent and the limits."""
+"""Reading the fields that consent, keys and connections share: the agent and the limits.
 
-from dataclasses import replace
-from datetime import UTC, date, datetime, time, timedelta
-from decimal import Decimal
+Beside each limit, a form has a hidden `seen_` field with the value that the page showed.
+"""
+
+from collections.abc import Iterable
 
 from flask import request
 
 from authsrv.accounts.sessions import hold_session
-from authsrv.agents.roster import hold_ownership
-from authsrv.connections.issue import Terms
-from authsrv.connections.limits import Limits
+from authsrv.connections.issue import Terms, limits_for_scope, lock_current_limits, lock_resource
+from authsrv.connections.limit_fields import PUBLIC_NAMES, LimitFields, Limits, parse_limits
+from authsrv.connections.limits import check_limits
+from authsrv.connections.models import Connection
 from authsrv.core.errors import Refusal
-from authsrv.core.money import parse_amount
-from authsrv.resources.models import Confirm, Resource
-from authsrv.resources.scopes import DEFAULT_SCOPES
+from authsrv.resources.models import Resource
 from authsrv.services import picker
 from authsrv.web.context import db, node, now
-from authsrv.web.visitor import me, require_fresh
+from authsrv.web.forms import SEEN
+from authsrv.web.visitor import is_fresh, me
 
 
 def read_agent() -> picker.Choice:
@@ -33,61 +34,77 @@ def read_agent() -> picker.Choice:
             return picker.choose(node(), db(), user_id, str(agent_id))
 
 
-def read_limits(resource: Resource, limits: Limits) -> Limits:
-    """`limits`, changed by the fields that the form has. A blank field lifts its limit."""
-    form = request.form
-    if "end_date" in form and (day := form["end_date"].strip()) != last_day(limits.expires_at):
-        limits = replace(limits, expires_at=_end_of(day))
-    if resource.confirms_writes:
-        limits = _read_write_limits(resource, limits)
-    if form.get("agent_id") == "new":
-        limits.check(now())  # an agent made at its source would outlive a later refusal
+def read_limits(resource: Resource, listed: Iterable[str] = ()) -> LimitFields:
+    """Return the limits in the form. `listed` are tools that count although none declares them."""
+    fields = _fields(resource)
+    if isinstance(tools := fields.get("tools"), list):
+        offered = {*(resource.write_tools or ()), *listed, *request.form.getlist(f"{SEEN}tools")}
+        fields["tools"] = offered.intersection(tools)
+    return parse_limits(fields, resource)
+
+
+def read_seen(resource: Resource) -> LimitFields:
+    return parse_limits(_seen_fields(resource), resource)
+
+
+def read_new_limits(resource: Resource, scope: str) -> Limits:
+    """Return the limits that were typed for a new connection."""
+    limits = read_limits(resource).over(Limits())
+    if request.form.get("agent_id") == "new":  # an agent made at its source outlives a refusal
+        check_limits(limits_for_scope(limits, resource, scope), now())
     return limits
 
 
-def _read_write_limits(resource: Resource, limits: Limits) -> Limits:
-    form = request.form
-    if "confirm" in form:
-        if form["confirm"] not in list(Confirm):
-            raise Refusal("Choose a way to confirm.")
-        limits = replace(limits, confirm=Confirm(form["confirm"]))
-    if "write_limit" in form:
-        label = "Most per trade" if resource.scopes == DEFAULT_SCOPES else "Most per action"
-        limits = replace(limits, per_write=_amount(form["write_limit"], label))
-    if "daily_limit" in form:
-        limits = replace(limits, daily=_amount(form["daily_limit"], "Most per 24 hours"))
-    if "allow" in form:
-        offered = {*(resource.write_tools or ()), *(limits.tools or ())}
-        chosen = frozenset(form.getlist("tools")) & offered
-        limits = replace(limits, tools=None if form["allow"] == "all" else chosen)
-    return limits
-
-
-def hold_terms(choice: picker.Choice, resource: Resource, scope: str, limits: Limits) -> Terms:
-    """Begin the transaction that opens a connection."""
+def hold_terms(
+    choice: picker.Choice,
+    resource: Resource,
+    scope: str,
+    limits: Limits,
+    replaced: Connection | None = None,
+) -> tuple[Terms, Limits]:
+    """Begin to open a connection. Return its terms, and the limits that hold until it opens."""
     hold_session(db(), me())
+    lock_resource(db(), resource.id)
     agent_id = choice.take(db(), now())
-    daily = hold_ownership(db(), me().user_id, agent_id).daily_limit
-    if limits.daily is not None and daily is not None and limits.daily > daily:
-        require_fresh()
-    return Terms(me().user_id, me().identity, agent_id, resource, scope, limits)
+    terms = Terms(
+        me().user_id,
+        me().identity,
+        agent_id,
+        resource,
+        scope,
+        limits,
+        seen=_seen_for_new(resource, agent_id, limits, replaces=replaced is not None),
+        fresh=is_fresh(),
+        replaces_id=replaced.id if replaced else None,
+    )
+    return terms, lock_current_limits(db(), terms)[1]
 
 
-def last_day(expires_at: datetime | None) -> str:
-    return (expires_at - timedelta.resolution).date().isoformat() if expires_at else ""
+def _seen_for_new(
+    resource: Resource, agent_id: str, typed: Limits, *, replaces: bool
+) -> LimitFields:
+    fields = _seen_fields(resource)
+    inherited = ("write_limit", "tools", "end_date") if replaces else ()
+    seen = {name: fields[name] for name in inherited if name in fields}
+    if "daily_limit" in fields:  # the page listed the limit of each agent that has one
+        daily = {"daily_limit": request.form.get(f"{SEEN}daily_limit:{agent_id}")}
+        # The field starts blank, so the amount that was shown is a choice too if it is typed in.
+        if parse_limits(daily, resource).daily != typed.daily:
+            seen |= daily
+    return parse_limits(seen, resource)
 
 
-def _end_of(day: str) -> datetime | None:
-    if not day:
-        return None
-    try:
-        return datetime.combine(date.fromisoformat(day), time(), UTC) + timedelta(days=1)
-    except (ValueError, OverflowError):
-        raise Refusal("Write the end date as year-month-day, such as 2030-12-31.") from None
+def _seen_fields(resource: Resource) -> dict[str, object]:
+    sent = _fields(resource)
+    return {name: value for name, value in _fields(resource, SEEN).items() if name in sent}
 
 
-def _amount(text: str, label: str) -> Decimal | None:
-    try:
-        return parse_amount(text) if text.strip() else None
-    except Refusal as refusal:
-        raise Refusal(f"{label}: {refusal.message}") from None
+def _fields(resource: Resource, prefix: str = "") -> dict[str, object]:
+    form = request.form
+    offered = set(PUBLIC_NAMES.values()) - {"tools"} if resource.confirms_writes else {"end_date"}
+    fields: dict[str, object] = {
+        name: form[prefix + name] for name in offered if prefix + name in form
+    }
+    if resource.confirms_writes and (allow := form.get(f"{prefix}allow")) is not None:
+        fields["tools"] = None if allow == "all" else form.getlist(f"{prefix}tools")
+    return fields

@@ -66,7 +66,8 @@ def me() -> BrowserSession:
 
 
 def is_fresh() -> bool:
-    return now() - me().signed_in_at < sessions.FRESH_FOR
+    # A sign-in that was stamped by a clock far ahead must not stay fresh until then.
+    return abs(now() - me().signed_in_at) < sessions.FRESH_FOR
 
 
 def require_fresh() -> None:
@@ -75,7 +76,7 @@ def require_fresh() -> None:
 
 
 def sign_in(secret: str) -> None:
-    """Replace the whole cookie, CSRF token included, keeping only a half-filled form."""
+    """Replace the whole cookie, CSRF token included, keeping only half-filled forms."""
     draft = session.get("draft")
     session.clear()
     session.permanent = True

@@ -90,10 +90,9 @@ def test_edited_fields_change_nothing_and_spend_nothing(site, ada, app):
 @sqlite_only
 def test_going_back_or_coming_late_says_what_to_do(site, ada, app):
     answered, late = app.authorize(ada), app.authorize(ada)
-    code = answer_in(ada.approve(answered))["code"]
+    tokens_in(app.redeem(answer_in(ada.approve(answered))["code"]))
     for page in (ada.get(answered.url), ada.approve(answered)):
         assert (page.status_code, "already answered" in words(page)) == (410, True)
-    tokens_in(app.redeem(code))
 
     site.clock.advance(minutes=31)
     for page in (ada.get(late.url), ada.approve(late), ada.get("/authorize/auz_gone")):
@@ -102,9 +101,10 @@ def test_going_back_or_coming_late_says_what_to_do(site, ada, app):
 
 
 def test_decisions_that_race_give_one_answer_and_one_agent(site, ada, app):
-    replies = in_parallel(*[partial(ada.approve, app.authorize(ada))] * 6)
+    allow = partial(ada.approve, app.authorize(ada))
+    replies = in_parallel(*[partial(allow, agent_name=name) for name in "ABCDEF"])
     assert sorted(reply.status_code for reply in replies) == [303] + [410] * 5
-    assert len(set(re.findall(r'value="(agt_\w+)"', app.authorize(ada).text))) == 1
+    assert len(site.records("agent", "list")) == 1
 
 
 @sqlite_only

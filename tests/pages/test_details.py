@@ -94,6 +94,7 @@ def test_a_draft_too_big_for_the_cookie_keeps_its_limits_and_allows_no_action(si
     ada.approve(consent, scope="mcp:trade", write_limit="77", allow="some", tools=tools)
     back = ada.sign_in(next=consent.url.path)
     assert 'value="77"' in back.text
+    assert "could not keep all" in words(back)
     assert re.findall(r'name="(?:allow|tools)" value="(\w+)" checked', back.text) == ["some"]
 
 

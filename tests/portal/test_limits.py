@@ -28,6 +28,10 @@ def filled(page, name):
     return re.search(rf'name="{name}"[^>]* value="([^"]*)"', page.text)[1]
 
 
+def save(trader, **changes):
+    return trader.owner.form(trader.page(), "Save limits").submit(**changes)
+
+
 def changes(site):
     return site.cli("events").stdout.count('"connection.limited"')
 
@@ -63,7 +67,7 @@ def test_a_refused_limit_names_its_cause_keeps_the_form_and_changes_nothing(site
         ({"end_date": "9999-12-31"}, "year-month-day"),
     ):
         for page in (
-            chat.post("limits", **fields),
+            save(chat, **fields),
             ada.approve(consent, scope="mcp:trade", **fields),
         ):
             assert page.status_code == 400
@@ -98,7 +102,7 @@ def test_loosening_needs_a_fresh_sign_in_and_tightening_does_not(site, ada):
         {"tools": ["place_order", "withdraw"]},
     ]
     for change in looser:
-        assert asks_for_sign_in(key.post("limits", **terms | change)), change
+        assert asks_for_sign_in(save(key, **terms | change)), change
     key.change(**terms)
     assert changes(site) == 0
 
@@ -107,7 +111,7 @@ def test_loosening_needs_a_fresh_sign_in_and_tightening_does_not(site, ada):
         terms[name] = value
         key.change(**terms)
     assert changes(site) == 5
-    assert asks_for_sign_in(key.post("limits", confirm="chat"))
+    assert asks_for_sign_in(save(key, confirm="chat"))
 
     ada.sign_in()
     key.change(confirm="never", write_limit="", daily_limit="500", allow="all")
@@ -120,7 +124,6 @@ def test_no_other_path_loosens_anything_on_an_old_sign_in(site, ada, app):
     site.clock.advance(minutes=10)
     same = {"agent_id": key.agent_id}
     for page in (
-        ada.approve(app.authorize(ada), **same, scope="mcp:read", daily_limit="101"),
         ada.approve(app.authorize(ada), **same, scope="mcp:trade"),
         ada.post("/keys/new", **same, label="More", scope="mcp:read", daily_limit="101"),
         ada.post("/keys/new", **same, label="More", scope="mcp:trade", confirm="never"),
@@ -132,25 +135,28 @@ def test_no_other_path_loosens_anything_on_an_old_sign_in(site, ada, app):
     app.connect(ada, **same, daily_limit="")
     assert (key.remaining(), reader.tries()) == ("100.00", "INSUFFICIENT_SCOPE")
 
-    app.connect(ada, **same, daily_limit="50")
-    assert key.remaining() == "50.00"
     ada.sign_in()
-    app.connect(ada, **same, daily_limit="200")
-    assert key.remaining() == "200.00"
+    for amount in "50.00", "200.00":
+        ada.form(app.authorize(ada), "Allow").submit(**same, scope="mcp:trade", daily_limit=amount)
+        assert key.remaining() == amount
 
 
 @sqlite_only
-def test_the_owner_is_mailed_when_a_limit_is_loosened(site, ada):
+def test_the_owner_is_mailed_when_a_limit_is_loosened_or_the_daily_one_changes(site, ada):
     key = Trader.unattended(ada)
     key.change(daily_limit="101")
-    assert key.id in text_of(site.mailbox.wait_for(ada.email, "more access"))
+    mail = text_of(site.mailbox.wait_for(ada.email, "more access"))
+    assert key.id in mail
+    assert "$101.00 (was $100.00)" in mail
+    key.change(daily_limit="5")
+    assert "$5.00 (was $101.00)" in text_of(site.mailbox.wait_for(ada.email, "limit was changed"))
 
 
 def test_the_daily_limit_stays_while_any_connection_trades_without_approval(ada):
     unattended = Trader.unattended(ada, label="Night bot")
     careful = Trader.with_key(ada, agent_id=unattended.agent_id)
-    assert "Set a daily limit" in words(unattended.post("limits", daily_limit=""))
-    assert "“Night bot” acts without approval" in words(careful.post("limits", daily_limit=""))
+    assert "Set a daily limit" in words(save(unattended, daily_limit=""))
+    assert "“Night bot” acts without approval" in words(save(careful, daily_limit=""))
     assert careful.tries("101") == OVER
     unattended.post("revoke")
     careful.change(daily_limit="")

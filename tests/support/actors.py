@@ -34,6 +34,12 @@ def code_in(message):
     return re.search(r"\b\d{8}\b", text_of(message))[0]
 
 
+def secret_in(page):
+    """The key or bootstrap token that a page shows."""
+    assert page.status_code == 200, words(page)
+    return re.search(r'<pre id="secret">([\w-]+)', page.text)[1]
+
+
 def _given(fields):
     return {name: value for name, value in fields.items() if value is not None}
 
@@ -104,16 +110,12 @@ class Person:
     def create_key(self, resource=None, **fields):
         resource = resource or self.site.resource
         form = {"label": "Script", "agent_id": "new", "agent_name": "Atlas", **fields}
-        return self._secret(self.post(f"/keys/new?resource={resource.client_id}", **form))
+        return secret_in(self.post(f"/keys/new?resource={resource.client_id}", **form))
 
     def create_bootstrap_token(self, agent_id):
         form = self.get("/keys/new").text
         ceiling = re.search(r'name="ceiling" value="(.*?)"', form)[1]
-        return self._secret(self.post("/keys/bootstrap", agent_id=agent_id, ceiling=ceiling))
-
-    def _secret(self, page):
-        assert page.status_code == 200, words(page)
-        return re.search(r'<pre id="secret">([\w-]+)', page.text)[1]
+        return secret_in(self.post("/keys/bootstrap", agent_id=agent_id, ceiling=ceiling))
 
     def _follow(self, reply):
         while reply.is_redirect and reply.headers["Location"].startswith("/"):
