@@ -1,8 +1,11 @@
-"""Schema changes for ownership"""
+"""Keep the time until which a source can take back its answer that an agent is gone"""
+
+import sqlalchemy as sa
+from alembic import op
 
 revision = "0004"
 down_revision = "0003"
 
 
 def upgrade() -> None:
-    pass
+    op.add_column("ownerships", sa.Column("gone_until", sa.DateTime(timezone=True)))

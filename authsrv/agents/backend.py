@@ -6,9 +6,11 @@ from collections.abc import Container, Iterable, Mapping, Sequence
 from urllib.parse import urlsplit
 
 from authsrv.accounts.identities import parse_identity
-from authsrv.agents.sources import GONE, Listing, Owners
+from authsrv.agents.sources import GONE, NO_REPLY, Listing, Owners
+from authsrv.core.backoff import Throttle
+from authsrv.core.clock import Clock, system_clock
 from authsrv.core.errors import Refusal, Unavailable
-from authsrv.core.fetch import FetchError, post_json
+from authsrv.core.fetch import FetchError
 from authsrv.core.text import one_line
 
 log = logging.getLogger(__name__)
@@ -22,13 +24,25 @@ MAX_MESSAGE = 300
 class Backend:
     batch_size = 200
 
-    def __init__(self, url: str, token: str) -> None:
+    def __init__(self, url: str, token: str, clock: Clock = system_clock) -> None:
+        self.throttle = Throttle(clock)
         self._url = urlsplit(url)
         self._headers = {"Authorization": f"Bearer {token}"}
 
     def owners(self, ids: Sequence[str], expected: Container[str] = ()) -> Mapping[str, Owners]:
+        return self._ask(ids, expected, local=False)
+
+    def claims(self, ids: Sequence[str]) -> Mapping[str, Owners]:
+        """Ask about local agents. One for which the reply names nobody, in any way, is `GONE`."""
+        return self._ask(ids, (), local=True)
+
+    def _ask(
+        self, ids: Sequence[str], expected: Container[str], *, local: bool
+    ) -> Mapping[str, Owners]:
         match self._post("owners", {"ids": [*ids]}):
             case 200, {"owners": dict(answers)}:
+                if local:
+                    answers = {key: answers.get(key) or None for key in ids}
                 read = {key: _owners(answers[key], expected) for key in ids if key in answers}
                 known = {key: owners for key, owners in read.items() if owners is not None}
                 if unread := [key for key in read if key not in known]:
@@ -40,7 +54,7 @@ class Backend:
                 return known
             case status, _:
                 _log_unusable("owners", status)
-        return {}
+        return NO_REPLY
 
     def list(self, identities: Iterable[str]) -> list[Listing]:
         match self._post("list", {"identities": sorted(identities)}):
@@ -51,27 +65,32 @@ class Backend:
                 _log_unusable("list", 200)
             case status, _:
                 _log_unusable("list", status)
-        raise Unavailable("Your agents could not be loaded just now. Try again in a moment.")
+        raise Unavailable(
+            "Your agents could not be loaded just now. Try again in a moment.",
+            cause="the agents API gave no usable reply to /list",
+        )
 
     def create(self, identities: Iterable[str], name: str) -> Listing:
         match self._post("create", {"identities": sorted(identities), "name": name}):
             case 200 | 201, entry if (listing := _listing(entry)) and not _reserved(listing.id):
                 return listing
             case int(status), {"message": str(message)} if status // 100 == 4 and one_line(message):
-                raise Refusal(_cut(message, MAX_MESSAGE))
+                cause = f"the agents API refused /create with HTTP {status}"
+                raise Refusal(_cut(message, MAX_MESSAGE), cause=cause)
             case status, _:
                 _log_unusable("create", status)
         # The request may have been carried out although its reply was lost.
         raise Unavailable(
             "We could not confirm that the agent was created. "
-            "Reload in a moment, and try again if it is not in your list."
+            "Reload in a moment, and try again if it is not in your list.",
+            cause="the agents API gave no usable reply to /create",
         )
 
     def _post(self, call: str, payload: object) -> tuple[int | None, object]:
         """The reply's status and its JSON, each None where there is none."""
         url = self._url._replace(path=f"{self._url.path.rstrip('/')}/{call}").geturl()
         try:
-            reply = post_json(url, payload, headers=self._headers, seconds=SECONDS)
+            reply = self.throttle.post_json(url, payload, headers=self._headers, seconds=SECONDS)
         except FetchError as error:
             log.warning("The agents API did not answer /%s: %s", call, error)
             return None, None

@@ -33,6 +33,18 @@ def is_confirmed(
     )
 
 
+def why_unconfirmed(
+    source: SourceKind, standing: Standing | None, sources: Container[SourceKind]
+) -> str:
+    """The private cause of a 503, for the log."""
+    asked = who_answers_for(source)
+    if asked not in sources:
+        return f"the agent belongs to the {asked.label}, which is not in this node's settings"
+    if standing is not Standing.OWNER:
+        return f"the agent is paused, as the last answer of the {asked.label} was: {standing}"
+    return f"the {asked.label} has not answered for the agent within the hour"
+
+
 def is_unset(stamp: InstrumentedAttribute[datetime | None], now: datetime) -> ColumnElement[bool]:
     """A time in the future was written by a wrong clock, and counts as no time at all."""
     return stamp.is_(None) | (stamp > now + CLOCK_SKEW)

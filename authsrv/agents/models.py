@@ -13,14 +13,18 @@ class SourceKind(StrEnum):
     API = "api"
     REGISTRY = "registry"
 
+    @property
+    def label(self) -> str:
+        return "agents API" if self is SourceKind.API else self.value
+
 
 class Standing(StrEnum):
     """What the source last said of an ownership. All but the first pause access."""
 
     OWNER = "owner"
     OUTGOING = "outgoing"  # sold, but the sale could still be undone
-    DISOWNED = "disowned"  # this and the next are ended, unless the source seems broken
-    GONE = "gone"
+    DISOWNED = "disowned"  # another owner is named: ended, unless the source seems broken
+    GONE = "gone"  # no owner is named: ended likewise, but only after a day
 
 
 class Agent(Base):
@@ -75,6 +79,7 @@ class Ownership(Base):
     # Both hold the time of a question, never of its reply: an answer is as old as its question.
     asked_at: Mapped[datetime | None]
     answered_at: Mapped[datetime | None]
+    gone_until: Mapped[datetime | None]  # while it is gone: when the day of grace is over
     block: Mapped[int] = mapped_column(BigInteger, default=0)  # where a chain last confirmed it
     # Read-only: `connections.limits` sets it.
     daily_limit: Mapped[Decimal | None] = column_property(

@@ -4,7 +4,7 @@ import logging
 import re
 from collections.abc import Container, Mapping, Sequence
 
-from authsrv.agents.sources import Listing, Owners
+from authsrv.agents.sources import NO_REPLY, Listing, Owners
 from authsrv.core.chain import Answer, Call, Chains, Reverted, Rpc
 from authsrv.core.errors import Refusal, Unavailable
 from authsrv.core.text import compact
@@ -40,6 +40,7 @@ class Registry:
         self.name = name
         self.chain_id = int(chain_id)
         self._chains = chains
+        self.throttle = chains.throttles[self.chain_id]
 
     def listing(self, typed: str) -> Listing:
         """The agent that a person means by `7`, `#7` or its full id. It need not exist."""
@@ -59,12 +60,14 @@ class Registry:
             name, _, number = agent_id.rpartition(":")
             if name == self.name and (token := _token(number)) is not None:
                 tokens[agent_id] = token
+        if not tokens:
+            return {}
         try:
             rpc = self._chains.connect(self.chain_id)
             head = rpc.head()
         except Unavailable as error:
             log.warning("%s", error)
-            return {}
+            return NO_REPLY
 
         deep = max(head - DEPTH, 0)
         seen = self._holders(rpc, tokens, [None, deep])
@@ -76,7 +79,7 @@ class Registry:
             agent_id: Owners(now, frozenset().union(*filter(None, before)) - now, head, deep)
             for agent_id, (now, *before) in seen.items()
             if now is not None and None not in before
-        }
+        } or NO_REPLY
 
     def _holders(
         self, rpc: Rpc, tokens: Mapping[str, int], blocks: Sequence[int | None]

@@ -6,6 +6,7 @@ from sqlalchemy import exists, select
 from sqlalchemy.orm import Session
 
 from authsrv.accounts.users import hold_user, identities_of
+from authsrv.agents.freshness import answered_before
 from authsrv.agents.models import Agent, Ownership, SourceKind, Standing
 from authsrv.agents.sources import Listing, Owners
 from authsrv.core.database import lock, upsert
@@ -15,15 +16,21 @@ from authsrv.core.secrets import new_id
 from authsrv.core.text import parse_name
 
 MAX_AGENTS = 200
+ID_PREFIX = "agt"
 
 
 class NotYours(NotFound):
-    def __init__(self) -> None:
-        super().__init__("That agent is not one of yours. Choose another.")
+    def __init__(self, cause: str) -> None:
+        super().__init__("That agent is not one of yours. Choose another.", cause=cause)
 
 
 def parse_agent_name(text: str) -> str:
     return parse_name(text, "a name for the agent")
+
+
+def was_made_here(agent_id: str) -> bool:
+    """An id that authsrv drew, unlike an imported one, is unlikely to mean anything elsewhere."""
+    return agent_id.startswith(f"{ID_PREFIX}_")
 
 
 def ownerships_of(db: Session, user_id: str) -> list[Ownership]:
@@ -40,7 +47,7 @@ def hold_ownership(db: Session, user_id: str, agent_id: str) -> Ownership:
     lock(db, Agent, Agent.id == agent_id)
     ownership = lock(db, Ownership, Ownership.agent_id == agent_id, Ownership.user_id == user_id)
     if ownership is None:
-        raise NotYours
+        raise NotYours("the user has no ownership of the agent")
     return ownership
 
 
@@ -55,7 +62,7 @@ def create_agent(db: Session, user_id: str, name: str, now: datetime) -> Ownersh
     hold_user(db, user_id)
     _check_room(db, user_id)
     agent = Agent(
-        id=new_id("agt"),
+        id=new_id(ID_PREFIX),
         source=SourceKind.DATABASE,
         name=parse_agent_name(name),
         created_at=now,
@@ -74,12 +81,13 @@ def adopt_agent(
     listing: Listing,
     owners: Owners,
     asked_at: datetime,
+    now: datetime,
 ) -> Ownership:
     """Record that an outside source named one of the user's identities as an agent's owner."""
     hold_user(db, user_id)
     identity = next((i.name for i in identities_of(db, user_id) if i.name in owners.current), None)
     if identity is None:
-        raise NotYours
+        raise NotYours(f"the {source.label} names none of the user's identities as the owner")
     db.execute(
         upsert(db, Agent)
         .values(id=listing.id, source=source, name=listing.name, created_at=asked_at)
@@ -89,7 +97,8 @@ def adopt_agent(
     )
     agent = db.get_one(Agent, listing.id, populate_existing=True)
     if agent.source is not source:
-        raise Refusal("Another agent here has the same id. Contact support.")
+        cause = f"the id came from the {source.label}, and is known from the {agent.source.label}"
+        raise Refusal("Another agent here has the same id. Contact support.", cause=cause)
     if not db.scalar(select(exists().where(Ownership.agent_id == agent.id))):
         agent.onboarded_at = None  # an earlier owner's history
     answer = {
@@ -105,12 +114,12 @@ def adopt_agent(
         .on_conflict_do_update(
             index_elements=[Ownership.agent_id, Ownership.user_id],
             set_=answer,
-            where=Ownership.answered_at <= asked_at,
+            where=answered_before(asked_at, now),
         )
     )
     ownership = hold_ownership(db, user_id, listing.id)
-    if ownership.standing is not Standing.OWNER:  # by the answer to a later question
-        raise NotYours
+    if ownership.standing is not Standing.OWNER:
+        raise NotYours(f"a newer answer of the {source.label} was: {ownership.standing}")
     return ownership
 
 

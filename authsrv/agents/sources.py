@@ -2,7 +2,10 @@
 
 from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass, field
+from types import MappingProxyType
 from typing import Protocol
+
+from authsrv.core.backoff import Throttle
 
 
 @dataclass(frozen=True)
@@ -19,6 +22,8 @@ class Owners:
 
 
 GONE = Owners(frozenset())
+# What a source that failed as a whole gives. It is empty, so every id is unknown.
+NO_REPLY: Mapping[str, Owners] = MappingProxyType({})
 
 
 @dataclass(frozen=True)
@@ -31,6 +36,7 @@ class Listing:
 
 class Source(Protocol):
     batch_size: int
+    throttle: Throttle
 
     def owners(self, ids: Sequence[str], expected: Container[str] = ()) -> Mapping[str, Owners]:
         """Answer within seconds and never raise: an id that is left out is "unknown".

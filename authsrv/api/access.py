@@ -4,9 +4,8 @@ from authsrv.api.endpoint import Body, Caller, endpoint
 from authsrv.connections.models import Connection, Ending
 from authsrv.connections.revoke import end_connections
 from authsrv.connections.verify import BEARERS, find_grant
-from authsrv.core.errors import Unavailable
 from authsrv.resources.models import Resource
-from authsrv.services.recheck import recheck
+from authsrv.services.recheck import report_sale
 from authsrv.web.context import db, node, now
 
 
@@ -34,7 +33,4 @@ def recheck_agent(caller: Resource, agent_id: str) -> Rechecked:
     # A registry's ids are stored in lower case; its contract is often written in mixed case.
     agent_id = agent_id.lower() if agent_id.startswith("eip155:") else agent_id
     with node().source_calls:
-        ended = recheck(node(), agent_id, doubted=lambda _: False)  # the operator vouches for it
-    if ended is None:
-        raise Unavailable("The agent's source did not say who owns it. Nothing changed; try again.")
-    return Rechecked(ended=len(ended))
+        return Rechecked(ended=len(report_sale(node(), agent_id, caller.url)))

@@ -19,7 +19,7 @@ from authsrv.resources.models import Resource
 from authsrv.resources.registry import authenticate_resource
 from authsrv.services.introspection import CONFIRMED_WITHIN, Unconfirmed, UnknownResource
 from authsrv.web import journal
-from authsrv.web.context import MachineBlueprint, db, now, rechecks
+from authsrv.web.context import MachineBlueprint, db, node, now, rechecks
 from authsrv.web.forms import json_body
 
 blueprint = MachineBlueprint("api", __name__, url_prefix="/api/v1")
@@ -124,7 +124,14 @@ def _bootstrap(token: str, *, rechecked: bool = False) -> Grant:
         raise InvalidToken("The bearer token is missing or unknown.")
     journal.identify(connection_id=grant.connection_id)
     kinds = {TokenKind.BOOTSTRAP}
-    match judge(grant, kinds, grant.resource_id, now(), confirmed_within=CONFIRMED_WITHIN):
+    match judge(
+        grant,
+        kinds,
+        grant.resource_id,
+        now(),
+        confirmed_within=CONFIRMED_WITHIN,
+        sources=node().sources,
+    ):
         case Verdict.VALID:
             return grant
         case Verdict.DEAD:

@@ -5,7 +5,7 @@ from authsrv.accounts.users import find_user
 from authsrv.agents.models import Agent, Ownership
 from authsrv.cli.console import json_option, open_node, print_ended, print_records, transaction
 from authsrv.lifecycle.agents import transfer_agent
-from authsrv.services import notices
+from authsrv.services import notices, recheck
 
 
 @click.group()
@@ -42,6 +42,7 @@ def list_agents(owner: str | None, as_json: bool) -> None:
 def transfer(agent_id: str, to: str) -> None:
     """Give an agent to an existing user, and end the old owner's connections."""
     node = open_node()
+    recheck.move_claimed(node, [agent_id])
     with node.session.begin() as db:
         ended = transfer_agent(db, agent_id, find_user(db, to).id, node.clock())
         notices.ownership_ended(node, db, ended)

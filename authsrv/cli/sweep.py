@@ -15,11 +15,11 @@ from authsrv.services.recheck import advice
 @click.command()
 @click.option("--dry-run", is_flag=True, help="Say what would end, and change nothing.")
 @click.option(
-    "--force", is_flag=True, help="End access even if a source disowns a large share of its agents."
+    "--force", is_flag=True, help="Believe a source that disowns a large share of its agents."
 )
 @json_option
 def sweep(dry_run: bool, force: bool, as_json: bool) -> None:
-    """Check now who owns every connected agent. Exits 1 if any stays unknown or paused."""
+    """Check now who owns every connected agent. Exits 1 if a source fails or seems broken."""
     node = open_node()
     started_at = node.clock()
     counts: Counter[Standing | None] = Counter()
@@ -70,5 +70,5 @@ def sweep(dry_run: bool, force: bool, as_json: bool) -> None:
             )
         for source in held:
             click.echo(advice(source))
-    if totals["unknown"] or totals["paused"]:
+    if totals["unknown"] or held:
         raise SystemExit(1)

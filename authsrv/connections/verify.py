@@ -1,6 +1,6 @@
 """Whether a token is good. Introspection, codes, refresh, keys and writes all ask here."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Container
 from datetime import datetime, timedelta
 from enum import Enum, auto
 from functools import cache
@@ -11,6 +11,7 @@ import sqlalchemy as sa
 from sqlalchemy.orm import Session
 
 from authsrv.accounts.models import User
+from authsrv.agents.freshness import is_confirmed
 from authsrv.agents.models import Agent, Ownership, SourceKind, Standing
 from authsrv.clients.models import Client
 from authsrv.connections.models import Connection, Credential, Token, TokenKind
@@ -145,8 +146,12 @@ def judge(
     now: datetime,
     *,
     confirmed_within: timedelta | None = None,
+    sources: Container[SourceKind] | None = None,
 ) -> Verdict:
-    """The validity rule. Without `confirmed_within`, the last word on ownership stands."""
+    """The validity rule. Without `confirmed_within`, the last word on ownership stands.
+
+    With it, `sources` are the outside sources that this node's settings have.
+    """
     expires_at = grant.expires_at
     if (
         grant.kind not in kinds
@@ -159,7 +164,11 @@ def judge(
         or grant.standing is None
     ):
         return Verdict.DEAD
-    if confirmed_within is None or grant.source is SourceKind.DATABASE:
+    if confirmed_within is None:
         return Verdict.VALID
-    recent = grant.answered_at is not None and abs(now - grant.answered_at) < confirmed_within
-    return Verdict.VALID if recent and grant.standing is Standing.OWNER else Verdict.UNCONFIRMED
+    if sources is None:
+        sources = {grant.source}
+    confirmed = is_confirmed(
+        grant.source, grant.standing, grant.answered_at, now, confirmed_within, sources
+    )
+    return Verdict.VALID if confirmed else Verdict.UNCONFIRMED

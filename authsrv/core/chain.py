@@ -8,12 +8,15 @@ import json
 import logging
 import re
 import time
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from authsrv.core.backoff import Throttle
+from authsrv.core.clock import Clock, system_clock
 from authsrv.core.errors import Unavailable
-from authsrv.core.fetch import FetchError, post_json
+from authsrv.core.fetch import FetchError
 
 log = logging.getLogger(__name__)
 
@@ -41,16 +44,20 @@ Answer = bytes | Reverted | None  # None: the RPC failed, which says nothing abo
 
 
 class Chains:
-    def __init__(self, rpc_urls: Mapping[int, str], *, seconds: float = 8.0) -> None:
+    def __init__(
+        self, rpc_urls: Mapping[int, str], *, seconds: float = 8.0, clock: Clock = system_clock
+    ) -> None:
         self._urls = dict(rpc_urls)
         self._seconds = seconds
         self.ids = tuple(sorted(rpc_urls))
+        self.throttles: dict[int, Throttle] = defaultdict(lambda: Throttle(clock))
 
     def connect(self, chain_id: int) -> "Rpc":
         """Begin one piece of work, all of whose requests share a deadline."""
         if chain_id not in self._urls:
             raise Unavailable(f"AUTHSRV_RPC_URLS has no RPC for chain {chain_id}.")
-        rpc = Rpc(chain_id, self._urls[chain_id], time.monotonic() + self._seconds)
+        deadline = time.monotonic() + self._seconds
+        rpc = Rpc(chain_id, self._urls[chain_id], deadline, self.throttles[chain_id])
         if (served := rpc.number("eth_chainId")) != chain_id:
             raise Unavailable(f"The RPC for chain {chain_id} serves chain {served}.")
         return rpc
@@ -65,6 +72,7 @@ class Rpc:
     chain_id: int
     url: str = field(repr=False)
     deadline: float
+    throttle: Throttle
 
     def head(self) -> int:
         return self.number("eth_blockNumber")
@@ -106,16 +114,21 @@ class Rpc:
         try:
             parsed = json.loads(body)
             replies = {reply["id"]: reply for reply in (parsed if len(batch) > 1 else [parsed])}
-            return [replies[request["id"]] for request in batch]
+            ordered = [replies[request["id"]] for request in batch]
         except (ValueError, TypeError, KeyError, RecursionError):
             raise self._failure("did not answer in JSON-RPC") from None
+        if any(map(_is_rate_limit, ordered)):
+            self.throttle.failed()
+        return ordered
 
     def _post(self, payload: Any) -> bytes:
         seconds = self.deadline - time.monotonic()
         if seconds <= 0:
             raise self._failure("took too long")
         try:
-            reply = post_json(self.url, payload, seconds=seconds, max_bytes=_MAX_REPLY_BYTES)
+            reply = self.throttle.post_json(
+                self.url, payload, seconds=seconds, max_bytes=_MAX_REPLY_BYTES
+            )
         except FetchError as error:
             raise self._failure(f"did not answer ({error})") from None
         if reply.status != 200:
@@ -131,6 +144,12 @@ def _params(call: Call) -> list[Any]:
     if call.to:
         transaction["to"] = call.to
     return [transaction, "latest" if call.block is None else hex(call.block)]
+
+
+def _is_rate_limit(reply: dict[str, Any]) -> bool:
+    """Some RPCs answer a batch with HTTP 200, and put the 429 in each reply that is over."""
+    error = reply.get("error")
+    return isinstance(error, dict) and error.get("code") == 429
 
 
 def _answer(reply: dict[str, Any]) -> Answer:

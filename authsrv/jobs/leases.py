@@ -3,9 +3,10 @@
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 
-from sqlalchemy import update
+from sqlalchemy import false, update
 from sqlalchemy.orm import Mapped, mapped_column
 
+from authsrv.core.clock import CLOCK_SKEW
 from authsrv.core.database import Base, changed, upsert
 from authsrv.core.secrets import new_id
 from authsrv.services.node import Node
@@ -52,14 +53,16 @@ def take_lease(node: Node, name: str, every: timedelta) -> Lease | None:
     now, holder = node.clock(), new_id("run")
     with node.session.begin() as db:
         job = db.get(Job, name)
-        if job and job.due_at > now:
+        # No run is due further ahead than this, unless a wrong clock scheduled it.
+        latest = now + (LEASE if job and job.holder else every) + CLOCK_SKEW
+        if job and now < job.due_at <= latest:
             return None
         # Resume an unfinished run, unless what it has done is due again.
         unfinished = job.started_at if job and job.holder else None
-        started_at = unfinished if unfinished and now - unfinished < every else now
+        started_at = unfinished if unfinished and -CLOCK_SKEW <= now - unfinished < every else now
         mine = {"holder": holder, "started_at": started_at, "due_at": now + LEASE}
         claim = upsert(db, Job).values(name=name, **mine)
-        claim = claim.on_conflict_do_update(
-            index_elements=[Job.name], set_=mine, where=Job.due_at <= now
-        )
+        # Of several nodes that read the same row, the first to change it wins.
+        unchanged = (Job.due_at == job.due_at) & (Job.holder == job.holder) if job else false()
+        claim = claim.on_conflict_do_update(index_elements=[Job.name], set_=mine, where=unchanged)
         return Lease(node, holder, started_at) if changed(db, claim) else None

@@ -3,20 +3,23 @@
 from collections import Counter
 from collections.abc import Generator, Iterator
 from dataclasses import dataclass
-from datetime import datetime, timedelta
+from datetime import datetime
 
 from sqlalchemy import ColumnElement
 
+from authsrv.agents.freshness import is_unset, who_answers_for
 from authsrv.agents.models import Ownership, SourceKind, Standing
+from authsrv.connections.models import Ending
 from authsrv.connections.revoke import Ended
+from authsrv.core.events import Actor, record
+from authsrv.jobs.pacing import ask_in_turn
 from authsrv.lifecycle import ownership
 from authsrv.lifecycle.agents import end_unowned
-from authsrv.lifecycle.ownership import Holding
+from authsrv.lifecycle.ownership import Holding, in_use
 from authsrv.services import notices, recheck
 from authsrv.services.node import Node
 
 OUTSIDE = (SourceKind.API, SourceKind.REGISTRY)
-SILENCE = timedelta(minutes=1)  # then a source that hangs is left until the next sweep
 ENDINGS_AT_ONCE = 200
 
 
@@ -44,20 +47,11 @@ class Totals:
 Step = Checked | Held | Ended | Totals
 
 
-class _Silence:
-    def __init__(self, node: Node) -> None:
-        self._clock = node.clock
-        self._since = node.clock()
-
-    def is_too_long(self, *, heard: bool) -> bool:
-        if heard:
-            self._since = self._clock()
-        return self._clock() - self._since > SILENCE
-
-
 def count_due(node: Node, started_at: datetime) -> int:
+    kinds = [kind for source in OUTSIDE for kind in _kinds(node, source)]
+    due = (Ownership.asked_at < started_at) | is_unset(Ownership.asked_at, node.clock())
     with node.session() as db:
-        return sum(ownership.count_holdings(db, source, *_due(started_at)) for source in OUTSIDE)
+        return sum(ownership.count_holdings(db, kind, due, in_use(started_at)) for kind in kinds)
 
 
 def sweep(
@@ -76,39 +70,62 @@ def sweep(
 
     standings: Counter[Standing | None] = Counter()
     for source in OUTSIDE:
-        if dry_run:
-            standings += yield from _rehearse(node, source, started_at, force)
-        elif source in node.sources:
-            yield from map(Checked, _check(node, source, *_due(started_at)))
+        if source in node.sources:
+            if dry_run:
+                standings += yield from _rehearse(node, source, started_at, force)
+                continue
+            for kind in _kinds(node, source):
+                yield from map(Checked, _check(node, kind, started_at, in_use(started_at)))
             yield from _settle(node, source, started_at, force)
-    if not dry_run:
         # Read back, not added up: another sweep may have done part of the work.
         with node.session() as db:
-            standings = ownership.count_standings(db, started_at, node.clock())
+            for kind in _kinds(node, source):
+                standings += ownership.count_standings(db, kind, started_at, node.clock())
     yield Totals(standings)
 
 
-def _check(node: Node, source: SourceKind, *which: ColumnElement[bool]) -> Iterator[int]:
-    silence = _Silence(node)
-    for batch in _batches(node, source, *which):
-        if silence.is_too_long(heard=recheck.check(node, source, batch)[None] < len(batch)):
-            return
-        yield len(batch)
+def _kinds(node: Node, source: SourceKind) -> list[SourceKind]:
+    """Return the kinds of agent that a source is asked about."""
+    with_local = source is SourceKind.API and node.backend
+    return [source, SourceKind.DATABASE] if with_local else [source]
+
+
+def _check(
+    node: Node, kind: SourceKind, started_at: datetime, which: ColumnElement[bool]
+) -> Iterator[int]:
+    for asked in ask_in_turn(node, kind, _due(node, kind, started_at, which)):
+        if asked.holdings:
+            with node.session.begin() as db:
+                noted = ownership.note_answers(db, kind, *asked, now := node.clock())
+                if unknown := [one.id for one, standing in noted.items() if standing is None]:
+                    ownership.note_unanswered(db, unknown, min(started_at, now), now)
+        yield len(asked.holdings)
 
 
 def _settle(node: Node, source: SourceKind, started_at: datetime, force: bool) -> Iterator[Step]:
     """End only what the source disowns a second time: it may have been wrong for part of a run."""
     again_at = node.clock()
-    for _ in _check(node, source, ownership.is_disowned(), Ownership.asked_at < again_at):
+    for _ in _check(node, source, again_at, ownership.is_disowned()):
         yield Checked(0)
     # Listed before the source is judged, so that nothing it says afterwards ends unjudged.
     with node.session() as db:
-        disowned = ownership.disowned_ids(db, source, Ownership.answered_at >= again_at)
+        disowned = ownership.count_holdings(db, source, ownership.is_disowned())
+        final = ownership.disowned_ids(db, source, ownership.is_final(again_at))
     if disowned and not force and recheck.seems_broken(node, source, started_at):
         yield Held(source)
         return
-    for start in range(0, len(disowned), ENDINGS_AT_ONCE):
-        yield from recheck.end(node, disowned[start : start + ENDINGS_AT_ONCE])
+    if force and final:
+        with node.session.begin() as db:
+            record(
+                db,
+                "sweep.forced",
+                Actor.OPERATOR,
+                node.clock(),
+                source=source,
+                ownerships=len(final),
+            )
+    for start in range(0, len(final), ENDINGS_AT_ONCE):
+        yield from recheck.end(node, final[start : start + ENDINGS_AT_ONCE], again_at)
 
 
 def _rehearse(
@@ -117,43 +134,43 @@ def _rehearse(
     """Check and settle each batch in a transaction that is rolled back."""
     standings: Counter[Standing | None] = Counter()
     would_end: list[Ended] = []
-    silence, given_up = _Silence(node), False
-    for batch in _batches(node, source, *_due(started_at)):
-        if given_up:
-            standings[None] += len(batch)
-            continue
-        answers, asked_at = recheck.ask_about(node, source, batch)
-        given_up = silence.is_too_long(heard=bool(answers))
+    for kind in _kinds(node, source):
+        due = _due(node, kind, started_at, in_use(started_at))
         with node.session() as db:
-            noted = ownership.note_answers(db, batch, answers, asked_at)
-            would_end += ownership.settle(db, [one.id for one in batch if noted[one]], asked_at)
-        standings.update(noted.values())
-        yield Checked(len(batch))
+            standings[None] += ownership.count_holdings(db, kind, in_use(started_at))
+        for asked in ask_in_turn(node, kind, due):
+            with node.session() as db:
+                noted = ownership.note_answers(db, kind, *asked, node.clock())
+                ids = [one.id for one in asked.holdings]
+                would_end += ownership.settle(db, ids, ownership.is_final(asked.at), asked.at)
+            standings[None] -= len(noted)
+            standings.update(noted.values())
+            yield Checked(len(noted))
     if ownership.is_suspect(standings) and not force:
         yield Held(source)
     else:
         yield from would_end
-        del standings[Standing.DISOWNED], standings[Standing.GONE]
+        gone = {(one.agent_id, one.user_id) for one in would_end if one.ending is Ending.AGENT_GONE}
+        standings[Standing.GONE] -= len(gone)
+        del standings[Standing.DISOWNED]
     return standings
 
 
-def _due(started_at: datetime) -> list[ColumnElement[bool]]:
-    return [Ownership.asked_at < started_at, ownership.in_use(started_at)]
-
-
-def _batches(
-    node: Node, source: SourceKind, *which: ColumnElement[bool]
-) -> Iterator[list[Holding]]:
-    size = node.sources[source].batch_size if source in node.sources else 500
-    rest: list[ColumnElement[bool]] = []
-    earliest = node.clock()
-    while True:
-        # If the clock steps back, what this run has asked about must not look due again.
-        earliest = min(earliest, node.clock())
-        unasked = Ownership.asked_at < earliest
-        with node.session() as db:
-            batch = ownership.holdings(db, source, unasked, *which, *rest, limit=size)
-        if not batch:
-            return
-        yield batch
-        rest = [ownership.after(batch[-1])]
+def _due(
+    node: Node, kind: SourceKind, started_at: datetime, which: ColumnElement[bool]
+) -> Iterator[Holding]:
+    """Yield those never asked about, and then those last asked about before the run, in order."""
+    size = node.sources[who_answers_for(kind)].batch_size
+    for order in (["id"], ["asked_at", "id"]):
+        last = None
+        while True:
+            # If the clock steps back, what this run has asked about must not look due again.
+            started_at = min(started_at, node.clock())
+            unset = is_unset(Ownership.asked_at, node.clock())
+            due = unset if order == ["id"] else Ownership.asked_at < started_at
+            with node.session() as db:
+                page = ownership.page(db, kind, order, last, size, due, which)
+            if not page:
+                break
+            yield from page
+            last = page[-1]

@@ -1,13 +1,13 @@
-"""Transferring and archiving the agents in our database."""
+"""Transferring, archiving and giving up the agents in our database."""
 
 from collections.abc import Sequence
 from datetime import datetime
 
-from sqlalchemy import delete, exists, select
+from sqlalchemy import delete, exists, select, update
 from sqlalchemy.orm import Session
 
 from authsrv.accounts.users import hold_user
-from authsrv.agents.models import Agent, Ownership
+from authsrv.agents.models import Agent, Ownership, SourceKind
 from authsrv.agents.roster import hold_our_agent
 from authsrv.connections.models import Connection, Ending
 from authsrv.connections.revoke import Ended, end_connections
@@ -22,7 +22,7 @@ def transfer_agent(db: Session, agent_id: str, user_id: str, now: datetime) -> S
     if agent is None:
         raise NotFound(f"No agent has the id {agent_id}. See `authsrv agent list`.")
     if not agent.is_ours:
-        raise Refusal(f"Its owner is recorded in the {agent.source}. Transfer it there.")
+        raise Refusal(f"Its owner is recorded in the {agent.source.label}. Transfer it there.")
     owner_id = db.scalar(select(Ownership.user_id).where(Ownership.agent_id == agent_id))
     if owner_id == user_id:
         return []
@@ -39,6 +39,15 @@ def transfer_agent(db: Session, agent_id: str, user_id: str, now: datetime) -> S
         to=user_id,
     )
     return end_connections(db, Ending.OWNER_CHANGED, now, Connection.agent_id == agent_id)
+
+
+def move_to_api(db: Session, agent_ids: Sequence[str], now: datetime) -> None:
+    """Make the agents API the source of these local agents, for good. Nothing is archived there."""
+    local = Agent.id.in_(agent_ids), Agent.source == SourceKind.DATABASE
+    db.execute(select(Agent.id).where(*local).order_by(Agent.id).with_for_update(key_share=True))
+    moved = update(Agent).where(*local).values(source=SourceKind.API, archived_at=None)
+    for agent_id in db.scalars(moved.returning(Agent.id)).all():
+        record(db, "agent.moved", Actor.SYSTEM, now, agent_id=agent_id, source=SourceKind.API)
 
 
 def archive_agent(db: Session, user_id: str, agent_id: str, now: datetime) -> Agent:

@@ -2,26 +2,44 @@
 
 An ending cannot be undone, so it takes two steps. `note_answers` pauses whoever is disowned.
 `settle` then ends their connections, unless so many were disowned that the source is more likely
-broken than right.
+broken than right. A source that only says "gone" gets a day to take that back.
 """
 
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
-from datetime import datetime
+from datetime import datetime, timedelta
 from typing import Any, NamedTuple
 
-from sqlalchemy import ColumnElement, Select, delete, exists, func, select, tuple_, update
+from sqlalchemy import (
+    ColumnElement,
+    Select,
+    case,
+    delete,
+    exists,
+    func,
+    literal,
+    select,
+    tuple_,
+    update,
+)
 from sqlalchemy.orm import Session
 
 from authsrv.accounts.models import Identity
+from authsrv.agents.freshness import answered_before, is_unset
 from authsrv.agents.models import Agent, Ownership, SourceKind, Standing
+from authsrv.agents.roster import was_made_here
 from authsrv.agents.sources import Owners
 from authsrv.connections.models import Connection, Ending, live
 from authsrv.connections.revoke import Ended, end_connections
-from authsrv.core.database import changed
+from authsrv.core.clock import CLOCK_SKEW
+from authsrv.core.database import UtcDateTime, changed
+from authsrv.lifecycle.agents import move_to_api
+from authsrv.writes.answers import cancel_open_requests
 
 MANY = 10
 LARGE_SHARE = 0.2
+GRACE = timedelta(hours=24)
+SECOND_READING = timedelta(minutes=10)
 
 _ENDINGS = {Standing.DISOWNED: Ending.OWNER_CHANGED, Standing.GONE: Ending.AGENT_GONE}
 
@@ -32,22 +50,36 @@ class Holding(NamedTuple):
     id: int
     agent_id: str
     user_id: str
-    identity: str
-    asked_at: datetime
+    identity: str | None  # None until an outside source has named one
+    asked_at: datetime | None
     block: int
 
 
-def holdings(
-    db: Session, source: SourceKind, *where: ColumnElement[bool], limit: int | None = None
+def holdings(db: Session, source: SourceKind, *where: ColumnElement[bool]) -> list[Holding]:
+    return [Holding._make(row) for row in db.execute(_holdings(source).where(*where))]
+
+
+def page(
+    db: Session,
+    source: SourceKind,
+    order: Sequence[str],
+    after: Holding | None,
+    size: int,
+    *where: ColumnElement[bool],
 ) -> list[Holding]:
-    """The longest unasked first."""
-    oldest = _holdings(source).where(*where).order_by(Ownership.asked_at, Ownership.id)
-    return [Holding._make(row) for row in db.execute(oldest.limit(limit))]
+    """Return the holdings that follow `after`, in the order of the named fields."""
+    columns = [getattr(Ownership, name) for name in order]
+    rows = _holdings(source).where(*where).order_by(*columns).limit(size)
+    if after:
+        rows = rows.where(tuple_(*columns) > tuple(getattr(after, name) for name in order))
+    return [Holding._make(row) for row in db.execute(rows)]
 
 
-def sample(db: Session, source: SourceKind, now: datetime, size: int) -> list[Holding]:
+def sample(
+    db: Session, source: SourceKind, now: datetime, size: int, *where: ColumnElement[bool]
+) -> list[Holding]:
     """Of the agents in use. Drawn at random, since a fault may hit only the old or the new."""
-    drawn = _holdings(source).where(in_use(now)).order_by(func.random()).limit(size)
+    drawn = _holdings(source).where(in_use(now), *where).order_by(func.random()).limit(size)
     return [Holding._make(row) for row in db.execute(drawn)]
 
 
@@ -55,13 +87,15 @@ def count_holdings(db: Session, source: SourceKind, *where: ColumnElement[bool])
     return db.execute(_of(source).with_only_columns(func.count()).where(*where)).scalar_one()
 
 
-def count_standings(db: Session, since: datetime, now: datetime) -> Counter[Standing | None]:
-    """Of the outside agents in use. None is "unknown": not answered for since then."""
-    stale = (Ownership.answered_at < since).label("stale")
-    groups = select(Ownership.standing, stale, func.count()).group_by(Ownership.standing, "stale")
+def count_standings(
+    db: Session, source: SourceKind, since: datetime, now: datetime
+) -> Counter[Standing | None]:
+    """Count the agents in use. None is "unknown": not answered for since then."""
+    stale = ((Ownership.answered_at < since) | is_unset(Ownership.answered_at, now)).label("stale")
+    groups = _of(source).with_only_columns(Ownership.standing, stale, func.count())
     counts: Counter[Standing | None] = Counter()
     for standing, unknown, count in db.execute(
-        groups.where(Ownership.identity.is_not(None), in_use(now))
+        groups.where(in_use(now)).group_by(Ownership.standing, "stale")
     ):
         counts[None if unknown else standing] += count
     return counts
@@ -72,6 +106,11 @@ def disowned_ids(db: Session, source: SourceKind, *where: ColumnElement[bool]) -
     return db.scalars(ids).all()
 
 
+def is_paused(db: Session, agent_id: str) -> bool:
+    paused = exists().where(Ownership.agent_id == agent_id, Ownership.standing != Standing.OWNER)
+    return bool(db.scalar(select(paused)))
+
+
 def in_use(now: datetime) -> ColumnElement[bool]:
     return exists().where(
         Connection.agent_id == Ownership.agent_id,
@@ -80,15 +119,19 @@ def in_use(now: datetime) -> ColumnElement[bool]:
     )
 
 
-def after(holding: Holding) -> ColumnElement[bool]:
-    return tuple_(Ownership.asked_at, Ownership.id) > (holding.asked_at, holding.id)
-
-
 def is_disowned() -> ColumnElement[bool]:
     return Ownership.standing.in_(_ENDINGS)
 
 
-def read_answer(db: Session, holding: Holding, owners: Owners) -> tuple[Standing, str]:
+def is_final(since: datetime) -> ColumnElement[bool]:
+    """Select those that an answer since then gave to another owner, or left gone after the day."""
+    overdue = Ownership.gone_until <= since - SECOND_READING
+    return (Ownership.answered_at >= since) & (
+        (Ownership.standing == Standing.DISOWNED) | (Ownership.standing == Standing.GONE) & overdue
+    )
+
+
+def read_answer(db: Session, holding: Holding, owners: Owners) -> tuple[Standing, str | None]:
     """The user's standing, and which of their identities it rests on."""
     if holding.identity in owners.current:
         return Standing.OWNER, holding.identity
@@ -102,29 +145,87 @@ def read_answer(db: Session, holding: Holding, owners: Owners) -> tuple[Standing
 
 
 def note_answers(
-    db: Session, asked: Sequence[Holding], answers: Mapping[str, Owners], asked_at: datetime
+    db: Session,
+    source: SourceKind,
+    asked: Sequence[Holding],
+    answers: Mapping[str, Owners],
+    asked_at: datetime,
+    now: datetime,
 ) -> dict[Holding, Standing | None]:
-    """Store each standing, and return it; None is "unknown" and changes no standing."""
-    standings: dict[Holding, Standing | None] = {}
-    alike: dict[tuple[tuple[str, object], ...], list[int]] = defaultdict(list)
+    """Store each standing, and return it; None is "unknown" and changes no standing.
+
+    With the source `DATABASE`, the answers are the agents API's claims to local agents.
+    """
+    local = source is SourceKind.DATABASE
+    if local and (claimed := [key for key, owners in answers.items() if owners.current]):
+        move_to_api(db, claimed, now)
+    standings: dict[Holding, Standing | None] = dict.fromkeys(asked)
+    unclaimed: list[int] = []
+    alike: dict[tuple[Standing, str | None, int | None], list[int]] = defaultdict(list)
     for holding in asked:
-        standing = None
-        news: dict[str, object] = {"asked_at": asked_at}
-        if (owners := answers.get(holding.agent_id)) is not None:
+        owners = answers.get(holding.agent_id)
+        if local and not (owners and owners.current):
+            # An API that is down, or chokes on our ids, must not stop the agents that we made.
+            if owners or was_made_here(holding.agent_id):
+                standings[holding] = Standing.OWNER
+                unclaimed.append(holding.id)
+        elif owners:
             standing, identity = read_answer(db, holding, owners)
-            news |= {"standing": standing, "answered_at": asked_at}
-            if standing is Standing.OWNER:
-                news["block"] = owners.block
-            if identity != holding.identity:
-                news["identity"] = identity
-        standings[holding] = standing
-        alike[tuple(news.items())].append(holding.id)
+            standings[holding] = standing
+            new_identity = identity if identity != holding.identity else None
+            block = owners.block if standing is Standing.OWNER else None
+            alike[standing, new_identity, block].append(holding.id)
+
     _hold(db, [holding.id for holding in asked])
-    for values, ids in alike.items():
-        # A slow reply to an old question must not overwrite the answer to a newer one.
-        rows = update(Ownership).where(Ownership.id.in_(ids), Ownership.answered_at <= asked_at)
-        changed(db, rows.values(dict(values)))
+    # A slow reply to an old question must not overwrite the answer to a newer one.
+    stamp = update(Ownership).where(answered_before(asked_at, now))
+    stamp = stamp.values(asked_at=asked_at, answered_at=asked_at)
+    if unclaimed:
+        still_local = exists().where(Agent.id == Ownership.agent_id, Agent.source == source)
+        changed(db, stamp.where(Ownership.id.in_(unclaimed), still_local))
+    for (standing, identity, block), ids in alike.items():
+        news = {"identity": identity, "block": block}
+        rows = stamp.where(Ownership.id.in_(ids)).values(
+            standing=standing,
+            gone_until=_gone_until(asked_at, now) if standing is Standing.GONE else None,
+            **{name: value for name, value in news.items() if value is not None},
+        )
+        if standing is Standing.OWNER:
+            changed(db, rows)
+        else:
+            paused = rows.returning(Ownership.agent_id, Ownership.user_id)
+            for pair in db.execute(paused, execution_options={"synchronize_session": False}).all():
+                cancel_open_requests(db, pair.agent_id, pair.user_id, now)
     return standings
+
+
+def _gone_until(asked_at: datetime, now: datetime) -> ColumnElement[datetime | None]:
+    """Return the end of the day of grace, for an ownership that the source has just called gone.
+
+    No single reading of the clock can use the day up. The first answer after its end moves the end
+    to that answer, and `is_final` waits for a later one. If the clock has gone back, the day starts
+    again, at the next answer that comes from another reading.
+    """
+    until, last = Ownership.gone_until, Ownership.answered_at
+    starts = (Ownership.standing != Standing.GONE) | until.is_(None) & (
+        last < asked_at - CLOCK_SKEW
+    )
+    return case(
+        (is_unset(last, now), None),
+        (starts, literal(asked_at + GRACE, UtcDateTime)),
+        ((last < until) & (until < asked_at), literal(asked_at, UtcDateTime)),
+        else_=until,
+    )
+
+
+def note_unanswered(db: Session, ids: Sequence[int], started_at: datetime, now: datetime) -> None:
+    """Mark these as done for one sweep, and put them ahead of those that it got answers for."""
+    _hold(db, ids)
+    due = (Ownership.asked_at < started_at) | is_unset(Ownership.asked_at, now)
+    # An answer that is dated in the future must not count once that time comes.
+    last = case((is_unset(Ownership.answered_at, now), None), else_=Ownership.answered_at)
+    rows = update(Ownership).where(Ownership.id.in_(ids), due)
+    changed(db, rows.values(asked_at=started_at, answered_at=last))
 
 
 def is_suspect(standings: Counter[Standing | None]) -> bool:
@@ -142,10 +243,12 @@ def disowns_many(db: Session, source: SourceKind, since: datetime, now: datetime
     return is_suspect(Counter({Standing.DISOWNED: disowned, Standing.OWNER: confirmed}))
 
 
-def settle(db: Session, ids: Sequence[int], now: datetime) -> list[Ended]:
+def settle(
+    db: Session, ids: Sequence[int], still_lost: ColumnElement[bool], now: datetime
+) -> list[Ended]:
     """End these ownerships and their connections, except any that was confirmed meanwhile."""
     _hold(db, ids)
-    still = delete(Ownership).where(Ownership.id.in_(ids), is_disowned())
+    still = delete(Ownership).where(Ownership.id.in_(ids), still_lost)
     lost = db.execute(
         still.returning(Ownership.agent_id, Ownership.user_id, Ownership.standing),
         execution_options={"synchronize_session": False},

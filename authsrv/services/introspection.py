@@ -8,6 +8,7 @@ from urllib.parse import parse_qsl
 
 import sqlalchemy as sa
 
+from authsrv.agents.freshness import why_unconfirmed
 from authsrv.clients.assertions import InvalidClient
 from authsrv.connections.verify import BEARERS, Grant, Verdict, find_grants, judge
 from authsrv.core.credentials import read_authorization
@@ -27,8 +28,10 @@ class UnknownResource(InvalidClient):
 
 
 class Unconfirmed(Unavailable):
-    def __init__(self, agent_id: str) -> None:
-        super().__init__("The agent's owner cannot be confirmed just now. Try again soon.")
+    def __init__(self, agent_id: str, cause: str | None = None) -> None:
+        super().__init__(
+            "The agent's owner cannot be confirmed just now. Try again soon.", cause=cause
+        )
         self.agent_id = agent_id
 
 
@@ -85,12 +88,20 @@ def answer(node: Node, query: Query, found: Found) -> dict[str, Any]:
     grant, now = found.grant, node.clock()
     if grant is None:
         return {"active": False}
-    verdict = judge(grant, BEARERS, query.resource_id, now, confirmed_within=CONFIRMED_WITHIN)
+    verdict = judge(
+        grant,
+        BEARERS,
+        query.resource_id,
+        now,
+        confirmed_within=CONFIRMED_WITHIN,
+        sources=node.sources,
+    )
     if verdict is Verdict.DEAD:
         return {"active": False}
     node.usage.note(grant, now)
     if verdict is Verdict.UNCONFIRMED:
-        raise Unconfirmed(grant.agent_id)
+        cause = why_unconfirmed(grant.source, grant.standing, node.sources)
+        raise Unconfirmed(grant.agent_id, cause)
     claims = {
         "active": True,
         "scope": grant.scopes,

@@ -45,12 +45,14 @@ class Node:
         self.mailer = make_mailer(settings)
         self.prints_codes = self.mailer is None and (demo or settings.on_loopback)
 
-        self.chains = Chains({chain: str(url) for chain, url in settings.rpc_urls.items()})
+        self.chains = Chains(
+            {chain: str(url) for chain, url in settings.rpc_urls.items()}, clock=clock
+        )
         self.backend: Backend | None = None
         self.registry: Registry | None = None
         self.sources: dict[SourceKind, Source] = {}
         if settings.agents_url and settings.agents_token:
-            self.backend = Backend(settings.agents_url, settings.agents_token)
+            self.backend = Backend(settings.agents_url, settings.agents_token, clock)
             self.sources[SourceKind.API] = self.backend
         if settings.agent_registry:
             self.registry = Registry(settings.agent_registry, self.chains)

@@ -69,11 +69,17 @@ def options(node: Node, db: Session, user_id: str) -> Options:
             agent.name = one.name
     db.commit()
     theirs = [Option(one.id, one.name, SourceKind.API, one.id in onboarded) for one in listed]
-    return Options(theirs + agents, complete=True)
+    listed_ids = {one.id for one in listed}  # these may include a local agent that has yet to move
+    return Options(theirs + [one for one in agents if one.id not in listed_ids], complete=True)
 
 
 def choose(node: Node, db: Session, user_id: str, agent_id: str) -> Choice:
     agent = db.get(Agent, agent_id)
+    if agent and agent.is_ours and node.backend:
+        db.commit()
+        with node.source_calls:
+            recheck.move_claimed(node, [agent_id])
+        db.refresh(agent)
     if agent and agent.is_ours:
         return Choice(user_id, agent_id)  # checked under lock when the connection opens
     if node.registry and agent_id.startswith("eip155:"):
@@ -81,25 +87,28 @@ def choose(node: Node, db: Session, user_id: str, agent_id: str) -> Choice:
     for listing in _list(node, db, user_id):
         if listing.id == agent_id:
             return _confirm(node, db, user_id, SourceKind.API, listing)
-    raise NotYours
+    raise NotYours("the agent is not local, and no agents API lists it for the user")
 
 
 def choose_from_registry(node: Node, db: Session, user_id: str, typed: str) -> Choice:
     if node.registry is None:
-        raise NotYours
+        raise NotYours("no registry is configured")
     listing = node.registry.listing(typed)
     try:
         return _confirm(node, db, user_id, SourceKind.REGISTRY, listing)
-    except NotYours:
+    except NotYours as refusal:
         raise Refusal(
             f"{listing.name} is not owned by a wallet that is linked to your account. Check the"
-            " number, or link the wallet that owns it. If you have just got it, wait a moment."
+            " number, or link the wallet that owns it. If you have just got it, wait a moment.",
+            cause=refusal.cause,
         ) from None
 
 
 def choose_new(node: Node, db: Session, user_id: str, name: str) -> Choice:
     if not node.settings.allow_agent_creation:
-        raise Forbidden("New agents cannot be created here.")
+        raise Forbidden(
+            "New agents cannot be created here.", cause="AUTHSRV_ALLOW_AGENT_CREATION is off"
+        )
     name = parse_agent_name(name)
     if node.backend is None:
         return Choice(user_id, new_name=name)
@@ -119,7 +128,10 @@ def create_at_api(
     # Some backends answer a repeat with the agent they have. Onboarding must not get a key to it.
     known = db.get(Agent, listing.id)
     if known or listing.id in before:
-        raise Refusal("You have an agent like that already. Choose it, or use another name.")
+        raise Refusal(
+            "You have an agent like that already. Choose it, or use another name.",
+            cause="the agents API answered /create with an id that exists",
+        )
     return listing
 
 
@@ -133,7 +145,8 @@ def confirm_new(node: Node, db: Session, user_id: str, listing: Listing) -> Choi
         with node.source_calls:
             time.sleep(CATCH_UP / 10)
     raise Unavailable(
-        f"“{listing.name}” was created, but is not ready yet. Reload in a moment and choose it."
+        f"“{listing.name}” was created, but is not ready yet. Reload in a moment and choose it.",
+        cause="/owners did not name the user for the agent that /create made",
     )
 
 
@@ -163,12 +176,9 @@ def _confirm(node: Node, db: Session, user_id: str, source: SourceKind, listing:
 def _adopt(node: Node, db: Session, user_id: str, source: SourceKind, listing: Listing) -> int:
     db.commit()
     with node.source_calls:
-        answers, asked_at = recheck.ask(node, source, [listing.id])
-        if (owners := answers.get(listing.id)) is None:
-            raise Unavailable("We could not confirm who owns this agent. Try again in a moment.")
-        earlier_owners = recheck.note(node, source, listing.id, owners, asked_at)
-        if earlier_owners and not recheck.seems_broken(node, source):
-            recheck.end(node, earlier_owners)
-    ownership = adopt_agent(db, user_id, source, listing, owners, asked_at)
+        answers, asked_at = recheck.confirm(node, source, [listing.id])
+    if (owners := answers.get(listing.id)) is None:
+        raise recheck.Unanswered(node, source)
+    ownership = adopt_agent(db, user_id, source, listing, owners, asked_at, node.clock())
     db.commit()
     return ownership.id

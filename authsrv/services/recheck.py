@@ -3,14 +3,21 @@
 import logging
 import threading
 from collections import Counter
-from collections.abc import Callable, Container, Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from datetime import datetime, timedelta
+from functools import lru_cache
 
+from sqlalchemy import select
+
+from authsrv.agents.freshness import who_answers_for
 from authsrv.agents.models import Agent, Ownership, SourceKind, Standing
-from authsrv.agents.sources import Owners
+from authsrv.agents.roster import was_made_here
+from authsrv.agents.sources import NO_REPLY, Owners
 from authsrv.connections.revoke import Ended
+from authsrv.core.backoff import Backoff
 from authsrv.core.errors import Unavailable
+from authsrv.core.events import Actor, record
 from authsrv.lifecycle import ownership
 from authsrv.lifecycle.ownership import Holding
 from authsrv.services import notices
@@ -18,107 +25,182 @@ from authsrv.services.node import Node
 
 log = logging.getLogger(__name__)
 
+TRIES = 3  # failures in a row after which a source is left alone
 _RECENT = timedelta(hours=1)
+
+
+class Unanswered(Unavailable):
+    def __init__(self, node: Node, source: SourceKind) -> None:
+        asked = who_answers_for(source)
+        fault = "did not say who owns the agent" if asked in node.sources else "is not configured"
+        super().__init__(
+            "We could not confirm who owns this agent. Try again in a moment.",
+            cause=f"the {asked.label} {fault}",
+        )
 
 
 def ask(
     node: Node, source: SourceKind, agent_ids: Sequence[str], expected: Container[str] = ()
 ) -> tuple[Mapping[str, Owners], datetime]:
     """The answers, and the time they hold for. A source no longer configured knows nothing."""
-    asked_at = node.clock()
+    asked_at, ids = node.clock(), list(dict.fromkeys(agent_ids))
+    if source is SourceKind.DATABASE and node.backend:
+        return node.backend.claims(ids), asked_at
     known = node.sources.get(source)
-    return known.owners(list(dict.fromkeys(agent_ids)), expected) if known else {}, asked_at
+    return known.owners(ids, expected) if known else NO_REPLY, asked_at
 
 
 def ask_about(
     node: Node, source: SourceKind, holdings: Sequence[Holding]
 ) -> tuple[Mapping[str, Owners], datetime]:
     agent_ids = [holding.agent_id for holding in holdings]
-    return ask(node, source, agent_ids, {holding.identity for holding in holdings})
-
-
-def check(node: Node, source: SourceKind, holdings: Sequence[Holding]) -> Counter[Standing | None]:
-    """Ask, store the answers, and count each standing. None is "unknown"."""
-    answers, asked_at = ask_about(node, source, holdings)
-    with node.session.begin() as db:
-        return Counter(ownership.note_answers(db, holdings, answers, asked_at).values())
+    return ask(node, source, agent_ids, {one.identity for one in holdings if one.identity})
 
 
 def seems_broken(node: Node, source: SourceKind, since: datetime | None = None) -> bool:
     """Earlier answers cannot show that a source has just broken, so ask it about a sample too."""
-    now = node.clock()
+    now, size = node.clock(), node.sources[source].batch_size
+    if source is SourceKind.API:
+        # An API that was only just configured has no agents to sample until some have moved to it.
+        with node.session() as db:
+            unasked = Ownership.answered_at.is_(None)
+            local = ownership.sample(db, SourceKind.DATABASE, now, size, unasked)
+        if local:
+            _check(node, SourceKind.DATABASE, local)
     with node.session() as db:
-        sample = ownership.sample(db, source, now, node.sources[source].batch_size)
+        sample = ownership.sample(db, source, now, size)
     if len(sample) < ownership.MANY:
         return False
-    standings = check(node, source, sample)
+    standings = _check(node, source, sample)
     if standings[None] == len(sample) or ownership.is_suspect(standings):
         return True
     with node.session() as db:
         return ownership.disowns_many(db, source, since or now - _RECENT, now)
 
 
+def _check(node: Node, source: SourceKind, holdings: Sequence[Holding]) -> Counter[Standing | None]:
+    """Ask, store the answers, and count each standing. None is "unknown"."""
+    answers, asked_at = ask_about(node, source, holdings)
+    with node.session.begin() as db:
+        noted = ownership.note_answers(db, source, holdings, answers, asked_at, node.clock())
+    return Counter(noted.values())
+
+
 def advice(broken: SourceKind) -> str:
-    name = "agents API" if broken is SourceKind.API else "registry"
     return (
-        f"The {name} may be broken, so the agents that it disowns are paused, not ended."
+        f"The {broken.label} may be broken, so the agents that it disowns are paused, not ended."
         " Mend it, or run `authsrv sweep --force` if it is right."
     )
 
 
-def end(node: Node, disowned_ids: Sequence[int]) -> list[Ended]:
+def end(node: Node, final_ids: Sequence[int], since: datetime) -> list[Ended]:
     with node.session.begin() as db:
-        ended = ownership.settle(db, disowned_ids, node.clock())
+        ended = ownership.settle(db, final_ids, ownership.is_final(since), node.clock())
         notices.ownership_ended(node, db, ended)
     return ended
 
 
 def note(
-    node: Node, source: SourceKind, agent_id: str, owners: Owners, asked_at: datetime
+    node: Node,
+    source: SourceKind,
+    agent_ids: Sequence[str],
+    answers: Mapping[str, Owners],
+    asked_at: datetime,
 ) -> Sequence[int]:
-    """Store one answer. Returns the ownerships that it disowns, which are now paused."""
-    this_agent = Ownership.agent_id == agent_id
+    """Store the answers. Return the ownerships that are now paused and ready to be ended."""
+    these, asked = Ownership.agent_id.in_(agent_ids), who_answers_for(source)
     with node.session.begin() as db:
-        holdings = ownership.holdings(db, source, this_agent)
-        ownership.note_answers(db, holdings, {agent_id: owners}, asked_at)
-        return ownership.disowned_ids(db, source, this_agent)
+        holdings = ownership.holdings(db, source, these)
+        if asked is not source:  # a local agent may have moved while we asked
+            holdings += ownership.holdings(db, asked, these)
+        ownership.note_answers(db, source, holdings, answers, asked_at, node.clock())
+        return ownership.disowned_ids(db, asked, these, ownership.is_final(asked_at))
 
 
-def recheck(
-    node: Node, agent_id: str, *, doubted: Callable[[SourceKind], bool]
-) -> list[Ended] | None:
-    """Check one agent now; None if its source could not say. A doubted source only pauses."""
-    with node.session() as db:
-        agent = db.get(Agent, agent_id)
-    if agent is None or agent.is_ours:
+def confirm(
+    node: Node, source: SourceKind, agent_ids: Sequence[str]
+) -> tuple[Mapping[str, Owners], datetime]:
+    """Ask now, and end the access of earlier owners unless the source seems broken."""
+    answers, asked_at = ask(node, source, agent_ids)
+    final = note(node, source, agent_ids, answers, asked_at)
+    if final and not seems_broken(node, who_answers_for(source)):
+        end(node, final, asked_at)
+    return answers, asked_at
+
+
+def move_claimed(node: Node, agent_ids: Sequence[str]) -> None:
+    """Move those of these agents that are local to the agents API, if it names an owner."""
+    if node.backend is None:
+        return
+    local = select(Agent.id).where(Agent.source == SourceKind.DATABASE)
+    for at in range(0, len(agent_ids), size := node.backend.batch_size):
+        with node.session() as db:
+            ids = db.scalars(local.where(Agent.id.in_(agent_ids[at : at + size]))).all()
+        if ids:
+            answers, _ = confirm(node, SourceKind.DATABASE, ids)
+            if not all(key in answers or was_made_here(key) for key in ids):
+                raise Unanswered(node, SourceKind.DATABASE)
+
+
+def report_sale(node: Node, agent_id: str, resource_url: str) -> list[Ended]:
+    """Ask now and believe the answer, even "gone", since the operator vouches for a change."""
+    source = _source_of(node, agent_id)
+    if source is None or (source is SourceKind.DATABASE and node.backend is None):
         return []
-    answers, asked_at = ask(node, agent.source, [agent_id])
+    answers, asked_at = ask(node, source, [agent_id])
     if agent_id not in answers:
-        return None
-    disowned = note(node, agent.source, agent_id, answers[agent_id], asked_at)
-    return end(node, disowned) if disowned and not doubted(agent.source) else []
+        raise Unanswered(node, source)
+    note(node, source, [agent_id], answers, asked_at)
+    with node.session.begin() as db:
+        now = node.clock()
+        lost = ownership.disowned_ids(db, who_answers_for(source), Ownership.agent_id == agent_id)
+        ended = ownership.settle(db, lost, ownership.is_disowned(), now)
+        notices.ownership_ended(node, db, ended)
+        record(
+            db,
+            "agent.sale_reported",
+            Actor.OPERATOR,
+            now,
+            agent_id=agent_id,
+            resource=resource_url,
+            ended=len(ended),
+        )
+    return ended
+
+
+def _source_of(node: Node, agent_id: str) -> SourceKind | None:
+    with node.session() as db:
+        return db.scalar(select(Agent.source).where(Agent.id == agent_id))
 
 
 class Rechecks:
-    """One lookup for an agent however many requests wait on it, on threads of its own."""
+    """One lookup for an agent however many requests wait on it, on threads of its own.
+
+    Tool calls start these lookups, so they back off: for an agent that stays unconfirmed, and for
+    all the agents of a source that fails.
+    """
 
     THREADS = 8
     MAX_WAITING = 64
+    MAX_REMEMBERED = 10_000
     PATIENCE = 4  # seconds that a request waits; the lookup itself goes on
-    DOUBT = timedelta(minutes=1)  # or each call of a paused agent would cost a whole sample
+    DOUBT = 60  # seconds between samples, or each call of a paused agent would cost a whole sample
 
     def __init__(self, node: Node) -> None:
         self._node = node
         self._pool = ThreadPoolExecutor(self.THREADS, "recheck")
         self._lock = threading.Lock()
         self._running: dict[str, Future[None]] = {}
-        self._doubted_until: dict[SourceKind, datetime] = {}
+        self._doubt = {kind: Backoff(node.clock) for kind in SourceKind}
+        self._source_backoff = {kind: Backoff(node.clock, TRIES) for kind in SourceKind}
+        self._agent_backoff = lru_cache(self.MAX_REMEMBERED)(lambda _: Backoff(node.clock, TRIES))
 
     def start(self, agent_id: str) -> Future[None]:
         with self._lock:
             if agent_id not in self._running:
                 if len(self._running) >= self.MAX_WAITING:
-                    raise Unavailable("Too many owners are waiting to be confirmed.")
+                    cause = f"{self.MAX_WAITING} lookups are waiting for a source"
+                    raise Unavailable("Too many owners are waiting to be confirmed.", cause=cause)
                 self._running[agent_id] = self._pool.submit(self._run, agent_id)
             return self._running[agent_id]
 
@@ -132,18 +214,40 @@ class Rechecks:
 
     def _run(self, agent_id: str) -> None:
         try:
-            recheck(self._node, agent_id, doubted=self._doubted)
+            self._recheck(agent_id)
         except Exception:
             log.exception("An owner could not be rechecked")
         finally:
             with self._lock:
                 del self._running[agent_id]
 
+    def _recheck(self, agent_id: str) -> None:
+        node, of_agent = self._node, self._agent_backoff(agent_id)
+        if of_agent.seconds_left() or (source := _source_of(node, agent_id)) is None:
+            return
+        answers, asked_at = NO_REPLY, node.clock()
+        if not (of_source := self._source_backoff[source]).seconds_left():
+            answers, asked_at = ask(node, source, [agent_id])
+            if answers is NO_REPLY:
+                of_source.failed()
+            else:
+                of_source.succeeded()
+        elif not was_made_here(agent_id):
+            return
+        final = note(node, source, [agent_id], answers, asked_at)
+        if final and not self._doubted(who_answers_for(source)):
+            end(node, final, asked_at)
+        with node.session() as db:
+            paused = ownership.is_paused(db, agent_id)
+        if paused or agent_id not in answers:
+            of_agent.failed()
+        else:
+            of_agent.succeeded()
+
     def _doubted(self, source: SourceKind) -> bool:
-        now = self._node.clock()
-        if now < self._doubted_until.get(source, now):
+        if self._doubt[source].seconds_left():
             return True
         if broken := seems_broken(self._node, source):
-            self._doubted_until[source] = self._node.clock() + self.DOUBT
+            self._doubt[source].failed(self.DOUBT)
             log.error("%s", advice(source))
         return broken

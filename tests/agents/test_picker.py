@@ -86,15 +86,17 @@ def test_a_backend_that_is_slow_to_know_its_new_agent_is_waited_for(api, make_si
     assert "“Cassini” was created, but is not ready yet" in words(late)
 
 
-def test_the_operators_api_cannot_claim_an_agent_of_ours(api, make_site):
+def test_a_local_agent_is_listed_once_and_moves_to_the_api_when_it_is_chosen(api, make_site):
     before = make_site()
     ours = before.register().connect(before.sign_in("bob@example.com"))
-    site = api.open(make_site)
-    api.put(ours.agent_id, "email:ada@example.com")
-    page = api.ada.post("/keys/new", label="Script", agent_id=ours.agent_id)
-    assert page.status_code == 404
-    assert before.resource.accepts(ours.access)
-    assert site.records("sweep")["ended"] == []
+    site, bob = api.open(make_site), api.bob()
+    assert bob.create_key(agent_id=ours.agent_id)
+    assert api.ada.post("/keys/new", label="Script", agent_id=ours.agent_id).status_code == 404
+    api.put(ours.agent_id, "email:bob@example.com")
+    assert bob.get("/keys/new").text.count(f'value="{ours.agent_id}"') == 1
+    assert bob.create_key(agent_id=ours.agent_id)
+    assert [agent["source"] for agent in site.records("agent", "list")] == ["api"]
+    assert before.resource.introspect(ours.access).status_code == 503  # it lacks the setting
 
 
 @sqlite_only

@@ -18,20 +18,21 @@ def test_it_says_what_it_ends_and_why_and_a_dry_run_changes_nothing(api, make_si
     api.put(agent_of(0), "email:buyer@example.com")
     api.remove(agent_of(1))
     rehearsed = site.records("sweep", "--dry-run")
-    assert "Would end 2 connections." in site.cli("sweep", "--dry-run").stdout
+    assert "Would end 1 connection." in site.cli("sweep", "--dry-run").stdout
     assert (state(site, key_of(0)), endings(site), site.mailbox.messages) == ("active", {}, [])
 
     done = site.records("sweep")
     assert done == {**rehearsed, "dry_run": False}
     reasons = {ended["agent_id"]: ended["reason"] for ended in done["ended"]}
-    assert reasons == {agent_of(0): "owner_changed", agent_of(1): "agent_gone"}
-    assert len(site.mailbox.messages) == 2
+    assert reasons == {agent_of(0): "owner_changed"}
+    assert done["paused"] == 1
+    assert len(site.mailbox.messages) == 1
 
-    api.remove(agent_of(2))
+    api.sell_to_stranger(agent_of(2))
     result = site.cli("sweep")
-    for said in ("Ended 1 connection.", agent_of(2), "agent_gone", "2 confirmed"):
+    for said in ("Ended 1 connection.", agent_of(2), "owner_changed", "2 confirmed"):
         assert said in result.stdout
-    assert "3/3" in result.stderr
+    assert "4/4" in result.stderr
 
 
 @sqlite_only
@@ -47,7 +48,7 @@ def test_it_fails_while_an_owner_is_unknown(api, make_site):
 
 def test_only_force_ends_a_large_share(api, make_site):
     site = api.open_to_crowd(make_site, 250)
-    api.agents.clear()
+    api.sell_to_stranger(*api.agents)
     for options in (["--dry-run"], []):
         result = site.cli("sweep", *options)
         assert result.exit_code == 1

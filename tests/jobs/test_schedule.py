@@ -55,7 +55,7 @@ def test_a_long_run_keeps_its_lease_and_a_stopping_node_hands_it_on(site, monkey
 
 def test_real_workers_sweep_by_themselves_and_once_between_them(api, make_site, make_live_site):
     site = api.open_to_crowd(make_site, 3)
-    api.remove(agent_of(0))
+    api.sell_to_stranger(agent_of(0))
 
     def finished():
         with site.node.session() as db:
@@ -66,5 +66,5 @@ def test_real_workers_sweep_by_themselves_and_once_between_them(api, make_site, 
     eventually(finished)
     live.process.terminate()  # each worker looks at start-up, and finishes that before it stops
     live.process.wait()
-    assert endings(site) == {"agent_gone": 1}
+    assert endings(site) == {"owner_changed": 1}
     assert api.calls == {"/owners": 2}  # all three, then the disowned one again

@@ -78,7 +78,7 @@ def test_a_dry_run_leaves_a_source_that_hangs_too(api, make_site, asked, monkeyp
 def test_a_crashed_sweep_is_resumed_by_another_node(api, make_site, asked):
     site = api.open_to_crowd(make_site, 30)
     other = make_site(clock=site.clock, **api.settings)
-    api.remove(agent_of(0))
+    api.sell_to_stranger(agent_of(0))
 
     def crash():
         raise MemoryError
@@ -89,7 +89,7 @@ def test_a_crashed_sweep_is_resumed_by_another_node(api, make_site, asked):
     site.clock.advance(minutes=2)
     assert run_if_due(other.node, "sweep")
     assert [batch[0] for batch in asked[:3]] == [*map(agent_of, [0, 10, 20])]
-    assert endings(site) == {"agent_gone": 1}
+    assert endings(site) == {"owner_changed": 1}
 
 
 def test_sweeps_at_once_end_and_announce_each_connection_once(api, make_site, asked):

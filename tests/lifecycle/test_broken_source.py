@@ -36,10 +36,10 @@ def test_the_sweep_pauses_them_until_the_source_recovers(api, make_site, caplog)
     assert not endings(site)
 
     api.agents.update(backup)
-    api.remove(agent_of(1))
+    api.sell_to_stranger(agent_of(1))
     assert state(site, key_of(0)) == "active"
     assert site.records("sweep")["confirmed"] == 29
-    assert endings(site) == {"agent_gone": 1}
+    assert endings(site) == {"owner_changed": 1}
     assert len(site.mailbox.messages) == 1
 
 
@@ -47,7 +47,7 @@ def test_introspection_that_finds_them_one_by_one_ends_none(api, make_site, monk
     monkeypatch.setattr(Backend, "batch_size", 12)
     site = api.open_to_crowd(make_site, 30)
     backup = dict(api.agents)
-    api.agents.clear()
+    api.sell_to_stranger(*backup)
     site.clock.advance(minutes=60)
     assert {state(site, key_of(number)) for number in range(30)} == {"paused"}
     assert not endings(site)
@@ -63,7 +63,7 @@ def test_a_fault_that_spares_the_oldest_agents_is_seen_too(api, make_site, monke
     monkeypatch.setattr(Backend, "batch_size", 40)
     site = api.open_to_crowd(make_site, 120)
     for number in range(40, 120):
-        api.remove(agent_of(number))
+        api.sell_to_stranger(agent_of(number))
     site.clock.advance(minutes=60)
     assert state(site, key_of(119)) == "paused"
 
@@ -79,7 +79,7 @@ def test_introspection_ends_ordinary_sales_however_many_have_piled_up(api, make_
 @sqlite_only
 def test_nothing_ends_while_the_source_cannot_be_cross_checked(api, make_site, monkeypatch):
     site = api.open_to_crowd(make_site, 30)
-    api.remove(agent_of(0))
+    api.sell_to_stranger(agent_of(0))
     site.clock.advance(minutes=60)
     real = Backend.owners
     with monkeypatch.context() as patch:
@@ -95,12 +95,12 @@ def test_a_source_that_is_broken_for_part_of_a_sweep_ends_nothing(api, make_site
     backup = dict(api.agents)
 
     def run(broken):
-        """`broken` says, from the number of batches done, whether the source has lost all."""
+        """`broken` says, from the number of batches done, whether the source gives all away."""
         steps, done = sweep(site.node, site.clock()), []
         while True:
             api.agents.update(backup)
             if broken(sum(isinstance(step, Checked) for step in done)):
-                api.agents.clear()
+                api.sell_to_stranger(*backup)
             if (step := next(steps, None)) is None:
                 return any(isinstance(step, Held) for step in done)
             done.append(step)

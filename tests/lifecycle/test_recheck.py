@@ -77,12 +77,12 @@ def test_waiting_requests_share_one_lookup_and_delay_no_other_token(
 def test_a_request_stops_waiting_but_its_lookup_goes_on(api, make_site, listen, monkeypatch):
     site = api.open_to_crowd(make_site, 1, listen=listen)
     site.clock.advance(minutes=60)
-    api.remove(agent_of(0))
+    api.sell_to_stranger(agent_of(0))
     monkeypatch.setattr(Rechecks, "PATIENCE", 0.05)
     with late_answer(site.node.backend):
         assert state(site, key_of(0)) == "paused"
-    assert eventually(lambda: endings(site)) == {"agent_gone": 1}
-    site.mailbox.wait_for("user0@example.com", "no longer exists")
+    assert eventually(lambda: endings(site)) == {"owner_changed": 1}
+    site.mailbox.wait_for("user0@example.com", "has a new owner")
 
 
 @sqlite_only

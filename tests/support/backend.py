@@ -74,9 +74,9 @@ class ExampleBackend:
             self._awake.set()
 
     @contextmanager
-    def answering(self, body=b"<h1>Back soon</h1>", status=200):
+    def answering(self, body=b"<h1>Back soon</h1>", status=200, headers=()):
         """Every request gets this: bytes as they are, anything else as JSON."""
-        self._answer = (body if isinstance(body, bytes) else json.dumps(body), status)
+        self._answer = (body if isinstance(body, bytes) else json.dumps(body), status, headers)
         try:
             yield
         finally:

@@ -163,13 +163,15 @@ def anvil(chain_id=CHAIN_ID):
 
 @contextmanager
 def rpc_server(answer):
-    """The URL of an RPC that replies `answer(payload)`: JSON, or a pair of status and JSON."""
+    """The URL of an RPC that replies `answer(payload)`: JSON, or (status, JSON[, headers])."""
 
     class Handler(BaseHTTPRequestHandler):
         def do_POST(self):
             reply = answer(json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
-            status, body = reply if isinstance(reply, tuple) else (200, reply)
+            status, body, *headers = reply if isinstance(reply, tuple) else (200, reply)
             self.send_response(status)
+            for name, value in dict(*headers).items():
+                self.send_header(name, value)
             self.end_headers()
             self.wfile.write(body if isinstance(body, bytes) else json.dumps(body).encode())
 

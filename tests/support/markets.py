@@ -11,6 +11,8 @@ from authsrv.accounts.users import holder_of
 from authsrv.agents.registry import DEPTH
 from authsrv.agents.roster import create_agent
 from authsrv.connections.models import Connection
+from authsrv.core.events import Event
+from tests.support.actors import Resource
 from tests.support.backend import ExampleBackend
 from tests.support.chain import Key
 from tests.support.crowd import add_crowd
@@ -66,6 +68,10 @@ class OperatorsApi(Market, ExampleBackend):
     def sell(self, to):
         self.put(self.agent_id, f"email:{to.email}")
 
+    def sell_to_stranger(self, *agent_ids):
+        for agent_id in agent_ids:
+            self.agents[agent_id] = {"name": "Atlas", "owners": ["email:buyer@example.com"]}
+
     def open_to_crowd(self, make_site, size, **settings):
         """Instead of `open`; see crowd.py."""
         self.site = make_site(**{**self.settings, **settings})
@@ -107,6 +113,18 @@ def endings(site):
     """How many connections have ended for each reason, read without asking any source."""
     with site.node.session() as db:
         return Counter(db.scalars(select(Connection.ending).where(Connection.ending.is_not(None))))
+
+
+def events(site, kind):
+    with site.node.session() as db:
+        return db.scalars(select(Event).filter_by(kind=kind)).all()
+
+
+def restart(site, make_site, **settings):
+    """A node with other settings, on the same database and clock."""
+    old, new = site.resource, make_site(clock=site.clock, **settings)
+    new.resource = Resource(new, old.url, old.client_id, old.client_secret)
+    return new
 
 
 @contextmanager

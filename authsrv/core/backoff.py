@@ -1,0 +1,75 @@
+"""Leaving an outside service alone for a while: after failures, or because it asks us to."""
+
+import threading
+from contextlib import suppress
+from datetime import UTC, datetime, timedelta
+from email.utils import parsedate_to_datetime
+from typing import Any
+
+from authsrv.core.clock import CLOCK_SKEW, Clock
+from authsrv.core.fetch import FetchError, Reply, post_json
+
+MAX_DELAY = 30  # seconds
+MAX_RETRY_AFTER = 3600
+_FORGET_AFTER = timedelta(minutes=1)
+
+
+class Backoff:
+    """A delay that starts at a second once `tries` in a row have failed, and then doubles."""
+
+    def __init__(self, clock: Clock, tries: int = 1) -> None:
+        self._clock, self._tries = clock, tries
+        self._lock = threading.Lock()
+        self._failures = 0
+        self._since = self._until = clock()
+
+    def seconds_left(self) -> float:
+        with self._lock:
+            now = self._catch_up()
+            return max((self._until - now).total_seconds(), 0) if self._until > self._since else 0
+
+    def failed(self, at_least: float = 0) -> None:
+        with self._lock:
+            now = self._since = self._catch_up()
+            if self._until <= now:  # requests that were under way together fail as one
+                self._failures += 1
+            doublings = min(self._failures - self._tries, 10)
+            delay = min(2**doublings, MAX_DELAY) if doublings >= 0 else 0
+            self._until = max(self._until, now + timedelta(seconds=at_least or delay))
+
+    def succeeded(self) -> None:
+        with self._lock:
+            self._failures = 0
+
+    def _catch_up(self) -> datetime:
+        """Return the time. Forget failures that are old, or that a wrong clock put ahead of it."""
+        now = self._clock()
+        if not self._since - CLOCK_SKEW <= now <= self._until + _FORGET_AFTER:
+            self._failures, self._since, self._until = 0, now, now
+        return now
+
+
+class Throttle(Backoff):
+    """Posts to one service, and sends nothing while a 429 or a `Retry-After` is in force."""
+
+    def post_json(self, url: str, payload: object, **options: Any) -> Reply:
+        if seconds := self.seconds_left():
+            raise FetchError(f"it asked us to wait, and {seconds:.0f} seconds are left")
+        reply = post_json(url, payload, **options)
+        wait = self._retry_after(reply) if reply.status >= 400 else 0
+        if wait or reply.status == 429:
+            self.failed(wait)
+        else:
+            self.succeeded()
+        return reply
+
+    def _retry_after(self, reply: Reply) -> float:
+        """Read seconds or a date (RFC 9110, section 10.2.3). Anything else gives 0."""
+        text, seconds = reply.headers.get("Retry-After", "").strip(), 0.0
+        with suppress(ValueError, OverflowError):
+            if text.isdecimal():
+                seconds = float(text)
+            else:
+                date = parsedate_to_datetime(text)
+                seconds = (date.replace(tzinfo=date.tzinfo or UTC) - self._clock()).total_seconds()
+        return min(max(seconds, 0), MAX_RETRY_AFTER)
