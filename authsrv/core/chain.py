@@ -93,7 +93,7 @@ class Rpc:
                 answers += self._call_batch(batch)
             except Unavailable as error:
                 sizes = [size for size in sizes if size < len(batch)]
-                if not sizes:
+                if not sizes or self.throttle.seconds_left():
                     log.warning("%s", error)
                     break
         return answers + [None] * (len(calls) - len(answers))

@@ -141,7 +141,7 @@ def test_an_overloaded_rpc_is_not_asked_once_for_each_call(chain, caplog):
 
     with rpc_server(overloaded) as url:
         assert call(f"{url}/s3cret", *[Call(ECHO, b"")] * 100) == [None] * 100
-    assert len(requests) == 5
+    assert len(requests) == 2
     assert "HTTP 429" in caplog.text
     assert "s3cret" not in caplog.text
 

@@ -7,7 +7,7 @@ import pytest
 
 from authsrv.agents.backend import Backend
 from authsrv.agents.registry import Registry
-from authsrv.jobs import sweep
+from authsrv.jobs import pacing
 from authsrv.jobs.schedule import run_if_due
 from tests.support.chain import rpc_server
 from tests.support.crowd import agent_of, key_of
@@ -122,7 +122,7 @@ def test_every_agent_is_reached_through_an_rpc_that_rations_calls(
         rows = [(k, on_chain.registry.agent_id(n), wallet.identity) for n, k in enumerate(keys)]
         assert import_keys(site, rows).exit_code == 0
 
-        monkeypatch.setattr(sweep, "sleep", lambda s: site.clock.advance(seconds=s), raising=False)
+        monkeypatch.setattr(pacing, "sleep", lambda s: site.clock.advance(seconds=s))
         rpc.ration(site.clock, allowed, seconds)
         site.clock.advance(hours=1)
         for _ in range(sweeps):
