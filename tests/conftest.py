@@ -1,7 +1,7 @@
 """Fixtures. A test that asks for `site` or `database_url` runs on SQLite and on PostgreSQL.
 
-It runs a third time, through PgBouncer, if it is marked `pooled` or its file is named for races or
-storage. With `--pooled`, every such test does.
+It runs a third time, through PgBouncer, if it is marked `pooled`, calls `in_parallel`, or is in a
+file named for races or storage. With `--pooled`, every such test does.
 """
 
 import os
@@ -32,6 +32,10 @@ def pytest_collection_modifyitems(config, items):
             not hasattr(item, "callspec")
             or item.callspec.params.get("database_url") != POOLED
             or item.get_closest_marker("pooled")
+            or (
+                "in_parallel" in item.function.__code__.co_names
+                and "make_live_site" not in item.fixturenames  # too slow to run once more
+            )
             or re.search(r"_(races?|storage)[_.]", item.path.name)
         )
 

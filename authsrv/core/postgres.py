@@ -4,7 +4,7 @@ A pooler such as PgBouncer may give each transaction another of the server's ses
 other clients use too. So behind one, nothing is prepared and settings last for one transaction.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 import psycopg
@@ -27,7 +27,7 @@ _SERVER_SETTINGS = (
 
 class Connection(psycopg.Connection[Any]):
     statement_timeout: Callable[[], float | None]
-    local_settings = ""  # behind a pooler, the SET LOCAL commands that start each transaction
+    local_settings: Sequence[str] = ()  # behind a pooler, the commands that start each transaction
 
     def wait(self, gen: Any, interval: float = 0.1, timeout: float | None = None) -> Any:
         """No setting of libpq's bounds a query, and a frozen server enforces none of its own."""
@@ -43,17 +43,20 @@ class Connection(psycopg.Connection[Any]):
         return super().cursor(*args, **options)
 
     def _start_query(self) -> PQGen[None]:
-        """Send the settings in one message with BEGIN, so that they cost no round trip."""
+        """Send the settings along with BEGIN, so that they cost no round trip of their own."""
         idle = self.pgconn.transaction_status == TransactionStatus.IDLE
-        if self.local_settings and idle and not self.autocommit:
-            self.pgconn.send_query(
-                self._get_tx_start_command() + f";{self.local_settings}".encode()
-            )
+        if not self.local_settings or not idle or self.autocommit:
+            yield from super()._start_query()
+        elif self.pgconn.pipeline_status:  # as in `executemany`; it takes one command at a time
+            yield from super()._start_query()
+            for command in self.local_settings:
+                yield from self._exec_command(command)
+        else:
+            begin = self._get_tx_start_command().decode()
+            self.pgconn.send_query(";".join([begin, *self.local_settings]).encode())
             for result in (yield from generators.execute(self.pgconn)):
                 if result.status != ExecStatus.COMMAND_OK:
                     raise psycopg.errors.error_from_result(result)
-        else:
-            yield from super()._start_query()
 
 
 class _AutocommitCursor(psycopg.ClientCursor[Any]):
@@ -64,8 +67,8 @@ class _AutocommitCursor(psycopg.ClientCursor[Any]):
     def execute(self, query: Any, params: Any = None, **options: Any) -> Self:
         # Introspection reads this way, and is planned anew each time. Its joins are written in
         # the best order, and searching for a better one would take most of its time.
-        settings = f"{self.connection.local_settings}SET LOCAL join_collapse_limit = 1;"
-        return super().execute(settings + query, params).set_result(-1)
+        commands = [*self.connection.local_settings, "SET LOCAL join_collapse_limit = 1", query]
+        return super().execute(";".join(commands), params).set_result(-1)
 
 
 def connect(timeout: Callable[[], float | None], *args: Any, **options: Any) -> Connection:
@@ -79,7 +82,7 @@ def connect(timeout: Callable[[], float | None], *args: Any, **options: Any) -> 
         settings.append(f"idle_in_transaction_session_timeout = '{IDLE_SECONDS}s'")
     if _is_pooled(connection):
         connection.prepare_threshold = None
-        connection.local_settings = "".join(f"SET LOCAL {setting};" for setting in settings)
+        connection.local_settings = [f"SET LOCAL {setting}" for setting in settings]
     else:
         connection.execute("".join(f"SET {setting};" for setting in settings))
     connection.autocommit = False

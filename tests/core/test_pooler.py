@@ -49,6 +49,9 @@ def test_every_transaction_has_its_timeouts(site, database_url):
         for end in (connection.commit, connection.rollback) * 3:
             assert connection.execute(text(TIMEOUTS)).one() == ("4s", "15s")
             end()
+        connection.execute(text("DELETE FROM users WHERE id = :id"), [{"id": "a"}, {"id": "b"}])
+        assert connection.execute(text(TIMEOUTS)).one() == ("4s", "15s")
+        connection.commit()
         connection.execution_options(isolation_level="AUTOCOMMIT")  # as introspection reads
         assert connection.execute(text(TIMEOUTS)).one() == ("4s", "15s")
 
