@@ -39,13 +39,15 @@ def declare_writes(caller: Resource, body: Declaration) -> None:
 def ask_to_write(caller: Resource, body: WriteRequest) -> Decision:
     """Decide one write. Run it only if `status` is `run`."""
     grant = find_grant(db(), body.token)
-    verdict = grant and judge(grant, BEARERS, caller.id, now(), confirmed_within=RECHECK_AFTER)
+    verdict = grant and judge(
+        grant, BEARERS, caller.id, now(), confirmed_within=RECHECK_AFTER, sources=node().sources
+    )
     if grant is None or verdict is Verdict.DEAD:
         return INVALID_TOKEN
     if verdict is Verdict.UNCONFIRMED:
         db().commit()
         rechecks().wait(grant.agent_id)
-    return decide(db(), grant, body, now, node().settings.issuer, node().secret_key)
+    return decide(db(), grant, body, now, node().settings.issuer, node().secret_key, node().sources)
 
 
 @endpoint("POST", "/writes/<write_id>/outcome", Caller.RESOURCE)

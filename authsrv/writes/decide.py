@@ -5,6 +5,7 @@ daily limit and the reservation are one step, on every node.
 """
 
 import json
+from collections.abc import Container
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 from decimal import Decimal
@@ -12,7 +13,8 @@ from decimal import Decimal
 from sqlalchemy import select
 from sqlalchemy.orm import Session
 
-from authsrv.agents.models import Ownership
+from authsrv.agents.freshness import why_unconfirmed
+from authsrv.agents.models import Ownership, SourceKind
 from authsrv.connections.models import Connection
 from authsrv.connections.verify import BEARERS, Grant, Verdict, find_grants, judge
 from authsrv.core.clock import Clock
@@ -33,7 +35,13 @@ MAX_WAITING = 200
 
 
 def decide(
-    db: Session, grant: Grant, call: WriteRequest, clock: Clock, issuer: str, secret_key: str
+    db: Session,
+    grant: Grant,
+    call: WriteRequest,
+    clock: Clock,
+    issuer: str,
+    secret_key: str,
+    sources: Container[SourceKind],
 ) -> Decision:
     """The caller has checked that the token is for the resource that asks."""
     owned = (Ownership.agent_id == grant.agent_id) & (Ownership.user_id == grant.user_id)
@@ -43,12 +51,12 @@ def decide(
     # Validate the token again: under these locks, no revocation can come before our commit.
     held = find_grants(db.connection(), [grant.digest]).get(grant.digest)
     verdict = held and judge(
-        held, BEARERS, grant.resource_id, now, confirmed_within=CONFIRMED_WITHIN
+        held, BEARERS, grant.resource_id, now, confirmed_within=CONFIRMED_WITHIN, sources=sources
     )
-    if verdict is Verdict.UNCONFIRMED:
+    if held and verdict is Verdict.UNCONFIRMED:
         raise Unavailable(
             "The agent's owner cannot be confirmed just now. Nothing ran.",
-            cause=f"no recent answer from the source of agent {grant.agent_id}",
+            cause=why_unconfirmed(held.source, held.standing, sources),
         )
     if verdict is not Verdict.VALID or ownership is None or connection is None:
         return replies.INVALID_TOKEN

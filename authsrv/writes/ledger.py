@@ -14,9 +14,9 @@ from sqlalchemy import ColumnElement, select, tuple_, update
 from sqlalchemy.orm import Session
 
 from authsrv.agents.models import Ownership
+from authsrv.core.clock import CLOCK_SKEW
 from authsrv.core.database import changed
 from authsrv.writes.models import Write
-from authsrv.writes.states import CLOCK_SKEW
 
 DAY = timedelta(hours=24)
 

@@ -5,8 +5,9 @@ from datetime import datetime
 from sqlalchemy import ColumnElement, select
 from sqlalchemy.orm import Session
 
+from authsrv.core.clock import CLOCK_SKEW
 from authsrv.writes.models import Write
-from authsrv.writes.states import CLOCK_SKEW, LIFETIME, is_open
+from authsrv.writes.states import LIFETIME, is_open
 
 
 def find_started(db: Session, connection_id: str, which: ColumnElement[bool]) -> Write | None:

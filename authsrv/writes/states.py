@@ -6,6 +6,7 @@ from enum import StrEnum, auto
 from sqlalchemy import ColumnElement, and_
 from sqlalchemy.orm import Session
 
+from authsrv.core.clock import CLOCK_SKEW
 from authsrv.core.errors import Refusal
 from authsrv.core.events import Actor, record
 from authsrv.core.money import amount_text
@@ -14,7 +15,6 @@ from authsrv.writes.models import WriteState as S
 
 # How long a request waits for an answer, an approval for its call, and a write for its outcome.
 LIFETIME = timedelta(minutes=10)
-CLOCK_SKEW = timedelta(minutes=5)  # a later time than this was written by a wrong clock
 
 OPEN = (S.PENDING, S.APPROVED)
 

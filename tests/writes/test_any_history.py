@@ -134,7 +134,8 @@ class History(RuleBasedStateMachine):
     def __init__(self, site, app, people, seen, restart):
         super().__init__()
         self.site, self.app, self.people, self.seen = site, app, people, seen
-        self.rules, self.links, self.restart = Rules(), [], restart
+        self.rules, self.links, self.tabs, self.restart = Rules(), [], [], restart
+        self.other_daily = NO_LIMIT  # an owner who gets the agent back finds their old limit
         self.agent = {"agent_id": "new", "agent_name": "Atlas"}
         self.signed_in, self.refresh = dict.fromkeys(people, 0), {}
 
@@ -150,7 +151,8 @@ class History(RuleBasedStateMachine):
             self.retry: 30,
             self.answer: 12,
             self.report: 8,
-            self.change: 9,
+            self.change: 12,
+            self.replace: 2,
             self.wait: 9,
             self.connect: 3 if any(not link.ended for link in self.links) else 100,
             self.revoke: 1.5,
@@ -285,28 +287,50 @@ class History(RuleBasedStateMachine):
             write.link.trader.report(write.reply, outcome)
             write.outcome = write.outcome or outcome
 
+    def replace(self):
+        """Connect the app again in place of its newest connection, and type no limit."""
+        apps = [link for link in self.links if link.trader.id in self.refresh and not link.ended]
+        if not apps or not self.fresh():
+            return
+        old = self.pick(apps)
+        got = self.app.connect(self.owner, scope="mcp:trade", replace=old.trader.id, **self.agent)
+        trader = Trader(self.owner, self.site.resource, got.access, got.id, got.agent_id)
+        self.refresh[got.id], old.ended = got.refresh, True
+        self.links.append(Link(trader, "site", old.most, old.tools))
+        self.seen["replaced with limits"] += old.most != NO_LIMIT or len(old.tools) == 1
+
+    def limits_of(self, link):
+        limits = {"confirm": link.way, "write_limit": link.most, "daily_limit": self.rules.daily}
+        return {**limits, "tools": sorted(link.tools)}
+
     def change(self):
+        """Open a connection's page in one more tab, then change one field in any open tab."""
         if (link := self.some_link()).ended:
             return
-        match self.pick(["way", "way", "most", "tools", "daily", "daily", "trades"]):
-            case "way":
-                new = self.pick(WAYS[:2] if link.trader.id in self.refresh else WAYS)
-                link.trader.post("limits", confirm=new)
-                if self.fresh() or WAYS.index(new) < WAYS.index(link.way):
-                    link.way = new
-            case "most":
-                link.trader.post("limits", write_limit=(new := self.pick([20, 40, NO_LIMIT])))
-                link.most = new if self.fresh() else min(new, link.most)
-            case "tools":
-                new = self.pick([TOOLS, TOOLS[:1]])
-                link.trader.post("limits", allow="some", tools=new)
-                link.tools = set(new) if self.fresh() else set(new) & link.tools
-            case "daily":
-                link.trader.post("limits", daily_limit=(new := self.pick([50, 100, 200])))
-                self.rules.daily = new if self.fresh() else min(new, self.rules.daily)
-            case "trades":
-                link.trader.post("scope", scope="mcp:read" if link.trades else "mcp:trade")
-                link.trades = not link.trades and self.fresh()
+        if not link.trades or self.dice.random() < 0.1:
+            link.trader.post("scope", scope="mcp:read" if link.trades else "mcp:trade")
+            link.trades = not link.trades and self.fresh()
+            return
+        form = self.owner.form(link.trader.page(), "Save limits")
+        self.tabs.append((link, form, self.limits_of(link)))
+        link, form, shown = self.recent([t for t in self.tabs if t[0].trades and not t[0].ended])
+        choices = {
+            "confirm": WAYS[:2] if link.trader.id in self.refresh else WAYS,
+            "write_limit": [20, 40, NO_LIMIT],
+            "daily_limit": [50, 100, 200],
+            "tools": [TOOLS, TOOLS[:1]],
+        }
+        name, now = self.pick([*choices]), self.limits_of(link)
+        new = self.pick(choices[name])
+        typed = {**shown, name: new}
+        allow = "all" if typed["tools"] == TOOLS else "some"
+        form.submit(**typed, allow=allow, csrf_token=self.owner.csrf())
+
+        self.seen["saved in an old tab"] += shown != now
+        size = {"confirm": WAYS.index, "tools": len}.get(name, int)
+        if shown[name] == now[name] and (self.fresh() or size(new) < size(now[name])):
+            link.way, link.most, self.rules.daily, tools = {**now, name: new}.values()
+            link.tools = set(tools)
 
     def wait(self):
         seconds = self.pick([1, 5 * MINUTE, 10 * MINUTE - 1, 10 * MINUTE, DAY // 2, DAY])
@@ -328,7 +352,7 @@ class History(RuleBasedStateMachine):
         self.people.reverse()
         to = f"email:{self.owner.email}"
         assert self.site.cli("agent", "transfer", self.agent["agent_id"], "--to", to).exit_code == 0
-        self.rules.daily = NO_LIMIT
+        self.rules.daily, self.other_daily = self.other_daily, self.rules.daily
         self.seen["transferred"] += 1
         for link in self.links:
             link.ended = True
@@ -361,6 +385,7 @@ def test_no_history_runs_a_write_that_the_rules_forbid(site, app, make_site):
         *("run with a token, site", "run with a token, chat", "run without a token, never"),
         *("run without a token, site", "waiting without a token, chat", "site with a token, site"),
         *("waiting with a token, site", "asked again", "released", "restarted"),
+        *("saved in an old tab", "replaced with limits"),
         *(OVER, "POLICY_BLOCKED", "INSUFFICIENT_SCOPE", "ALREADY_RAN", "IDEMPOTENCY_KEY_REUSED"),
         *("CONFIRMATION_INVALID", "CONFIRMATION_REJECTED"),
         *("revoked", "transferred", "INVALID_TOKEN"),
