@@ -44,7 +44,7 @@ def create_app():
 
     @app.post("/owners")
     def owners():
-        # None ends the agent's connections for good. When unsure, leave the id out.
+        # None stops the agent's access, for good after a day. When unsure, leave the id out.
         return {
             "owners": {
                 agent_id: agents[agent_id]["owners"] if agent_id in agents else None

@@ -12,12 +12,12 @@ from authsrv.agents.models import Ownership, SourceKind, Standing
 from authsrv.connections.models import Ending
 from authsrv.connections.revoke import Ended
 from authsrv.core.events import Actor, record
-from authsrv.jobs.pacing import ask_in_turn
 from authsrv.lifecycle import ownership
 from authsrv.lifecycle.agents import end_unowned
 from authsrv.lifecycle.ownership import Holding, in_use
 from authsrv.services import notices, recheck
 from authsrv.services.node import Node
+from authsrv.services.pacing import ask_in_turn
 
 OUTSIDE = (SourceKind.API, SourceKind.REGISTRY)
 ENDINGS_AT_ONCE = 200
@@ -93,13 +93,15 @@ def _kinds(node: Node, source: SourceKind) -> list[SourceKind]:
 def _check(
     node: Node, kind: SourceKind, started_at: datetime, which: ColumnElement[bool]
 ) -> Iterator[int]:
-    for asked in ask_in_turn(node, kind, _due(node, kind, started_at, which)):
-        if asked.holdings:
+    due = _due(node, kind, started_at, which)
+    for batch, answers, asked_at in ask_in_turn(node, kind, due, lambda one: one.identity):
+        if batch:
             with node.session.begin() as db:
-                noted = ownership.note_answers(db, kind, *asked, now := node.clock())
+                now = node.clock()
+                noted = ownership.note_answers(db, kind, batch, answers, asked_at, now)
                 if unknown := [one.id for one, standing in noted.items() if standing is None]:
                     ownership.note_unanswered(db, unknown, min(started_at, now), now)
-        yield len(asked.holdings)
+        yield len(batch)
 
 
 def _settle(node: Node, source: SourceKind, started_at: datetime, force: bool) -> Iterator[Step]:
@@ -138,11 +140,11 @@ def _rehearse(
         due = _due(node, kind, started_at, in_use(started_at))
         with node.session() as db:
             standings[None] += ownership.count_holdings(db, kind, in_use(started_at))
-        for asked in ask_in_turn(node, kind, due):
+        for batch, answers, asked_at in ask_in_turn(node, kind, due, lambda one: one.identity):
             with node.session() as db:
-                noted = ownership.note_answers(db, kind, *asked, node.clock())
-                ids = [one.id for one in asked.holdings]
-                would_end += ownership.settle(db, ids, ownership.is_final(asked.at), asked.at)
+                noted = ownership.note_answers(db, kind, batch, answers, asked_at, node.clock())
+                ids = [one.id for one in batch]
+                would_end += ownership.settle(db, ids, ownership.is_final(asked_at), asked_at)
             standings[None] -= len(noted)
             standings.update(noted.values())
             yield Checked(len(noted))

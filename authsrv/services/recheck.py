@@ -50,13 +50,6 @@ def ask(
     return known.owners(ids, expected) if known else NO_REPLY, asked_at
 
 
-def ask_about(
-    node: Node, source: SourceKind, holdings: Sequence[Holding]
-) -> tuple[Mapping[str, Owners], datetime]:
-    agent_ids = [holding.agent_id for holding in holdings]
-    return ask(node, source, agent_ids, {one.identity for one in holdings if one.identity})
-
-
 def seems_broken(node: Node, source: SourceKind, since: datetime | None = None) -> bool:
     """Earlier answers cannot show that a source has just broken, so ask it about a sample too."""
     now, size = node.clock(), node.sources[source].batch_size
@@ -80,7 +73,7 @@ def seems_broken(node: Node, source: SourceKind, since: datetime | None = None) 
 
 def _check(node: Node, source: SourceKind, holdings: Sequence[Holding]) -> Counter[Standing | None]:
     """Ask, store the answers, and count each standing. None is "unknown"."""
-    answers, asked_at = ask_about(node, source, holdings)
+    answers, asked_at = ask(node, source, [one.agent_id for one in holdings])
     with node.session.begin() as db:
         noted = ownership.note_answers(db, source, holdings, answers, asked_at, node.clock())
     return Counter(noted.values())

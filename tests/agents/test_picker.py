@@ -90,6 +90,7 @@ def test_a_local_agent_is_listed_once_and_moves_to_the_api_when_it_is_chosen(api
     before = make_site()
     ours = before.register().connect(before.sign_in("bob@example.com"))
     site, bob = api.open(make_site), api.bob()
+    site.resource = before.resource
     assert bob.create_key(agent_id=ours.agent_id)
     assert api.ada.post("/keys/new", label="Script", agent_id=ours.agent_id).status_code == 404
     api.put(ours.agent_id, "email:bob@example.com")

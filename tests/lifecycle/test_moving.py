@@ -1,11 +1,15 @@
 """An agent has one source, which follows the settings."""
 
+from functools import partial
+
 import pytest
 
 from authsrv.jobs.schedule import run_if_due
+from authsrv.jobs.sweep import sweep
 from tests.support.keys import import_keys, old_key
 from tests.support.markets import endings, events, restart, state
 from tests.support.marks import sqlite_only
+from tests.support.site import in_parallel
 
 ADA, BOB = "email:ada@example.com", "email:bob@example.com"
 
@@ -59,6 +63,16 @@ def test_whatever_first_meets_an_agent_that_the_api_gives_to_bob_ends_adas_key(
     assert state(site, key) == "ended"
     assert state(site, api.key(api.bob())) == "active"
     assert [event.detail for event in events(site, "agent.moved")] == [{"source": "api"}]
+
+
+@pytest.mark.pooled
+def test_checks_that_race_move_an_agent_once(api, site, key):
+    api.put("1042", BOB)
+    sweeps = [partial(list, sweep(site.node, site.clock())) for _ in range(2)]
+    *_, seen = in_parallel(*sweeps, api.report_sale, partial(state, site, key))
+    assert seen != "active"
+    assert endings(site) == {"owner_changed": 1}
+    assert len(events(site, "agent.moved")) == 1
 
 
 def test_the_same_owner_keeps_everything_and_removing_the_setting_pauses(

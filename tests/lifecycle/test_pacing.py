@@ -7,8 +7,8 @@ import pytest
 
 from authsrv.agents.backend import Backend
 from authsrv.agents.registry import Registry
-from authsrv.jobs import pacing
 from authsrv.jobs.schedule import run_if_due
+from authsrv.services import pacing
 from tests.support.chain import rpc_server
 from tests.support.crowd import agent_of, key_of
 from tests.support.keys import import_keys, old_key

@@ -1,36 +1,39 @@
 """Asking a source about many agents, no faster than it allows."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from datetime import datetime, timedelta
 from itertools import chain, islice
 from time import sleep
-from typing import NamedTuple
+from typing import Protocol, TypeVar
 
 from authsrv.agents.freshness import who_answers_for
 from authsrv.agents.models import SourceKind
 from authsrv.agents.sources import NO_REPLY, Owners
-from authsrv.lifecycle.ownership import Holding
 from authsrv.services import recheck
 from authsrv.services.node import Node
 
 SILENCE = timedelta(minutes=1)
 
 
-class Asked(NamedTuple):
-    holdings: list[Holding]
-    answers: Mapping[str, Owners]
-    at: datetime
+class AboutAgent(Protocol):
+    @property
+    def agent_id(self) -> str: ...
 
 
-def ask_in_turn(node: Node, kind: SourceKind, holdings: Iterable[Holding]) -> Iterator[Asked]:
-    """Yield each batch with its answers, and an empty batch for each second of waiting.
+Item = TypeVar("Item", bound=AboutAgent)
+
+
+def ask_in_turn(
+    node: Node, kind: SourceKind, items: Iterable[Item], owner_of: Callable[[Item], str | None]
+) -> Iterator[tuple[list[Item], Mapping[str, Owners], datetime]]:
+    """Yield each batch with its answers and their time, and an empty one after each wait.
 
     Agents that a rate limit turned away keep their place, and are asked about in smaller batches.
     This stops early if the source fails several batches in a row, or is silent for a minute.
     """
     source = node.sources[who_answers_for(kind)]
-    rest, size = iter(holdings), source.batch_size
-    again: list[Holding] = []
+    rest, size = iter(items), source.batch_size
+    again: list[Item] = []
     failures, waited, heard_at = 0, 0.0, node.clock()
     while batch := list(islice(chain(again, rest), size)):
         while seconds := source.throttle.seconds_left():
@@ -38,8 +41,9 @@ def ask_in_turn(node: Node, kind: SourceKind, holdings: Iterable[Holding]) -> It
                 return
             sleep(min(seconds, 1))
             waited += min(seconds, 1)
-            yield Asked([], {}, node.clock())
-        answers, asked_at = recheck.ask_about(node, kind, batch)
+            yield [], {}, node.clock()
+        expected = {owner for one in batch if (owner := owner_of(one))}
+        answers, asked_at = recheck.ask(node, kind, [one.agent_id for one in batch], expected)
         again = again[size:]
         if answers:
             waited, heard_at = 0, node.clock()
@@ -50,6 +54,6 @@ def ask_in_turn(node: Node, kind: SourceKind, holdings: Iterable[Holding]) -> It
         else:
             size = min(size + 1, source.batch_size)
             failures = failures + 1 if answers is NO_REPLY else 0
-        yield Asked(batch, answers, asked_at)
+        yield batch, answers, asked_at
         if failures >= recheck.TRIES or node.clock() - heard_at > SILENCE:
             return
