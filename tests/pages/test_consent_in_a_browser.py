@@ -172,3 +172,19 @@ def test_a_half_filled_form_survives_the_fresh_sign_in(signed_in, site, app):
     page.get_by_label("Read and trade").check()
     press(page, "Allow")
     assert granted(app, page.url)["agent_name"] == "Borealis"
+
+
+def test_the_daily_limit_is_offered_only_with_trade_beside_the_chosen_agents(
+    signed_in, site, ada, app
+):
+    page = signed_in
+    site.resource.declare_writes()
+    for name, amount in ("Atlas", "500"), ("Borealis", "7"):
+        ada.create_key(agent_name=name, scope="mcp:trade", daily_limit=amount)
+    ask_consent(page, app)
+    page.get_by_text("Limits and confirmation").click()
+    expect(page.get_by_label("Most per 24 hours")).to_be_hidden()
+    for label in "Read and trade", "Atlas":
+        page.get_by_label(label).check()
+    expect(page.get_by_label("Most per 24 hours")).to_be_visible()
+    expect(page.locator("[data-agent]:visible")).to_have_text(["Now $500.00 for Atlas"])
