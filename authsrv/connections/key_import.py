@@ -1,7 +1,7 @@
 """Storing imported keys, with the accounts and agents that they need.
 
 It keeps the rules of `issue.mint_key`, but reads and writes a whole batch in a few statements.
-Signing up, creating an agent and minting a key row by row takes about ten times as long.
+Signing up, creating an agent and minting a key row by row takes several times as long.
 """
 
 from collections import Counter, defaultdict
@@ -17,9 +17,9 @@ from sqlalchemy.orm import InstrumentedAttribute, Session
 from authsrv.accounts.models import Identity, User
 from authsrv.agents.models import Agent, DailyLimit, Ownership, SourceKind, Standing
 from authsrv.agents.roster import MAX_AGENTS
-from authsrv.connections.issue import MAX_KEYS
+from authsrv.connections.issue import MAX_KEYS, lock_resource
 from authsrv.connections.key_file import Row, each_line
-from authsrv.connections.limits import store_daily_limits
+from authsrv.connections.limits import Limits, merge_limits, store_daily_limits
 from authsrv.connections.models import Connection, Credential, ImportedKey, Token, TokenKind, live
 from authsrv.core.clock import CLOCK_SKEW
 from authsrv.core.database import Base, changed
@@ -28,7 +28,6 @@ from authsrv.core.events import Actor, Event
 from authsrv.core.money import amount_text
 from authsrv.core.secrets import new_id
 from authsrv.resources.models import Confirm
-from authsrv.resources.registry import hold_resource
 
 _PARAMETERS = 5000  # in one statement; both databases have a ceiling
 _INSERT_ORDER = (User, Identity, Agent, Ownership, Connection, Token, ImportedKey, Event)
@@ -109,18 +108,14 @@ def among(
     values: Collection[Any],
 ) -> Iterator[Any]:
     """The rows of `query` whose `column` has one of any number of values."""
-    for some in _chunks(values):
-        yield from db.execute(query.where(column.in_(some)))
-
-
-def _chunks(values: Collection[Any]) -> Iterator[list[Any]]:
-    ordered = sorted(values)  # so that two imports lock in one order
-    return (ordered[at : at + _PARAMETERS] for at in range(0, len(ordered), _PARAMETERS))
+    listed = list(values)
+    for at in range(0, len(listed), _PARAMETERS):
+        yield from db.execute(query.where(column.in_(listed[at : at + _PARAMETERS])))
 
 
 def _hold(db: Session, column: InstrumentedAttribute[Any], values: Collection[Any]) -> None:
-    for some in _chunks(values):
-        changed(db, sa.update(column.class_).where(column.in_(some)).values({column: column}))
+    """Lock these rows. On SQLite this takes the one write lock, even if there are none."""
+    changed(db, sa.update(column.class_).where(column.in_(sorted(values))).values({column: column}))
 
 
 def _holders(db: Session, rows: Sequence[Row]) -> dict[str, str]:
@@ -132,7 +127,7 @@ def _holders(db: Session, rows: Sequence[Row]) -> dict[str, str]:
 def _hold_all(db: Session, rows: Sequence[Row], resource_id: str) -> None:
     holders, agent_ids = _holders(db, rows), {row.agent_id for row in rows}
     _hold(db, User.id, set(holders.values()))
-    hold_resource(db, resource_id)
+    lock_resource(db, resource_id)
     _hold(db, Agent.id, agent_ids)
     _hold(db, Ownership.agent_id, agent_ids)
     if _holders(db, rows) != holders:
@@ -172,7 +167,7 @@ class _Plan:
             (limit.agent_id, limit.user_id): limit.amount
             for (limit,) in among(db, sa.select(DailyLimit), DailyLimit.agent_id, agent_ids)
         }
-        self.new_limits: dict[tuple[str, str], Decimal] = {}
+        self.new_limits: dict[tuple[str, str], Decimal | None] = {}
 
         unarchived = sa.select(Ownership.user_id).join(Agent).where(Agent.archived_at.is_(None))
         self.agent_counts = Counter(
@@ -266,11 +261,11 @@ class _Plan:
 
     def _limit(self, pair: tuple[str, str]) -> Decimal | None:
         """The daily limit that will hold: the operator's, unless the owner's is lower."""
-        theirs, ours = self.limits.get(pair), self.terms.daily_limit
-        if ours is None or (theirs is not None and theirs <= ours):
-            return theirs
-        self.new_limits[pair] = ours
-        return ours
+        theirs = Limits(daily=self.limits.get(pair))
+        daily = merge_limits(theirs, Limits(daily=self.terms.daily_limit)).limits.daily
+        if daily != theirs.daily:
+            self.new_limits[pair] = daily
+        return daily
 
     def _add_agent(self, row: Row, user_id: str, source: SourceKind) -> None:
         if source is SourceKind.DATABASE:

@@ -10,6 +10,7 @@ from authsrv.accounts.models import BrowserSession, KnownBrowser
 from authsrv.clients.models import Client, ClientKind, SpentAssertion
 from authsrv.connections.models import Authorization, Connection, Ending, Token
 from authsrv.connections.revoke import end_connections
+from authsrv.connections.submissions import Submission
 from authsrv.core.batches import batch, delete_in_batches, next_keys
 from authsrv.core.budgets import Counter
 from authsrv.core.database import Base
@@ -52,6 +53,7 @@ def _retention(now: datetime, history: timedelta) -> list[tuple[type[Base], Colu
         (Challenge, Challenge.expires_at < now),
         (BrowserSession, BrowserSession.expires_at < now),
         (KnownBrowser, KnownBrowser.expires_at < now),
+        (Submission, Submission.expires_at < now),
         (SpentAssertion, SpentAssertion.expires_at < now - EVIDENCE),
         (Authorization, Authorization.expires_at < now - EVIDENCE),
         (Token, Token.expires_at < now - EVIDENCE),

@@ -12,7 +12,7 @@ from authsrv.core.errors import NotFound, Refusal
 from authsrv.core.events import Actor, record
 from authsrv.core.revocations import Revocation
 from authsrv.resources.models import Resource
-from authsrv.resources.registry import hold_resource, rotate_secret
+from authsrv.resources.registry import rotate_secret
 
 
 def block_client(db: Session, client_id: str, now: datetime) -> Revocation:
@@ -45,7 +45,8 @@ def disable_onboarding(db: Session, resource: Resource, now: datetime) -> None:
 
 
 def remove_resource(db: Session, resource: Resource, now: datetime) -> Revocation:
-    hold_resource(db, resource.id).removed_at = now
+    resource.removed_at = now
+    db.flush()  # waits for any key that is being made, so that the revocation covers it
     record(db, "resource.removed", Actor.OPERATOR, now, resource=resource.url)
     return revoke_in_bulk(db, Ending.RESOURCE_REMOVED, now, resource_id=resource.id)
 

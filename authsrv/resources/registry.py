@@ -8,7 +8,6 @@ from urllib.parse import unquote, urlsplit
 from sqlalchemy import select
 from sqlalchemy.orm import Session
 
-from authsrv.core.database import lock
 from authsrv.core.errors import NotFound, Refusal
 from authsrv.core.events import Actor, record
 from authsrv.core.secrets import digest, matches, new_id, new_secret
@@ -79,14 +78,6 @@ def get_resource(db: Session, url: str) -> Resource:
         if resource.url == wanted:
             return resource
     raise NotFound(f"{wanted} is not registered. See `authsrv resource list`.")
-
-
-def hold_resource(db: Session, resource_id: str) -> Resource:
-    """Lock a resource, so that its removal either comes first or ends what the caller adds."""
-    resource = lock(db, Resource, Resource.id == resource_id, Resource.removed_at.is_(None))
-    if resource is None:
-        raise Refusal("That server has been removed.")
-    return resource
 
 
 def could_mean(requested: str, url: str) -> bool:

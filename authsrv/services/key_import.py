@@ -27,8 +27,6 @@ from authsrv.resources.models import Confirm, Resource
 from authsrv.services import recheck
 from authsrv.services.node import Node
 
-_NAMES = {SourceKind.API: "agents API", SourceKind.REGISTRY: "registry"}
-
 
 def import_keys(node: Node, rows: Sequence[Row], terms: ImportTerms) -> Imported:
     """Nobody is mailed: these keys are not new to their owners."""
@@ -88,6 +86,7 @@ def _spelt_as_stored(node: Node, row: Row) -> Row:
 
 def _ask_sources(node: Node, rows: Sequence[Row]) -> dict[str, Vouched]:
     lines = {row.agent_id: row.line for row in rows}
+    recheck.move_claimed(node, list(lines))
     with node.session() as db:
         known = dict(among(db, select(Agent.id, Agent.source), Agent.id, lines))
     kinds = each_line(
@@ -115,9 +114,9 @@ def _ask_sources(node: Node, rows: Sequence[Row]) -> dict[str, Vouched]:
         if row.agent_id not in owners:
             raise Refusal(_unanswered(kind))
         if not owners[row.agent_id].current:
-            raise Refusal(f"The {_NAMES[kind]} has no such agent.")
+            raise Refusal(f"The {kind.label} has no such agent.")
         if row.owner not in owners[row.agent_id].current:
-            raise Refusal(f"The {_NAMES[kind]} names another owner for this agent.")
+            raise Refusal(f"The {kind.label} names another owner for this agent.")
 
     each_line(((row.line, row) for row in rows), check)
     return vouched
@@ -135,4 +134,4 @@ def _source_of_new(node: Node, agent_id: str) -> SourceKind:
 
 
 def _unanswered(kind: SourceKind) -> str:
-    return f"The {_NAMES[kind]} did not say who owns this agent. Check it and try again."
+    return f"The {kind.label} did not say who owns this agent. Check it and try again."

@@ -2,9 +2,14 @@
 
 import pytest
 
+from authsrv.connections.key_file import read_key_file
+from authsrv.connections.key_import import ImportTerms
 from authsrv.connections.models import Token
 from authsrv.core import batches
+from authsrv.resources.models import Confirm
+from authsrv.resources.scopes import DEFAULT_SCOPES
 from authsrv.services import key_import
+from tests.portal.test_account_races import race
 from tests.support.bulk import count, crashing_after
 from tests.support.keys import import_keys, old_key, unended
 from tests.support.marks import sqlite_only
@@ -48,6 +53,18 @@ def test_it_loses_the_race_with_removing_the_server(site, rows, monkeypatch, sto
     assert says in result.output
     assert "removed" in result.output
     assert unended(site) == []
+
+
+def test_a_removal_that_meets_a_batch_under_way_ends_its_keys(site, rows):
+    terms = ImportTerms(site.resource.client_id, Confirm.SITE, None)
+    read = read_key_file("key,agent_id,owner\n" + ",".join(rows[0]), DEFAULT_SCOPES, "mcp:read")
+    race(
+        lambda: key_import.import_keys(site.node, read, terms),
+        lambda: site.cli("resource", "remove", site.resource.url),
+        after="authsrv.connections.key_import.lock_resource",
+        patience=1,
+    )
+    assert (count(site, Token), unended(site)) == (1, [])
 
 
 @sqlite_only
