@@ -146,7 +146,7 @@ def judge(
     now: datetime,
     *,
     confirmed_within: timedelta | None = None,
-    sources: Container[SourceKind] | None = None,
+    sources: Container[SourceKind] = (),
 ) -> Verdict:
     """The validity rule. Without `confirmed_within`, the last word on ownership stands.
 
@@ -166,8 +166,6 @@ def judge(
         return Verdict.DEAD
     if confirmed_within is None:
         return Verdict.VALID
-    if sources is None:
-        sources = {grant.source}
     confirmed = is_confirmed(
         grant.source, grant.standing, grant.answered_at, now, confirmed_within, sources
     )
