@@ -5,7 +5,7 @@ Signing up, creating an agent and minting a key row by row takes several times a
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import astuple, dataclass
 from datetime import datetime
 from decimal import Decimal
@@ -21,6 +21,7 @@ from authsrv.connections.issue import MAX_KEYS, lock_resource
 from authsrv.connections.key_file import Row, each_line
 from authsrv.connections.limits import Limits, merge_limits, store_daily_limits
 from authsrv.connections.models import Connection, Credential, ImportedKey, Token, TokenKind, live
+from authsrv.core.batches import among
 from authsrv.core.clock import CLOCK_SKEW
 from authsrv.core.database import Base, changed
 from authsrv.core.errors import Refusal
@@ -29,7 +30,6 @@ from authsrv.core.money import amount_text
 from authsrv.core.secrets import new_id
 from authsrv.resources.models import Confirm
 
-_PARAMETERS = 5000  # in one statement; both databases have a ceiling
 _INSERT_ORDER = (User, Identity, Agent, Ownership, Connection, Token, ImportedKey, Event)
 
 
@@ -99,18 +99,6 @@ def store_keys(
         store_daily_limits(db, plan.new_limits)
     keys = len(plan.new[Token])
     return Imported(keys, len(rows) - keys, len(plan.new[User]), len(plan.new[Agent]))
-
-
-def among(
-    db: Session,
-    query: sa.Select[*tuple[Any, ...]],
-    column: InstrumentedAttribute[Any],
-    values: Collection[Any],
-) -> Iterator[Any]:
-    """The rows of `query` whose `column` has one of any number of values."""
-    listed = list(values)
-    for at in range(0, len(listed), _PARAMETERS):
-        yield from db.execute(query.where(column.in_(listed[at : at + _PARAMETERS])))
 
 
 def _hold(db: Session, column: InstrumentedAttribute[Any], values: Collection[Any]) -> None:

@@ -1,12 +1,12 @@
 """Doing large work in small transactions, so that other users' writes get their turn."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import sqlalchemy as sa
-from sqlalchemy.orm import Session
+from sqlalchemy.orm import InstrumentedAttribute, Session
 
 from authsrv.core.database import Base, changed
 
@@ -29,6 +29,18 @@ def batch(db: Session) -> Iterator[None]:
         raise
     if db.get_bind().dialect.name == "sqlite":
         time.sleep(time.monotonic() - started)
+
+
+def among(
+    db: Session,
+    query: sa.Select[*tuple[Any, ...]],
+    column: InstrumentedAttribute[Any],
+    values: Collection[Any],
+) -> Iterator[Any]:
+    """Yield the rows of `query` whose `column` has one of any number of values."""
+    listed = list(values)
+    for at in range(0, len(listed), SIZE):
+        yield from db.execute(query.where(column.in_(listed[at : at + SIZE])))
 
 
 def next_keys(db: Session, query: sa.Select[Any]) -> list[Any]:

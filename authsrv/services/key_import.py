@@ -14,18 +14,19 @@ from authsrv.connections.key_import import (
     Imported,
     ImportTerms,
     Vouched,
-    among,
     check_keys,
     store_keys,
 )
 from authsrv.core import batches
+from authsrv.core.batches import among
 from authsrv.core.database import OUTAGES, reason_for
-from authsrv.core.errors import Refusal, Unavailable
+from authsrv.core.errors import Refusal
 from authsrv.core.events import Actor, record
 from authsrv.core.money import amount_text
 from authsrv.resources.models import Confirm, Resource
 from authsrv.services import recheck
 from authsrv.services.node import Node
+from authsrv.services.pacing import ask_in_turn
 
 
 def import_keys(node: Node, rows: Sequence[Row], terms: ImportTerms) -> Imported:
@@ -95,16 +96,10 @@ def _ask_sources(node: Node, rows: Sequence[Row]) -> dict[str, Vouched]:
     )
     vouched = {agent_id: Vouched(kind) for agent_id, kind in zip(lines, kinds, strict=True)}
     owners: dict[str, Owners] = {}
-    named = {row.owner for row in rows}
-    for kind, source in node.sources.items():
-        ids = [agent_id for agent_id in lines if vouched[agent_id].source is kind]
-        for at in range(0, len(ids), source.batch_size):
-            batch = ids[at : at + source.batch_size]
-            answers, asked_at = recheck.ask(node, kind, batch, named)
-            if not answers:  # down: do not wait for it once more for every batch
-                raise Unavailable(
-                    f"Nothing was imported.\nLine {lines[batch[0]]}: {_unanswered(kind)}"
-                )
+    one_row_each = {row.agent_id: row for row in rows}.values()
+    for kind in node.sources:
+        its_own = [row for row in one_row_each if vouched[row.agent_id].source is kind]
+        for _, answers, asked_at in ask_in_turn(node, kind, its_own, lambda row: row.owner):
             owners |= answers
             vouched |= {key: Vouched(kind, asked_at, one.block) for key, one in answers.items()}
 
@@ -112,7 +107,9 @@ def _ask_sources(node: Node, rows: Sequence[Row]) -> dict[str, Vouched]:
         if (kind := vouched[row.agent_id].source) is SourceKind.DATABASE:
             return
         if row.agent_id not in owners:
-            raise Refusal(_unanswered(kind))
+            raise Refusal(
+                f"The {kind.label} did not say who owns this agent. Check it and try again."
+            )
         if not owners[row.agent_id].current:
             raise Refusal(f"The {kind.label} has no such agent.")
         if row.owner not in owners[row.agent_id].current:
@@ -131,7 +128,3 @@ def _source_of_new(node: Node, agent_id: str) -> SourceKind:
     if node.registry and agent_id.lstrip("#").isdecimal():
         raise Refusal(f"Write a registry's agent in full, as {node.registry.name}:<number>.")
     return SourceKind.DATABASE
-
-
-def _unanswered(kind: SourceKind) -> str:
-    return f"The {kind.label} did not say who owns this agent. Check it and try again."

@@ -224,7 +224,7 @@ def test_a_registrys_agent_is_checked_on_its_chain(make_site, chain):
 
 
 def test_more_rows_than_one_statement_takes_are_all_found_again(site, monkeypatch):
-    monkeypatch.setattr("authsrv.connections.key_import._PARAMETERS", 7)
+    monkeypatch.setattr("authsrv.core.batches.SIZE", 7)
     rows = [(old_key(), f"a{n}", f"u{n}@example.com") for n in range(30)]
     assert imported(site, rows)["imported"] == 30
     assert imported(site, rows)["already_here"] == 30

@@ -8,7 +8,7 @@ from sqlalchemy import insert
 from authsrv.clients.models import Client, ClientKind
 from authsrv.core import batches
 from authsrv.oauth import register
-from authsrv.web.terms import read_agent
+from authsrv.oauth.consent import submitted
 from tests.support.actors import CALLBACK, App, answer_in, words
 from tests.support.bulk import prune_up_to_now
 from tests.support.clients import DOCUMENT, error_in, tokens_in
@@ -144,11 +144,11 @@ def test_blocking_stops_every_step_and_unblocking_revives_nothing(site, ada, app
 
 
 def test_a_block_that_lands_during_an_approval_wins(site, ada, app, monkeypatch):
-    def block_then_read_agent():
+    def block_then_read_form():
         site.cli("client", "block", app.client_id)
-        return read_agent()
+        return submitted()
 
     page = app.authorize(ada)
-    monkeypatch.setattr("authsrv.oauth.consent.read_agent", block_then_read_agent)
+    monkeypatch.setattr("authsrv.oauth.consent.submitted", block_then_read_form)
     assert ada.approve(page).status_code == 403
     assert "Nothing is connected" in words(ada.get("/connections"))

@@ -5,10 +5,12 @@ from datetime import timedelta
 from sqlalchemy import func, select, update
 
 from authsrv.clients.models import Client, SpentAssertion
+from authsrv.connections.submissions import Submission
 from authsrv.core import batches
 from authsrv.core.database import Base
 from authsrv.jobs import prune as pruning
 from authsrv.jobs.schedule import run_if_due
+from authsrv.writes.models import Attempt
 from tests.support.bulk import prune_up_to_now
 from tests.support.crowd import key_of
 from tests.support.markets import endings, state
@@ -31,8 +33,10 @@ def test_short_lived_rows_go_when_they_expire(site, ada, app):
     app.authorize(ada)
     with site.node.session.begin() as db:
         db.add(SpentAssertion(digest=b"jti", expires_at=site.clock() + timedelta(minutes=5)))
+        later = site.clock() + timedelta(days=1)
+        db.add(Submission(digest=b"form", attempt_id="att", expires_at=later))
     grace = {"authorizations": pruning.EVIDENCE, "spent_assertions": pruning.EVIDENCE}
-    tables = ["challenges", "counters", "browser_sessions", "known_browsers", *grace]
+    tables = ["challenges", "counters", "browser_sessions", "known_browsers", "submissions", *grace]
     with site.node.session() as db:
         last = {
             name: db.scalar(select(func.max(Base.metadata.tables[name].c.expires_at)))
@@ -42,6 +46,13 @@ def test_short_lived_rows_go_when_they_expire(site, ada, app):
     for name in sorted(last, key=last.get):
         assert pruned(site, seconds=(last[name] - site.clock()).total_seconds() - 30)[name], name
         assert not pruned(site, seconds=31)[name], name
+
+
+def test_a_writes_attempt_is_kept_for_two_days(site):
+    with site.node.session.begin() as db:
+        db.add(Attempt(id=b"attempt", created_at=site.clock()))
+    assert pruned(site, hours=47)["write_attempts"] == 1
+    assert pruned(site, hours=2)["write_attempts"] == 0
 
 
 def test_a_connection_ends_once_nothing_can_use_it(site, ada, app):
