@@ -33,7 +33,7 @@ def test_short_lived_rows_go_when_they_expire(site, ada, app):
     app.authorize(ada)
     with site.node.session.begin() as db:
         db.add(SpentAssertion(digest=b"jti", expires_at=site.clock() + timedelta(minutes=5)))
-        later = site.clock() + timedelta(days=1)
+        later = site.clock() + timedelta(days=3)
         db.add(Submission(digest=b"form", attempt_id="att", expires_at=later))
     grace = {"authorizations": pruning.EVIDENCE, "spent_assertions": pruning.EVIDENCE}
     tables = ["challenges", "counters", "browser_sessions", "known_browsers", "submissions", *grace]
