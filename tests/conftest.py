@@ -4,6 +4,7 @@ It runs a third time, through PgBouncer, if it is marked `pooled`, calls `in_par
 file named for races or storage. With `--pooled`, every such test does.
 """
 
+import gc
 import os
 import re
 import shutil
@@ -24,6 +25,12 @@ from tests.support.smtp import Mailbox
 
 def pytest_addoption(parser):
     parser.addoption("--pooled", action="store_true", help="Run every test through PgBouncer too.")
+
+
+def pytest_collection_finish():
+    """Spare the garbage collector from walking every imported module after each few tests."""
+    gc.freeze()
+    gc.set_threshold(20_000)
 
 
 def pytest_collection_modifyitems(config, items):

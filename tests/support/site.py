@@ -42,7 +42,17 @@ class _CompiledTemplates(jinja2.BytecodeCache):
         self._code[bucket.key] = bucket.code
 
 
-_COMPILED = _CompiledTemplates()
+class _CompiledStatements(dict):
+    """The same for SQL. SQLAlchemy's keys begin with the dialect, of which each engine has one."""
+
+    def get(self, key):
+        return super().get((key[0].name, *key[1:]))
+
+    def __setitem__(self, key, compiled):
+        super().__setitem__((key[0].name, *key[1:]), compiled)
+
+
+_COMPILED, _STATEMENTS = _CompiledTemplates(), _CompiledStatements()
 
 
 class MovedClock:
@@ -125,7 +135,9 @@ def _environment(database_url, mailbox, folder, settings):
 
 def _node(environment, clock):
     with mock.patch.dict("os.environ", environment):
-        return Node(load_settings(), clock, migrate=True)
+        node = Node(load_settings(), clock, migrate=True)
+    node.engine.update_execution_options(compiled_cache=_STATEMENTS)
+    return node
 
 
 @contextmanager
