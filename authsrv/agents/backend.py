@@ -32,14 +32,19 @@ class Backend:
     def owners(self, ids: Sequence[str], expected: Container[str] = ()) -> Mapping[str, Owners]:
         return self._ask(ids, expected, local=False)
 
-    def claims(self, ids: Sequence[str]) -> Mapping[str, Owners]:
+    def claims(self, ids: Sequence[str], seconds: float | None = None) -> Mapping[str, Owners]:
         """Ask about local agents. One for which the reply names nobody, in any way, is `GONE`."""
-        return self._ask(ids, (), local=True)
+        return self._ask(ids, (), local=True, seconds=seconds)
 
     def _ask(
-        self, ids: Sequence[str], expected: Container[str], *, local: bool
+        self,
+        ids: Sequence[str],
+        expected: Container[str],
+        *,
+        local: bool,
+        seconds: float | None = None,
     ) -> Mapping[str, Owners]:
-        match self._post("owners", {"ids": [*ids]}):
+        match self._post("owners", {"ids": [*ids]}, seconds):
             case 200, {"owners": dict(answers)}:
                 if local:
                     answers = {key: answers.get(key) or None for key in ids}
@@ -86,11 +91,15 @@ class Backend:
             cause="the agents API gave no usable reply to /create",
         )
 
-    def _post(self, call: str, payload: object) -> tuple[int | None, object]:
+    def _post(
+        self, call: str, payload: object, seconds: float | None = None
+    ) -> tuple[int | None, object]:
         """The reply's status and its JSON, each None where there is none."""
         url = self._url._replace(path=f"{self._url.path.rstrip('/')}/{call}").geturl()
         try:
-            reply = self.throttle.post_json(url, payload, headers=self._headers, seconds=SECONDS)
+            reply = self.throttle.post_json(
+                url, payload, headers=self._headers, seconds=seconds or SECONDS
+            )
         except FetchError as error:
             log.warning("The agents API did not answer /%s: %s", call, error)
             return None, None

@@ -59,6 +59,7 @@ class Node:
             self.sources[SourceKind.REGISTRY] = self.registry
 
         self.source_calls = Bulkhead()
+        self.claim_calls = Bulkhead()
         self.wallet_calls = Bulkhead()
         self.document_calls = Bulkhead()
 

@@ -166,44 +166,58 @@ def _source_of(node: Node, agent_id: str) -> SourceKind | None:
         return db.scalar(select(Agent.source).where(Agent.id == agent_id))
 
 
+class _Lane:
+    """The threads and back-off timers for one group of agents."""
+
+    def __init__(self, node: Node) -> None:
+        self.pool = ThreadPoolExecutor(Rechecks.THREADS, "recheck")
+        self.running: dict[str, Future[None]] = {}
+        self.backoff = {kind: Backoff(node.clock, TRIES) for kind in SourceKind}
+
+
 class Rechecks:
     """One lookup for an agent however many requests wait on it, on threads of its own.
 
     Tool calls start these lookups, so they back off: for an agent that stays unconfirmed, and for
-    all the agents of a source that fails.
+    all the agents of a source that fails. Agents that authsrv made go on without an answer, so they
+    have a lane of their own, and never queue behind a source that hangs.
     """
 
     THREADS = 8
     MAX_WAITING = 64
     MAX_REMEMBERED = 10_000
     PATIENCE = 4  # seconds that a request waits; the lookup itself goes on
+    BRIEFLY = 0.5  # seconds that the API gets to claim an agent that authsrv made
     DOUBT = 60  # seconds between samples, or each call of a paused agent would cost a whole sample
 
     def __init__(self, node: Node) -> None:
         self._node = node
-        self._pool = ThreadPoolExecutor(self.THREADS, "recheck")
         self._lock = threading.Lock()
-        self._running: dict[str, Future[None]] = {}
+        self._ours, self._theirs = _Lane(node), _Lane(node)
         self._doubt = {kind: Backoff(node.clock) for kind in SourceKind}
-        self._source_backoff = {kind: Backoff(node.clock, TRIES) for kind in SourceKind}
         self._agent_backoff = lru_cache(self.MAX_REMEMBERED)(lambda _: Backoff(node.clock, TRIES))
 
     def start(self, agent_id: str) -> Future[None]:
+        lane = self._lane(agent_id)
         with self._lock:
-            if agent_id not in self._running:
-                if len(self._running) >= self.MAX_WAITING:
+            if agent_id not in lane.running:
+                if len(lane.running) >= self.MAX_WAITING:
                     cause = f"{self.MAX_WAITING} lookups are waiting for a source"
                     raise Unavailable("Too many owners are waiting to be confirmed.", cause=cause)
-                self._running[agent_id] = self._pool.submit(self._run, agent_id)
-            return self._running[agent_id]
+                lane.running[agent_id] = lane.pool.submit(self._run, agent_id)
+            return lane.running[agent_id]
 
     def wait(self, agent_id: str) -> None:
-        with self._node.source_calls:
+        with self._node.claim_calls if was_made_here(agent_id) else self._node.source_calls:
             wait([self.start(agent_id)], self.PATIENCE)
 
     def close(self) -> None:
         """Drop those not begun: behind a source that hangs, they would hold up the exit."""
-        self._pool.shutdown(wait=False, cancel_futures=True)
+        for lane in (self._ours, self._theirs):
+            lane.pool.shutdown(wait=False, cancel_futures=True)
+
+    def _lane(self, agent_id: str) -> _Lane:
+        return self._ours if was_made_here(agent_id) else self._theirs
 
     def _run(self, agent_id: str) -> None:
         try:
@@ -212,20 +226,24 @@ class Rechecks:
             log.exception("An owner could not be rechecked")
         finally:
             with self._lock:
-                del self._running[agent_id]
+                del self._lane(agent_id).running[agent_id]
 
     def _recheck(self, agent_id: str) -> None:
         node, of_agent = self._node, self._agent_backoff(agent_id)
         if of_agent.seconds_left() or (source := _source_of(node, agent_id)) is None:
             return
         answers, asked_at = NO_REPLY, node.clock()
-        if not (of_source := self._source_backoff[source]).seconds_left():
-            answers, asked_at = ask(node, source, [agent_id])
+        optional = source is SourceKind.DATABASE and was_made_here(agent_id)
+        if not (of_source := self._lane(agent_id).backoff[source]).seconds_left():
+            if optional and node.backend:
+                answers = node.backend.claims([agent_id], self.BRIEFLY)
+            else:
+                answers, asked_at = ask(node, source, [agent_id])
             if answers is NO_REPLY:
                 of_source.failed()
             else:
                 of_source.succeeded()
-        elif not was_made_here(agent_id):
+        elif not optional:
             return
         final = note(node, source, [agent_id], answers, asked_at)
         if final and not self._doubted(who_answers_for(source)):
