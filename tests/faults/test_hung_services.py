@@ -3,14 +3,17 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from pathlib import Path
 
+import pytest
+
 from authsrv.core.bulkhead import WIDTH
+from authsrv.core.clock import system_clock
 from authsrv.services.recheck import Rechecks
 from tests.support.actors import App
 from tests.support.backend import ExampleBackend
 from tests.support.crowd import add_crowd, key_of
 from tests.support.operations import Relay, begin_upload, reached_at
 from tests.support.programs import free_port, running
-from tests.support.site import eventually
+from tests.support.site import MovedClock, eventually
 
 
 class ContractWallet:
@@ -20,6 +23,12 @@ class ContractWallet:
 
     def sign(self, message):
         return "0x" + "34" * 100
+
+
+@pytest.fixture
+def site(make_site):
+    """The real process in this test reads the real clock, so its data must start from that."""
+    return make_site(clock=MovedClock(system_clock()))
 
 
 def test_hung_services_and_unfinished_uploads_stop_no_tool_call(site, ada, app, tmp_path):
