@@ -90,7 +90,8 @@ def remember_browser(db: Session, browser: str, user_id: str, address: str, now:
 
 
 def knows_browser(db: Session, browser: str, address: str) -> bool:
-    return db.get(KnownBrowser, _browser_key(browser, address)) is not None
+    this = select(KnownBrowser.key).where(KnownBrowser.key == _browser_key(browser, address))
+    return db.scalar(this.where(survives_revoke_all(KnownBrowser))) is not None
 
 
 def forget_browsers(db: Session, user_id: str, *, but: str | None = None) -> None:

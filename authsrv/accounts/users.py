@@ -11,6 +11,7 @@ from authsrv.accounts.models import Identity, User
 from authsrv.core.database import changed, lock, upsert
 from authsrv.core.errors import Forbidden, NotFound, Refusal
 from authsrv.core.events import Actor, record
+from authsrv.core.revocations import lock_revoke_all
 from authsrv.core.secrets import new_id
 
 MAX_IDENTITIES = 20
@@ -50,6 +51,7 @@ def find_user(db: Session, typed: str) -> User:
 
 def hold_user(db: Session, user_id: str) -> User:
     """Lock an enabled user, so that nothing is added to an account while it is being shut."""
+    lock_revoke_all(db, shared=True)
     user = lock(db, User, User.id == user_id, User.disabled_at.is_(None))
     if user is None:
         raise Forbidden("This account is disabled. Contact support to have it enabled.")

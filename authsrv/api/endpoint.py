@@ -114,7 +114,7 @@ def _authenticate(caller: Caller) -> Resource | Grant | None:
     else:
         resource = None
     if resource is None:
-        raise UnknownResource
+        raise UnknownResource(sent.username or "" if sent else "")
     return resource
 
 

@@ -18,6 +18,8 @@ _GUARD_NAMES = ("resource", "client_id", "client_secret", "internal_url")
 _KUBERNETES = re.compile(
     r"(\w+_)?(service_host=|service_port(_\w+)?=|port=(tcp|udp|sctp)://|port_\d+_(tcp|udp|sctp))"
 )
+_VARIABLE = re.compile(r"\$\{[^{}]+\}")
+_SECRET = re.compile(r"secret|token|^(database|smtp)_url")
 
 
 class SettingsError(Exception):
@@ -32,6 +34,10 @@ def read_variables(known: Collection[str]) -> dict[str, str]:
         if prefix != "authsrv" or not value:
             continue
         if name in known:
+            # Inside a secret, `${x}` is just text. Anywhere else someone expected a shell.
+            find = _VARIABLE.fullmatch if _SECRET.search(name) else _VARIABLE.search
+            if find(value):
+                raise SettingsError(f"{variable}: ${{…}} is not expanded. Write the value out.")
             given[name] = value
         elif name not in _GUARD_NAMES and not _KUBERNETES.match(f"{name}={value}"):
             advice = "Remove it, or see docs/configuration.md."

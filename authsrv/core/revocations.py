@@ -9,9 +9,11 @@ from the ids and not from a clock, which could be wrong.
 from datetime import datetime
 
 from sqlalchemy import ColumnElement, func, select
-from sqlalchemy.orm import Mapped, mapped_column
+from sqlalchemy.orm import Mapped, Session, mapped_column
 
 from authsrv.core.database import Base, Serial
+
+_LOCK_ID = 0x7265766F6B65  # "revoke"
 
 
 class Revocation(Base):
@@ -45,3 +47,13 @@ class Revocable:
 def survives_revoke_all(model: type[Revocable]) -> ColumnElement[bool]:
     later = select(Revocation.id).where(Revocation.id > model.made_after_revocation)
     return ~later.filter_by(user_id=None, client_id=None, resource_id=None).exists()
+
+
+def lock_revoke_all(db: Session, *, shared: bool) -> None:
+    """Make revoking everyone wait for whoever is adding access, and the other way round.
+
+    Other revocations lock the row of their user, client or resource. SQLite has one writer anyway.
+    """
+    if db.get_bind().dialect.name == "postgresql":
+        take = func.pg_advisory_xact_lock_shared if shared else func.pg_advisory_xact_lock
+        db.execute(select(take(_LOCK_ID)))

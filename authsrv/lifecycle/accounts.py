@@ -15,7 +15,7 @@ from authsrv.connections.revoke import end_connections, revoke_in_bulk
 from authsrv.core.database import changed, lock
 from authsrv.core.errors import NotFound, Refusal
 from authsrv.core.events import Actor, record
-from authsrv.core.revocations import Revocation
+from authsrv.core.revocations import Revocation, lock_revoke_all
 from authsrv.lifecycle.cleanup import commit_and_clean_up
 from authsrv.proofs.challenges import Challenge
 
@@ -85,6 +85,7 @@ def enable_user(db: Session, user: User, now: datetime) -> None:
 
 def revoke_everyone(db: Session, now: datetime) -> Revocation:
     changed(db, delete(Challenge))  # they last minutes, so there are few
+    lock_revoke_all(db, shared=False)
     record(db, "everyone.revoked", Actor.OPERATOR, now)
     return revoke_in_bulk(db, Ending.REVOKED_BY_OPERATOR, now)
 

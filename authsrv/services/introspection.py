@@ -23,8 +23,14 @@ _RESOURCE_ID = re.compile(r"res_[0-9a-f]{32}")
 
 
 class UnknownResource(InvalidClient):
-    def __init__(self) -> None:
-        super().__init__("Authenticate with the client id and secret of a registered resource.")
+    def __init__(self, resource_id: str = "") -> None:
+        known_shape = _RESOURCE_ID.fullmatch(resource_id)  # anything else could be a secret
+        super().__init__(
+            "Authenticate with the client id and secret of a registered resource.",
+            cause=f"{resource_id} has another secret, or is not registered"
+            if known_shape
+            else "no resource's client id was sent",
+        )
 
 
 class Unconfirmed(Unavailable):
@@ -84,7 +90,7 @@ def look_up(db: sa.Connection, queries: Sequence[Query]) -> list[Found]:
 def answer(node: Node, query: Query, found: Found) -> dict[str, Any]:
     """Raises `Unconfirmed`: recheck that agent, look the token up again, and ask once more."""
     if not found.authenticated:
-        raise UnknownResource
+        raise UnknownResource(query.resource_id)
     grant, now = found.grant, node.clock()
     if grant is None:
         return {"active": False}

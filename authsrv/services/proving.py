@@ -2,6 +2,7 @@
 
 import hmac
 from dataclasses import dataclass, field
+from ipaddress import ip_network
 from typing import Any
 
 from sqlalchemy.orm import Session
@@ -17,6 +18,7 @@ from authsrv.proofs.challenges import (
     Binding,
     Challenge,
     Method,
+    Purpose,
     count_try,
     find_challenge,
     open_challenge,
@@ -54,11 +56,13 @@ def send_code(
         # Its limits are its own, since a stranger may share both the address and the network.
         charges = [(one, f"{address} {browser}") for one in codes.BUDGETS]
     else:
-        share = f"{address} {subject_of(payer)}"
+        # Onboarding has counters of its own, since a relay may hide who is asking.
+        whose = f"onboard {address}" if request.binding.purpose is Purpose.ONBOARD else address
+        share = f"{whose} {_site_of(subject_of(payer))}"
         context = {**context, "share": share}
         charges = [(budget, payer)]
         charges += [(one, share) for one in codes.SHARES]
-        charges += [(one, address) for one in codes.BUDGETS]
+        charges += [(one, whose) for one in codes.BUDGETS]
     for one, charged in charges:
         one.spend(db, charged, now)
     sealed = codes.seal(node.secret_key, address, code)
@@ -85,6 +89,11 @@ def send_code(
         db.commit()
         raise
     return challenge
+
+
+def _site_of(network: str) -> str:
+    """Widen an IPv6 /64 to its /48, since one home or office can have thousands of them."""
+    return str(ip_network(network).supernet(new_prefix=48)) if "/" in network else network
 
 
 def check_code(

@@ -158,3 +158,13 @@ def test_a_backup_that_was_copied_into_the_data_folder_is_made_private():
 def test_the_pool_size_is_a_setting():
     with closing(Node(read("AUTHSRV_DATABASE_POOL_SIZE=5"))) as node:
         assert node.engine.pool.size() == 5
+
+
+@pytest.mark.parametrize(
+    "line", ["AUTHSRV_DATA_DIR=${HOME}/authsrv", "AUTHSRV_METRICS_TOKEN=${THE_METRICS_TOKEN}"]
+)
+def test_a_variable_that_was_meant_to_be_expanded_is_refused(line, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path(".env").write_text(line)
+    with pytest.raises(SettingsError, match=f"{line.partition('=')[0]}: .*not expanded"):
+        load_settings()

@@ -131,3 +131,26 @@ def test_only_a_server_can_name_its_caller(site, monkeypatch):
     replies = [step(site, "email/start", email=ADA, caller_address=f"192.0.2.{n}") for n in (1, 2)]
     assert [reply.status_code for reply in replies] == [200, 429]
     assert relay(site) == 200
+
+
+@sqlite_only
+def test_onboarding_cannot_use_up_an_addresss_sign_in_codes(site):
+    enable_onboarding(site)
+    for number in range(12):
+        relayed = {"email": "ada@example.com", "caller_address": f"192.0.2.{number}"}
+        last = site.resource.api("/onboarding/email/start", **relayed)
+    assert last.status_code == 429
+    site.sign_in("ada@example.com")
+
+
+@sqlite_only
+def test_the_subnets_of_one_ipv6_site_are_one_network_for_an_addresss_codes(make_site):
+    site = make_site(issuer="https://auth.example.com")
+
+    def ask_from(address):
+        person = site.person()
+        person.http.headers["X-Forwarded-For"] = address
+        return person.post("/login", email="ada@example.com").status_code
+
+    assert [ask_from(f"2001:db8:0:{n}::1") for n in range(10)] == [200] * 5 + [429] * 5
+    assert ask_from("2001:db8:1::1") == 200

@@ -110,3 +110,9 @@ def test_a_name_in_a_message_stays_out_of_the_log(site, ada, app, logged):
     app.connect(ada, agent_name="Nest egg")
     assert "Nest egg" in ada.post("/account/delete").text
     assert "Archive “…” first" in logged()["cause"]
+
+
+def test_a_resource_with_an_old_secret_is_named(site, caplog):
+    caplog.set_level(logging.INFO, "authsrv")
+    site.http.post("/introspect", data={"token": "x"}, auth=(site.resource.client_id, "rs-old"))
+    assert site.resource.client_id in caplog.records[-1].fields["cause"]
