@@ -1,5 +1,6 @@
 """The agents that a user owns."""
 
+import re
 from datetime import datetime
 
 from sqlalchemy import exists, select
@@ -30,7 +31,7 @@ def parse_agent_name(text: str) -> str:
 
 def was_made_here(agent_id: str) -> bool:
     """An id that authsrv drew, unlike an imported one, is unlikely to mean anything elsewhere."""
-    return agent_id.startswith(f"{ID_PREFIX}_")
+    return bool(re.fullmatch(ID_PREFIX + r"_[0-9a-f]{32}", agent_id))
 
 
 def ownerships_of(db: Session, user_id: str) -> list[Ownership]:

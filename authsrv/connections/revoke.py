@@ -72,9 +72,12 @@ def end_connections(
     db: Session, ending: Ending, now: datetime, *which: ColumnElement[bool]
 ) -> Sequence[Ended]:
     agent_name = select(Agent.name).where(Agent.id == Connection.agent_id).scalar_subquery()
+    # Lock in the order of the ids, as all who lock several do, so that PostgreSQL cannot deadlock.
+    unended = select(Connection.id).where(Connection.ended_at.is_(None), *which)
+    locked = unended.order_by(Connection.id).with_for_update(key_share=True).correlate(None)
     rows = db.execute(
         update(Connection)
-        .where(Connection.ended_at.is_(None), *which)
+        .where(Connection.id.in_(locked), Connection.ended_at.is_(None))
         .values(ended_at=now, ending=ending, agent_name=agent_name)
         .returning(
             Connection.id,

@@ -9,7 +9,7 @@ from authsrv.lifecycle.agents import archive_agent
 from authsrv.services import picker
 from authsrv.web.context import db, node, now
 from authsrv.web.forms import done, posted_from
-from authsrv.web.once import create_once
+from authsrv.web.once import choose_new_agent, create_once
 from authsrv.web.visitor import me
 
 blueprint = Blueprint("agents", __name__, url_prefix="/agents")
@@ -32,8 +32,7 @@ def index() -> ResponseReturnValue:
 @posted_from(index)
 def create() -> ResponseReturnValue:
     def make() -> tuple[str, ResponseReturnValue]:
-        choice = picker.choose_new(node(), db(), me().user_id, request.form.get("agent_name", ""))
-        return choice.take(db(), now()), to_list
+        return choose_new_agent().take(db(), now()), to_list
 
     to_list = redirect(url_for(".index"), 303)
     reply = create_once(make, lambda _: to_list)

@@ -19,6 +19,7 @@ from authsrv.agents.roster import (
     parse_agent_name,
 )
 from authsrv.agents.sources import Listing
+from authsrv.connections import submissions
 from authsrv.core.errors import Forbidden, Refusal, Unavailable
 from authsrv.services import recheck
 from authsrv.services.node import Node
@@ -104,7 +105,10 @@ def choose_from_registry(node: Node, db: Session, user_id: str, typed: str) -> C
         ) from None
 
 
-def choose_new(node: Node, db: Session, user_id: str, name: str) -> Choice:
+def choose_new(
+    node: Node, db: Session, user_id: str, name: str, form_key: str | None = None
+) -> Choice:
+    """A form that is sent again goes on with the agent that the operator's API made for it."""
     if not node.settings.allow_agent_creation:
         raise Forbidden(
             "New agents cannot be created here.", cause="AUTHSRV_ALLOW_AGENT_CREATION is off"
@@ -112,8 +116,14 @@ def choose_new(node: Node, db: Session, user_id: str, name: str) -> Choice:
     name = parse_agent_name(name)
     if node.backend is None:
         return Choice(user_id, new_name=name)
+    key = f"agent {name} for {form_key}"
+    if form_key and (made := submissions.created_by(db, key)):
+        return confirm_new(node, db, user_id, Listing(made, name))
     before = {listing.id for listing in _list(node, db, user_id)}
     listing = create_at_api(node, db, _identities(db, user_id), name, before)
+    if form_key and submissions.claim(db, key, listing.id, node.clock()):
+        submissions.finish(db, key, listing.id, listing.id, node.clock())
+        db.commit()
     return confirm_new(node, db, user_id, listing)
 
 

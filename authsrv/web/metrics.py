@@ -78,17 +78,20 @@ class _Stored:
 
 
 def _stored() -> Iterator[GaugeMetricFamily]:
-    outside = select(
-        func.min(Ownership.answered_at), func.count().filter(Ownership.standing != Standing.OWNER)
-    ).where(Ownership.identity.is_not(None), in_use(now()))
-    oldest, paused = db().execute(outside).one()
+    counts = select(
+        func.min(Ownership.answered_at).filter(Ownership.identity.is_not(None)),
+        func.count().filter(Ownership.standing != Standing.OWNER),
+    )
+    oldest, paused = db().execute(counts.where(in_use(now()))).one()
     yield GaugeMetricFamily(
         "authsrv_oldest_unconfirmed_ownership_seconds",
         "Longest time since a source answered for a connected agent; at 3600 its calls wait on it",
         (now() - oldest).total_seconds() if oldest else 0,
     )
     yield GaugeMetricFamily(
-        "authsrv_paused_ownerships", "Connected agents whose source names another owner", paused
+        "authsrv_paused_ownerships",
+        "Connected agents that their source disowns, or says are gone",
+        paused,
     )
     yield GaugeMetricFamily(
         "authsrv_node_disagreements",

@@ -4,14 +4,15 @@ import json
 import time
 from collections.abc import Callable
 
-from flask import request
+from flask import g, request
 from flask.typing import ResponseReturnValue
 
 from authsrv.connections import submissions
 from authsrv.core.bulkhead import Bulkhead
 from authsrv.core.errors import Refusal
 from authsrv.core.secrets import new_id
-from authsrv.web.context import db, now
+from authsrv.services import picker
+from authsrv.web.context import db, node, now
 from authsrv.web.visitor import me
 
 WAIT_SECONDS = 15
@@ -35,7 +36,7 @@ def create_once(
     If the form has been acted on, call `repeat` with that id instead. A form is known by `key`, or
     else by its hidden `form_id` and its contents. A script that sends neither creates each time.
     """
-    key = key or (submitted() if request.form.get("form_id") else None)
+    g.form_key = key = key or (submitted() if request.form.get("form_id") else None)
     if key is None:
         _, reply = create()
     else:
@@ -52,6 +53,12 @@ def create_once(
         submissions.finish(db(), key, attempt_id, created_id, now())
     db().commit()
     return reply
+
+
+def choose_new_agent() -> picker.Choice:
+    """Create the agent that the form names. Call this inside `create_once`."""
+    name = request.form.get("agent_name", "")
+    return picker.choose_new(node(), db(), me().user_id, name, g.form_key)
 
 
 def _claim_or_wait(key: str, attempt_id: str) -> str | None:

@@ -17,6 +17,7 @@ from authsrv.resources.models import Resource
 from authsrv.services import picker
 from authsrv.web.context import db, node, now
 from authsrv.web.forms import SEEN
+from authsrv.web.once import choose_new_agent
 from authsrv.web.visitor import is_fresh, me
 
 
@@ -27,7 +28,7 @@ def read_agent() -> picker.Choice:
         case None | "":
             raise Refusal("Choose an agent.")
         case "new":
-            return picker.choose_new(node(), db(), user_id, form.get("agent_name", ""))
+            return choose_new_agent()
         case "registry" if node().registry:
             return picker.choose_from_registry(node(), db(), user_id, form.get("registry_id", ""))
         case agent_id:

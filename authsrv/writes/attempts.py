@@ -21,7 +21,8 @@ def key(resource_id: str, attempt_id: str) -> bytes:
 def claim(db: Session, write: Write, attempt_id: str | None, now: datetime) -> bool:
     """Make this the one attempt that may run the write. False if its id is taken or void."""
     claimed = key(write.connection.resource_id, attempt_id) if attempt_id else None
-    if claimed and not insert(db, claimed, now, write_id=write.id, continues_id=write.attempt_id):
+    before = {"continues_id": write.attempt_id, "shown_amount": write.amount}
+    if claimed and not insert(db, claimed, now, write_id=write.id, **before):
         return False
     write.attempt_id = claimed
     return True

@@ -26,7 +26,7 @@ from authsrv.resources.models import Confirm
 from authsrv.writes import attempts, ledger, policy, queries, replies
 from authsrv.writes.messages import Decision, Refused, Run, WriteRequest
 from authsrv.writes.models import Attempt, Write, WriteState
-from authsrv.writes.states import LIFETIME, Move, move, record_write, state_of
+from authsrv.writes.states import LIFETIME, OPEN, Move, move, record_write, state_of
 
 CONFIRMED_WITHIN = timedelta(minutes=1)
 RECHECK_AFTER = timedelta(seconds=50)  # early, so that the answer outlasts a wait for the locks
@@ -97,7 +97,7 @@ class _Decider:
         if first := self._started_already():
             same = self._is_this_call(first)
             return replies.already_ran(first, self.now) if same else replies.REUSED_KEY
-        if presented and presented.state is WriteState.REJECTED:
+        if presented and self._family_was_rejected(presented):
             return replies.REJECTED
 
         allowed = policy.check_connection(self.connection, call) or policy.check_daily_limit(
@@ -180,6 +180,11 @@ class _Decider:
             same_key = Write.idempotency_key == draft.idempotency_key
             first = queries.find_started(self.db, self.connection.id, same_key)
         return first
+
+    def _family_was_rejected(self, request: Write) -> bool:
+        if state_of(request, self.now) in OPEN:  # rejecting a renewal would have closed it too
+            return False
+        return queries.was_rejected(self.db, request, Write.origin_id == request.origin_id)
 
     def _is_this_call(self, write: Write) -> bool:
         draft = self.draft

@@ -38,10 +38,26 @@ class _Entry(NamedTuple):
 
 def spent_today(db: Session, ownership: Ownership, now: datetime) -> Decimal:
     first = _first_after(db, ownership, now - DAY)
-    last = first and _last_counted(db, ownership, now)
-    if first is None or last is None:
-        return Decimal(0)
-    return max(last.running_total - first.total_before, Decimal(0))
+    last = first and _find(db, ownership, _NEWEST_FIRST)
+    return last.running_total - first.total_before if first and last else Decimal(0)
+
+
+def correct_dates(db: Session, ownership: Ownership, now: datetime) -> None:
+    """Move entries that are dated in the future back to when we first noticed them.
+
+    Either the clock was wrong then or it is wrong now. Moving them by a wrong reading would free
+    the limit, so the clock must go on saying so for an hour.
+    """
+    last = _find(db, ownership, _NEWEST_FIRST)
+    if last is None or last.started_at <= now + CLOCK_SKEW:
+        return
+    if last.seen_ahead_at is None or now < last.seen_ahead_at:
+        changed(db, update(Write).where(Write.id == last.id).values(seen_ahead_at=now))
+    elif now - last.seen_ahead_at >= timedelta(hours=1):
+        before = _find(db, ownership, _NEWEST_FIRST, Write.started_at <= now)
+        noticed = max(last.seen_ahead_at, before.started_at) if before else last.seen_ahead_at
+        ahead = update(Write).where(*_entries_of(ownership), Write.started_at > now)
+        changed(db, ahead.values(started_at=noticed))
 
 
 def freed_by(db: Session, ownership: Ownership, amount: Decimal, now: datetime) -> datetime | None:
@@ -71,22 +87,6 @@ def release(db: Session, write: Write) -> None:
         later = tuple_(*_OLDEST_FIRST) > (write.started_at, write.running_total)
         _shift(db, write, -write.amount, later)
         write.running_total = None
-
-
-def _last_counted(db: Session, ownership: Ownership, now: datetime) -> _Entry | None:
-    """The newest entry, unless it is dated in the future and was first seen over a day ago.
-
-    Such an entry means that the clock was wrong then or is wrong now. Its date is kept, since we
-    cannot tell which, and it counts for 24 hours from when we first notice it.
-    """
-    last = _find(db, ownership, _NEWEST_FIRST)
-    if last is None or last.started_at <= now + CLOCK_SKEW:
-        return last
-    if last.seen_ahead_at is None:
-        changed(db, update(Write).where(Write.id == last.id).values(seen_ahead_at=now))
-    elif now - last.seen_ahead_at >= DAY:
-        return _find(db, ownership, _NEWEST_FIRST, Write.started_at <= now + CLOCK_SKEW)
-    return last
 
 
 def _first_after(db: Session, whose: Ownership | Write, moment: datetime) -> _Entry | None:

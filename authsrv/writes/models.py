@@ -90,4 +90,5 @@ class Attempt(Base):
     id: Mapped[bytes] = mapped_column(primary_key=True)  # a digest of its resource and its id
     write_id: Mapped[str | None]  # None once the attempt is void
     continues_id: Mapped[bytes | None]  # the attempt that asked the question which this one answers
+    shown_amount: Mapped[Decimal | None]  # the request's amount, which a release puts back
     created_at: Mapped[datetime] = mapped_column(index=True)

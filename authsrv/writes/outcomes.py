@@ -12,7 +12,7 @@ from authsrv.resources.models import Confirm
 from authsrv.writes import attempts, ledger
 from authsrv.writes.answers import lock_write, reject
 from authsrv.writes.models import Attempt, Write, WriteState
-from authsrv.writes.queries import recent_twin
+from authsrv.writes.queries import recent_twin, was_rejected
 from authsrv.writes.states import Conflict, Move, move
 
 
@@ -56,14 +56,18 @@ def report_undispatched(db: Session, resource_id: str, attempt_id: str, now: dat
         return
 
     started_at = write.started_at
+    assert started_at
     ledger.release(db, write)
     move(db, write, Move.RELEASED, Actor.APP, now)
-    twin = recent_twin(db, write, now)
+    write.amount = attempt.shown_amount
     if write.confirm is Confirm.NEVER or not ownership or ownership.standing is not Standing.OWNER:
         move(db, write, Move.CANCELLED, Actor.SYSTEM, now)
-    elif twin and started_at and twin.created_at > started_at:  # the app tried again meanwhile
+    # The app may have repeated the call meanwhile. What became of that repeat stands.
+    elif (twin := recent_twin(db, write, now)) and twin.created_at > started_at:
         move(db, write, Move.SUPERSEDED, Actor.SYSTEM, now)
         write.origin_id = twin.origin_id
+    elif was_rejected(db, write, Write.rejected_at > started_at):
+        move(db, write, Move.REJECTED, Actor.SYSTEM, now)
 
 
 def _lock_ledger(db: Session, write: Write) -> Ownership | None:

@@ -10,7 +10,7 @@ from authsrv.agents.models import Ownership
 from authsrv.connections.models import Connection
 from authsrv.core.money import amount_text, dollars
 from authsrv.resources.models import Confirm
-from authsrv.writes.ledger import freed_by, spent_today
+from authsrv.writes.ledger import correct_dates, freed_by, spent_today
 from authsrv.writes.messages import Refused, WriteRequest
 
 
@@ -43,6 +43,7 @@ def check_daily_limit(
     amount, limit = call.amount_usd, ownership.daily_limit
     if amount is None or limit is None:
         return Allowed(Confirm.SITE)
+    correct_dates(db, ownership, now)
     spent = spent_today(db, ownership, now)
     remaining = max(limit - spent, Decimal(0))
     if amount <= remaining:

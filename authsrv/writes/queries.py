@@ -2,11 +2,11 @@
 
 from datetime import datetime
 
-from sqlalchemy import ColumnElement, select
+from sqlalchemy import ColumnElement, exists, select
 from sqlalchemy.orm import Session
 
 from authsrv.core.clock import CLOCK_SKEW
-from authsrv.writes.models import Write
+from authsrv.writes.models import Write, WriteState
 from authsrv.writes.states import LIFETIME, is_open
 
 
@@ -30,3 +30,15 @@ def recent_twin(db: Session, write: Write, now: datetime) -> Write | None:
         Write.started_at <= now + CLOCK_SKEW,
     )
     return db.scalar(twins.order_by(Write.started_at.desc()).limit(1))
+
+
+def was_rejected(db: Session, write: Write, which: ColumnElement[bool]) -> bool:
+    """Whether the owner rejected a request for the same call from the same connection."""
+    rejected = exists().where(
+        Write.connection_id == write.connection_id,
+        Write.fingerprint == write.fingerprint,
+        Write.started_at.is_(None),
+        Write.state == WriteState.REJECTED,
+        which,
+    )
+    return bool(db.scalar(select(rejected)))

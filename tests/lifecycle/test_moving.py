@@ -134,3 +134,11 @@ def test_an_api_that_gives_most_local_agents_away_only_pauses_them(api, make_sit
     for number in range(12):
         api.put(str(number), ADA)
     assert {state(site, key) for key in keys} == {"active"}
+
+
+def test_an_imported_id_that_only_looks_like_ours_is_paused_while_the_api_fails(api, make_site):
+    before, key = make_site(), old_key()
+    assert import_keys(before, [(key, "agt_1042", ADA)]).exit_code == 0
+    site = restart(before, make_site, **api.settings)
+    with api.answering({}, 500):
+        assert site.resource.introspect(key).status_code == 503

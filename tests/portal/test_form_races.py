@@ -4,6 +4,7 @@ from functools import partial
 
 import pytest
 
+from authsrv.services import picker
 from tests.portal.test_account_races import race
 from tests.support.actors import answer_in, words
 from tests.support.backend import ExampleBackend
@@ -101,3 +102,16 @@ def test_nothing_is_left_live_for_a_server_that_is_removed_meanwhile(site, ada, 
     assert removal.exit_code == 0, removal.output
     assert unended(site) == []
     assert reply.is_success == (way == "api")
+
+
+@sqlite_only
+def test_a_reload_goes_on_with_the_agent_that_the_api_was_slow_to_confirm(make_site, monkeypatch):
+    monkeypatch.setattr(picker, "CATCH_UP", 0.1)
+    with ExampleBackend() as backend:
+        site = make_site(agents_url=backend.url, agents_token=backend.token)
+        submit = key_form(site.sign_in("ada@example.com"))
+        with monkeypatch.context() as patch:
+            patch.setattr(site.node.backend, "owners", lambda *_: {})
+            assert submit(agent_id="new", agent_name="Zed").status_code == 503
+        assert 'id="secret"' in submit(agent_id="new", agent_name="Zed").text
+        assert (len(backend.agents), backend.calls["/create"]) == (1, 1)

@@ -49,6 +49,7 @@ class Request:
     approved: bool = False
     rejected: bool = False
     started: int | None = None
+    counted: Fraction = 0
     outcome: str | None = None
 
 
@@ -67,7 +68,7 @@ class Rules:
     def left(self, owner):
         recent = (r for r in self.started() if self.now - r.started < DAY)
         counted = (r for r in recent if r.link.trader.owner is owner and r.outcome != "not_run")
-        return max(0, self.daily - sum(r.amount or 0 for r in counted))
+        return max(0, self.daily - sum(r.counted for r in counted))
 
     def refusal(self, link, call, key, amount, shown):
         if link.ended:
@@ -79,7 +80,7 @@ class Rules:
         for first in self.started(link):
             if key and first.key == key:
                 return "ALREADY_RAN" if same(first.call, call) else "IDEMPOTENCY_KEY_REUSED"
-        if shown and shown.rejected:
+        if shown and any(r.rejected for r in self.requests if r.family is shown.family):
             return "CONFIRMATION_REJECTED"
         if not link.trades:
             return "INSUFFICIENT_SCOPE"
@@ -115,7 +116,7 @@ class Rules:
         if shown:
             shown.family = request.family
         if request.approved or request.way == "never" or (request is shown and shown.way == "chat"):
-            request.started, request.amount, request.key = self.now, amount, key
+            request.started, request.counted, request.key = self.now, amount or 0, key
             return "run", request
         return way if new else "waiting", request
 
@@ -282,10 +283,13 @@ class History(RuleBasedStateMachine):
             question.approved, question.until = True, self.rules.now + 10 * MINUTE
 
     def report(self):
-        if write := self.recent(self.rules.started()):
-            outcome = self.pick(["succeeded", "failed", "not_run"])
+        if write := self.recent(
+            [r for r in self.rules.started() if not r.outcome] or self.rules.started()
+        ):
+            outcome = self.pick(["succeeded", "failed", "not_run", "not_run"])
             write.link.trader.report(write.reply, outcome)
             write.outcome = write.outcome or outcome
+            self.probe(self.some_link(), self.rules.left(self.owner) + 1, TOOLS[0])
 
     def replace(self):
         """Connect the app again in place of its newest connection, and type no limit."""
@@ -331,6 +335,13 @@ class History(RuleBasedStateMachine):
         if shown[name] == now[name] and (self.fresh() or size(new) < size(now[name])):
             link.way, link.most, self.rules.daily, tools = {**now, name: new}.values()
             link.tools = set(tools)
+        # Amounts and tools that are just too much show the limits that are now in force.
+        for amount, tool in (link.most + 1, TOOLS[0]), (self.rules.daily + 1, TOOLS[1]):
+            self.probe(link, amount, tool)
+
+    def probe(self, link, amount, tool):
+        call = {"tool": tool, "arguments": {"n": 0}, "exit": False, "idempotency_key": None}
+        self.send(link, call, min(amount, NO_LIMIT))
 
     def wait(self):
         seconds = self.pick([1, 5 * MINUTE, 10 * MINUTE - 1, 10 * MINUTE, DAY // 2, DAY])

@@ -206,3 +206,39 @@ def test_a_clock_that_was_briefly_behind_frees_nothing(site, ada):
     for hours in -100, 100:
         site.clock.advance(hours=hours)
         assert verdict(key.ask("41")) == OVER
+
+
+def test_a_write_dated_ahead_counts_for_one_day_only(site, ada):
+    key = Trader.unattended(ada)
+    site.clock.advance(hours=25)
+    key.ask("100")
+    site.clock.advance(hours=-25)
+    assert key.tries("1") == OVER
+    for hours, left in (23, "0.00"), (3, "100.00"), (22, "100.00"):
+        site.clock.advance(hours=hours)
+        assert key.ask("100.01")["remaining_usd"] == left
+
+
+def test_rejecting_a_repeat_also_stops_the_write_that_is_released_later(site, ada, app):
+    chat = Trader.with_app(ada, app)
+    lost = chat.approved()
+    chat.repeat(lost, attempt_id=FIRST)
+    site.clock.advance(seconds=1)
+    chat.decide(chat.ask(), "deny")
+    chat.undispatched(FIRST)
+    assert [chat.confirms(lost), chat.tries()] == ["CONFIRMATION_REJECTED", ASK]
+
+
+def test_rejecting_a_renewal_covers_the_earlier_tokens(ada):
+    key = Trader.with_key(ada)
+    first = key.ask("10")
+    key.decide(key.repeat(first, "20"), "deny")
+    assert key.confirms(first, "20") == "CONFIRMATION_REJECTED"
+
+
+def test_a_release_does_not_raise_the_amount_that_was_approved(ada):
+    key = Trader.with_key(ada)
+    asked = key.approved("100")
+    key.repeat(asked, "101", attempt_id=FIRST)
+    key.undispatched(FIRST)
+    assert key.confirms(asked, "102") == ASK
