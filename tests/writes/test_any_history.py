@@ -283,13 +283,14 @@ class History(RuleBasedStateMachine):
             question.approved, question.until = True, self.rules.now + 10 * MINUTE
 
     def report(self):
-        if write := self.recent(
-            [r for r in self.rules.started() if not r.outcome] or self.rules.started()
-        ):
+        if (link := self.some_link()).way == "never":  # so that a release has writes on each side
+            for amount in 1, 2, 3:
+                self.probe(link, amount, TOOLS[0])
+        if write := self.recent(self.rules.started()[: self.pick([None, -1])]):
             outcome = self.pick(["succeeded", "failed", "not_run", "not_run"])
             write.link.trader.report(write.reply, outcome)
             write.outcome = write.outcome or outcome
-            self.probe(self.some_link(), self.rules.left(self.owner) + 1, TOOLS[0])
+            self.probe(link, self.rules.left(self.owner) + 1, TOOLS[0])
 
     def replace(self):
         """Connect the app again in place of its newest connection, and type no limit."""
