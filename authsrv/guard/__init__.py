@@ -1,27 +1,25 @@
 """What an MCP server imports to put authsrv in front of its tools. See docs/guard.md.
 
-A request passes through `routes` (who is calling), `gate` (may they) and, for a write,
-`confirmation` (does the owner agree). The guard reaches authsrv over HTTP only, in `backchannel`.
-
-Names are imported on first use, so that `manifests` works without the `mcp` extra.
+Start reading at `policy`, which decides each request, and `confirmation`, which runs a write.
+Neither imports an MCP SDK: `sdk` adapts them to the official one, and is loaded on first use.
 """
 
-from importlib import import_module
 from typing import TYPE_CHECKING
 
+from authsrv.guard.callers import Caller, caller
+from authsrv.guard.config import Config
+from authsrv.guard.refusals import NotRun, Refusal
+from authsrv.guard.rules import Call, Read, Write
+
 if TYPE_CHECKING:
-    from authsrv.guard.callers import Caller, caller
-    from authsrv.guard.config import Config
-    from authsrv.guard.refusals import NotRun, Refusal
-    from authsrv.guard.rules import Call, Read, Write
-    from authsrv.guard.server import Guard
+    from authsrv.guard.sdk.guard import Guard
 
 __all__ = ["Call", "Caller", "Config", "Guard", "NotRun", "Read", "Refusal", "Write", "caller"]
 
 
 def __getattr__(name: str) -> object:
-    if name in __all__:
-        for module in ("config", "refusals", "callers", "rules", "server"):
-            if found := getattr(import_module(f"{__name__}.{module}"), name, None):
-                return found
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    if name != "Guard":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from authsrv.guard.sdk.guard import Guard
+
+    return Guard

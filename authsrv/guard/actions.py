@@ -7,7 +7,7 @@ from typing import Any
 from authsrv.guard.callers import caller
 from authsrv.guard.manifests import Action, Catalog, InvalidParams, UnknownAction
 from authsrv.guard.refusals import Refusal
-from authsrv.guard.rules import CAN_WRITE, Callback, Read, Write, ask, check_credential
+from authsrv.guard.rules import CAN_WRITE, Callback, Read, Write, call_operator, check_credential
 
 Params = dict[str, Any]
 # Given a write, its `spend_amount` in base units (None if unknown) and all its parameters.
@@ -22,14 +22,14 @@ def decider(catalog: Catalog, price: Price, write_scope: str) -> Callback[Read |
             if not found.read_only:  # before any work is done for a caller that cannot write
                 check_credential(caller(), CAN_WRITE)
                 caller().require(write_scope)
-            await ask(found.validate, params)
+            await call_operator(found.validate, params)
         except UnknownAction as error:
             raise Refusal("UNKNOWN_ACTION", str(error)) from None
         except InvalidParams as error:
             raise Refusal("INVALID_ARGUMENTS", str(error)) from None
         if found.read_only:
             return Read()
-        amount: Decimal | None = await ask(price, found, found.spend(params), params)
+        amount: Decimal | None = await call_operator(price, found, found.spend(params), params)
         _check_cap(found, amount)
         summary = f"{found.name}: {found.description}"
         return Write(summary, amount, action=found.name, exit=found.is_exit)

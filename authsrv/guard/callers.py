@@ -5,15 +5,12 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from starlette.datastructures import Headers
-
-from authsrv.guard.refusals import BadRequest, InsufficientScope, InvalidToken, Refusal
+from authsrv.guard.refusals import InsufficientScope, Refusal
 
 Credential = Literal["none", "app", "key", "bootstrap", "custom"]
 
 KEY_ARGUMENTS = ("agentApiKey", "agent_api_key")
 _AGENT_ARGUMENTS = ("agentId", "agent_id")
-_MAX_TOKEN_LENGTH = 8192
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,20 +47,6 @@ def caller() -> Caller:
         raise RuntimeError("caller() works only inside a call that the guard let in.") from None
 
 
-def presented_token(headers: Headers) -> str | None:
-    tokens = {value.strip() for value in headers.getlist("x-api-key")}
-    for value in headers.getlist("authorization"):
-        scheme, _, token = value.strip().partition(" ")
-        if scheme.lower() == "bearer":
-            tokens.add(token.strip())
-    tokens.discard("")
-    if len(tokens) > 1:  # RFC 6750 §3.1
-        raise BadRequest("Two different credentials were sent. Send one.")
-    if any(len(token) > _MAX_TOKEN_LENGTH for token in tokens):
-        raise InvalidToken
-    return tokens.pop() if tokens else None
-
-
 def check_identity(who: Caller, arguments: object) -> None:
     """Refuse arguments that name another key or agent, at any depth."""
     if who.credential == "none":
@@ -85,7 +68,7 @@ def check_identity(who: Caller, arguments: object) -> None:
 
 
 def without_keys(value: Any) -> Any:
-    """A write's arguments are stored and shown, so the caller's key must not be among them."""
+    """Remove the caller's key from a write's arguments, which are stored and shown."""
     if isinstance(value, dict):
         return {name: without_keys(v) for name, v in value.items() if name not in KEY_ARGUMENTS}
     return list(map(without_keys, value)) if isinstance(value, list) else value

@@ -1,9 +1,8 @@
-"""A tool as a caller sees it listed: with the guard's arguments and the rule's hints."""
-
-from typing import Any
+"""Lists as a caller sees them: filtered, with the guard's arguments and the rules' hints."""
 
 from authsrv.guard.callers import Credential
-from authsrv.guard.rules import IDEMPOTENCY_ARGUMENT, TOKEN_ARGUMENT, Rule, Scopes
+from authsrv.guard.messages import Json, McpRequest
+from authsrv.guard.rules import IDEMPOTENCY_ARGUMENT, TOKEN_ARGUMENT, Rule, Rulebook, ScopeOrder
 
 _TOKEN = {
     "type": "string",
@@ -16,7 +15,30 @@ _IDEMPOTENCY_KEY = {
 }
 
 
-def as_listed(tool: dict[str, Any], rule: Rule, credential: Credential) -> dict[str, Any]:
+def filtered(page: Json, request: McpRequest, find: Rulebook, scopes: ScopeOrder) -> Json:
+    """Leave out what this kind of credential can never use. Keep what more scope would open."""
+    credential, page = request.caller.credential, dict(page)
+
+    def listed(tool: Json, rule: Rule) -> Json:
+        tool = as_listed(tool, rule, credential)
+        return with_security_schemes(tool, rule, scopes) if request.chatgpt else tool
+
+    for field, key, rule_of in (
+        ("tools", "name", find.tool_rule),
+        ("prompts", "name", find.prompt_rule),
+        ("resources", "uri", find.resource_rule),
+        ("resourceTemplates", "uriTemplate", find.resource_rule),
+    ):
+        if field in page:
+            page[field] = [
+                listed(entry, rule) if field == "tools" else entry
+                for entry in page[field]
+                if (rule := rule_of(entry[key])) and credential in rule.accepts
+            ]
+    return page | {"cacheScope": "private"} if "cacheScope" in page else page
+
+
+def as_listed(tool: Json, rule: Rule, credential: Credential) -> Json:
     if rule.kind == "read":
         return tool | {"annotations": {"readOnlyHint": True, **tool.get("annotations", {})}}
     if rule.decide is None:
@@ -28,14 +50,14 @@ def as_listed(tool: dict[str, Any], rule: Rule, credential: Credential) -> dict[
     return tool | {"inputSchema": schema | {"properties": properties}}
 
 
-def with_security_schemes(tool: dict[str, Any], rule: Rule, scopes: Scopes) -> dict[str, Any]:
+def with_security_schemes(tool: Json, rule: Rule, scopes: ScopeOrder) -> Json:
     """ChatGPT offers to step up only for a tool that lists these, and looks in two places."""
     scheme = {"type": "oauth2", "scopes": scopes.up_to(rule.scope)} if rule.scope else None
     schemes = {"securitySchemes": [scheme or {"type": "noauth"}]}
     return tool | schemes | {"_meta": tool.get("_meta", {}) | schemes}
 
 
-def with_rule(tool: dict[str, Any], rule: Rule) -> dict[str, Any]:
+def with_rule(tool: Json, rule: Rule) -> Json:
     """An entry of `GET /tools`."""
     described = {"kind": rule.kind, "scope": rule.scope, "accepts": rule.accepts}
     actions = {"write_actions": rule.actions} if rule.actions else {}

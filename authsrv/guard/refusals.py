@@ -3,24 +3,18 @@
 import json
 from typing import Any
 
-from mcp.shared.exceptions import MCPError
-from mcp_types import INVALID_PARAMS, CallToolResult, TextContent
 
-
-class Refusal(MCPError):
-    """Raise this from a tool, a rule or a check: the model gets the code and the message.
-
-    It is an `MCPError` because the SDK lets only those out of a tool with their type intact.
-    """
+class Refusal(Exception):
+    """Raise this from a tool, a rule or a check: the model gets the code and the message."""
 
     def __init__(self, code: str, message: str, **details: Any) -> None:
+        super().__init__(message)
         known = {name: value for name, value in details.items() if value is not None}
-        self.body: dict[str, Any] = {"code": code, "message": message, **known}
-        super().__init__(INVALID_PARAMS, message, self.body)
+        self.message, self.body = message, {"code": code, "message": message, **known}
 
-    def as_result(self) -> CallToolResult:
-        text = TextContent(type="text", text=json.dumps(self.body, ensure_ascii=False))
-        return CallToolResult(content=[text], is_error=True)
+    def as_result(self) -> dict[str, Any]:
+        text = json.dumps(self.body, ensure_ascii=False)
+        return {"content": [{"type": "text", "text": text}], "isError": True}
 
 
 class NotRun(Refusal):
@@ -30,62 +24,40 @@ class NotRun(Refusal):
 class HttpRefusal(Refusal):
     """A refusal that the client, not the model, must act on. It replaces the whole response."""
 
-    status: int
+    status, error, text = 400, "invalid_request", ""
 
-    def __init__(self, error: str, message: str) -> None:
-        super().__init__(error.upper(), message)
-        self.oauth_error = error
-
-
-class BadRequest(HttpRefusal):
-    status = 400
-
-    def __init__(self, message: str) -> None:
-        super().__init__("invalid_request", message)
-
-
-class NoCredential(HttpRefusal):
-    status = 401
-
-    def __init__(self) -> None:
-        super().__init__(
-            "authentication_required",
-            "Authentication required. Sign in, or send an agent key in the Authorization header.",
-        )
-
-
-class InvalidToken(HttpRefusal):
-    status = 401
-
-    def __init__(self) -> None:
-        super().__init__("invalid_token", "This token or key is unknown, expired or revoked.")
-
-
-class InsufficientScope(HttpRefusal):
-    status = 403
-
-    def __init__(self, scope: str) -> None:
-        super().__init__(
-            "insufficient_scope",
-            f"This call needs {scope}. Sign in again, or raise this connection's access.",
-        )
-        self.scope = scope
-
-
-class TooMany(HttpRefusal):
-    status = 429
-
-    def __init__(self, message: str, retry_after: int) -> None:
-        super().__init__("too_many_requests", message)
+    def __init__(self, message: str = "", retry_after: int = 5) -> None:
+        super().__init__(self.error.upper(), message or self.text)
         self.retry_after = retry_after
 
 
-class Unavailable(HttpRefusal):
-    status = 503
-    retry_after = 5
+class TooLarge(HttpRefusal):
+    status = 413
 
-    def __init__(self) -> None:
-        super().__init__(
-            "temporarily_unavailable",
-            "Access cannot be checked just now, so nothing was run. Try again shortly.",
-        )
+
+class NoCredential(HttpRefusal):
+    status, error = 401, "authentication_required"
+    text = "Authentication required. Sign in, or send an agent key in the Authorization header."
+
+
+class DeadCredential(HttpRefusal):
+    status, error = 401, "invalid_token"
+    text = "This token or key is unknown, expired or revoked."
+
+
+class InsufficientScope(HttpRefusal):
+    status, error = 403, "insufficient_scope"
+    text = "This call needs {}. Sign in again, or raise this connection's access."
+
+    def __init__(self, scope: str) -> None:
+        super().__init__(self.text.format(scope))
+        self.scope = scope
+
+
+class RateLimited(HttpRefusal):
+    status, error = 429, "too_many_requests"
+
+
+class CannotCheck(HttpRefusal):
+    status, error = 503, "temporarily_unavailable"
+    text = "Access cannot be checked just now, so nothing was run. Try again shortly."

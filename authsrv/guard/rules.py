@@ -5,11 +5,12 @@ import inspect
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import KW_ONLY, dataclass
 from decimal import Decimal
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, Protocol, TypeVar
 
 import anyio.to_thread
 
 from authsrv.guard.callers import KEY_ARGUMENTS, Caller, Credential
+from authsrv.guard.messages import Json
 from authsrv.guard.refusals import NoCredential, Refusal
 
 T = TypeVar("T")
@@ -18,7 +19,7 @@ Callback = Callable[..., T | Awaitable[T]]
 TOKEN_ARGUMENT = "confirmationToken"
 IDEMPOTENCY_ARGUMENT = "idempotencyKey"
 
-# authsrv confirms a write with the owner of a connection, and only these have one that may write.
+# A write is confirmed with a connection's owner, and only these credentials have a connection.
 CAN_WRITE: tuple[Credential, ...] = ("app", "key")
 
 _WORDS: dict[Credential, str] = {
@@ -44,7 +45,7 @@ class Write:
     summary: str
     amount_usd: Decimal | int | str | None  # None is unknown, and needs approval on the site
     _: KW_ONLY
-    action: str | None = None  # what limits call it, where one tool runs many
+    action: str | None = None  # the name that limits use, where one tool runs many actions
     exit: bool = False  # it closes a position, so the daily limit cannot shut it out
     scope: str | None = None  # None: the rule's, or else the first that writes
 
@@ -59,7 +60,7 @@ class Call:
 
 
 @dataclass(frozen=True)
-class Scopes:
+class ScopeOrder:
     """The resource's scopes in order. Each implies those before it."""
 
     read: tuple[str, ...]
@@ -93,8 +94,8 @@ def _one_of(scopes: tuple[str, ...], scope: str | None, setting: str) -> str:
 class Rule:
     kind: Literal["public", "setup", "read", "write", "depends"]
     accepts: tuple[Credential, ...]
-    scope: str | None  # the least that any call needs
-    decide: Callback[Read | Write] | None = None  # given the arguments that it names
+    scope: str | None  # the lowest scope that any call needs
+    decide: Callback[Read | Write] | None = None  # called with the tool's arguments that it names
     actions: tuple[str, ...] = ()
     may_ask: bool = False  # a write may ask the client for input, which no approval covers
 
@@ -108,14 +109,28 @@ class Rule:
 
     @property
     def guard_arguments(self) -> tuple[str, ...]:
-        """Those that the guard takes out of a call, and the tool never sees."""
+        """The arguments that the guard takes out of a call, so that the tool never sees them."""
         return KEY_ARGUMENTS + ((TOKEN_ARGUMENT, IDEMPOTENCY_ARGUMENT) if self.decide else ())
 
     def admit(self, who: Caller) -> None:
         check_credential(who, self.accepts)
-        # A bootstrap token holds `setup` alone: that the rule accepts it is all there is to ask.
+        # A bootstrap token has no scope but `setup`, so it is enough that the rule accepts it.
         if self.scope and who.credential != "bootstrap":
             who.require(self.scope)
+
+
+class Rulebook(Protocol):
+    """How a host finds the rule and the shape of whatever a request names."""
+
+    def tool_rule(self, name: str) -> Rule | None: ...
+    def prompt_rule(self, name: str) -> Rule | None: ...
+    def resource_rule(self, uri: str) -> Rule | None: ...
+    def rules_for_reading(self, uri: str) -> list[Rule | None]: ...
+    def variables_in(self, uri: str) -> list[object]: ...
+    def decoded(self, tool: str, arguments: Json) -> Json: ...
+    def validated(self, tool: str, arguments: Json) -> Json: ...
+    def output_schema(self, tool: str) -> Json | None: ...
+    def asks_for_input(self, tool: str) -> bool: ...
 
 
 def check_credential(who: Caller, accepts: tuple[Credential, ...]) -> None:
@@ -136,7 +151,7 @@ def parameters_of(function: Callable[..., Any]) -> frozenset[str] | None:
     return frozenset(parameters)
 
 
-async def ask(function: Callback[T], /, *args: Any, **kwargs: Any) -> T:
+async def call_operator(function: Callback[T], /, *args: Any, **kwargs: Any) -> T:
     """Call the operator's function. A plain one gets a thread, as the SDK gives a plain tool."""
     call = functools.partial(function, *args, **kwargs)
     result = call() if inspect.iscoroutinefunction(call) else await anyio.to_thread.run_sync(call)

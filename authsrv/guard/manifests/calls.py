@@ -7,7 +7,7 @@ from typing import Any
 
 from authsrv.guard.manifests import abi
 from authsrv.guard.manifests.findings import Fault, Faults, Place, quote
-from authsrv.guard.manifests.model import Contracts, Entry, Write
+from authsrv.guard.manifests.model import Contracts, Entry, WriteBlock
 
 UNLIMITED = 2**128
 
@@ -51,7 +51,7 @@ class Slot:
         )
 
 
-def slots(write: Write, function: abi.Function) -> Iterator[Slot]:
+def slots(write: WriteBlock, function: abi.Function) -> Iterator[Slot]:
     for path, place, source in _args(write.call.args, function):
         if (kind := function.inputs.get(path)) and not abi.is_opaque(kind):
             is_allowance = function.name in _APPROVERS and kind.startswith("uint")
@@ -65,8 +65,8 @@ def slots(write: Write, function: abi.Function) -> Iterator[Slot]:
             yield Slot(("approvals", i, "token"), "address", approval.token)
 
 
-def spend_param(write: Write, function: abi.Function) -> str | None:
-    """The `spend_amount` parameter, unless pricing it alone would miss what leaves the wallet."""
+def spend_param(write: WriteBlock, function: abi.Function) -> str | None:
+    """Return the `spend_amount` parameter, or None if the call also sends another amount."""
     marked = {name for name, param in write.params.items() if param.role == "spend_amount"}
     leaving = marked | {
         slot.param
@@ -77,7 +77,7 @@ def spend_param(write: Write, function: abi.Function) -> str | None:
     return leaving.pop() if is_whole else None
 
 
-def call_faults(entry: Entry, write: Write, contracts: Contracts | None) -> Faults:
+def call_faults(entry: Entry, write: WriteBlock, contracts: Contracts | None) -> Faults:
     if contracts is not None:
         yield from _alias_faults(write, contracts)
     place = ("call", "function")
@@ -117,7 +117,7 @@ def _args(
             yield path, ("call", "args", *keys, key), source
 
 
-def _input_faults(write: Write, function: abi.Function) -> Faults:
+def _input_faults(write: WriteBlock, function: abi.Function) -> Faults:
     bound = set()
     for path, place, _ in _args(write.call.args, function):
         if path not in function.inputs:
@@ -152,7 +152,7 @@ def _slot_faults(slot: Slot, entry: Entry) -> Faults:
         )
 
 
-def _address_faults(slot: Slot, write: Write, contracts: Contracts) -> Faults:
+def _address_faults(slot: Slot, write: WriteBlock, contracts: Contracts) -> Faults:
     for chain in write.chains:
         known = {address.lower() for address in contracts.get(str(chain), {}).values()}
         if slot.source.lower() not in {_ZERO, *known}:
@@ -160,7 +160,7 @@ def _address_faults(slot: Slot, write: Write, contracts: Contracts) -> Faults:
             yield Fault(slot.place, "address", message, "List it there, or use $self or $owner.")
 
 
-def _alias_faults(write: Write, contracts: Contracts) -> Faults:
+def _alias_faults(write: WriteBlock, contracts: Contracts) -> Faults:
     aliases: dict[Place, str] = {("call", "contract"): write.call.contract}
     for i, approval in enumerate(write.approvals):
         aliases["approvals", i, "spender"] = approval.spender
@@ -177,7 +177,7 @@ def _alias_faults(write: Write, contracts: Contracts) -> Faults:
                 yield Fault(place, "alias", message, "Use an alias that is listed there.")
 
 
-def _pin_faults(entry: Entry, write: Write, function: abi.Function) -> Faults:
+def _pin_faults(entry: Entry, write: WriteBlock, function: abi.Function) -> Faults:
     sources = {path: source for path, _, source in _args(write.call.args, function)}
     used = {slot.param for slot in slots(write, function)}
     for i, pin in enumerate(write.call.pins):
@@ -199,12 +199,12 @@ def _pin_faults(entry: Entry, write: Write, function: abi.Function) -> Faults:
             yield Fault(("call", "pins"), "recipient", f"The recipient {path} is not pinned.", fix)
 
 
-def _values(write: Write) -> list[tuple[Place, Any]]:
+def _values(write: WriteBlock) -> list[tuple[Place, Any]]:
     values = [(("value",), write.value), (("call", "value"), write.call.value)]
     return [(place, value) for place, value in values if value not in (None, 0, "0")]
 
 
-def _caps(write: Write) -> list[tuple[Place, Any]]:
+def _caps(write: WriteBlock) -> list[tuple[Place, Any]]:
     caps = [
         (("maxValueWei",), write.max_value_wei),
         (("call", "maxValueWei"), write.call.max_value_wei),
@@ -212,7 +212,7 @@ def _caps(write: Write) -> list[tuple[Place, Any]]:
     return [(place, cap) for place, cap in caps if cap is not None]
 
 
-def _value_faults(write: Write, function: abi.Function) -> Faults:
+def _value_faults(write: WriteBlock, function: abi.Function) -> Faults:
     flags = (part.payable or part.state_mutability == "payable" for part in (write, write.call))
     if not (function.payable or any(flags)):
         for place, value in _values(write) or _caps(write):
@@ -227,7 +227,7 @@ def _value_faults(write: Write, function: abi.Function) -> Faults:
             yield Fault(place, "value", f"{quote(cap)} is not an amount of wei.", "Use digits.")
 
 
-def _approval_faults(write: Write, function: abi.Function) -> Faults:
+def _approval_faults(write: WriteBlock, function: abi.Function) -> Faults:
     sent = _amounts_sent(write, function)
     for slot in slots(write, function):
         if slot.param is None:
@@ -240,7 +240,7 @@ def _approval_faults(write: Write, function: abi.Function) -> Faults:
             yield Fault(slot.place, "approval", message, "Use an address from contracts.")
 
 
-def _amounts_sent(write: Write, function: abi.Function) -> set[str | None]:
+def _amounts_sent(write: WriteBlock, function: abi.Function) -> set[str | None]:
     amounts = (slot for slot in slots(write, function) if slot.kind.startswith("uint"))
     return {slot.param for slot in amounts if not _is_approved(slot)}
 

@@ -12,7 +12,7 @@ from typing import Any, Self
 
 from pydantic import TypeAdapter, ValidationError
 
-from authsrv.guard.manifests import abi, calls, document, reads, schemas, writes
+from authsrv.guard.manifests import abi, calls, document, read_rules, schemas, write_rules
 from authsrv.guard.manifests.findings import (
     Fault,
     Faults,
@@ -24,7 +24,7 @@ from authsrv.guard.manifests.findings import (
     spell,
     within,
 )
-from authsrv.guard.manifests.model import Contracts, Entry, Name, Upstream
+from authsrv.guard.manifests.model import Contracts, Entry, Name, UpstreamBlock
 
 _adapter = cache(TypeAdapter[Any])
 
@@ -81,7 +81,7 @@ class Catalog:
 
 
 class _Manifest:
-    """One file. Its parts are parsed apart, so that a malformed one hides no other's faults."""
+    """One file. Each part is parsed by itself, so that all of their faults are reported."""
 
     def __init__(self, file: Path) -> None:
         self.file = file
@@ -94,7 +94,7 @@ class _Manifest:
             message = f"The schema version is {quote(version)}; only 1 is known."
             self.faults.append(Fault(("schemaVersion",), "version", message, "Set it to 1."))
         self.app_id = self._field(Name, "appId")
-        self.upstream = self._field(Upstream, "upstream")
+        self.upstream = self._field(UpstreamBlock, "upstream")
         self.contracts = self._field(Contracts, "contracts") if "contracts" in self.data else {}
         for i, item in enumerate(self._field(list[Any], "actions") or ()):
             if isinstance(item, dict) and isinstance(item.get("action"), str):
@@ -139,7 +139,7 @@ class _Manifest:
 
     def _rule_faults(self) -> Faults:
         if self.upstream:
-            yield from within(("upstream",), reads.upstream_faults(self.upstream))
+            yield from within(("upstream",), read_rules.upstream_faults(self.upstream))
         for chain, aliases in (self.contracts or {}).items():
             for alias, address in aliases.items():
                 if not abi.is_address(address):
@@ -151,7 +151,7 @@ class _Manifest:
         for i, entry in self.entries.items():
             yield from within(("actions", i), self._entry_faults(entry))
             if entry.write:
-                faults = writes.exit_faults(entry.write, declared, unread)
+                faults = write_rules.exit_faults(entry.write, declared, unread)
                 yield from within(("actions", i, "write"), faults)
 
     def _entry_faults(self, entry: Entry) -> Faults:
@@ -160,9 +160,9 @@ class _Manifest:
             message = "The action is readOnly, yet it has a write block."
             yield Fault(("readOnly",), "read-only", message, "Set it to false, or remove write.")
         elif entry.read_only:
-            yield from reads.read_faults(entry, transport)
+            yield from read_rules.read_faults(entry, transport)
         else:
-            yield from writes.write_faults(entry, self.app_id, transport)
+            yield from write_rules.write_faults(entry, self.app_id, transport)
             if not entry.write:
                 message = "The action is not readOnly, yet it has no write block."
                 yield Fault(("write",), "read-only", message, "Add one, or set readOnly to true.")
@@ -180,7 +180,7 @@ class _Manifest:
 
 
 def _mark_clashes(manifests: list[_Manifest]) -> None:
-    """Every claimant of a name loses it: the order of the files must not pick its meaning."""
+    """Fault every action that shares a name, so that the order of the files decides nothing."""
     claims = defaultdict(list)
     for manifest in manifests:
         for i, name in manifest.names.items():
@@ -193,9 +193,9 @@ def _mark_clashes(manifests: list[_Manifest]) -> None:
 
 
 def _check_bindings(entry: Entry, params: dict[str, Any]) -> None:
-    """However lax the schema, a value must suit the place in the request that it fills."""
-    for name in reads.path_params(entry):
-        if name in params and (params[name] == "" or reads.leaves_base(str(params[name]))):
+    """Check each value against the path segment or contract input that it fills."""
+    for name in read_rules.path_params(entry):
+        if name in params and (params[name] == "" or read_rules.leaves_base(str(params[name]))):
             raise InvalidParams(f"{spell((name,), 'params')} must not be empty or a dot segment.")
     if entry.write and (function := abi.parse_function(entry.write.call.function)):
         for slot in calls.slots(entry.write, function):

@@ -19,7 +19,7 @@ class _Pairs(list[tuple[str, Any]]):
 
 
 def read(file: Path) -> tuple[Any, list[Fault]]:
-    """The file's content, which means nothing if there are faults."""
+    """Return the file's content and its faults. Ignore the content if there are any."""
     try:
         with file.open("rb") as stream:
             data = stream.read(MAX_BYTES + 1)

@@ -58,7 +58,7 @@ def quote(value: Any) -> str:
 
 
 def brief(text: str, limit: int = 240) -> str:
-    """Someone else's text, cut in the middle: validators put the reason last."""
+    """Shorten a text by cutting its middle, because validators put the reason at the end."""
     if len(text) > limit:
         text = f"{text[: limit // 2]}...{text[-limit // 2 :]}"
     return _printable(text)

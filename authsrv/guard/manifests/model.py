@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 from pydantic import AliasChoices, BaseModel, ConfigDict, Field
 from pydantic.alias_generators import to_camel
 
-# Names reach logs and approval pages, so none may pass for another.
+# Names are shown in logs and on approval pages, so they may hold no look-alike characters.
 Name = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_.-]*$", max_length=100)]
 Contracts = dict[str, dict[str, str]]
 
@@ -15,7 +15,7 @@ class Part(BaseModel):
     model_config = ConfigDict(strict=True, frozen=True, alias_generator=to_camel)
 
 
-class Upstream(Part):
+class UpstreamBlock(Part):
     transport: Literal["mcp_remote", "rest", "contract_call"]
     url: str | None = None
     auth: Any = None
@@ -34,7 +34,7 @@ class Param(Part):
     role: str | None = None
 
 
-class Approval(Part):
+class TokenApproval(Part):
     token: str
     spender: str
     amount: Any
@@ -54,18 +54,18 @@ class Payment(Part):
     max_value_wei: Any = None
 
 
-class Call(Payment):
+class ContractCall(Payment):
     contract: str
     function: str = Field(max_length=2000)
     args: dict[str, Any] = {}
     pins: list[Pin] = []
 
 
-class Write(Payment):
+class WriteBlock(Payment):
     chains: list[int] = Field(min_length=1, max_length=100)
     params: dict[str, Param] = {}
-    approvals: list[Approval] = []
-    call: Call
+    approvals: list[TokenApproval] = []
+    call: ContractCall
     opens_position: bool = False
     exit: str | None = None
     max_amount_usd: Annotated[Decimal, Field(ge=0, strict=False)] | None = None
@@ -82,7 +82,7 @@ class Entry(Part):
     output_schema: Any = None
     fixture_params: dict[str, Any] | None = None
     invoke: Invoke | None = None
-    write: Write | None = None
+    write: WriteBlock | None = None
 
     @property
     def properties(self) -> dict[str, Any]:

@@ -33,7 +33,7 @@ from authsrv.guard.manifests.findings import (
 MAX_PARAMS_BYTES = 64 * 1024
 MAX_MATCHED_CHARACTERS = 4096
 CPU_SECONDS = 1.0
-MAX_NESTED_KEYWORDS = 120  # Python's own limit, if met inside the Rust of a `$ref`, is a panic
+MAX_NESTED_KEYWORDS = 120  # hitting Python's own limit inside a `$ref` panics in Rust
 
 Schema = dict[str, Any]
 
@@ -41,7 +41,7 @@ _UNSUPPORTED = {
     "patternProperties": "Use propertyNames with additionalProperties.",  # would backtrack
     "$dynamicRef": "Use $ref.",
 }
-_PARENTHESES = re.compile(r"\\.|\[(?:\\.|[^]\\])*]|[()]")  # with what hides one
+_PARENTHESES = re.compile(r"\\.|\[(?:\\.|[^]\\])*]|[()]")  # also matches escapes and classes
 # JSON Schema's classes are ASCII; the engine's would let any script's digits into an amount.
 _ASCII = {r"\d": "[0-9]", r"\D": "[^0-9]", r"\w": "[0-9A-Za-z_]", r"\W": "[^0-9A-Za-z_]"}
 
@@ -167,7 +167,7 @@ def _timed(keyword: Callable[..., Any]) -> Callable[..., Iterator[ValidationErro
 
 @lru_cache(maxsize=512)
 def _matchers(pattern: str) -> list[tuple[SchemaValidator, bool]] | None:
-    """Each with whether it must match. The engine has no lookahead, so leading ones run apart."""
+    """Return (matcher, must match) pairs. The engine lacks lookahead, so each is split off."""
     pattern = re.sub(r"\\.", lambda escape: _ASCII.get(escape[0], escape[0]), pattern)
     parts, start, depth = [], 1, 0
     for token in _PARENTHESES.finditer(pattern):
@@ -201,7 +201,7 @@ def _pattern(_: Any, pattern: str, value: Any, __: Schema) -> Iterator[Validatio
 
 
 def _unique_items(_: Any, wanted: bool, value: Any, __: Schema) -> Iterator[ValidationError]:
-    """jsonschema's own compares every pair of objects."""
+    """Check `uniqueItems` in linear time. jsonschema compares every pair of objects."""
     if wanted and isinstance(value, list) and len(set(map(_hashable, value))) < len(value):
         yield ValidationError("the items must all differ")
 

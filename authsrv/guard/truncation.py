@@ -1,9 +1,8 @@
 """Keeps a read's reply to a chat app within 80 KiB, so that it cannot fill the model's context."""
 
-from typing import Any
-
 from pydantic_core import to_json
 
+from authsrv.guard.messages import Json
 from authsrv.guard.refusals import Refusal
 
 LIMIT = 80 * 1024
@@ -12,11 +11,11 @@ _NOTICE = "\n[This reply was cut at 80 KiB. Ask for less to see the rest.]"
 _ENVELOPE = 512  # room for the notice and the JSON-RPC around the result
 
 
-def cut_tool_result(result: dict[str, Any], schema: dict[str, Any] | None) -> dict[str, Any]:
+def truncate_tool_result(result: Json, schema: Json | None) -> Json:
     if _size(result) <= LIMIT:
         return result
-    rest: dict[str, Any] = result | {"content": []}
-    # The SDK repeats a returned string as {"result": ...}. Any other structure is whole or wrong.
+    rest: Json = result | {"content": []}
+    # The SDK repeats a returned string as {"result": ...}. No other structure can be cut.
     only_text = (schema or {}).get("properties") == {"result": {"type": "string"}}
     if only_text and "structuredContent" in result:
         text = _start_of(result["structuredContent"]["result"], LIMIT // 2 - _ENVELOPE)
@@ -25,7 +24,7 @@ def cut_tool_result(result: dict[str, Any], schema: dict[str, Any] | None) -> di
     return rest | {"content": [*kept, {"type": "text", "text": _NOTICE.strip()}]}
 
 
-def cut_resource(result: dict[str, Any]) -> dict[str, Any]:
+def truncate_resource(result: Json) -> Json:
     if _size(result) <= LIMIT:
         return result
     kept = _blocks_within(result.get("contents", []), _room_beside(result | {"contents": []}))
@@ -34,19 +33,19 @@ def cut_resource(result: dict[str, Any]) -> dict[str, Any]:
     return result | {"contents": [*kept[:-1], kept[-1] | {"text": kept[-1]["text"] + _NOTICE}]}
 
 
-def whole_or_refused(result: dict[str, Any]) -> dict[str, Any]:
+def whole_or_refused(result: Json) -> Json:
     if _size(result) > LIMIT:
         raise _too_large()
     return result
 
 
-def _room_beside(rest: dict[str, Any]) -> int:
+def _room_beside(rest: Json) -> int:
     if (room := LIMIT - _ENVELOPE - _size(rest)) < 0:
         raise _too_large()
     return room
 
 
-def _blocks_within(blocks: list[dict[str, Any]], room: int) -> list[dict[str, Any]]:
+def _blocks_within(blocks: list[Json], room: int) -> list[Json]:
     kept = []
     for block in blocks:
         if (size := _size(block) + 1) > room:

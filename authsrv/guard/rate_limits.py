@@ -13,7 +13,7 @@ from limits.storage import storage_from_string
 
 from authsrv.guard.addresses import network_of
 from authsrv.guard.callers import Caller
-from authsrv.guard.refusals import TooMany, Unavailable
+from authsrv.guard.refusals import CannotCheck, RateLimited
 
 log = logging.getLogger(__name__)
 
@@ -38,7 +38,7 @@ class _Memory(MemoryStorage):
         return self.storage[key]
 
 
-class Pace:
+class RateLimiter:
     def __init__(self, limit: str, store: str | Storage, resource: str) -> None:
         if isinstance(store, str):
             uri = store.removeprefix("async+")
@@ -68,6 +68,6 @@ class Pace:
                 window = await self._limiter.get_window_stats(limit, self._resource, key)
         except Exception:  # each store has its own errors, and none may lift the limit
             log.exception("The rate limit's store failed.")
-            raise Unavailable from None
+            raise CannotCheck from None
         wait = max(1, math.ceil(window.reset_time - time.time()))  # noqa: TID251 (limits' clock)
-        raise TooMany(f"The limit is {limit}. Try again in {wait} seconds.", wait)
+        raise RateLimited(f"The limit is {limit}. Try again in {wait} seconds.", wait)

@@ -5,11 +5,11 @@ from typing import Any
 
 from pydantic.alias_generators import to_camel
 
-from authsrv.guard.backchannel import Backchannel
 from authsrv.guard.callers import caller
+from authsrv.guard.client import AuthsrvClient
 
 
-def onboarding_tools(authsrv: Backchannel) -> dict[str, Callable[..., Any]]:
+def onboarding_tools(authsrv: AuthsrvClient) -> dict[str, Callable[..., Any]]:
     async def step(path: str, **fields: Any) -> dict[str, Any]:
         if path.endswith("/start"):  # authsrv limits each caller's starts
             fields["caller_address"] = caller().address
@@ -42,7 +42,7 @@ def onboarding_tools(authsrv: Backchannel) -> dict[str, Callable[..., Any]]:
     }
 
 
-def revoke_tool(authsrv: Backchannel) -> Callable[..., Any]:
+def revoke_tool(authsrv: AuthsrvClient) -> Callable[..., Any]:
     async def revoke_agent_access() -> dict[str, Any]:
         """Revoke the credential that makes this call, at once and for good."""
         await authsrv.revoke(caller().token)

@@ -8,7 +8,7 @@ import pytest
 from limits.aio.storage import MemoryStorage
 from mcp.server.mcpserver import MCPServer
 
-from authsrv.guard import Guard, pace
+from authsrv.guard import Guard, rate_limits
 from tests.support.mcp import Wire, listen, serving, verdict
 
 
@@ -33,7 +33,7 @@ def test_a_connection_gets_60_calls_a_minute_over_all_routes(demo):
 
 
 def test_the_default_store_starts_each_window_anew_and_forgets_idle_callers(monkeypatch):
-    store, started = pace._Memory(), time.time()
+    store, started = rate_limits._Memory(), time.time()
 
     def count(key, after):
         with monkeypatch.context() as patch:
@@ -60,7 +60,7 @@ def test_a_failing_store_lets_nothing_through(spare, monkeypatch, frozen):
                 await anyio.sleep_forever()
             raise ConnectionError
 
-    monkeypatch.setattr("authsrv.guard.pace._STORE_SECONDS", 0.01)
+    monkeypatch.setattr("authsrv.guard.rate_limits._STORE_SECONDS", 0.01)
     with worker(spare, rate_store=Broken()) as wire:
         assert verdict(wire.call(None, "health", route="/tool")) == 503
 

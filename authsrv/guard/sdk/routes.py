@@ -1,4 +1,4 @@
-"""The HTTP side: finds out who is calling, then hands the request to the SDK and so to the gate."""
+"""The HTTP side: finds out who is calling, then hands the request to the SDK."""
 
 import logging
 from collections.abc import Awaitable, Callable
@@ -14,14 +14,14 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from authsrv.guard import listing
 from authsrv.guard.addresses import client_address
-from authsrv.guard.backchannel import Backchannel
-from authsrv.guard.callers import NOBODY, Caller, presented_token
-from authsrv.guard.challenges import as_response, is_chatgpt
+from authsrv.guard.bearer import as_response, is_chatgpt, presented_token
+from authsrv.guard.callers import NOBODY, Caller
+from authsrv.guard.client import AuthsrvClient
 from authsrv.guard.config import METADATA_PATH, Config
-from authsrv.guard.gate import VISIT, Visit
-from authsrv.guard.refusals import BadRequest, HttpRefusal, InvalidToken, NoCredential, Unavailable
-from authsrv.guard.registry import Registry
-from authsrv.guard.rules import Callback, Scopes, ask
+from authsrv.guard.refusals import CannotCheck, DeadCredential, HttpRefusal, NoCredential, TooLarge
+from authsrv.guard.rules import Callback, ScopeOrder, call_operator
+from authsrv.guard.sdk.declarations import Declarations
+from authsrv.guard.sdk.middleware import VISIT, Visit
 
 log = logging.getLogger(__name__)
 
@@ -34,10 +34,6 @@ _AS_JSON_RPC = [
     (b"content-type", b"application/json"),
     (b"mcp-protocol-version", b"2025-11-25"),  # the last that needs no routing headers
 ]
-
-
-class TooLarge(BadRequest):
-    status = 413
 
 
 def limit_headers(app: ASGIApp) -> ASGIApp:
@@ -55,9 +51,9 @@ def limit_headers(app: ASGIApp) -> ASGIApp:
 class Routes:
     server: MCPServer[Any]
     config: Config
-    scopes: Scopes
-    registry: Registry
-    authsrv: Backchannel
+    scopes: ScopeOrder
+    rules: Declarations
+    authsrv: AuthsrvClient
     verify: Callback[Caller | None] | None
 
     def all(self) -> list[Route]:
@@ -69,7 +65,7 @@ class Routes:
             Route(METADATA_PATH + mcp, self._metadata),
             Route(METADATA_PATH, self._metadata),
             *([] if shares_origin else [Route(_ISSUER_METADATA_PATH, self._to_issuer)]),
-            # Both spellings: a redirect from behind a TLS proxy may name the wrong scheme.
+            # Serve the path with a slash too: behind a TLS proxy, a redirect may name http.
             *(Route(path, signed_in) for path in (mcp, f"{mcp}/") if path),
             *(Route(path, public) for path in (f"{mcp}/public", f"{mcp}/public/")),
             Route(f"{beside}/tools", self._tools),
@@ -96,25 +92,20 @@ class Routes:
         tools = [
             listing.with_rule(tool.model_dump(mode="json", by_alias=True, exclude_none=True), rule)
             for tool in await self.server.list_tools()
-            if (rule := self.registry.tool_rule(tool.name))
+            if (rule := self.rules.tool_rule(tool.name))
         ]
         return JSONResponse({"tools": tools})
 
     async def _mcp(self, request: Request, send: Send) -> None:
         if (who := await self._identify(request)) is NOBODY:
             raise NoCredential
-        chatgpt = is_chatgpt(who, request.headers.get("user-agent", ""))
-        await self._exchange(
-            _visit(who, request, chatgpt), request, await _body(request, who), send
-        )
+        await self._exchange(_visit(who, request), request, await _body(request, who), send)
 
     async def _public_mcp(self, request: Request, send: Send) -> None:
-        chatgpt = is_chatgpt(NOBODY, request.headers.get("user-agent", ""))
-        body = await _body(request, NOBODY)
-        await self._exchange(_visit(NOBODY, request, chatgpt), request, body, send)
+        await self._exchange(_visit(NOBODY, request), request, await _body(request, NOBODY), send)
 
     async def _tool(self, request: Request, send: Send) -> None:
-        """Make the call into an MCP one, so that there is no second set of checks to drift."""
+        """Turn a plain call into an MCP one, so that it gets the very same checks."""
         who = await self._identify(request)
         arguments = _arguments(await _body(request, who))
         params = {"name": request.path_params["name"], "arguments": arguments}
@@ -128,10 +119,10 @@ class Routes:
             raise TooLarge("The body is over 4 MiB.")
         kept = [pair for pair in request.headers.raw if not _describes_the_body(pair[0])]
         call = Request({**request.scope, "headers": kept + _AS_JSON_RPC}, request.receive)
-        await self._exchange(_visit(who, request), call, body, collect)
+        await self._exchange(replace(_visit(who, request), chatgpt=False), call, body, collect)
         reply = from_json(replied)
         if "error" in reply:
-            raise BadRequest(reply["error"]["message"])
+            raise HttpRefusal(reply["error"]["message"])
         await JSONResponse(reply["result"])(request.scope, request.receive, send)
 
     async def _identify(self, request: Request) -> Caller:
@@ -140,15 +131,15 @@ class Routes:
         if who := await self.authsrv.introspect(token):
             return who
         try:
-            if self.verify and (who := await ask(self.verify, token)):
+            if self.verify and (who := await call_operator(self.verify, token)):
                 return replace(who, credential="custom", token=token)
-        except Exception:  # the operator's code: an outage there is no verdict on the token
+        except Exception:  # a failure of the operator's code does not mean that the token is bad
             log.exception("The verifier of custom credentials failed.")
-            raise Unavailable from None
-        raise InvalidToken
+            raise CannotCheck from None
+        raise DeadCredential
 
     async def _exchange(self, visit: Visit, request: Request, body: bytes, send: Send) -> None:
-        """The SDK starts its response after the gate has spoken, so a refusal can replace it."""
+        """The SDK starts its response after the policy has run, so a refusal can replace it."""
         unread: list[Message] = [{"type": "http.request", "body": body}]
 
         async def receive() -> Message:
@@ -169,11 +160,11 @@ class Routes:
 
 @dataclass(frozen=True)
 class _Endpoint:
-    """An object, because Starlette hands `send` to no plain function."""
+    """This is a class because Starlette gives `send` only to an endpoint that is no function."""
 
     view: Callable[[Request, Send], Awaitable[None]]
     metadata_url: str
-    scopes: Scopes
+    scopes: ScopeOrder
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
@@ -199,9 +190,9 @@ def _arguments(body: bytes) -> dict[str, Any]:
     try:
         arguments = from_json(body.decode("utf-8-sig").strip() or "{}", allow_inf_nan=False)
     except ValueError as error:
-        raise BadRequest(f"The body is not JSON: {error}.") from None
+        raise HttpRefusal(f"The body is not JSON: {error}.") from None
     if not isinstance(arguments, dict):
-        raise BadRequest("The body must be a JSON object of the tool's arguments.")
+        raise HttpRefusal("The body must be a JSON object of the tool's arguments.")
     return arguments
 
 
@@ -209,7 +200,8 @@ def _describes_the_body(header: bytes) -> bool:
     return header.startswith((b"accept", b"content-", b"mcp-", b"transfer-encoding"))
 
 
-def _visit(who: Caller, request: Request, chatgpt: bool = False) -> Visit:
+def _visit(who: Caller, request: Request) -> Visit:
+    chatgpt = is_chatgpt(who, request.headers.get("user-agent", ""))
     peer = request.client.host if request.client else ""
     address = client_address(peer, ",".join(request.headers.getlist("x-forwarded-for")))
     return Visit(replace(who, address=address), peer, chatgpt)

@@ -9,7 +9,7 @@ from pydantic import HttpUrl
 
 from authsrv.guard.manifests.abi import words
 from authsrv.guard.manifests.findings import Fault, Faults, Place, quote, within
-from authsrv.guard.manifests.model import Entry, Invoke, Upstream
+from authsrv.guard.manifests.model import Entry, Invoke, UpstreamBlock
 
 _PLACEHOLDER = re.compile(r"\{([\w.$-]+)\}")
 _BINDING = re.compile(r"\$param\.|\$(self|owner)$")
@@ -28,7 +28,7 @@ _DISPATCH_PARAMS = {
 _ONE_THING = "A read does one fixed thing: list each operation as its own action."
 
 
-def upstream_faults(upstream: Upstream) -> Faults:
+def upstream_faults(upstream: UpstreamBlock) -> Faults:
     if upstream.transport == "contract_call":
         if upstream.url is not None:
             yield Fault(("url",), "upstream", "contract_call takes no url.", "Remove it.")
@@ -48,7 +48,7 @@ def _is_https(text: str) -> bool:
         url = HttpUrl(text)
     except ValueError:
         return False
-    # The parser forgives what others read differently, such as a backslash.
+    # The URL parser accepts characters that other parsers read differently, such as a backslash.
     plain = re.fullmatch(r"(?i)https://[^/\s\\{}][^\s\\{}]*", text)
     return bool(plain) and not (url.username or url.password)
 

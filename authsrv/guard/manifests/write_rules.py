@@ -4,7 +4,7 @@ import re
 
 from authsrv.guard.manifests import abi, calls
 from authsrv.guard.manifests.findings import Fault, Faults, quote
-from authsrv.guard.manifests.model import Entry, Write
+from authsrv.guard.manifests.model import Entry, WriteBlock
 
 _READ_VERB = re.compile(r"(get|list|read|fetch|query|search|find|lookup|show|view)\b")
 
@@ -37,7 +37,7 @@ def _name_faults(name: str, app_id: str) -> Faults:
         yield Fault(("action",), "name", f"{name} is a write, named like a read.", fix)
 
 
-def exit_faults(write: Write, writes: dict[str, Write], unread: set[str]) -> Faults:
+def exit_faults(write: WriteBlock, writes: dict[str, WriteBlock], unread: set[str]) -> Faults:
     """`unread` names the actions whose own faults keep us from knowing what they are."""
     fix = "Name the write of this app that closes the position."
     if write.exit is None:
@@ -50,7 +50,7 @@ def exit_faults(write: Write, writes: dict[str, Write], unread: set[str]) -> Fau
         yield Fault(("exit",), "exit", f"{write.exit} makes the same call, so it is no exit.", fix)
 
 
-def _is_one_way(write: Write) -> bool:
+def _is_one_way(write: WriteBlock) -> bool:
     """A call can be its own reverse, as a swap is, only if more than amounts can vary."""
     function = abi.parse_function(write.call.function)
     chosen = [slot.kind for slot in calls.slots(write, function) if slot.param] if function else []

@@ -1,4 +1,4 @@
-"""The guard's calls to authsrv. Whatever is not a clear answer is `Unavailable`."""
+"""The guard's calls to authsrv. Whatever is not a clear answer is `CannotCheck`."""
 
 import asyncio
 import base64
@@ -14,51 +14,17 @@ from pydantic import BaseModel, Field, StrictBool, TypeAdapter, ValidationError
 
 from authsrv.guard.callers import Caller
 from authsrv.guard.config import Config
-from authsrv.guard.refusals import Refusal, TooMany, Unavailable
+from authsrv.guard.decisions import Decision, ReportedOutcome, Run
+from authsrv.guard.refusals import CannotCheck, RateLimited, Refusal
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
-
-Outcome = Literal["succeeded", "failed", "not_run", "declined"]
 
 _UNDISPATCHED = "/api/v1/writes/undispatched"
 _SECONDS = 10
 _IDLE_SECONDS = 4  # uvicorn closes an idle connection after 5
 _ASK_PAUSES = (0.1, 0.4)  # seconds before each repeat of a request for a decision
 _REPORT_SECONDS = 1  # how long a report may hold up the tool's reply
-
-
-class Run(BaseModel):
-    status: Literal["run"]
-    write_id: str
-
-
-class Earlier(BaseModel):
-    outcome: str
-    detail: str | None = None
-    started_at: str | int = Field(serialization_alias="startedAt")
-
-
-class Confirm(BaseModel):
-    status: Literal["confirm"]
-    write_id: str
-    summary: str
-    amount_usd: str | None = None
-    confirmation_token: str
-    confirm: Literal["site", "chat"]
-    approval_url: str | None = None
-    expires_at: str | int | None = None
-    earlier: Earlier | None = None
-
-
-class Stop(BaseModel):
-    status: Literal["refused", "repeat"]
-    code: str
-    message: str
-    remaining_usd: str | None = None
-    retry_at: str | int | None = None
-    outcome: str | None = None
-    detail: str | None = None
 
 
 class _Liveness(BaseModel):
@@ -87,13 +53,11 @@ _LIVENESS = TypeAdapter(_Liveness)
 _ACTIVE = TypeAdapter(_Active)
 _ERROR = TypeAdapter(_Error)
 _OBJECT = TypeAdapter(dict[str, Any])
-_DECISION: TypeAdapter[Run | Confirm | Stop] = TypeAdapter(
-    Annotated[Run | Confirm | Stop, Field(discriminator="status")]
-)
+_DECISION: TypeAdapter[Decision] = TypeAdapter(Annotated[Decision, Field(discriminator="status")])
 
 
-class Backchannel:
-    _session: aiohttp.ClientSession  # aiohttp, as it takes a third of the CPU that httpx does
+class AuthsrvClient:
+    _session: aiohttp.ClientSession  # aiohttp takes a third of the CPU that httpx does
 
     def __init__(self, config: Config) -> None:
         self._config = config
@@ -121,7 +85,7 @@ class Backchannel:
         try:
             body = await self._send("POST", "/introspect", data={"token": token})
         except Refusal:  # a 4xx says nothing about the token
-            raise Unavailable from None
+            raise CannotCheck from None
         if not _parse(_LIVENESS, body).active:
             return None
         found = _parse(_ACTIVE, body)
@@ -131,7 +95,7 @@ class Backchannel:
                 found.iss,
                 found.aud,
             )
-            raise Unavailable  # the token is good, and a 401 would sign its app out
+            raise CannotCheck  # the token is good, and a 401 would sign its app out
         return Caller(
             credential=found.credential,
             agent_id=found.agent_id,
@@ -148,7 +112,7 @@ class Backchannel:
         """Tell authsrv which writes there are. It may start after us, so keep trying."""
         await self._until_stored("PUT", "/api/v1/writes/declaration", {"tools": names})
 
-    async def decide(self, write: Mapping[str, Any]) -> Run | Confirm | Stop:
+    async def decide(self, write: Mapping[str, Any]) -> Decision:
         """Ask whether a write may run. If no clear answer comes, withdraw the attempt."""
         # Until authsrv knows that an attempt was abandoned, it would tell a retry ALREADY_RAN.
         for attempt_id, token in list(self._abandoned.items()):
@@ -162,7 +126,7 @@ class Backchannel:
                 try:
                     reply = await self._send("POST", "/api/v1/writes", json=write)
                     return (decision := _parse(_DECISION, reply))
-                except (Unavailable, asyncio.CancelledError) as error:
+                except (CannotCheck, asyncio.CancelledError) as error:
                     maybe_reserved = True
                     if not (isinstance(error, Refusal) and pauses and time.monotonic() < deadline):
                         raise
@@ -171,7 +135,9 @@ class Backchannel:
             if maybe_reserved and not isinstance(decision, Run):
                 self._abandon(write["attempt_id"], write["token"])
 
-    async def report(self, write_id: str, outcome: Outcome, detail: str | None = None) -> None:
+    async def report(
+        self, write_id: str, outcome: ReportedOutcome, detail: str | None = None
+    ) -> None:
         """Say how a write ended. If authsrv is slow or down, go on trying in the background."""
         path = f"/api/v1/writes/{quote(write_id, safe='')}/outcome"
         report = self._in_background(path, {"outcome": outcome, "detail": detail})
@@ -194,7 +160,7 @@ class Backchannel:
             try:
                 await self._send(method, path, quiet=pause < 2, json=body)
                 return
-            except (Unavailable, TooMany):
+            except (CannotCheck, RateLimited):
                 await asyncio.sleep(pause)
                 pause = min(pause * 2, _SECONDS)
             except Refusal as refusal:
@@ -217,19 +183,19 @@ class Backchannel:
         except (aiohttp.ClientError, TimeoutError) as error:
             if not quiet:
                 log.error("authsrv at %s did not answer: %s", self._base, type(error).__name__)
-            raise Unavailable from None
+            raise CannotCheck from None
         if status in (200, 201, 204):
             return content
         if status == 401:
             log.error("authsrv does not accept AUTHSRV_CLIENT_ID and AUTHSRV_CLIENT_SECRET.")
-            raise Unavailable
+            raise CannotCheck
         if not 400 <= status < 500:
             log.error("authsrv answered %s with HTTP %s.", path, status)
-            raise Unavailable
+            raise CannotCheck
         fault = _parse(_ERROR, content)
         if status == 429:
             wait = response.headers.get("Retry-After", "")
-            raise TooMany(fault.error_description, int(wait) if wait.isdecimal() else 60)
+            raise RateLimited(fault.error_description, int(wait) if wait.isdecimal() else 60)
         raise Refusal(fault.error.upper(), fault.error_description)
 
 
@@ -237,6 +203,6 @@ def _parse(shape: TypeAdapter[T], body: bytes) -> T:
     try:
         return shape.validate_json(body)
     except ValidationError as error:
-        # Only the place: the reply may hold a secret.
+        # Log only where the reply is wrong, because it may hold a secret.
         log.error("authsrv's reply was not understood, at %s.", error.errors()[0]["loc"])
-        raise Unavailable from None
+        raise CannotCheck from None

@@ -5,21 +5,23 @@ server's managers. The `mcp` extra pins the minor version for its sake.
 """
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any, get_args, get_origin
 from urllib.parse import unquote
 
 from mcp.server.mcpserver import Elicit, ListRoots, MCPServer, Sample
 from mcp.server.mcpserver.resolve import _type_hints, returns_input_required
 from mcp.server.mcpserver.tools import Tool
-from mcp.shared.uri_template import UriTemplate
 from pydantic import ValidationError
 
+from authsrv.guard.messages import Json
 from authsrv.guard.refusals import Refusal
 from authsrv.guard.rules import Rule, parameters_of
 
+_QUESTIONS = (Elicit, Sample, ListRoots)
 
-class Registry:
+
+class Declarations:
     def __init__(self, server: MCPServer[Any]) -> None:
         self._tools = server._tool_manager
         self._prompts = server._prompt_manager
@@ -36,14 +38,34 @@ class Registry:
         if taken := sorted(set(rule.guard_arguments) & set(offered or ())):
             raise ValueError(f"{taken[0]} is the guard's: take it off {function.__name__}.")
 
-    def tool(self, name: str) -> Tool | None:
-        return self._tools.get_tool(name)
+    def decoded(self, tool: str, arguments: Json) -> Json:
+        """Some clients send an object as JSON text, which the SDK decodes."""
+        return self._tools._tools[tool].fn_metadata.pre_parse_json(arguments)
+
+    def validated(self, tool: str, arguments: Json) -> Json:
+        """The arguments as the tool will get them, so that a rule judges what will really run."""
+        found = self._tools._tools[tool]
+        try:
+            return found._to_keywords(found.fn_metadata.validate_arguments(arguments))
+        except ValidationError as error:
+            faults = (f"{'.'.join(map(str, e['loc']))}: {e['msg']}" for e in error.errors())
+            raise Refusal("INVALID_ARGUMENTS", "; ".join(faults)) from None
+
+    def output_schema(self, tool: str) -> Json | None:
+        return found.output_schema if (found := self._tools.get_tool(tool)) else None
+
+    def asks_for_input(self, tool: str) -> bool:
+        """Whether the annotations of the tool, or of its resolvers, say that it asks the client."""
+        found = self._tools._tools[tool]
+        returned = [_type_hints(plan.fn).get("return") for plan in found.resolver_plans.values()]
+        arms = [get_origin(arm) or arm for each in returned for arm in (each, *get_args(each))]
+        return returns_input_required(found.fn) or any(arm in _QUESTIONS for arm in arms)
 
     def tools(self) -> list[tuple[Tool, Rule | None]]:
         return [(tool, self._rule(tool)) for tool in self._tools.list_tools()]
 
     def tool_rule(self, name: str) -> Rule | None:
-        return self._rule(self.tool(name))
+        return self._rule(self._tools.get_tool(name))
 
     def prompt_rule(self, name: str) -> Rule | None:
         return self._passive_rule(self._prompts.get_prompt(name))
@@ -54,12 +76,13 @@ class Registry:
         return self._passive_rule(listed)
 
     def rules_for_reading(self, uri: str) -> list[Rule | None]:
-        """The rule of everything that might answer for a URI, so no spelling finds a laxer one."""
+        """Return the rules of all that might serve a URI, so that no spelling avoids one."""
         if exact := self._resources._resources.get(uri):
             return [self._passive_rule(exact)]
+        templates = self._resources.list_templates()
         candidates = [
             *(r for r in self._resources.list_resources() if unquote(r.uri) == unquote(uri)),
-            *(t for t in self._resources.list_templates() if _matches(t.parsed_template, uri)),
+            *(t for t in templates if t.parsed_template.match(uri) is not None),
         ]
         return [self._passive_rule(each) for each in candidates] or [None]
 
@@ -84,26 +107,6 @@ class Registry:
         return self._rules.get(inspect.unwrap(function)) if function else None
 
     def _passive_rule(self, registered: object) -> Rule | None:
-        """Only a tool call can be confirmed, so a rule that may write opens nothing else."""
+        """Only a tool call can be confirmed, so a resource or prompt gets no rule that writes."""
         rule = self._rule(registered)
         return rule if rule and not rule.decide else None
-
-
-def _matches(template: UriTemplate, uri: str) -> bool:
-    return template.match(uri) is not None
-
-
-def asks_for_input(tool: Tool) -> bool:
-    """Whether the tool's annotations say that it, or a resolver of its, asks the client."""
-    returned = [_type_hints(plan.fn).get("return") for plan in tool.resolver_plans.values()]
-    arms = [get_origin(arm) or arm for each in returned for arm in (each, *get_args(each))]
-    return returns_input_required(tool.fn) or any(a in (Elicit, Sample, ListRoots) for a in arms)
-
-
-def validated(tool: Tool, arguments: Mapping[str, Any]) -> dict[str, Any]:
-    """The arguments as the tool will get them, so that a rule judges what will really run."""
-    try:
-        return tool._to_keywords(tool.fn_metadata.validate_arguments(dict(arguments)))
-    except ValidationError as error:
-        faults = (f"{'.'.join(map(str, each['loc']))}: {each['msg']}" for each in error.errors())
-        raise Refusal("INVALID_ARGUMENTS", "; ".join(faults)) from None

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager
+from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import anyio
@@ -13,16 +14,18 @@ from starlette.applications import Starlette
 from starlette.middleware import Middleware
 from starlette.middleware.cors import CORSMiddleware
 
-from authsrv.guard import ready_made
-from authsrv.guard.backchannel import Backchannel
+from authsrv.guard import builtin_tools
 from authsrv.guard.callers import Caller, Credential
+from authsrv.guard.client import AuthsrvClient
 from authsrv.guard.config import Config, from_environment
 from authsrv.guard.confirmation import Confirmation
-from authsrv.guard.gate import Gate
-from authsrv.guard.pace import Pace
-from authsrv.guard.registry import Registry
-from authsrv.guard.routes import MAX_BODY_BYTES, Routes, limit_headers
-from authsrv.guard.rules import CAN_WRITE, Callback, Read, Rule, Scopes, Write
+from authsrv.guard.policy import Policy
+from authsrv.guard.rate_limits import RateLimiter
+from authsrv.guard.rules import CAN_WRITE, Callback, Read, Rule, ScopeOrder, Write
+from authsrv.guard.sdk.declarations import Declarations
+from authsrv.guard.sdk.middleware import enforce, passing_refusals
+from authsrv.guard.sdk.routes import MAX_BODY_BYTES, Routes, limit_headers
+from authsrv.guard.sealing import Sealer
 
 if TYPE_CHECKING:
     from authsrv.guard.actions import Price
@@ -53,20 +56,20 @@ class Guard:
     ) -> None:
         config = config or from_environment()
         self._server = server
-        self._scopes = Scopes(tuple(read_scopes), tuple(write_scopes))
-        self._registry = Registry(server)
-        self._authsrv = Backchannel(config)
+        self._scopes = ScopeOrder(tuple(read_scopes), tuple(write_scopes))
+        self._rules = Declarations(server)
+        self._authsrv = AuthsrvClient(config)
         self._checks: list[Callback[object]] = []
-        self._routes = Routes(server, config, self._scopes, self._registry, self._authsrv, verify)
-        self._gate = Gate(
-            self._registry,
-            self._scopes,
-            self._checks,
-            Pace(rate_limit, rate_store, config.resource),
-            Confirmation(self._authsrv, config.client_secret),
-            config.metadata_url,
+        self._routes = Routes(server, config, self._scopes, self._rules, self._authsrv, verify)
+        limiter = RateLimiter(rate_limit, rate_store, config.resource)
+        writes = Confirmation(self._authsrv, Sealer(config.client_secret))
+        policy = Policy(
+            self._rules, self._scopes, self._checks, limiter, writes, config.metadata_url
         )
-        server.middleware.append(self._gate)
+        self._middleware = partial(enforce, policy)
+        server.middleware.append(self._middleware)
+        for name in ("call_tool", "read_resource", "get_prompt"):
+            setattr(server, name, passing_refusals(getattr(server, name)))
 
     def public(self, *, accepts: Accepts = _ANYONE) -> Callable[[F], F]:
         """Needs no credential."""
@@ -134,19 +137,19 @@ class Guard:
 
     def add_onboarding_tools(self) -> None:
         """The four steps by which a headless agent gets a key. Not for signed-in apps."""
-        for name, tool in ready_made.onboarding_tools(self._authsrv).items():
+        for name, tool in builtin_tools.onboarding_tools(self._authsrv).items():
             self._server.tool(name)(self.public(accepts=("none", "key", "bootstrap"))(tool))
 
     def add_revoke_tool(self) -> None:
         """`revoke_agent_access`, by which any connection can end itself."""
         rule = self.setup(accepts=("app", "key", "bootstrap"))
-        self._server.tool()(rule(ready_made.revoke_tool(self._authsrv)))
+        self._server.tool()(rule(builtin_tools.revoke_tool(self._authsrv)))
 
     def app(self) -> Starlette:
         """The ASGI app. Its lifespan must run."""
         # Last, so that no other middleware can change a call after it has been judged.
-        self._server.middleware.remove(self._gate)
-        self._server.middleware.append(self._gate)
+        self._server.middleware.remove(self._middleware)
+        self._server.middleware.append(self._middleware)
         # Any Host and Origin will do: nothing here trusts a cookie or where a request comes from.
         sdk_app = self._server.streamable_http_app(
             stateless_http=True,
@@ -170,11 +173,11 @@ class Guard:
 
     @asynccontextmanager
     async def _lifespan(self, app: Starlette) -> AsyncIterator[None]:
-        for name in self._registry.without_a_rule():
+        for name in self._rules.without_a_rule():
             log.error("%s has no rule that fits it, so it is hidden and refused.", name)
         writes = {
             name
-            for tool, rule in self._registry.tools()
+            for tool, rule in self._rules.tools()
             if rule and rule.decide
             for name in rule.actions or [tool.name]
         }
@@ -189,7 +192,7 @@ class Guard:
 
     def _declare(self, rule: Rule) -> Callable[[F], F]:
         def decorate(function: F) -> F:
-            self._registry.declare(function, rule)
+            self._rules.declare(function, rule)
             return function
 
         return decorate

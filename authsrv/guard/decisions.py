@@ -1,0 +1,62 @@
+"""The four decisions that a write can get. authsrv builds them, and the guard reads them."""
+
+from datetime import datetime
+from typing import Literal
+
+from pydantic import BaseModel
+
+Outcome = Literal["running", "unknown", "succeeded", "failed", "not_run"]
+ReportedOutcome = Literal["succeeded", "failed", "not_run", "declined"]
+
+
+class _Message(BaseModel, use_attribute_docstrings=True):
+    pass
+
+
+class Run(_Message):
+    """The amount is reserved. Run the tool once, then report its outcome."""
+
+    status: Literal["run"] = "run"
+    write_id: str
+
+
+class EarlierWrite(_Message):
+    write_id: str
+    outcome: Outcome
+    detail: str | None = None
+    started_at: datetime
+
+
+class ConfirmationRequired(_Message):
+    status: Literal["confirm"] = "confirm"
+    code: Literal["CONFIRMATION_REQUIRED"] = "CONFIRMATION_REQUIRED"
+    message: str
+    write_id: str
+    summary: str
+    amount_usd: str | None = None
+    confirmation_token: str
+    confirm: Literal["site", "chat"]
+    approval_url: str | None = None
+    expires_at: datetime
+    earlier: EarlierWrite | None = None
+    """An identical call that started in the last 10 minutes. Its reply may have been lost."""
+
+
+class Refused(_Message):
+    status: Literal["refused"] = "refused"
+    code: str
+    message: str
+    remaining_usd: str | None = None
+    retry_at: datetime | None = None
+
+
+class AlreadyRan(_Message):
+    status: Literal["repeat"] = "repeat"
+    code: Literal["ALREADY_RAN"] = "ALREADY_RAN"
+    message: str
+    write_id: str
+    outcome: Outcome
+    detail: str | None = None
+
+
+Decision = Run | ConfirmationRequired | Refused | AlreadyRan

@@ -1,0 +1,69 @@
+"""How the person is asked to confirm a write: by a form, by a link, or through the model."""
+
+from decimal import Decimal
+
+from pydantic import BaseModel
+from pydantic.alias_generators import to_camel
+
+from authsrv.guard.decisions import ConfirmationRequired, EarlierWrite
+from authsrv.guard.messages import Json, McpRequest, as_object
+from authsrv.guard.refusals import Refusal
+from authsrv.guard.rules import TOKEN_ARGUMENT
+
+_ENDINGS = {"succeeded": "succeeded", "failed": "failed", "not_run": "changed nothing"}
+# The form needs a field, because some clients accept an empty form without showing it.
+_FORM = {
+    "type": "object",
+    "properties": {"confirm": {"type": "boolean", "title": "Yes, do this"}},
+    "required": ["confirm"],
+}
+
+
+def form_or_link(pending: ConfirmationRequired, request: McpRequest) -> Json | None:
+    """Return an elicitation request, or None if this client cannot show the kind that is needed."""
+    if (can := request.elicitation) is None:
+        return None
+    amount = f"${Decimal(pending.amount_usd):,.2f}" if pending.amount_usd else "unknown"
+    message = f"{pending.summary}\nAgent: {request.caller.agent_name}\nAmount: {amount}"
+    if pending.earlier:
+        message += f"\n{_about_earlier(pending.earlier)}"
+    params: Json = {"mode": "url", "url": pending.approval_url}
+    if not pending.approval_url:
+        params = {"mode": "form", "requestedSchema": _FORM}
+    # A client that names no mode shows forms (MCP, "Elicitation").
+    if params["mode"] not in (can.keys() & {"form", "url"} or {"form"}):
+        return None
+    return {"method": "elicitation/create", "params": params | {"message": message}}
+
+
+def is_yes(answer: object) -> bool:
+    given = as_object(answer)
+    return (
+        given.get("action") == "accept" and as_object(given.get("content")).get("confirm") is True
+    )
+
+
+def confirmation_required(pending: ConfirmationRequired) -> Refusal:
+    lead = "Nothing has run."
+    step = "Show the person the summary and the amount, and wait until they agree."
+    if pending.earlier:
+        lead = _about_earlier(pending.earlier)
+        lead += " Nothing more has run. Go on only if it is wanted again."
+    if pending.approval_url:
+        step = "Give the person the approvalUrl, and wait until they say they have approved there."
+    then = f"Then repeat this call with the same arguments and the {TOKEN_ARGUMENT}."
+    return Refusal(**for_the_model(pending) | {"message": f"{lead} {step} {then}"})
+
+
+def for_the_model(decision: BaseModel) -> Json:
+    fields = decision.model_dump(mode="json", exclude_none=True)
+    return {
+        to_camel(name): for_the_model(getattr(decision, name)) if name == "earlier" else value
+        for name, value in fields.items()
+        if name not in ("status", "write_id", "confirm")
+    }
+
+
+def _about_earlier(earlier: EarlierWrite) -> str:
+    ended = _ENDINGS.get(earlier.outcome, "may have run: its outcome is not known yet")
+    return f"An identical call was made in the last 10 minutes, and {ended}."

@@ -1,0 +1,1 @@
+"""Adapts the policy to the official Python SDK. Start reading at `guard`."""
