@@ -15,7 +15,7 @@ from authsrv.guard.callers import without_keys
 from authsrv.guard.client import AuthsrvClient
 from authsrv.guard.decisions import AlreadyRan, ConfirmationRequired, Refused, ReportedOutcome, Run
 from authsrv.guard.messages import Json, McpRequest, as_object
-from authsrv.guard.refusals import DeadCredential, InsufficientScope, NotRun, Refusal
+from authsrv.guard.refusals import NOT_RUN_KEY, DeadCredential, InsufficientScope, NotRun, Refusal
 from authsrv.guard.rules import IDEMPOTENCY_ARGUMENT, TOKEN_ARGUMENT, Write
 from authsrv.guard.sealing import Sealer
 
@@ -97,7 +97,9 @@ class Confirmation:
                 purpose = f"state {attempt.request.caller.connection_id}"
                 state = self.sealer.seal(purpose, [attempt.id, result.get("requestState")])
                 return result | {"requestState": state}
-            if not result.get("isError") and result.get("resultType", "complete") == "complete":
+            if as_object(result.get("_meta")).get(NOT_RUN_KEY):
+                outcome = "not_run"
+            elif not result.get("isError") and result.get("resultType", "complete") == "complete":
                 outcome = "succeeded"
             return result
         except Refusal as refusal:

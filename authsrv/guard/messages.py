@@ -15,6 +15,7 @@ class McpRequest:
     caller: Caller
     peer: str  # the address at the other end of the socket
     chatgpt: bool
+    can_answer: bool  # whether the server has a way to ask this client for input
     elicitation: Json | None  # the client's capability, where a result can carry a question
 
 

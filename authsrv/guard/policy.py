@@ -103,6 +103,8 @@ class Policy:
         if isinstance(need, Write):
             if not rule.may_ask and self.rules.asks_for_input(name):
                 raise input_not_allowed(name)
+            if not request.can_answer and self.rules.asks_for_input(name):
+                raise Refusal("INPUT_UNAVAILABLE", "This tool asks, and this client cannot answer.")
             attempt = Attempt(replace(request, params=params), sent, need, rule.may_ask)
             return await self.confirmation.run(attempt, forward)
         result = await forward(params)

@@ -3,6 +3,8 @@
 import json
 from typing import Any
 
+NOT_RUN_KEY = "authsrv/notRun"  # in a result's `_meta`: the tool changed nothing
+
 
 class Refusal(Exception):
     """Raise this from a tool, a rule or a check: the model gets the code and the message."""

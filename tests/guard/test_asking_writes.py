@@ -8,7 +8,7 @@ from mcp_types import ElicitResult, InputRequiredResult
 from pydantic import BaseModel
 
 from authsrv.guard import Guard, Write, caller
-from tests.support.mcp import MODERN, result_of, sdk_client, verdict
+from tests.support.mcp import LEGACY, MODERN, result_of, sdk_client, verdict
 
 
 class Memo(BaseModel):
@@ -58,7 +58,9 @@ def server(authority):
 
 
 def remaining(server, holder):
-    return server.use(holder.token, "in_steps", usd=1000)["remainingUsd"]
+    return result_of(server.call(holder.token, "in_steps", {"usd": 1000}, version=MODERN))[
+        "structuredContent"
+    ]["remainingUsd"]
 
 
 @pytest.mark.anyio
@@ -74,6 +76,26 @@ async def test_a_write_that_asks_is_confirmed_run_and_counted_once(server):
         result = await client.call_tool("pay", {"usd": 30})
     assert (result.structured_content, shown) == ({"memo": "Rent"}, ["Pay", "What is it for?"])
     assert (server.runs.count(app.agent_id), remaining(server, app)) == (1, "70.00")
+
+
+@pytest.mark.anyio
+@pytest.mark.parametrize("action", ["decline", "cancel"])
+async def test_a_question_that_is_not_answered_counts_nothing(server, action):
+    key = server.connect("key", confirm="never", daily=100)
+
+    async def person(context, question):
+        return ElicitResult(action=action)
+
+    async with sdk_client(f"{server.origin}/mcp", key.token, elicitation_callback=person) as client:
+        assert (await client.call_tool("pay", {"usd": 30})).is_error
+    assert (server.runs.count(key.agent_id), remaining(server, key)) == (0, "100.00")
+
+
+@pytest.mark.parametrize("version", [LEGACY, MODERN])
+def test_a_client_that_cannot_answer_counts_nothing(server, version):
+    key = server.connect("key", confirm="never", daily=100)
+    refused = server.call(key.token, "pay", {"usd": 30}, version=version)
+    assert (remaining(server, key), verdict(refused)) == ("100.00", "INPUT_UNAVAILABLE")
 
 
 def test_a_continuation_works_once_and_only_for_its_own_connection(server):

@@ -2,6 +2,7 @@
 
 import json
 from contextlib import asynccontextmanager
+from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
@@ -13,8 +14,10 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from authsrv.guard import Guard, NotRun, Write, caller
+from tests.guard.harness import Authority
 from tests.support.mcp import listen, serving, verdict
-from tests.support.site import eventually
+from tests.support.programs import free_port
+from tests.support.site import eventually, live_site
 
 
 def unreliable(issuer, link):
@@ -85,6 +88,30 @@ def test_an_outcome_is_sent_again_until_it_is_stored(server):
     assert remaining(server, key) == "0.00"
     server.link.lose = {}
     eventually(lambda: remaining(server, key) == "100.00")
+
+
+def test_an_outcome_is_stored_although_authsrv_restarts_during_the_write(mailbox, tmp_path):
+    database_url, port = f"sqlite:///{tmp_path}/authsrv.db", free_port()
+    start = partial(live_site, database_url, mailbox, tmp_path, port=port, resource=None)
+
+    def build(config):
+        mcp = MCPServer("Unlucky", log_level=None)
+        guard = Guard(mcp, config, rate_limit="10000/minute")
+
+        @mcp.tool()
+        @guard.write(lambda usd: Write("Pay", usd))
+        def pay(usd: int) -> dict[str, Any]:
+            first.process.terminate()
+            first.process.wait(20)
+            raise NotRun("VENUE_CLOSED", "The venue is closed.")
+
+        return guard.app()
+
+    with start() as first, Authority(first).deploy(build) as server:
+        key = server.connect("key", confirm="never", daily=100)
+        assert server.use(key.token, "pay", usd=100)["code"] == "VENUE_CLOSED"
+        with start():
+            eventually(lambda: remaining(server, key) == "100.00")
 
 
 def test_a_write_whose_decision_was_lost_once_runs_once(server):

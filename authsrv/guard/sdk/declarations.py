@@ -64,6 +64,11 @@ class Declarations:
     def tools(self) -> list[tuple[Tool, Rule | None]]:
         return [(tool, self._rule(tool)) for tool in self._tools.list_tools()]
 
+    def writing_tool(self, name: str) -> Tool | None:
+        return (
+            self._tools.get_tool(name) if (rule := self.tool_rule(name)) and rule.decide else None
+        )
+
     def tool_rule(self, name: str) -> Rule | None:
         return self._rule(self._tools.get_tool(name))
 

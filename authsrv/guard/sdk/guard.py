@@ -66,7 +66,7 @@ class Guard:
         policy = Policy(
             self._rules, self._scopes, self._checks, limiter, writes, config.metadata_url
         )
-        self._middleware = partial(enforce, policy)
+        self._middleware = partial(enforce, policy, self._rules.writing_tool)
         server.middleware.append(self._middleware)
         for name in ("call_tool", "read_resource", "get_prompt"):
             setattr(server, name, passing_refusals(getattr(server, name)))

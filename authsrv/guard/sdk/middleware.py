@@ -6,6 +6,7 @@ from typing import Any, cast
 
 from mcp.server.context import CallNext, HandlerResult, ServerRequestContext
 from mcp.server.mcpserver.exceptions import UnexpectedResourceError, UnexpectedToolError
+from mcp.server.mcpserver.tools import Tool
 from mcp.shared.exceptions import MCPError
 from mcp_types import INTERNAL_ERROR, INVALID_PARAMS, METHOD_NOT_FOUND
 from mcp_types.version import MODERN_PROTOCOL_VERSIONS
@@ -14,6 +15,7 @@ from authsrv.guard import callers
 from authsrv.guard.messages import Json, McpRequest, as_object
 from authsrv.guard.policy import Policy
 from authsrv.guard.refusals import HttpRefusal, Refusal
+from authsrv.guard.sdk.resolvers import noting_not_run
 
 VISIT = "authsrv.visit"  # its key in the ASGI scope
 
@@ -29,11 +31,15 @@ class Visit:
 
 
 async def enforce(
-    policy: Policy, ctx: ServerRequestContext[Any], onward: CallNext
+    policy: Policy,
+    tools: Callable[[str], Tool | None],
+    ctx: ServerRequestContext[Any],
+    onward: CallNext,
 ) -> HandlerResult:
     async def forward(params: Json) -> Json:
         try:
-            return cast(Json, await onward(replace(ctx, params=params)))
+            tool = tools(params["name"]) if ctx.method == "tools/call" else None
+            return cast(Json, await noting_not_run(tool, onward(replace(ctx, params=params))))
         except MCPError as error:
             raise error.__cause__ if isinstance(error.__cause__, Refusal) else error from None
 
@@ -43,7 +49,7 @@ async def enforce(
     modern, params = ctx.protocol_version in MODERN_PROTOCOL_VERSIONS, dict(ctx.params or {})
     can = (ctx.meta or {}).get("io.modelcontextprotocol/clientCapabilities") if modern else None
     asks = as_object(can).get("elicitation")
-    request = McpRequest(ctx.method, params, visit.caller, visit.peer, visit.chatgpt, asks)
+    request = McpRequest(ctx.method, params, visit.caller, visit.peer, visit.chatgpt, modern, asks)
     entered = callers.current.set(visit.caller)
     try:
         if ctx.method.startswith("notifications/") and ctx.request_id is None:
