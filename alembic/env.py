@@ -19,7 +19,7 @@ def migrate(connection: Connection) -> None:
 if given := context.config.attributes.get("connection"):
     migrate(given)
 else:  # the `alembic` command, which needs every model to write a new revision
-    import_module("authsrv.serving.front")
+    import_module("authsrv.server.front")
     engine = open_engine(load_settings().resolve_database_url())
     with engine.connect() as opened, schema_transaction(opened):
         migrate(opened)

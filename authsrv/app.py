@@ -8,16 +8,15 @@ from flask import Flask, Request
 from flask_cors import CORS
 from werkzeug.routing import MapAdapter
 
-from authsrv import api
 from authsrv.core import logs
 from authsrv.core.assets import ASSETS
+from authsrv.core.node import Node
 from authsrv.core.settings import load_settings
-from authsrv.oauth import authorize, consent, metadata, register, tokens
-from authsrv.portal import account, agents, approvals, connections, keys
-from authsrv.services.node import Node
-from authsrv.signin import pages as signin
-from authsrv.signin import wallet
-from authsrv.web import context, errors, headers, health, journal, pages, visitor
+from authsrv.web import access_log, api, context, errors, headers, health, session, templating
+from authsrv.web.oauth import authorize, consent, metadata, register, tokens
+from authsrv.web.portal import account, agents, approvals, connections, keys
+from authsrv.web.signin import login as signin
+from authsrv.web.signin import wallet
 
 MAX_BODY = 64 * 1024
 
@@ -53,11 +52,11 @@ def create_app(node: Node | None = None) -> Flask:
     )
     logging.getLogger("authlib").setLevel(logging.INFO)  # at DEBUG it logs tokens
 
-    journal.install(app)
+    access_log.install(app)
     context.install(app, node)
-    visitor.install(app, https=node.settings.on_https)
+    session.install(app, https=node.settings.on_https)
     errors.install(app)
-    pages.install(app, node.settings)
+    templating.install(app, node.settings)
     app.after_request(headers.add_headers)
     CORS(
         app,
@@ -74,7 +73,7 @@ def create_app(node: Node | None = None) -> Flask:
 
         metrics.install(app)
     if node.settings.google_client_id:
-        from authsrv.signin import google  # its client libraries slow the start
+        from authsrv.web.signin import google  # its client libraries slow the start
 
         google.install(app, node.settings)
     return app

@@ -9,12 +9,12 @@ from datetime import timedelta
 
 import sqlalchemy as sa
 
-from authsrv.clients.models import Client, ClientKind
-from authsrv.connections.exchange import ACCESS_LIFETIME, REFRESH_LIFETIME
 from authsrv.core.database import UtcDateTime, patience
+from authsrv.core.node import Node
 from authsrv.core.secrets import digest
-from authsrv.resources.registry import add_resource
-from authsrv.services.node import Node
+from authsrv.domain.clients.models import Client, ClientKind
+from authsrv.domain.connections.exchange import ACCESS_LIFETIME, REFRESH_LIFETIME
+from authsrv.domain.resources.resources import add_resource
 
 RESOURCE = "https://mcp.example.com/mcp"
 APP = "app_bench"

@@ -6,10 +6,10 @@ from statistics import median
 
 from sqlalchemy import event
 
-from authsrv.accounts.models import Identity
-from authsrv.accounts.sessions import start_session
 from authsrv.app import create_app
-from authsrv.services.node import Node
+from authsrv.core.node import Node
+from authsrv.domain.accounts.models import Identity
+from authsrv.domain.accounts.sessions import start_session
 from bench.data import add_connections
 
 MANY = 1000

@@ -13,9 +13,9 @@ from dataclasses import dataclass
 
 from sqlalchemy import text
 
+from authsrv.core.node import Node
 from authsrv.core.settings import Settings
-from authsrv.resources.registry import add_resource
-from authsrv.services.node import Node
+from authsrv.domain.resources.resources import add_resource
 from tests.support.backend import ExampleBackend
 from tests.support.crowd import add_crowd, agent_of
 from tests.support.postgres import Postgres

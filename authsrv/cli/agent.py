@@ -1,11 +1,12 @@
 import click
 from sqlalchemy import select
 
-from authsrv.accounts.users import find_user
-from authsrv.agents.models import Agent, Ownership
 from authsrv.cli.console import json_option, open_node, print_ended, print_records, transaction
-from authsrv.lifecycle.agents import transfer_agent
-from authsrv.services import notices, recheck
+from authsrv.domain.accounts.users import find_user
+from authsrv.domain.agents.models import Agent, Ownership
+from authsrv.domain.connections import notices
+from authsrv.domain.ownership import recheck
+from authsrv.domain.ownership.transfers import transfer_agent
 
 
 @click.group()

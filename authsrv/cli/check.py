@@ -3,7 +3,7 @@ from dataclasses import asdict
 import click
 
 from authsrv.cli.console import json_option, to_json
-from authsrv.services.checkup import Finding, run_checks
+from authsrv.server.checks import Finding, run_checks
 
 
 @click.command()

@@ -6,13 +6,13 @@ from sqlalchemy import select
 from authsrv.cli.console import json_option, print_records, to_json, transaction
 from authsrv.cli.files import TEXT_FILE, read_text
 from authsrv.cli.revoking import run_revocation
-from authsrv.clients.documents import store_document
-from authsrv.clients.metadata import parse_metadata
-from authsrv.clients.models import Client, ClientKind
-from authsrv.clients.registration import register
 from authsrv.core.events import Actor, record
 from authsrv.core.text import parse_name
-from authsrv.lifecycle.operator import block_client, unblock_client, unpin_client
+from authsrv.domain.admin.operator import block_client, unblock_client, unpin_client
+from authsrv.domain.clients.client_metadata import parse_metadata
+from authsrv.domain.clients.documents import store_document
+from authsrv.domain.clients.models import Client, ClientKind
+from authsrv.domain.clients.registration import register
 
 
 @click.group()

@@ -14,8 +14,8 @@ from sqlalchemy.orm import Session
 
 from authsrv.core.database import patience
 from authsrv.core.money import amount_text
+from authsrv.core.node import Node
 from authsrv.core.settings import load_settings
-from authsrv.services.node import Node
 
 Record = Mapping[str, object]
 

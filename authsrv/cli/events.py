@@ -3,9 +3,9 @@ from datetime import UTC, datetime
 import click
 from sqlalchemy import select
 
-from authsrv.accounts.users import find_user
 from authsrv.cli.console import to_json, transaction
 from authsrv.core.events import Event
+from authsrv.domain.accounts.users import find_user
 
 
 def _moment(text: str) -> datetime:

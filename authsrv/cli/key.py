@@ -5,12 +5,12 @@ import click
 
 from authsrv.cli.console import json_option, open_node, to_json
 from authsrv.cli.files import TEXT_FILE, read_text
-from authsrv.connections.key_file import MAX_MEGABYTES, read_key_file
-from authsrv.connections.key_import import ImportTerms
 from authsrv.core.money import parse_amount
-from authsrv.resources import registry
-from authsrv.resources.models import Confirm
-from authsrv.services.key_import import import_keys
+from authsrv.domain.keys.import_batches import ImportTerms
+from authsrv.domain.keys.key_file import MAX_MEGABYTES, read_key_file
+from authsrv.domain.keys.key_import import import_keys
+from authsrv.domain.resources import resources
+from authsrv.domain.resources.models import Confirm
 
 
 @click.group()
@@ -52,7 +52,9 @@ def import_file(
     text = read_text(file, megabytes=MAX_MEGABYTES)
     node = open_node()
     with node.session() as db:
-        servers = [registry.get_resource(db, resource)] if resource else registry.all_resources(db)
+        servers = (
+            [resources.get_resource(db, resource)] if resource else resources.all_resources(db)
+        )
     if len(servers) != 1:
         raise click.UsageError("Name a server with --resource. See `authsrv resource list`.")
     scopes = servers[0].scopes

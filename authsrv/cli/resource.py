@@ -10,14 +10,14 @@ from authsrv.cli.console import json_option, print_records, to_json, transaction
 from authsrv.cli.files import TEXT_FILE, read_text
 from authsrv.cli.revoking import run_revocation
 from authsrv.core.events import Actor, record
+from authsrv.core.heartbeat import SILENCE, Worker
 from authsrv.core.money import amount_text, parse_amount
 from authsrv.core.settings import Settings, load_settings
-from authsrv.lifecycle.operator import disable_onboarding, remove_resource, rotate_resource
-from authsrv.resources import registry
-from authsrv.resources.models import Confirm, Resource
-from authsrv.resources.scopes import Scopes
-from authsrv.services.fleet import SILENCE, Worker
-from authsrv.services.onboarding import offer_onboarding
+from authsrv.domain.admin.operator import disable_onboarding, remove_resource, rotate_resource
+from authsrv.domain.keys.onboarding import offer_onboarding
+from authsrv.domain.resources import resources
+from authsrv.domain.resources.models import Confirm, Resource
+from authsrv.domain.resources.scopes import Scopes
 
 
 @click.group()
@@ -38,7 +38,7 @@ def add(url: str, name: str | None, scopes: TextIO | None, as_json: bool) -> Non
     """Register an MCP server and print its credentials, once."""
     own_scopes = _read_scopes(scopes) if scopes else None
     with transaction() as (db, now):
-        added, secret = registry.add_resource(db, url, now, name=name, scopes=own_scopes)
+        added, secret = resources.add_resource(db, url, now, name=name, scopes=own_scopes)
         issuer = _issuer(db, now)
     _print_credentials(issuer, added, secret, as_json)
 
@@ -49,7 +49,7 @@ def add(url: str, name: str | None, scopes: TextIO | None, as_json: bool) -> Non
 def rotate(url: str, as_json: bool) -> None:
     """Replace a server's secret. The old one stops at once; connections are kept."""
     with transaction() as (db, now):
-        found = registry.get_resource(db, url)
+        found = resources.get_resource(db, url)
         secret = rotate_resource(db, found, now)
         issuer = _issuer(db, now)
     _print_credentials(issuer, found, secret, as_json)
@@ -69,7 +69,7 @@ def list_resources(as_json: bool) -> None:
                 "confirms_writes": one.confirms_writes,
                 "onboarding_scope": one.onboarding_scope,
             }
-            for one in registry.all_resources(db)
+            for one in resources.all_resources(db)
         ]
     print_records(records, as_json, "No server is registered. Run `authsrv resource add URL`.")
 
@@ -89,7 +89,7 @@ def onboarding(
 ) -> None:
     """Let agents get a key for this server without a browser."""
     with transaction() as (db, now):
-        found = registry.get_resource(db, url)
+        found = resources.get_resource(db, url)
         if off:
             disable_onboarding(db, found, now)
         else:
@@ -113,7 +113,7 @@ def onboarding(
 def remove(url: str) -> None:
     """Remove a server and end its connections."""
     run_revocation(
-        "Removed.", lambda db, now: remove_resource(db, registry.get_resource(db, url), now)
+        "Removed.", lambda db, now: remove_resource(db, resources.get_resource(db, url), now)
     )
 
 

@@ -8,10 +8,10 @@ from sqlalchemy import func, select
 from sqlalchemy.orm import Session
 
 from authsrv.cli.console import open_node, print_ended
-from authsrv.connections.revoke import covered_by
 from authsrv.core.database import OUTAGES, reason_for
 from authsrv.core.revocations import Revocation
-from authsrv.lifecycle.cleanup import finish_revocation
+from authsrv.domain.admin.cleanup import finish_revocation
+from authsrv.domain.connections.revoke import covered_by
 
 
 def run_revocation(did: str, revoke: Callable[[Session, datetime], Revocation]) -> None:

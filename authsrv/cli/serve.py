@@ -6,9 +6,9 @@ import click
 import uvicorn
 
 from authsrv.core import logs
+from authsrv.core.node import Node
 from authsrv.core.settings import load_settings
-from authsrv.services.node import Node
-from authsrv.serving.server import UVICORN, check_port
+from authsrv.server.http import UVICORN, check_port
 
 log = logging.getLogger(__name__)
 
@@ -33,7 +33,7 @@ def serve(context: click.Context, host: str, port: int, workers: int) -> None:
     logs.configure()
     log.info("authsrv is at %s, listening on %s:%d", settings.issuer, host, port)
     uvicorn.run(
-        "authsrv.serving.server:create_front",
+        "authsrv.server.http:create_front",
         factory=True,
         host=host,
         port=port,

@@ -4,12 +4,12 @@ import click
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
-from authsrv.agents.models import SourceKind, Standing
 from authsrv.cli.console import count_connections, json_option, open_node, print_records, to_json
-from authsrv.connections.revoke import Ended
-from authsrv.jobs import sweep as job
-from authsrv.jobs.schedule import run_if_due
-from authsrv.services.recheck import advice
+from authsrv.domain.agents.models import SourceKind, Standing
+from authsrv.domain.connections.revoke import Ended
+from authsrv.domain.ownership import sweep as job
+from authsrv.domain.ownership.recheck import advice
+from authsrv.server.jobs import run_if_due
 
 
 @click.command()

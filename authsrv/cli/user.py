@@ -1,14 +1,14 @@
 import click
 from sqlalchemy import select
 
-from authsrv.accounts.models import Identity, User
-from authsrv.accounts.users import find_user
 from authsrv.cli.console import json_option, print_ended, print_records, transaction
 from authsrv.cli.revoking import run_revocation
-from authsrv.connections.manage import get_connection, live_connections
-from authsrv.connections.models import Connection, Ending
-from authsrv.connections.revoke import end_connections
-from authsrv.lifecycle.accounts import disable_user, enable_user, revoke_everyone, revoke_user
+from authsrv.domain.accounts.models import Identity, User
+from authsrv.domain.accounts.users import find_user
+from authsrv.domain.admin.users import disable_user, enable_user, revoke_everyone, revoke_user
+from authsrv.domain.connections.manage import get_connection, live_connections
+from authsrv.domain.connections.models import Connection, Ending
+from authsrv.domain.connections.revoke import end_connections
 
 
 @click.group()

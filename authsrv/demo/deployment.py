@@ -8,11 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from authsrv.core.errors import Refusal
+from authsrv.core.node import Node
 from authsrv.core.settings import Settings, load_settings
 from authsrv.core.urls import origin, split_secure_url
-from authsrv.resources import registry
-from authsrv.resources.models import Confirm
-from authsrv.services.node import Node
+from authsrv.domain.resources import resources
+from authsrv.domain.resources.models import Confirm
 
 FOLDER = "authsrv-demo"
 NAME = "Paper trading"
@@ -69,12 +69,12 @@ def register(node: Node) -> tuple[str, str]:
     """
     url = node.url("/mcp")
     with node.session.begin() as db:
-        resource = next((one for one in registry.all_resources(db) if one.name == NAME), None)
+        resource = next((one for one in resources.all_resources(db) if one.name == NAME), None)
         if resource is None:
-            resource, _ = registry.add_resource(db, url, node.clock(), name=NAME)
-            registry.enable_onboarding(resource, "mcp:trade", Confirm.NEVER, ONBOARDED_DAILY_USD)
+            resource, _ = resources.add_resource(db, url, node.clock(), name=NAME)
+            resources.enable_onboarding(resource, "mcp:trade", Confirm.NEVER, ONBOARDED_DAILY_USD)
             # The guard names its writes a moment after the port opens. Whoever comes sooner must
             # already be shown the terms of a server that confirms them.
             resource.write_tools = []
         resource.url = url
-        return resource.id, registry.rotate_secret(resource)
+        return resource.id, resources.rotate_secret(resource)

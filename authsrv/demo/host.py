@@ -13,13 +13,13 @@ from starlette.types import Receive, Scope, Send
 
 from authsrv.core import logs
 from authsrv.core.errors import Refusal
+from authsrv.core.node import Node
 from authsrv.demo import terminal
 from authsrv.demo.deployment import demo_settings, register, sole_use
 from authsrv.demo.server import create_app, serves
 from authsrv.demo.tour import take_tour
-from authsrv.services.node import Node
-from authsrv.serving.front import Front
-from authsrv.serving.server import UVICORN
+from authsrv.server.front import Front
+from authsrv.server.http import UVICORN
 
 
 def run(port: int, public_url: str | None, *, with_tour: bool) -> None:

@@ -5,7 +5,7 @@ import json
 from rich.console import Console
 from rich.text import Text
 
-from authsrv.services.node import Node
+from authsrv.core.node import Node
 
 # A command or link that is folded cannot be copied.
 console = Console(soft_wrap=True, highlight=False, markup=False, emoji=False)

@@ -13,8 +13,8 @@ from mcp import Client, MCPError
 from mcp.client.oauth import AuthorizationRequiredError, BrowserAuth, OAuthError
 from mcp.client.streamable_http import streamable_http_client
 
+from authsrv.core.node import Node
 from authsrv.demo.terminal import heading, how_to_sign_in, say
-from authsrv.services.node import Node
 
 APP_NAME = "Demo chat app"
 ORDER = {"symbol": "ETH", "side": "buy", "quantity": "0.1"}

@@ -8,8 +8,8 @@ from flask import Blueprint, Flask, current_app, g, request
 from sqlalchemy.orm import Session
 
 from authsrv.core.database import OUTAGES, PATIENCE
-from authsrv.services.node import Node
-from authsrv.services.recheck import Rechecks
+from authsrv.core.node import Node
+from authsrv.domain.ownership.recheck import Rechecks
 
 DATABASE_SECONDS = 5
 

@@ -9,12 +9,12 @@ from flask_wtf.csrf import CSRFError
 from sqlalchemy.exc import DataError, IntegrityError
 from werkzeug.exceptions import HTTPException, InternalServerError
 
-from authsrv.accounts.sessions import NeedsFreshSignIn
 from authsrv.core.database import OUTAGES, reason_for
 from authsrv.core.errors import Refusal, TooMany, Unavailable
-from authsrv.web import journal
+from authsrv.domain.accounts.sessions import NeedsFreshSignIn
+from authsrv.web import access_log
 from authsrv.web.context import for_machine
-from authsrv.web.visitor import this_page, to_sign_in
+from authsrv.web.session import this_page, to_sign_in
 
 log = logging.getLogger(__name__)
 
@@ -75,7 +75,7 @@ def error_headers(refusal: Refusal) -> dict[str, str]:
 
 def _respond(error: Exception) -> ResponseReturnValue:
     refusal = as_refusal(error)
-    journal.refused(refusal)
+    access_log.refused(refusal)
     headers = error_headers(refusal)
     if methods := getattr(error, "valid_methods", None):
         headers["Allow"] = ", ".join(methods)

@@ -12,11 +12,11 @@ from flask.typing import ResponseReturnValue
 from pydantic import BaseModel, ValidationError
 from werkzeug.datastructures import MultiDict
 
-from authsrv.accounts.sessions import NeedsFreshSignIn
 from authsrv.core.errors import Refusal
+from authsrv.domain.accounts.sessions import NeedsFreshSignIn
 from authsrv.web.context import db, now
 from authsrv.web.errors import error_headers
-from authsrv.web.visitor import to_sign_in
+from authsrv.web.session import to_sign_in
 
 Body = TypeVar("Body", bound=BaseModel)
 View = Callable[..., ResponseReturnValue]

@@ -12,14 +12,14 @@ from prometheus_client.exposition import CONTENT_TYPE_PLAIN_0_0_4
 from prometheus_client.multiprocess import MultiProcessCollector
 from sqlalchemy import func, select
 
-from authsrv.agents.models import Ownership, Standing
-from authsrv.core.credentials import read_authorization
+from authsrv.core.authorization_header import read_authorization
 from authsrv.core.database import OUTAGES
 from authsrv.core.errors import Refusal
+from authsrv.core.heartbeat import disagreements
 from authsrv.core.secrets import digest, matches
 from authsrv.core.storage import find_write_fault, free_bytes
-from authsrv.lifecycle.ownership import in_use
-from authsrv.services.fleet import disagreements
+from authsrv.domain.agents.models import Ownership, Standing
+from authsrv.domain.ownership.statuses import in_use
 from authsrv.web.context import MachineBlueprint, db, node, now
 
 blueprint = MachineBlueprint("metrics", __name__)

@@ -7,13 +7,13 @@ from collections.abc import Callable
 from flask import g, request
 from flask.typing import ResponseReturnValue
 
-from authsrv.connections import submissions
 from authsrv.core.bulkhead import Bulkhead
 from authsrv.core.errors import Refusal
 from authsrv.core.secrets import new_id
-from authsrv.services import picker
+from authsrv.domain.connections import submissions
+from authsrv.domain.ownership import picker
 from authsrv.web.context import db, node, now
-from authsrv.web.visitor import me
+from authsrv.web.session import me
 
 WAIT_SECONDS = 15
 _POLL_SECONDS = 0.1

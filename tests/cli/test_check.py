@@ -6,8 +6,8 @@ from mcp.server.mcpserver import MCPServer
 from starlette.responses import JSONResponse
 
 from authsrv.core.clock import system_clock
+from authsrv.core.heartbeat import Presence
 from authsrv.guard import Config, Guard
-from authsrv.services.fleet import Presence
 from tests.support.backend import ExampleBackend
 from tests.support.checks import check, failures
 from tests.support.google import scripted_google

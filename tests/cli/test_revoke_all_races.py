@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor, wait
 
 import pytest
 
-from authsrv.connections import issue
+from authsrv.domain.connections import issue
 from tests.support.bulk import crashing_after
 from tests.support.keys import enable_onboarding, keys_api, onboard
 

@@ -6,9 +6,9 @@ import pytest
 import sqlalchemy as sa
 from click.testing import CliRunner
 
-from authsrv.agents.models import Ownership
 from authsrv.cli import main
 from authsrv.core.database import OUTAGES, Money, UtcDateTime, open_engine, patience
+from authsrv.domain.agents.models import Ownership
 from tests.support.marks import postgres_only, sqlite_only
 
 pytestmark = pytest.mark.pooled

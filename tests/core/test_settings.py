@@ -5,9 +5,9 @@ from pathlib import Path
 import pytest
 from sqlalchemy import make_url
 
+from authsrv.core.node import Node
 from authsrv.core.settings import SettingsError, load_settings
 from authsrv.guard import Config
-from authsrv.services.node import Node
 from tests.support.site import in_parallel
 
 

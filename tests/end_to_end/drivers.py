@@ -13,8 +13,8 @@ from mcp import Client
 from mcp.client.oauth import BrowserAuth
 from mcp.client.streamable_http import streamable_http_client
 
+from authsrv.core.node import Node
 from authsrv.core.settings import Settings
-from authsrv.services.node import Node
 from tests.support.actors import Resource
 from tests.support.programs import free_port, running
 from tests.support.site import Site

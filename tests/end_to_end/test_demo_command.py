@@ -8,9 +8,9 @@ import pytest
 from click.testing import CliRunner
 
 from authsrv.cli import main
+from authsrv.core.node import Node
 from authsrv.demo.deployment import demo_settings, register
-from authsrv.resources.models import Resource
-from authsrv.services.node import Node
+from authsrv.domain.resources.models import Resource
 from tests.end_to_end.drivers import ORDER, demo_site
 from tests.support.actors import answer_in, code_in
 from tests.support.programs import free_port

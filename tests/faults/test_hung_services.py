@@ -7,7 +7,7 @@ import pytest
 
 from authsrv.core.bulkhead import WIDTH
 from authsrv.core.clock import system_clock
-from authsrv.services.recheck import Rechecks
+from authsrv.domain.ownership.recheck import Rechecks
 from tests.support.actors import App
 from tests.support.backend import ExampleBackend
 from tests.support.crowd import add_crowd, key_of

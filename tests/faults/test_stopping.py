@@ -7,7 +7,7 @@ from urllib.parse import urlencode
 import httpx2
 from sqlalchemy import select
 
-from authsrv.services.fleet import Worker
+from authsrv.core.heartbeat import Worker
 from tests.support.operations import begin_upload, log_lines, port_of
 from tests.support.programs import answers
 from tests.support.site import eventually

@@ -10,17 +10,17 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from decimal import Decimal
 
-from authsrv.accounts.users import holder_of
-from authsrv.agents.roster import create_agent
-from authsrv.clients.models import Client, ClientKind
-from authsrv.connections import issue
-from authsrv.connections.limits import Limits
-from authsrv.connections.models import Credential, TokenKind
 from authsrv.core.secrets import digest, new_secret
+from authsrv.domain.accounts.users import holder_of
+from authsrv.domain.agents.agents import create_agent
+from authsrv.domain.clients.models import Client, ClientKind
+from authsrv.domain.connections import issue
+from authsrv.domain.connections.limits import Limits
+from authsrv.domain.connections.models import Credential, TokenKind
+from authsrv.domain.resources.models import Confirm, Resource
+from authsrv.domain.resources.resources import enable_onboarding
+from authsrv.domain.resources.scopes import Scope, Scopes
 from authsrv.guard import Config
-from authsrv.resources.models import Confirm, Resource
-from authsrv.resources.registry import enable_onboarding
-from authsrv.resources.scopes import Scope, Scopes
 from tests.support.actors import code_in
 from tests.support.mcp import Wire, listen, serving
 from tests.support.site import eventually

@@ -2,8 +2,8 @@
 
 from sqlalchemy import select
 
-from authsrv.accounts.models import Identity, User
 from authsrv.core.database import Base
+from authsrv.domain.accounts.models import Identity, User
 
 
 def is_signed_in(person):

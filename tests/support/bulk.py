@@ -4,8 +4,8 @@ from contextlib import contextmanager, suppress
 
 from sqlalchemy import Engine, event, func, select
 
-from authsrv.jobs.confirmed_time import ClockReading
-from authsrv.jobs.prune import prune
+from authsrv.domain.admin.confirmed_time import ClockReading
+from authsrv.domain.admin.prune import prune
 
 
 class Crash(BaseException):

@@ -7,8 +7,8 @@ import pytest
 from joserfc import jwk, jwt
 from requests.structures import CaseInsensitiveDict
 
-from authsrv.clients.assertions import ASSERTION_TYPE
 from authsrv.core import fetch
+from authsrv.domain.clients.assertions import ASSERTION_TYPE
 from tests.support.actors import CALLBACK, App
 
 DOCUMENT = "https://app.example.com/client.json"

@@ -2,11 +2,11 @@
 
 from sqlalchemy import insert
 
-from authsrv.accounts.models import Identity, User
-from authsrv.agents.models import Agent, Ownership, SourceKind
-from authsrv.connections.models import Connection, Credential, Token, TokenKind
 from authsrv.core.secrets import digest
-from authsrv.resources.models import Confirm
+from authsrv.domain.accounts.models import Identity, User
+from authsrv.domain.agents.models import Agent, Ownership, SourceKind
+from authsrv.domain.connections.models import Connection, Credential, Token, TokenKind
+from authsrv.domain.resources.models import Confirm
 
 
 def agent_of(number):

@@ -4,7 +4,7 @@ import secrets
 
 from sqlalchemy import select
 
-from authsrv.connections.models import Connection
+from authsrv.domain.connections.models import Connection
 from tests.support.actors import code_in
 from tests.support.smtp import text_of
 

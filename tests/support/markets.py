@@ -7,11 +7,11 @@ from unittest import mock
 
 from sqlalchemy import select
 
-from authsrv.accounts.users import holder_of
-from authsrv.agents.registry import DEPTH
-from authsrv.agents.roster import create_agent
-from authsrv.connections.models import Connection
 from authsrv.core.events import Event
+from authsrv.domain.accounts.users import holder_of
+from authsrv.domain.agents.agents import create_agent
+from authsrv.domain.connections.models import Connection
+from authsrv.domain.ownership.erc721 import DEPTH
 from tests.support.actors import Resource
 from tests.support.backend import ExampleBackend
 from tests.support.chain import Key

@@ -17,11 +17,11 @@ from click.testing import CliRunner
 
 from authsrv.app import create_app
 from authsrv.cli import main
+from authsrv.core.node import Node
 from authsrv.core.settings import load_settings
-from authsrv.resources.registry import add_resource, all_resources
-from authsrv.services.node import Node
-from authsrv.serving.front import Front
-from authsrv.serving.server import UVICORN
+from authsrv.domain.resources.resources import add_resource, all_resources
+from authsrv.server.front import Front
+from authsrv.server.http import UVICORN
 from tests.support.actors import App, Person, Resource
 from tests.support.programs import free_port, running
 

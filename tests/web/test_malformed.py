@@ -9,9 +9,9 @@ from urllib.parse import quote, urlencode
 import pytest
 from sqlalchemy import delete
 
-from authsrv.api.endpoint import ENDPOINTS
 from authsrv.core import fetch
-from authsrv.core.budgets import Counter
+from authsrv.core.rate_limits import Counter
+from authsrv.web.api.endpoint import ENDPOINTS
 from tests.support.actors import CALLBACK
 from tests.support.marks import sqlite_only
 from tests.support.operations import METRICS_TOKEN

@@ -4,9 +4,9 @@ from dataclasses import replace
 
 import pytest
 
-from authsrv.api import onboarding
-from authsrv.core import budgets
-from authsrv.signin import pages
+from authsrv.core import rate_limits
+from authsrv.web.api import onboarding
+from authsrv.web.signin import login
 from tests.support.actors import words
 from tests.support.chain import Key
 from tests.support.keys import enable_onboarding, step
@@ -25,7 +25,7 @@ def proxied(make_site):
 
 @pytest.fixture
 def two_codes_a_network(monkeypatch):
-    monkeypatch.setattr(pages, "CODES", replace(pages.CODES, limit=2))
+    monkeypatch.setattr(login, "CODES", replace(login.CODES, limit=2))
 
 
 def visitor(site, number):
@@ -45,7 +45,7 @@ def others(count):
 def test_behind_an_unnamed_proxy_a_visitor_spends_only_their_own_limit(
     proxied, two_codes_a_network, monkeypatch
 ):
-    monkeypatch.setattr(budgets, "RELAY_FACTOR", 2)
+    monkeypatch.setattr(rate_limits, "RELAY_FACTOR", 2)
     assert ask(visitor(proxied, 1), *others(6)) == [200] * 2 + [429] * 4
     assert ask(visitor(proxied, 2), ADA) == [200]
     # The header may be forged, so the proxy as a whole has a ceiling.
@@ -54,7 +54,7 @@ def test_behind_an_unnamed_proxy_a_visitor_spends_only_their_own_limit(
 
 @sqlite_only
 def test_refused_requests_count_for_nothing(proxied, monkeypatch):
-    monkeypatch.setattr(pages, "CODES", replace(pages.CODES, limit=6))
+    monkeypatch.setattr(login, "CODES", replace(login.CODES, limit=6))
     person = visitor(proxied, 1)
     assert ask(person, *["nobody"] * 3, *[ADA] * 8) == [400] * 3 + [200] * 5 + [429] * 3
     assert ask(person, *others(2)) == [200, 429]

@@ -6,7 +6,7 @@ import logging
 import pytest
 
 from authsrv.core.logs import JsonLines, PlainLines
-from authsrv.web import journal
+from authsrv.web import access_log
 from tests.support.marks import sqlite_only
 
 pytestmark = sqlite_only
@@ -15,7 +15,7 @@ pytestmark = sqlite_only
 @pytest.fixture
 def logged(caplog):
     """Return a function that gives the newest line about a refusal."""
-    caplog.set_level(logging.INFO, journal.log.name)
+    caplog.set_level(logging.INFO, access_log.log.name)
 
     def newest(formatter=JsonLines):
         record = [one for one in caplog.records if "error" in getattr(one, "fields", {})][-1]

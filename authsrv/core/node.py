@@ -1,0 +1,97 @@
+"""One running authsrv: its settings, and what it uses to reach everything else."""
+
+from email.utils import formataddr
+from functools import cached_property
+from urllib.parse import urlsplit
+
+from sqlalchemy import event
+from sqlalchemy.orm import Session, sessionmaker
+
+from authsrv.core.bulkhead import Bulkhead
+from authsrv.core.chain import Chains
+from authsrv.core.clock import Clock, system_clock
+from authsrv.core.database import open_engine
+from authsrv.core.mail import Mailer
+from authsrv.core.migrations import prepare
+from authsrv.core.settings import Settings
+from authsrv.domain.agents.models import SourceKind
+from authsrv.domain.connections.usage import Usage
+from authsrv.domain.ownership.agents_api import Backend
+from authsrv.domain.ownership.answers import Source
+from authsrv.domain.ownership.erc721 import Registry
+
+OUTBOX = "outbox"
+
+
+class Node:
+    def __init__(
+        self,
+        settings: Settings,
+        clock: Clock = system_clock,
+        *,
+        demo: bool = False,
+        migrate: bool = False,
+    ) -> None:
+        self.settings = settings
+        self.clock = clock
+        self.database_url = settings.resolve_database_url()
+        self.engine = open_engine(self.database_url, pool_size=settings.database_pool_size)
+        self.revision = prepare(self.engine, migrate=migrate or demo)
+        self.session = sessionmaker(self.engine, expire_on_commit=False)
+        event.listen(self.session, "after_commit", self._send_outbox)
+        event.listen(self.session, "after_rollback", lambda db: db.info.pop(OUTBOX, None))
+        self.usage = Usage()
+
+        self.mailer = make_mailer(settings)
+        self.prints_codes = self.mailer is None and (demo or settings.on_loopback)
+
+        self.chains = Chains(
+            {chain: str(url) for chain, url in settings.rpc_urls.items()}, clock=clock
+        )
+        self.backend: Backend | None = None
+        self.registry: Registry | None = None
+        self.sources: dict[SourceKind, Source] = {}
+        if settings.agents_url and settings.agents_token:
+            self.backend = Backend(settings.agents_url, settings.agents_token, clock)
+            self.sources[SourceKind.API] = self.backend
+        if settings.agent_registry:
+            self.registry = Registry(settings.agent_registry, self.chains)
+            self.sources[SourceKind.REGISTRY] = self.registry
+
+        self.source_calls = Bulkhead()
+        self.claim_calls = Bulkhead()
+        self.wallet_calls = Bulkhead()
+        self.document_calls = Bulkhead()
+
+    @cached_property
+    def secret_key(self) -> str:
+        return self.settings.resolve_secret_key()
+
+    @property
+    def offers_email(self) -> bool:
+        return self.mailer is not None or self.prints_codes
+
+    def url(self, path: str) -> str:
+        return self.settings.issuer + path
+
+    def flush_usage(self) -> None:
+        with self.session.begin() as db:
+            self.usage.flush(db, self.clock())
+
+    def close(self) -> None:
+        if self.mailer:
+            self.mailer.close()
+        self.engine.dispose()
+
+    def _send_outbox(self, db: Session) -> None:
+        for mail in db.info.pop(OUTBOX, ()):
+            assert self.mailer
+            self.mailer.send_later(*mail)
+
+
+def make_mailer(settings: Settings) -> Mailer | None:
+    if not settings.smtp_url:
+        return None
+    domain = "localhost" if settings.on_loopback else str(urlsplit(settings.issuer).hostname)
+    sender = settings.mail_from or formataddr((settings.service_name, "no-reply@localhost"))
+    return Mailer(settings.smtp_url, sender, domain)

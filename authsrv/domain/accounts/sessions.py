@@ -1,0 +1,111 @@
+"""Signed-in browsers. The cookie holds a secret; all else is here, so ending one is final."""
+
+from datetime import datetime, timedelta
+
+from sqlalchemy import ColumnElement, delete, select
+from sqlalchemy.orm import Session
+
+from authsrv.core.database import changed, upsert
+from authsrv.core.errors import Forbidden
+from authsrv.core.events import Actor, record
+from authsrv.core.revocations import survives_revoke_all
+from authsrv.core.secrets import digest, new_id, new_secret
+from authsrv.domain.accounts.models import BrowserSession, KnownBrowser
+from authsrv.domain.accounts.users import hold_user, identities_of
+
+LIFETIME = timedelta(days=14)
+FRESH_FOR = timedelta(minutes=10)
+BROWSER_MEMORY = timedelta(days=400)
+
+# In order: most browsers also claim to be the ones after them.
+_BROWSERS = {
+    "Edg": "Edge",
+    "OPR": "Opera",
+    "Firefox": "Firefox",
+    "FxiOS": "Firefox",
+    "CriOS": "Chrome",
+    "Chrome": "Chrome",
+    "Safari": "Safari",
+}
+_SYSTEMS = ("iPhone", "iPad", "Android", "Windows", "Mac", "Linux")
+
+_UNREVOKED = select(BrowserSession).where(survives_revoke_all(BrowserSession))
+
+
+class NeedsFreshSignIn(Forbidden):
+    def __init__(self) -> None:
+        super().__init__("Sign in again to do this.", code="fresh_sign_in_needed")
+
+
+def start_session(db: Session, user_id: str, identity: str, user_agent: str, now: datetime) -> str:
+    secret = new_secret("bs")
+    device = _describe(user_agent)
+    db.add(
+        BrowserSession(
+            id=new_id("ses"),
+            digest=digest(secret),
+            user_id=user_id,
+            identity=identity,
+            device=device,
+            signed_in_at=now,
+            expires_at=now + LIFETIME,
+        )
+    )
+    record(db, "user.signed_in", Actor.USER, now, user_id=user_id, identity=identity, device=device)
+    return secret
+
+
+def find_session(db: Session, secret: str, now: datetime) -> BrowserSession | None:
+    live = _UNREVOKED.where(BrowserSession.expires_at > now)
+    if session := db.scalar(live.where(BrowserSession.digest == digest(secret))):
+        db.expunge(session)  # or a rollback would have it read again, when it may have ended
+    return session
+
+
+def sessions_of(db: Session, user_id: str, now: datetime) -> list[BrowserSession]:
+    live = _UNREVOKED.where(BrowserSession.expires_at > now)
+    mine = live.where(BrowserSession.user_id == user_id)
+    return list(db.scalars(mine.order_by(BrowserSession.signed_in_at.desc())))
+
+
+def hold_session(db: Session, session: BrowserSession) -> None:
+    """Keep a session alive until the commit: a request under way must not outlive its ending."""
+    hold_user(db, session.user_id)
+    this = _UNREVOKED.where(BrowserSession.id == session.id)
+    identity = db.scalar(this.with_only_columns(BrowserSession.identity))
+    if identity is None:
+        raise Forbidden("This browser was signed out. Sign in and try again.")
+    session.identity = identity  # another tab may have unlinked the one that it had
+
+
+def end_sessions(db: Session, user_id: str, *where: ColumnElement[bool]) -> int:
+    return changed(db, delete(BrowserSession).where(BrowserSession.user_id == user_id, *where))
+
+
+def remember_browser(db: Session, browser: str, user_id: str, address: str, now: datetime) -> None:
+    values = {"user_id": user_id, "expires_at": now + BROWSER_MEMORY}
+    known = upsert(db, KnownBrowser).values(key=_browser_key(browser, address), **values)
+    renewed = {**values, "made_after_revocation": known.excluded.made_after_revocation}
+    db.execute(known.on_conflict_do_update(index_elements=[KnownBrowser.key], set_=renewed))
+
+
+def knows_browser(db: Session, browser: str, address: str) -> bool:
+    this = select(KnownBrowser.key).where(KnownBrowser.key == _browser_key(browser, address))
+    return db.scalar(this.where(survives_revoke_all(KnownBrowser))) is not None
+
+
+def forget_browsers(db: Session, user_id: str, *, but: str | None = None) -> None:
+    """Forget the user's browsers. One may stay known, for the addresses that the account has."""
+    addresses = [one.name.partition(":")[2] for one in identities_of(db, user_id)]
+    kept = KnownBrowser.key.in_([_browser_key(but, address) for address in addresses if but])
+    changed(db, delete(KnownBrowser).where(KnownBrowser.user_id == user_id, ~kept))
+
+
+def _browser_key(browser: str, address: str) -> bytes:
+    return digest(f"{browser}/{address}")
+
+
+def _describe(user_agent: str) -> str:
+    browser = next((name for mark, name in _BROWSERS.items() if mark in user_agent), "A browser")
+    system = next((name for name in _SYSTEMS if name in user_agent), None)
+    return f"{browser} on {system}" if system else browser

@@ -1,0 +1,128 @@
+"""Which account a proved identity reaches. Two accounts never merge."""
+
+from dataclasses import dataclass
+from datetime import datetime
+
+from sqlalchemy import select
+from sqlalchemy.orm import Session
+
+from authsrv.core.database import changed, lock, upsert
+from authsrv.core.errors import Forbidden, NotFound, Refusal
+from authsrv.core.events import Actor, record
+from authsrv.core.revocations import lock_revoke_all
+from authsrv.core.secrets import new_id
+from authsrv.domain.accounts.identities import parse_identity
+from authsrv.domain.accounts.models import Identity, User
+
+MAX_IDENTITIES = 20
+
+
+@dataclass(frozen=True)
+class Proof:
+    """An identity that someone has just shown to be theirs."""
+
+    identity: str
+    label: str | None = None
+    vouches_for: str | None = None  # an email identity, when the provider is its authority
+
+
+def identities_of(db: Session, user_id: str) -> list[Identity]:
+    mine = select(Identity).where(Identity.user_id == user_id)
+    return list(db.scalars(mine.order_by(Identity.created_at, Identity.name)))
+
+
+def holder_of(db: Session, identity: str) -> str | None:
+    return db.scalar(select(Identity.user_id).where(Identity.name == identity))
+
+
+def find_user(db: Session, typed: str) -> User:
+    """The user that an operator names: by id, by identity, or by a bare address."""
+    typed = typed.strip()
+    if ":" not in typed and "@" in typed:
+        typed = f"email:{typed}"
+    elif typed.lower().startswith("0x"):
+        typed = f"wallet:{typed}"
+    user_id = typed if typed.startswith("usr_") else holder_of(db, parse_identity(typed))
+    user = db.get(User, user_id) if user_id else None
+    if user is None or user.deleted_at:
+        raise NotFound(f"No user is {typed}. An account exists once its owner has signed in.")
+    return user
+
+
+def hold_user(db: Session, user_id: str) -> User:
+    """Lock an enabled user, so that nothing is added to an account while it is being shut."""
+    lock_revoke_all(db, shared=True)
+    user = lock(db, User, User.id == user_id, User.disabled_at.is_(None))
+    if user is None:
+        raise Forbidden("This account is disabled. Contact support to have it enabled.")
+    return user
+
+
+def reach_account(db: Session, proof: Proof, now: datetime, *, sign_up: bool) -> User:
+    """Find or create the account for a proof, and hold it.
+
+    Each turn takes one step and looks again, since other requests may be taking theirs.
+    """
+    address = proof.vouches_for
+    while True:
+        if user := _hold_holder(db, proof.identity):
+            return user
+        if address and (user := _hold_holder(db, address)):
+            if _has_google(db, user.id):
+                address = None  # a second `sub` means that the address has passed to someone else
+            else:
+                _attach(db, user.id, proof, now)
+        elif sign_up:
+            # The address first: of a Google and an email sign-up at once, only one can insert it.
+            _sign_up(db, Proof(address) if address else proof, now)
+        else:
+            raise Forbidden("No account uses this sign-in, and new accounts are closed.")
+
+
+def link(db: Session, user_id: str, proof: Proof, now: datetime) -> bool:
+    """Add a way in to an account. False if it had this one already."""
+    hold_user(db, user_id)
+    if holder_of(db, proof.identity) == user_id:
+        return False
+    if proof.identity.startswith("google:") and _has_google(db, user_id):
+        raise Refusal("This account has a Google sign-in already. Unlink that one first.")
+    if proof.vouches_for:
+        _attach(db, user_id, Proof(proof.vouches_for), now)  # unless an account has it already
+    if not _attach(db, user_id, proof, now):
+        raise Refusal(
+            "That sign-in belongs to another account. Sign in with it to unlink it there."
+        )
+    return True
+
+
+def _hold_holder(db: Session, identity: str) -> User | None:
+    while user_id := holder_of(db, identity):
+        user = hold_user(db, user_id)
+        if holder_of(db, identity) == user_id:  # it may have been unlinked while we waited
+            return user
+    return None
+
+
+def _sign_up(db: Session, proof: Proof, now: datetime) -> None:
+    user = User(id=new_id("usr"), created_at=now)
+    db.add(user)
+    db.flush()
+    if not _attach(db, user.id, proof, now):
+        db.delete(user)
+
+
+def _attach(db: Session, user_id: str, proof: Proof, now: datetime) -> bool:
+    label = proof.label or proof.identity.rpartition(":")[2]
+    identity = upsert(db, Identity).values(
+        name=proof.identity, user_id=user_id, label=label, created_at=now
+    )
+    if not changed(db, identity.on_conflict_do_nothing()):
+        return False
+    if len(identities_of(db, user_id)) > MAX_IDENTITIES:
+        raise Refusal(f"An account can have {MAX_IDENTITIES} sign-in methods. Unlink one first.")
+    record(db, "identity.linked", Actor.USER, now, user_id=user_id, identity=proof.identity)
+    return True
+
+
+def _has_google(db: Session, user_id: str) -> bool:
+    return any(identity.kind == "google" for identity in identities_of(db, user_id))

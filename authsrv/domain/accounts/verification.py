@@ -1,0 +1,153 @@
+"""Sending a challenge and checking its answer, by email code or by wallet."""
+
+import hmac
+from dataclasses import dataclass, field
+from ipaddress import ip_network
+from typing import Any
+
+from sqlalchemy.orm import Session
+
+from authsrv.core.errors import Forbidden, Refusal, Unavailable
+from authsrv.core.node import Node
+from authsrv.core.rate_limits import Budget, Payer, subject_of
+from authsrv.domain.accounts import email_codes, wallet_signatures
+from authsrv.domain.accounts.challenges import (
+    LIFETIME,
+    Binding,
+    Challenge,
+    Method,
+    Purpose,
+    count_try,
+    find_challenge,
+    open_challenge,
+    spend,
+)
+from authsrv.domain.accounts.identities import parse_email
+from authsrv.domain.accounts.sessions import knows_browser
+from authsrv.domain.accounts.users import Proof
+
+
+@dataclass(frozen=True)
+class Request:
+    """What a challenge is for, and the words that tell its reader so."""
+
+    binding: Binding
+    subject: str
+    statement: str  # a wallet message takes one line of ASCII, with no double quotes
+    context: dict[str, Any] = field(default_factory=dict)
+
+
+def send_code(
+    node: Node,
+    db: Session,
+    request: Request,
+    typed: str,
+    budget: Budget,
+    payer: Payer,
+    browser: str | None = None,
+) -> Challenge:
+    """Mail a code. `budget` limits the codes that `payer` asks for, to whatever address."""
+    if not node.offers_email:
+        raise Forbidden("Email is not set up here. Use another method.")
+    address, code, now = parse_email(typed), email_codes.new_code(), node.clock()
+    context = request.context
+    charges: list[tuple[Budget, Payer]]
+    if browser and knows_browser(db, browser, address):
+        # Its limits are its own, since a stranger may share both the address and the network.
+        charges = [(one, f"{address} {browser}") for one in email_codes.BUDGETS]
+    else:
+        # Onboarding has counters of its own, since a relay may hide who is asking.
+        whose = f"onboard {address}" if request.binding.purpose is Purpose.ONBOARD else address
+        share = f"{whose} {_site_of(subject_of(payer))}"
+        context = {**context, "share": share}
+        charges = [(budget, payer)]
+        charges += [(one, share) for one in email_codes.SHARES]
+        charges += [(one, whose) for one in email_codes.BUDGETS]
+    for one, charged in charges:
+        one.spend(db, charged, now)
+    sealed = email_codes.seal(node.secret_key, address, code)
+    challenge = open_challenge(db, Method.EMAIL, request.binding, address, sealed, context, now)
+    db.commit()
+
+    subject = f"{node.settings.service_name}: {request.subject}"
+    if node.mailer is None:
+        print(f"\n{subject}, for {address}: {code}\n", flush=True)
+        return challenge
+    body = (
+        f"Your code is {code}\n\n{request.statement}\n\n"
+        f"The code works once, for 10 minutes, at {node.settings.issuer}\n"
+        "If you did not ask for it, ignore this email and give the code to nobody.\n"
+    )
+    try:
+        node.mailer.send(address, subject, body)
+    except Refusal as refusal:
+        db.delete(challenge)
+        for one, charged in charges:
+            # A refused recipient still costs its caller, who could otherwise try them without end.
+            if one is not budget or isinstance(refusal, Unavailable):
+                one.refund(db, charged)
+        db.commit()
+        raise
+    return challenge
+
+
+def _site_of(network: str) -> str:
+    """Widen an IPv6 /64 to its /48, since one home or office can have thousands of them."""
+    return str(ip_network(network).supernet(new_prefix=48)) if "/" in network else network
+
+
+def check_code(
+    node: Node, db: Session, challenge_id: str, binding: Binding, typed: str
+) -> tuple[Proof, Challenge]:
+    """Spend the challenge, leaving the commit to the caller. A wrong try is committed here."""
+    now = node.clock()
+    challenge = find_challenge(db, challenge_id, Method.EMAIL, binding, now)
+    sealed = email_codes.seal(node.secret_key, challenge.address, email_codes.parse_code(typed))
+    which = Challenge.id == challenge.id
+    if binding.holder:  # after "send again", the code of either mail will do; a try costs both
+        which = (Challenge.binding == binding.digest) & (Challenge.address == challenge.address)
+    expected = count_try(db, which, now)
+    if not any(hmac.compare_digest(sealed, one) for one in expected):
+        db.commit()
+        raise Refusal("That code is not right. Check the email and try again.", code="invalid_code")
+    spend(db, which, now)
+    if share := challenge.context.get("share"):  # whoever asked was no stranger
+        for budget in email_codes.SHARES:
+            budget.refund(db, share)
+        challenge.context = {**challenge.context, "share": None}
+    return Proof(f"email:{challenge.address}"), challenge
+
+
+def write_message(
+    node: Node, db: Session, request: Request, address: str, chain_id: int
+) -> Challenge:
+    now = node.clock()
+    message = wallet_signatures.write_message(
+        issuer=node.settings.issuer,
+        address=address,
+        chain_id=chain_id,
+        statement=request.statement,
+        issued_at=now,
+        expires_at=now + LIFETIME,
+    )
+    signer = message.splitlines()[1].lower()  # EIP-4361 puts the address on the second line
+    challenge = open_challenge(
+        db, Method.WALLET, request.binding, signer, message, request.context, now
+    )
+    db.commit()
+    return challenge
+
+
+def check_signature(
+    node: Node, db: Session, challenge_id: str, binding: Binding, signature: str
+) -> tuple[Proof, Challenge]:
+    """Spend the challenge, leaving the commit to the caller."""
+    now = node.clock()
+    challenge = find_challenge(db, challenge_id, Method.WALLET, binding, now)
+    count_try(db, Challenge.id == challenge.id, now)
+    db.commit()
+    identity = wallet_signatures.verify(
+        challenge.expected, signature, node.chains, now, node.wallet_calls
+    )
+    spend(db, Challenge.id == challenge.id, now)
+    return Proof(identity), challenge

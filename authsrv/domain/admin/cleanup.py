@@ -1,0 +1,99 @@
+"""What is left to do after access has ended: recording a revocation, and erasing an account.
+
+Unlike the rest of this package, these functions commit. Each yields the size of a batch after its
+commit, and may be stopped anywhere or run twice at once. Pruning finishes whatever is left.
+"""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from itertools import islice
+
+from sqlalchemy import case, delete, select, update
+from sqlalchemy.orm import Session
+
+from authsrv.core.batches import batch, delete_in_batches, next_keys
+from authsrv.core.database import OUTAGES, changed
+from authsrv.core.events import Event
+from authsrv.core.revocations import Revocation
+from authsrv.domain.accounts.models import BrowserSession, Erasure, KnownBrowser
+from authsrv.domain.connections.models import Connection, Ending
+from authsrv.domain.connections.revoke import covered_by, end_connections
+from authsrv.domain.writes.models import Write
+
+BATCHES_IN_A_REQUEST = 20
+_WAIT_FOR_READERS_MS = 250
+
+
+def commit_and_clean_up(db: Session, user_id: str) -> None:
+    """For a request, which must not take long. All but the largest accounts are finished here."""
+    db.commit()
+    with suppress(*OUTAGES):  # access has ended, so the person must not be told that it failed
+        for _ in islice(finish_pending(db, user_id), BATCHES_IN_A_REQUEST):
+            pass
+    db.rollback()
+
+
+def finish_pending(db: Session, user_id: str | None = None) -> Iterator[int]:
+    """Finish every revocation and erasure, or only those of one user."""
+    only = {"user_id": user_id} if user_id else {}
+    # Erasures are read first, so that the revocation which came with each is seen and finished.
+    # Ending a connection stores its agent's name, which must not happen after the erasure.
+    erasures = db.scalars(select(Erasure).filter_by(**only)).all()
+    for revocation in db.scalars(select(Revocation).filter_by(**only).order_by("id")).all():
+        yield from finish_revocation(db, revocation)
+    for erasure in erasures:
+        yield from _erase(db, erasure.user_id, erasure.last_event_id)
+
+
+def finish_revocation(db: Session, revocation: Revocation) -> Iterator[int]:
+    covered = select(Connection.id).where(covered_by(revocation)).order_by(Connection.id)
+    last = ""
+    while ids := next_keys(db, covered.where(Connection.id > last)):
+        with batch(db):
+            end_connections(db, Ending(revocation.ending), revocation.at, Connection.id.in_(ids))
+        last = ids[-1]
+        yield len(ids)
+    if revocation.is_of_everyone:
+        for model in (BrowserSession, KnownBrowser):
+            yield from delete_in_batches(db, model, model.made_after_revocation < revocation.id)
+    with batch(db):
+        changed(db, delete(Revocation).where(Revocation.id == revocation.id))
+
+
+def _erase(db: Session, user_id: str, last_event_id: int) -> Iterator[int]:
+    # Writes go first: until then, a server's report on one could still add an event.
+    yield from delete_in_batches(db, Write, Write.user_id == user_id)
+
+    named = select(Connection.id).where(Connection.user_id == user_id, Connection.identity != "")
+    no_site = case((Connection.site.is_not(None), ""))
+    blank = update(Connection).values(identity="", label="", agent_name="", site=no_site, hint=None)
+    while ids := next_keys(db, named):
+        with batch(db):
+            changed(db, blank.where(Connection.id.in_(ids)))
+        yield len(ids)
+
+    this = Erasure.user_id == user_id
+    events = select(Event.id).where(Event.user_id == user_id).order_by(Event.id)
+    while ids := next_keys(db, events.where(Event.id > last_event_id)):
+        last_event_id = ids[-1]
+        with batch(db):
+            changed(db, update(Event).where(Event.id.in_(ids)).values(detail={}))
+            changed(db, update(Erasure).where(this).values(last_event_id=last_event_id))
+        yield len(ids)
+
+    if _empty_write_ahead_log(db):
+        with batch(db):
+            changed(db, delete(Erasure).where(this))
+
+
+def _empty_write_ahead_log(db: Session) -> bool:
+    """SQLite's log keeps old copies of erased rows. False if a reader still needs them."""
+    if db.get_bind().dialect.name != "sqlite":
+        return True
+    run = db.connection().exec_driver_sql
+    usual = run("PRAGMA busy_timeout").scalar_one()
+    run(f"PRAGMA busy_timeout = {_WAIT_FOR_READERS_MS}").close()  # all writers wait meanwhile
+    try:
+        return not run("PRAGMA wal_checkpoint(TRUNCATE)").one().busy
+    finally:
+        run(f"PRAGMA busy_timeout = {usual}").close()

@@ -1,0 +1,79 @@
+"""Ending connections that have lapsed and deleting rows that are past their retention."""
+
+from collections.abc import Iterator
+from datetime import datetime, timedelta
+
+from sqlalchemy import ColumnElement, exists, select
+from sqlalchemy.orm import Session
+
+from authsrv.core.batches import batch, delete_in_batches, next_keys
+from authsrv.core.database import Base
+from authsrv.core.events import Event
+from authsrv.core.node import Node
+from authsrv.core.rate_limits import Counter
+from authsrv.domain.accounts.challenges import Challenge
+from authsrv.domain.accounts.models import BrowserSession, KnownBrowser
+from authsrv.domain.admin.cleanup import finish_pending
+from authsrv.domain.admin.confirmed_time import confirm_time
+from authsrv.domain.clients.models import Client, ClientKind, SpentAssertion
+from authsrv.domain.connections.models import Authorization, Connection, Ending, Token
+from authsrv.domain.connections.revoke import end_connections
+from authsrv.domain.connections.submissions import Submission
+from authsrv.domain.writes.models import Attempt, Write
+
+EVIDENCE = timedelta(hours=1)  # lets a late replay or a late reload be told from a stranger's guess
+ATTEMPTS = timedelta(days=2)
+UNAPPROVED_CLIENTS = timedelta(days=7)
+
+
+def prune(node: Node) -> Iterator[int]:
+    """Yields the size of each batch after its commit."""
+    with node.session() as db:
+        yield from finish_pending(db)
+        now = confirm_time(db, node.clock())
+        db.commit()
+        yield from _end_lapsed(db, now)
+        for model, expired in _retention(now, timedelta(days=node.settings.history_days)):
+            yield from delete_in_batches(db, model, expired)
+
+
+def _retention(now: datetime, history: timedelta) -> list[tuple[type[Base], ColumnElement[bool]]]:
+    """In an order that deletes a row before the rows it points at."""
+    forgotten = Connection.ended_at < now - history
+    of_forgotten = select(Connection.id).where(forgotten)
+    never_approved = (
+        Client.approved_at.is_(None)
+        & (Client.created_at < now - UNAPPROVED_CLIENTS)
+        & Client.kind.in_([ClientKind.REGISTERED, ClientKind.DOCUMENT])
+        & Client.blocked_at.is_(None)
+        & ~exists().where(Authorization.client_id == Client.id)
+    )
+    return [
+        (Counter, Counter.expires_at < now),
+        (Challenge, Challenge.expires_at < now),
+        (BrowserSession, BrowserSession.expires_at < now),
+        (KnownBrowser, KnownBrowser.expires_at < now),
+        (Submission, Submission.expires_at < now),
+        (SpentAssertion, SpentAssertion.expires_at < now - EVIDENCE),
+        (Authorization, Authorization.expires_at < now - EVIDENCE),
+        (Token, Token.expires_at < now - EVIDENCE),
+        (Attempt, Attempt.created_at < now - ATTEMPTS),
+        (Client, never_approved),
+        (Event, Event.at < now - history),
+        (Write, Write.created_at < now - history),
+        (Token, Token.connection_id.in_(of_forgotten)),
+        (Connection, forgotten & ~exists().where(Write.connection_id == Connection.id)),
+    ]
+
+
+def _end_lapsed(db: Session, now: datetime) -> Iterator[int]:
+    """Past their end date, or left with no token: a code never redeemed, an app long unused."""
+    usable = Token.expires_at.is_(None) | (Token.expires_at > now - timedelta(minutes=1))
+    lapsed = (Connection.expires_at <= now) | ~exists().where(
+        Token.connection_id == Connection.id, usable
+    )
+    unended = select(Connection.id).where(Connection.ended_at.is_(None), lapsed)
+    while ids := next_keys(db, unended):
+        with batch(db):
+            end_connections(db, Ending.EXPIRED, now, Connection.id.in_(ids))
+        yield len(ids)

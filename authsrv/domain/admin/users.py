@@ -1,0 +1,140 @@
+"""Unlinking a sign-in method, and securing, disabling or deleting an account."""
+
+from datetime import datetime
+
+from sqlalchemy import delete, exists, select, update
+from sqlalchemy.orm import Session
+
+from authsrv.core.database import changed, lock
+from authsrv.core.errors import NotFound, Refusal
+from authsrv.core.events import Actor, record
+from authsrv.core.revocations import Revocation, lock_revoke_all
+from authsrv.domain.accounts.challenges import Challenge
+from authsrv.domain.accounts.models import BrowserSession, Erasure, Identity, User
+from authsrv.domain.accounts.sessions import end_sessions, forget_browsers, hold_session
+from authsrv.domain.accounts.users import identities_of
+from authsrv.domain.admin.cleanup import commit_and_clean_up
+from authsrv.domain.agents.agents import hold_ownership, ownerships_of
+from authsrv.domain.agents.models import Agent, DailyLimit, Ownership
+from authsrv.domain.connections.models import Connection, Ending
+from authsrv.domain.connections.revoke import end_connections, revoke_in_bulk
+
+
+def sign_out_browser(db: Session, session: BrowserSession, browser: str, session_id: str) -> None:
+    """A session does not say which known browser it is, so all but the caller's are forgotten."""
+    hold_session(db, session)
+    if not end_sessions(db, session.user_id, BrowserSession.id == session_id):
+        raise NotFound("That browser is not signed in to your account.")
+    forget_browsers(db, session.user_id, but=browser)
+
+
+def unlink(
+    db: Session, session: BrowserSession, browser: str, identity: str, now: datetime
+) -> None:
+    _forget_challenges(db, [identity])
+    hold_session(db, session)
+    user_id = session.user_id
+    names = [held.name for held in identities_of(db, user_id)]
+    if identity not in names:
+        raise NotFound("Your account has no such sign-in method.")
+    if names == [identity]:
+        raise Refusal("This is your only way to sign in. Link another one first.")
+    owned = delete(Ownership).where(Ownership.identity == identity).returning(Ownership.agent_id)
+    through_it = Connection.agent_id.in_(db.scalars(owned).all())
+    end_connections(db, Ending.IDENTITY_UNLINKED, now, Connection.user_id == user_id, through_it)
+
+    # The identity is now free for another account, so nothing of this one may still name it.
+    remaining = next(name for name in names if name != identity)
+    end_sessions(db, user_id, BrowserSession.id != session.id)
+    for model in (BrowserSession, Connection):
+        naming_it = update(model).where(model.user_id == user_id, model.identity == identity)
+        changed(db, naming_it.values(identity=remaining))
+    changed(db, delete(Identity).where(Identity.name == identity))
+    forget_browsers(db, user_id, but=browser)
+    record(db, "identity.unlinked", Actor.USER, now, user_id=user_id, identity=identity)
+
+
+def secure_account(db: Session, session: BrowserSession, browser: str, now: datetime) -> None:
+    """End everything but the caller's own session, and commit."""
+    user_id = session.user_id
+    hold_session(db, session)
+    end_sessions(db, user_id, BrowserSession.id != session.id)
+    forget_browsers(db, user_id, but=browser)
+    revoke_in_bulk(db, Ending.ACCOUNT_SECURED, now, user_id=user_id)
+    record(db, "user.secured", Actor.USER, now, user_id=user_id)
+    commit_and_clean_up(db, user_id)
+
+
+def revoke_user(db: Session, user: User, now: datetime) -> Revocation:
+    lock(db, User, User.id == user.id)
+    record(db, "user.revoked", Actor.OPERATOR, now, user_id=user.id)
+    return revoke_in_bulk(db, Ending.REVOKED_BY_OPERATOR, now, user_id=user.id)
+
+
+def disable_user(db: Session, user: User, now: datetime) -> Revocation:
+    revocation = _shut(db, user.id, Ending.ACCOUNT_DISABLED, now)
+    record(db, "user.disabled", Actor.OPERATOR, now, user_id=user.id)
+    return revocation
+
+
+def enable_user(db: Session, user: User, now: datetime) -> None:
+    undeleted = update(User).where(User.id == user.id, User.deleted_at.is_(None))
+    changed(db, undeleted.values(disabled_at=None))
+    record(db, "user.enabled", Actor.OPERATOR, now, user_id=user.id)
+
+
+def revoke_everyone(db: Session, now: datetime) -> Revocation:
+    changed(db, delete(Challenge))  # they last minutes, so there are few
+    lock_revoke_all(db, shared=False)
+    record(db, "everyone.revoked", Actor.OPERATOR, now)
+    return revoke_in_bulk(db, Ending.REVOKED_BY_OPERATOR, now)
+
+
+def delete_account(db: Session, session: BrowserSession, now: datetime) -> None:
+    """Close the account, commit, and erase its history.
+
+    Bare ids are kept, so that the operator can still hand on an agent that holds funds.
+    """
+    user_id = session.user_id
+    _forget_challenges(db, [identity.name for identity in identities_of(db, user_id)])
+    hold_session(db, session)
+    _forget_agents(db, user_id)
+    _shut(db, user_id, Ending.ACCOUNT_DELETED, now)
+
+    for model in (DailyLimit, Identity):
+        changed(db, delete(model).where(model.user_id == user_id))
+    changed(db, update(User).where(User.id == user_id).values(deleted_at=now))
+    record(db, "user.deleted", Actor.USER, now, user_id=user_id)
+    db.add(Erasure(user_id=user_id))
+    commit_and_clean_up(db, user_id)
+
+
+def _forget_agents(db: Session, user_id: str) -> None:
+    connected = select(Connection.agent_id).where(Connection.user_id == user_id)
+    used = set(db.scalars(connected.distinct()))
+    for ownership in ownerships_of(db, user_id):
+        agent = hold_ownership(db, user_id, ownership.agent_id).agent
+        if not agent.is_ours:
+            used.add(agent.id)
+            db.delete(ownership)
+        elif agent.archived_at:
+            agent.name = "Archived agent"
+        else:
+            raise Refusal(f"Archive “{agent.name}” first, after moving any funds out of it.")
+    # An outside source tells us the name again if the agent comes back with another owner.
+    unowned = ~exists().where(Ownership.agent_id == Agent.id)
+    changed(db, update(Agent).where(Agent.id.in_(used), unowned).values(name=Agent.id))
+
+
+def _forget_challenges(db: Session, identities: list[str]) -> None:
+    """Call it before holding the user: a sign-in locks its challenge first."""
+    addresses = [identity.rpartition(":")[2] for identity in identities]
+    changed(db, delete(Challenge).where(Challenge.address.in_(addresses)))
+
+
+def _shut(db: Session, user_id: str, ending: Ending, now: datetime) -> Revocation:
+    if user := lock(db, User, User.id == user_id):
+        user.disabled_at = user.disabled_at or now
+    end_sessions(db, user_id)
+    forget_browsers(db, user_id)
+    return revoke_in_bulk(db, ending, now, user_id=user_id)

@@ -1,0 +1,146 @@
+"""The agents that a user owns."""
+
+import re
+from datetime import datetime
+
+from sqlalchemy import exists, select
+from sqlalchemy.orm import Session
+
+from authsrv.core.database import lock, upsert
+from authsrv.core.errors import NotFound, Refusal
+from authsrv.core.events import Actor, record
+from authsrv.core.secrets import new_id
+from authsrv.core.text import parse_name
+from authsrv.domain.accounts.users import hold_user, identities_of
+from authsrv.domain.agents.freshness import answered_before
+from authsrv.domain.agents.models import Agent, Ownership, SourceKind, Standing
+from authsrv.domain.ownership.answers import Listing, Owners
+
+MAX_AGENTS = 200
+ID_PREFIX = "agt"
+
+
+class NotYours(NotFound):
+    def __init__(self, cause: str) -> None:
+        super().__init__("That agent is not one of yours. Choose another.", cause=cause)
+
+
+def parse_agent_name(text: str) -> str:
+    return parse_name(text, "a name for the agent")
+
+
+def was_made_here(agent_id: str) -> bool:
+    """An id that authsrv drew, unlike an imported one, is unlikely to mean anything elsewhere."""
+    return bool(re.fullmatch(ID_PREFIX + r"_[0-9a-f]{32}", agent_id))
+
+
+def ownerships_of(db: Session, user_id: str) -> list[Ownership]:
+    mine = db.scalars(select(Ownership).where(Ownership.user_id == user_id).order_by(Ownership.id))
+    return list(mine)
+
+
+def find_ownership(db: Session, user_id: str, agent_id: str) -> Ownership | None:
+    return db.scalar(select(Ownership).filter_by(agent_id=agent_id, user_id=user_id))
+
+
+def hold_ownership(db: Session, user_id: str, agent_id: str) -> Ownership:
+    """Lock an agent and its ownership against a transfer, a sweep or another request."""
+    lock(db, Agent, Agent.id == agent_id)
+    ownership = lock(db, Ownership, Ownership.agent_id == agent_id, Ownership.user_id == user_id)
+    if ownership is None:
+        raise NotYours("the user has no ownership of the agent")
+    return ownership
+
+
+def hold_our_agent(db: Session, user_id: str, agent_id: str) -> Agent:
+    agent = hold_ownership(db, user_id, agent_id).agent
+    if not agent.is_ours:
+        raise Refusal("This agent is kept elsewhere, so it cannot be changed here.")
+    return agent
+
+
+def create_agent(db: Session, user_id: str, name: str, now: datetime) -> Ownership:
+    hold_user(db, user_id)
+    _check_room(db, user_id)
+    agent = Agent(
+        id=new_id(ID_PREFIX),
+        source=SourceKind.DATABASE,
+        name=parse_agent_name(name),
+        created_at=now,
+    )
+    ownership = Ownership(agent=agent, user_id=user_id)
+    db.add(ownership)
+    db.flush()
+    record(db, "agent.created", Actor.USER, now, user_id=user_id, agent_id=agent.id)
+    return ownership
+
+
+def adopt_agent(
+    db: Session,
+    user_id: str,
+    source: SourceKind,
+    listing: Listing,
+    owners: Owners,
+    asked_at: datetime,
+    now: datetime,
+) -> Ownership:
+    """Record that an outside source named one of the user's identities as an agent's owner."""
+    hold_user(db, user_id)
+    identity = next((i.name for i in identities_of(db, user_id) if i.name in owners.current), None)
+    if identity is None:
+        raise NotYours(f"the {source.label} names none of the user's identities as the owner")
+    db.execute(
+        upsert(db, Agent)
+        .values(id=listing.id, source=source, name=listing.name, created_at=asked_at)
+        .on_conflict_do_update(
+            index_elements=[Agent.id], set_={"name": listing.name}, where=Agent.source == source
+        )
+    )
+    agent = db.get_one(Agent, listing.id, populate_existing=True)
+    if agent.source is not source:
+        cause = f"the id came from the {source.label}, and is known from the {agent.source.label}"
+        raise Refusal("Another agent here has the same id. Contact support.", cause=cause)
+    if not db.scalar(select(exists().where(Ownership.agent_id == agent.id))):
+        agent.onboarded_at = None  # an earlier owner's history
+    answer = {
+        "identity": identity,
+        "standing": Standing.OWNER,
+        "asked_at": asked_at,
+        "answered_at": asked_at,
+        "block": owners.block,
+    }
+    db.execute(
+        upsert(db, Ownership)
+        .values(agent_id=listing.id, user_id=user_id, **answer)
+        .on_conflict_do_update(
+            index_elements=[Ownership.agent_id, Ownership.user_id],
+            set_=answer,
+            where=answered_before(asked_at, now),
+        )
+    )
+    ownership = hold_ownership(db, user_id, listing.id)
+    if ownership.standing is not Standing.OWNER:
+        raise NotYours(f"a newer answer of the {source.label} was: {ownership.standing}")
+    return ownership
+
+
+def rename_agent(db: Session, user_id: str, agent_id: str, name: str, now: datetime) -> Agent:
+    agent = hold_our_agent(db, user_id, agent_id)
+    agent.name = parse_agent_name(name)
+    record(db, "agent.renamed", Actor.USER, now, user_id=user_id, agent_id=agent_id)
+    return agent
+
+
+def restore_agent(db: Session, user_id: str, agent_id: str, now: datetime) -> Agent:
+    hold_user(db, user_id)
+    agent = hold_our_agent(db, user_id, agent_id)
+    if agent.archived_at:
+        _check_room(db, user_id)
+    agent.archived_at = None
+    record(db, "agent.restored", Actor.USER, now, user_id=user_id, agent_id=agent_id)
+    return agent
+
+
+def _check_room(db: Session, user_id: str) -> None:
+    if sum(not held.agent.archived_at for held in ownerships_of(db, user_id)) >= MAX_AGENTS:
+        raise Refusal(f"An account can have {MAX_AGENTS} agents. Archive one first.")

@@ -1,0 +1,137 @@
+"""Fetching a client's metadata document and keys, and living without them when the host fails."""
+
+import json
+import logging
+from contextlib import suppress
+from datetime import timedelta
+
+from sqlalchemy import update
+from sqlalchemy.orm import Session
+
+from authsrv.core import fetch
+from authsrv.core.database import changed
+from authsrv.core.errors import Refusal, Unavailable
+from authsrv.core.node import Node
+from authsrv.core.rate_limits import Budget, Payer, Relayed
+from authsrv.domain.clients import documents
+from authsrv.domain.clients.assertions import InvalidClient, UnknownClient, is_signed_by
+from authsrv.domain.clients.client_metadata import InvalidMetadata, parse_metadata, public_keys
+from authsrv.domain.clients.models import Client, ClientKind
+from authsrv.domain.connections.validation import find_grant
+
+log = logging.getLogger(__name__)
+
+RETRY_AFTER = timedelta(minutes=1)
+KEYS_FRESH_FOR = timedelta(hours=1)
+# More than one, because the first requests under a new key often arrive together.
+KEY_FETCHES = Budget("key fetches", 10, timedelta(minutes=1))
+
+
+class Withdrawn(Refusal):
+    """The host took the document down or changed it past use, so no old copy may stand in."""
+
+
+def current_client(node: Node, db: Session, client_id: str) -> Client | None:
+    """The client as /authorize should see it."""
+    client, now = db.get(Client, client_id), node.clock()
+    if client is None:
+        if not documents.is_document_url(client_id):
+            return None
+        return _fetch_document(node, db, client_id)
+    if client.kind is not ClientKind.DOCUMENT or client.blocked_at:
+        return client
+    if client.fresh_until and client.fresh_until > now:
+        return client
+    try:
+        return _fetch_document(node, db, client_id)
+    except Withdrawn:
+        client.fetched_at = None
+        db.commit()
+        raise
+    except Refusal:
+        if not client.fetched_at or now - client.fetched_at >= documents.USABLE_FOR:
+            raise
+    client.fresh_until = now + RETRY_AFTER
+    db.commit()
+    return client
+
+
+def check_signature(node: Node, db: Session, client_id: str, assertion: str, token: str) -> None:
+    """`token` is the code or token that came with the assertion."""
+    if (client := db.get(Client, client_id)) is None:
+        raise UnknownClient
+    fetched_at = client.jwks_fetched_at if client.jwks_uri else client.fetched_at
+    age = node.clock() - fetched_at if fetched_at else timedelta.max
+    signed = is_signed_by(assertion, client.jwks)
+    # A public client needs no key at all, so an old one cannot weaken it: it never waits for this.
+    settled = signed and (client.public or age < KEYS_FRESH_FOR)
+    if not settled and (payer := _payer_for_keys(db, client, token)):
+        try:
+            _fetch_keys(node, db, client, payer)
+            signed = is_signed_by(assertion, client.jwks)
+        except Refusal:
+            if not (signed and age < documents.USABLE_FOR):
+                # Not invalid_client: the key may be new, and apps answer that by signing out.
+                raise Unavailable("The client's keys cannot be read just now. Try again.") from None
+    if not signed:
+        raise InvalidClient("The assertion is not signed by a key that the client published.")
+
+
+def _payer_for_keys(db: Session, client: Client, token: str) -> Payer | None:
+    """Anyone can forge an assertion, so only a holder of this client's token causes a fetch."""
+    published = client.jwks_uri or client.kind is ClientKind.DOCUMENT
+    if published and (grant := find_grant(db, token)) and grant.client_id == client.id:
+        return Relayed(f"{client.id} {grant.user_id}", client.id)
+    return None
+
+
+def _fetch_keys(node: Node, db: Session, client: Client, payer: Payer) -> None:
+    """Bring `client.jwks` up to date, from its document or from where that says the keys are."""
+    KEY_FETCHES.spend(db, payer, node.clock())
+    if client.jwks_uri:
+        with suppress(Refusal):
+            current_client(node, db, client.id)
+    else:
+        _fetch_document(node, db, client.id)
+    if not (url := client.jwks_uri):
+        return
+    try:
+        jwks = public_keys(json.loads(_get(node, db, url).body))
+    except (ValueError, RecursionError):
+        raise InvalidMetadata("jwks_uri must serve a JWK set.") from None
+    same = update(Client).where(Client.id == client.id, Client.jwks_uri == url)
+    changed(db, same.values(jwks=jwks, jwks_fetched_at=node.clock()))
+    db.commit()
+    db.refresh(client)
+
+
+def _fetch_document(node: Node, db: Session, url: str) -> Client:
+    reply, now = _get(node, db, url), node.clock()
+    unusable = "This app's description cannot be used. {} Tell the app's maker."
+    try:
+        document = parse_metadata(reply.body)
+    except InvalidMetadata as error:  # as likely a maintenance page as the app's own word
+        raise Refusal(unusable.format(error.message)) from None
+    try:
+        fresh_until = now + documents.fresh_for(reply, now)
+        client = documents.store_document(db, url, document, now, fresh_until)
+    except InvalidMetadata as error:
+        raise Withdrawn(unusable.format(error.message)) from None
+    db.commit()
+    return client
+
+
+def _get(node: Node, db: Session, url: str) -> fetch.Reply:
+    db.commit()  # hold no transaction while the host takes its time
+    try:
+        with node.document_calls:
+            reply = fetch.fetch_document(url)
+    except fetch.FetchError as error:
+        log.warning("A client's document was not fetched: %s", error)
+    else:
+        if reply.status == 200:
+            return reply
+        log.warning("A client's document was not fetched: %s answered %d", url, reply.status)
+        if reply.status in (404, 410):
+            raise Withdrawn("This app does not publish its description. Tell the app's maker.")
+    raise Unavailable("We could not read this app's description from its website. Try again soon.")

@@ -1,0 +1,150 @@
+"""A browser flow: stored at /authorize, decided once at consent."""
+
+from datetime import datetime, timedelta
+
+from sqlalchemy import ColumnElement, select, update
+from sqlalchemy.orm import Session
+
+from authsrv.core.database import changed, lock
+from authsrv.core.errors import Forbidden, NotFound, Refusal
+from authsrv.core.secrets import digest, matches
+from authsrv.domain.clients.models import Client, ClientKind
+from authsrv.domain.clients.redirects import destination, is_on_device
+from authsrv.domain.connections.issue import Terms, open_connection, store_token
+from authsrv.domain.connections.models import (
+    Authorization,
+    Connection,
+    Credential,
+    Token,
+    TokenKind,
+    live,
+)
+
+LIFETIME = timedelta(minutes=30)
+CODE_LIFETIME = timedelta(seconds=60)
+
+
+class Over(Refusal):
+    """The flow can go no further; only the app can begin another."""
+
+    status = 410
+
+
+def find_authorization(
+    db: Session, authorization_id: str, browser: str, now: datetime, *, or_decided: bool = False
+) -> Authorization:
+    authorization = db.get(Authorization, authorization_id)
+    if authorization is None or not matches(browser, authorization.browser_digest):
+        raise NotFound(
+            "This request has expired, or was begun in another browser. Go back to your app and"
+            " connect again, with cookies allowed.",
+            cause="the browser's cookie differs" if authorization else "no such authorization",
+        )
+    if authorization.decided_at and not or_decided:
+        raise _answered("it was decided earlier")
+    if authorization.expires_at <= now or authorization.resource.removed_at:
+        raise Over(
+            "This request has expired. Go back to your app and connect again.",
+            cause="its resource was removed" if authorization.resource.removed_at else None,
+        )
+    check_not_blocked(authorization.client)
+    return authorization
+
+
+def check_not_blocked(client: Client) -> None:
+    if client.blocked_at:
+        raise Forbidden("This app is blocked here. Contact support if you think that is a mistake.")
+
+
+def site_of(authorization: Authorization) -> str:
+    """What a connection is grouped under, and said to be from."""
+    client, site = authorization.client, destination(authorization.redirect_uri)
+    if client.kind is ClientKind.REGISTERED and not is_on_device(site):
+        return f"{site} (not verified)"  # anyone can register a redirect to a verified app's host
+    return client.domain or site
+
+
+def earlier_connection(
+    db: Session,
+    authorization: Authorization,
+    user_id: str,
+    now: datetime,
+    *which: ColumnElement[bool],
+) -> Connection | None:
+    """This app's last connection, a live one if any. Some apps register anew each time."""
+    client = authorization.client
+    same_app = Connection.client_id == client.id
+    if client.kind is ClientKind.REGISTERED:
+        same_app |= (
+            (Connection.site == site_of(authorization))
+            & (Connection.label == client.name)
+            & Connection.client.has(Client.kind == ClientKind.REGISTERED)
+        )
+    return db.scalar(
+        select(Connection)
+        .where(Connection.user_id == user_id, Connection.resource_id == authorization.resource_id)
+        .where(same_app, *which)
+        .order_by(live(now).desc(), Connection.created_at.desc())
+        .limit(1)
+    )
+
+
+def deny(db: Session, authorization: Authorization, now: datetime) -> None:
+    """Denying twice is the same as denying once."""
+    unapproved = update(Authorization).where(
+        Authorization.id == authorization.id, Authorization.connection_id.is_(None)
+    )
+    if not changed(db, unapproved.values(decided_at=now)):
+        raise _answered("it was allowed earlier")
+
+
+def hold_client(db: Session, authorization: Authorization, now: datetime) -> None:
+    """Keep the client from being blocked before the commit, and from being pruned ever."""
+    client = lock(db, Client, Client.id == authorization.client_id)
+    assert client  # an authorization keeps its client
+    check_not_blocked(client)
+    client.approved_at = client.approved_at or now
+
+
+def approve(
+    db: Session, authorization: Authorization, terms: Terms, code: str, now: datetime
+) -> Connection:
+    """Open the connection that `code` leads to. The caller holds the client."""
+    client = authorization.client
+    connection = open_connection(
+        db,
+        terms,
+        Credential.APP,
+        client.name,
+        now,
+        client_id=client.id,
+        site=site_of(authorization),
+    )
+    undecided = update(Authorization).where(
+        Authorization.id == authorization.id, Authorization.decided_at.is_(None)
+    )
+    decision = {"decided_at": now, "connection_id": connection.id, "replaces_id": terms.replaces_id}
+    if not changed(db, undecided.values(decision)):
+        raise _answered("it was decided earlier")
+    store_token(db, digest(code), TokenKind.CODE, connection.id, now, CODE_LIFETIME)
+    return connection
+
+
+def renew_code(db: Session, connection_id: str, code: str, now: datetime) -> None:
+    """Let a repeated Allow hand out the same code, unless the app has already redeemed it."""
+    usable = update(Token).where(
+        Token.digest == digest(code),
+        Token.spent_at.is_(None),
+        Token.expires_at > now,
+        select(Connection.id).where(Connection.id == connection_id, live(now)).exists(),
+    )
+    if not changed(db, usable.values(expires_at=now + CODE_LIFETIME)):
+        raise _answered("the form differs from the first, or its code is spent, expired or revoked")
+
+
+def _answered(cause: str) -> Over:
+    return Over(
+        "You have already answered this request. If your app is not connected, go back to it and"
+        " connect again.",
+        cause=cause,
+    )

@@ -1,0 +1,129 @@
+"""Token introspection (RFC 7662), in steps that the Flask view and the ASGI front share."""
+
+import re
+from collections.abc import Sequence
+from datetime import timedelta
+from typing import Any, NamedTuple
+from urllib.parse import parse_qsl
+
+import sqlalchemy as sa
+
+from authsrv.core.authorization_header import read_authorization
+from authsrv.core.errors import Refusal, Unavailable
+from authsrv.core.node import Node
+from authsrv.core.secrets import digest, matches
+from authsrv.domain.agents.freshness import why_unconfirmed
+from authsrv.domain.clients.assertions import InvalidClient
+from authsrv.domain.connections.validation import BEARERS, Grant, Verdict, find_grants, judge
+from authsrv.domain.resources.models import Resource
+
+CONFIRMED_WITHIN = timedelta(hours=1)
+
+_RESOURCE_ID = re.compile(r"res_[0-9a-f]{32}")
+
+
+class UnknownResource(InvalidClient):
+    def __init__(self, resource_id: str = "") -> None:
+        known_shape = _RESOURCE_ID.fullmatch(resource_id)  # anything else could be a secret
+        super().__init__(
+            "Authenticate with the client id and secret of a registered resource.",
+            cause=f"{resource_id} has another secret, or is not registered"
+            if known_shape
+            else "no resource's client id was sent",
+        )
+
+
+class Unconfirmed(Unavailable):
+    def __init__(self, agent_id: str, cause: str | None = None) -> None:
+        super().__init__(
+            "The agent's owner cannot be confirmed just now. Try again soon.", cause=cause
+        )
+        self.agent_id = agent_id
+
+
+class Query(NamedTuple):
+    resource_id: str
+    secret: str
+    token_digest: bytes
+
+
+class Found(NamedTuple):
+    authenticated: bool
+    grant: Grant | None = None
+
+
+def read_query(authorization: str | None, body: bytes) -> Query:
+    pairs = parse_qsl(body.decode(errors="replace"))
+    form = dict(pairs)
+    resource_id, secret = form.get("client_id", ""), form.get("client_secret", "")
+    if (basic := read_authorization(authorization)) and basic.type == "basic":
+        if secret or resource_id not in ("", basic.username):
+            raise Refusal("Use one way to authenticate.")
+        resource_id, secret = basic.username or "", basic.password or ""
+    # Checked here because lookups share a query: one that the database refuses would fail them all.
+    if not _RESOURCE_ID.fullmatch(resource_id):
+        raise UnknownResource
+    if len(form) != len(pairs) or "token" not in form:
+        raise Refusal("Send token once, in a form-encoded body.")
+    return Query(resource_id, secret, digest(form["token"]))
+
+
+def look_up(db: sa.Connection, queries: Sequence[Query]) -> list[Found]:
+    """One statement for all the queries, and a second only if some token was not found."""
+    grants = find_grants(db, {query.token_digest for query in queries})
+    secrets = {
+        grant.resource_id: grant.resource_secret_digest
+        for grant in grants.values()
+        if not grant.resource_removed_at
+    }
+    if missing := {query.resource_id for query in queries} - secrets.keys():
+        registered = sa.select(Resource.id, Resource.secret_digest).where(
+            Resource.id.in_(missing), Resource.removed_at.is_(None)
+        )
+        secrets.update((row.id, row.secret_digest) for row in db.execute(registered))
+    return [
+        Found(matches(query.secret, secrets.get(query.resource_id)), grants.get(query.token_digest))
+        for query in queries
+    ]
+
+
+def answer(node: Node, query: Query, found: Found) -> dict[str, Any]:
+    """Raises `Unconfirmed`: recheck that agent, look the token up again, and ask once more."""
+    if not found.authenticated:
+        raise UnknownResource(query.resource_id)
+    grant, now = found.grant, node.clock()
+    if grant is None:
+        return {"active": False}
+    verdict = judge(
+        grant,
+        BEARERS,
+        query.resource_id,
+        now,
+        confirmed_within=CONFIRMED_WITHIN,
+        sources=node.sources,
+    )
+    if verdict is Verdict.DEAD:
+        return {"active": False}
+    node.usage.note(grant, now)
+    if verdict is Verdict.UNCONFIRMED:
+        cause = why_unconfirmed(grant.source, grant.standing, node.sources)
+        raise Unconfirmed(grant.agent_id, cause)
+    claims = {
+        "active": True,
+        "scope": grant.scopes,
+        "sub": grant.user_id,
+        "aud": grant.resource_url,
+        "iss": node.settings.issuer,
+        "iat": int(grant.issued_at.timestamp()),
+        "token_type": "Bearer",
+        "agent_id": grant.agent_id,
+        "agent_name": grant.agent_name,
+        "identity": grant.identity,
+        "connection_id": grant.connection_id,
+        "credential": grant.credential.value,
+    }
+    if grant.client_id:
+        claims["client_id"] = grant.client_id
+    if expires_at := grant.expires_at:
+        claims["exp"] = int(expires_at.timestamp())
+    return claims

@@ -1,0 +1,177 @@
+"""Opening connections, and minting the keys and bootstrap tokens that stand alone."""
+
+from dataclasses import dataclass, replace
+from datetime import datetime, timedelta
+
+from sqlalchemy import func, select
+from sqlalchemy.orm import Session
+
+from authsrv.core.database import lock
+from authsrv.core.errors import Refusal
+from authsrv.core.events import Actor
+from authsrv.core.secrets import digest, new_id, new_secret
+from authsrv.core.text import parse_name
+from authsrv.domain.accounts.users import hold_user
+from authsrv.domain.agents.agents import hold_ownership
+from authsrv.domain.agents.models import Ownership
+from authsrv.domain.connections.limit_fields import LimitFields, Limits
+from authsrv.domain.connections.limits import (
+    NOTHING_SEEN,
+    apply_limits,
+    carried_limits,
+    check_limits,
+    merge_limits,
+    record_terms,
+)
+from authsrv.domain.connections.models import Connection, Credential, Token, TokenKind, live
+from authsrv.domain.resources.models import Confirm, Resource
+from authsrv.domain.resources.scopes import SETUP
+
+BOOTSTRAP_LIFETIME = timedelta(minutes=15)
+BOOTSTRAP_LABEL = "Bootstrap token"
+MAX_KEYS = 100
+
+
+@dataclass(frozen=True)
+class Terms:
+    """Who grants what."""
+
+    user_id: str
+    identity: str
+    agent_id: str
+    resource: Resource
+    scope: str
+    limits: Limits = Limits()  # noqa: RUF009 (frozen)
+    actor: Actor = Actor.USER
+    seen: LimitFields = NOTHING_SEEN  # the limits that the owner was shown
+    fresh: bool = False  # whether the owner has signed in recently enough to loosen one
+    replaces_id: str | None = None  # the connection whose limits carry over
+
+
+def lock_resource(db: Session, resource_id: str) -> None:
+    """Keep a resource from being removed until the commit. The caller has locked the user.
+
+    The lock is shared, so users do not wait for each other. SQLite has no such lock and needs
+    none: locking the user has already shut out every other writer.
+    """
+    present = select(Resource.id).where(Resource.id == resource_id, Resource.removed_at.is_(None))
+    if db.scalar(present.with_for_update(read=True)) is None:
+        raise Refusal("This server has been removed.", cause=f"{resource_id} was removed")
+
+
+def lock_current_limits(db: Session, terms: Terms) -> tuple[Ownership, Limits]:
+    """Lock what a new connection depends on, and return the limits that it starts from.
+
+    With these held, a disable, removal, transfer or archive either comes first or finds the new
+    connection.
+    """
+    hold_user(db, terms.user_id)
+    lock_resource(db, terms.resource.id)
+    ownership = hold_ownership(db, terms.user_id, terms.agent_id)
+    if terms.replaces_id and (replaced := lock(db, Connection, Connection.id == terms.replaces_id)):
+        return ownership, carried_limits(replaced, ownership.daily_limit)
+    return ownership, Limits(daily=ownership.daily_limit)
+
+
+def limits_for_scope(limits: Limits, resource: Resource, scope: str) -> Limits:
+    """Drop what an owner typed about trading from a grant that cannot trade."""
+    if scope == SETUP or resource.scopes.get(scope).writes:
+        return limits
+    return replace(limits, confirm=Confirm.SITE, daily=None)
+
+
+def open_connection(
+    db: Session,
+    terms: Terms,
+    credential: Credential,
+    label: str,
+    now: datetime,
+    *,
+    client_id: str | None = None,
+    site: str | None = None,
+) -> Connection:
+    ownership, current = lock_current_limits(db, terms)
+    if ownership.agent.archived_at:
+        raise Refusal("That agent is archived. Restore it or choose another.")
+    connection = Connection(
+        id=new_id("con"),
+        credential=credential,
+        user_id=terms.user_id,
+        identity=terms.identity,
+        agent_id=terms.agent_id,
+        resource_id=terms.resource.id,
+        client_id=client_id,
+        label=label,
+        site=site,
+        scope=terms.scope,
+        created_at=now,
+    )
+    wanted = terms.limits
+    if terms.actor is Actor.USER:
+        wanted = limits_for_scope(wanted, terms.resource, terms.scope)
+    if wanted.daily is None:  # connecting again never lifts the agent's limit
+        wanted = replace(wanted, daily=current.daily)
+    merged = merge_limits(replace(current, confirm=wanted.confirm), wanted, terms.seen)
+    apply_limits(db, connection, ownership, merged, now, fresh=terms.fresh)
+    db.add(connection)
+    db.flush()
+    record_terms(db, "connection.opened", terms.actor, connection, ownership, now)
+    return connection
+
+
+def store_token(
+    db: Session,
+    secret_digest: bytes,
+    kind: TokenKind,
+    connection_id: str,
+    now: datetime,
+    lifetime: timedelta | None = None,
+) -> None:
+    db.add(
+        Token(
+            digest=secret_digest,
+            kind=kind,
+            connection_id=connection_id,
+            issued_at=now,
+            expires_at=now + lifetime if lifetime else None,
+        )
+    )
+
+
+def parse_label(text: str) -> str:
+    return parse_name(text, "a label for the key")
+
+
+def mint_key(db: Session, terms: Terms, label: str, now: datetime) -> tuple[Connection, str]:
+    terms.resource.scopes.get(terms.scope)
+    connection = open_connection(db, terms, Credential.KEY, parse_label(label), now)
+    keys = select(func.count()).where(
+        Connection.agent_id == terms.agent_id,
+        Connection.user_id == terms.user_id,
+        Connection.credential == Credential.KEY,
+        live(now),
+    )
+    if db.execute(keys).scalar_one() > MAX_KEYS:
+        raise Refusal(f"An agent can have {MAX_KEYS} keys. Revoke one first.")
+    key = new_secret("agent")
+    connection.hint = key[-4:]
+    store_token(db, digest(key), TokenKind.KEY, connection.id, now)
+    return connection, key
+
+
+def mint_bootstrap(
+    db: Session,
+    terms: Terms,
+    now: datetime,
+    confirm: Confirm = Confirm.SITE,
+    label: str = BOOTSTRAP_LABEL,
+) -> tuple[Connection, str]:
+    """It cannot write. `confirm` and the limits are handed on to the keys that it mints."""
+    check_limits(replace(terms.limits, confirm=Confirm.SITE), now)
+    limits = replace(terms.limits, confirm=confirm, expires_at=now + BOOTSTRAP_LIFETIME)
+    setup = replace(terms, scope=SETUP, limits=limits)
+    connection = open_connection(db, setup, Credential.BOOTSTRAP, parse_label(label), now)
+    connection.keys_expire_at = terms.limits.expires_at
+    token = new_secret("btp")
+    store_token(db, digest(token), TokenKind.BOOTSTRAP, connection.id, now, BOOTSTRAP_LIFETIME)
+    return connection, token

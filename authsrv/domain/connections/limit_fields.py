@@ -1,0 +1,153 @@
+"""Limits as values, as people type them, and in words. Nothing here reads a request or a table."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+from datetime import UTC, date, datetime, time, timedelta
+from decimal import Decimal
+from typing import Annotated, Any
+
+from pydantic import BaseModel, ConfigDict, Field, PlainValidator, ValidationError
+
+from authsrv.core.errors import Refusal
+from authsrv.core.money import dollars, parse_amount
+from authsrv.core.text import compact
+from authsrv.domain.resources.models import Confirm, Resource
+from authsrv.domain.resources.scopes import DEFAULT_SCOPES
+
+_CONFIRM_WORDS = {Confirm.SITE: "on this site", Confirm.CHAT: "in the chat", Confirm.NEVER: "never"}
+
+
+@dataclass(frozen=True)
+class Limits:
+    """None is "no limit". The daily one is the agent's, shared by all its connections."""
+
+    confirm: Confirm = Confirm.SITE
+    per_write: Decimal | None = None
+    tools: frozenset[str] | None = None
+    expires_at: datetime | None = None
+    daily: Decimal | None = None
+
+
+class InvalidLimits(Refusal):
+    """`errors` has a message for each faulty field, under the field's public name."""
+
+    def __init__(self, errors: Mapping[str, str], *, cause: str | None = None) -> None:
+        super().__init__(" ".join(errors.values()), cause=cause)
+        self.errors = errors
+
+
+def _confirm(text: str) -> Confirm:
+    if text not in list(Confirm):
+        raise ValueError("Choose a way to confirm.")
+    return Confirm(text)
+
+
+def _amount(typed: object) -> Decimal | None:
+    if typed is None or not str(typed).strip():
+        return None
+    try:
+        return parse_amount(str(typed))
+    except Refusal as refusal:
+        raise ValueError(refusal.message) from None
+
+
+def _end_of_day(typed: object) -> datetime | None:
+    if typed is None or not (day := compact(str(typed))):
+        return None
+    try:
+        return datetime.combine(date.fromisoformat(day), time(), UTC) + timedelta(days=1)
+    except (ValueError, OverflowError):
+        raise ValueError("Write it as year-month-day, such as 2030-12-31.") from None
+
+
+class LimitFields(BaseModel):
+    """Some of the limits. A field that is blank or None means "no limit"; one left out is not set.
+
+    Attributes are named as in `Limits`. Input uses the public names, which are the aliases.
+    """
+
+    model_config = ConfigDict(frozen=True)
+
+    confirm: Annotated[Confirm, PlainValidator(_confirm)] = Confirm.SITE
+    per_write: Annotated[Decimal | None, PlainValidator(_amount)] = Field(None, alias="write_limit")
+    tools: frozenset[str] | None = None
+    expires_at: Annotated[datetime | None, PlainValidator(_end_of_day)] = Field(
+        None, alias="end_date"
+    )
+    daily: Annotated[Decimal | None, PlainValidator(_amount)] = Field(None, alias="daily_limit")
+
+    def given(self, current: Limits) -> dict[str, Any]:
+        """Return the fields that are set. An end on the day of the current one is that end."""
+        values = {name: getattr(self, name) for name in self.model_fields_set}
+        if self.expires_at and last_day(self.expires_at) == last_day(current.expires_at):
+            values["expires_at"] = current.expires_at
+        return values
+
+    def over(self, current: Limits) -> Limits:
+        return replace(current, **self.given(current))
+
+
+PUBLIC_NAMES = {name: field.alias or name for name, field in LimitFields.model_fields.items()}
+
+
+def parse_limits(typed: Mapping[str, object], resource: Resource | None = None) -> LimitFields:
+    """Validate limits from a form, a JSON body or a command. `resource` only words the errors."""
+    try:
+        return LimitFields.model_validate(typed)
+    except ValidationError as error:
+        labels = {public: label(name, resource) for name, public in PUBLIC_NAMES.items()}
+        faults = {str(fault["loc"][0]): fault["msg"] for fault in error.errors()}
+        raise InvalidLimits(
+            {
+                field: f"{labels[field]}: {message.removeprefix('Value error, ')}"
+                for field, message in faults.items()
+            }
+        ) from None
+
+
+def last_day(expires_at: datetime | None) -> str:
+    return (expires_at - timedelta.resolution).date().isoformat() if expires_at else ""
+
+
+def label(name: str, resource: Resource | None) -> str:
+    trades = resource is None or resource.scopes == DEFAULT_SCOPES
+    return {
+        "confirm": "Confirmation",
+        "per_write": "Most per trade" if trades else "Most per action",
+        "tools": "Allowed actions",
+        "expires_at": "Last day",
+        "daily": "Most per 24 hours",
+    }[name]
+
+
+def in_words(limits: Limits, name: str) -> str:
+    """Return the value of one limit, for a person."""
+    match getattr(limits, name):
+        case None:
+            return {"tools": "all", "expires_at": "none"}.get(name, "no limit")
+        case Confirm() as confirm:
+            return _CONFIRM_WORDS[confirm]
+        case Decimal() as amount:
+            return dollars(amount)
+        case datetime() as end:
+            return last_day(end)
+        case tools:
+            return ", ".join(sorted(tools)) or "none"
+
+
+def differences(one: Limits, other: Limits) -> list[str]:
+    """Return the names of the limits that differ."""
+    return [name for name in PUBLIC_NAMES if getattr(one, name) != getattr(other, name)]
+
+
+def describe(limits: Limits, resource: Resource) -> list[tuple[str, str]]:
+    """Return the label and value of each limit that is not at its default."""
+    names = differences(limits, Limits())
+    return [(label(name, resource), in_words(limits, name)) for name in names]
+
+
+def sentences(template: str, names: Iterable[str], limits: Limits, resource: Resource) -> list[str]:
+    """Fill `template` with the `label` and `value` of each of the named limits."""
+    return [
+        template.format(label=label(name, resource), value=in_words(limits, name)) for name in names
+    ]

@@ -1,0 +1,212 @@
+"""The one rule for changing limits: none is loosened unless its old value was seen.
+
+Every change is compared with what the person was shown. A field that they left as it was changes
+nothing, and a field whose value has changed since is refused. Whoever was shown nothing, such as a
+script or an import, can only set a limit or tighten it.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from datetime import datetime
+from decimal import Decimal
+
+from sqlalchemy import select
+from sqlalchemy.orm import Session
+
+from authsrv.core.database import upsert
+from authsrv.core.errors import Refusal
+from authsrv.core.events import Actor, record
+from authsrv.core.money import amount_text
+from authsrv.domain.accounts.sessions import NeedsFreshSignIn
+from authsrv.domain.agents.models import DailyLimit, Ownership
+from authsrv.domain.connections.limit_fields import (
+    PUBLIC_NAMES,
+    InvalidLimits,
+    LimitFields,
+    differences,
+    sentences,
+)
+from authsrv.domain.connections.limit_fields import Limits as Limits
+from authsrv.domain.connections.models import Connection, Credential, live
+from authsrv.domain.resources.models import Confirm, Resource
+
+NOTHING_SEEN = LimitFields.model_validate({})
+
+
+class LimitsConflict(InvalidLimits):
+    status = 409
+
+
+@dataclass(frozen=True)
+class Merged:
+    """The limits that result from a change. The lists name fields that stay as they were."""
+
+    before: Limits
+    limits: Limits
+    stale: list[str]  # changed by someone else since they were shown
+    unseen: list[str]  # asked to be looser, by someone who was not shown them
+    kept: list[str]  # left blank, by someone who was not shown them
+
+    @property
+    def loosened(self) -> bool:
+        return any(_is_looser(name, self.limits, self.before) for name in PUBLIC_NAMES)
+
+
+def limits_of(connection: Connection, daily: Decimal | None = None) -> Limits:
+    tools = connection.allowed_tools
+    return Limits(
+        connection.confirm,
+        connection.write_limit,
+        None if tools is None else frozenset(tools),
+        connection.expires_at,
+        daily,
+    )
+
+
+def stored_limits(db: Session, connection: Connection) -> Limits:
+    """Return a connection's limits with its agent's. A bootstrap token has those of its keys."""
+    daily = daily_limits_of(db, connection.user_id).get(connection.agent_id)
+    limits = limits_of(connection, daily)
+    if connection.credential is Credential.BOOTSTRAP:
+        return replace(limits, expires_at=connection.keys_expire_at)
+    return limits
+
+
+def carried_limits(replaced: Connection, daily: Decimal | None = None) -> Limits:
+    """Return the limits that a replacement inherits. Each grant chooses its own way to confirm."""
+    return replace(limits_of(replaced, daily), confirm=Confirm.SITE)
+
+
+def merge_limits(current: Limits, wanted: Limits, seen: LimitFields = NOTHING_SEEN) -> Merged:
+    shown = seen.given(current)
+    accepted = {}
+    stale: list[str] = []
+    unseen: list[str] = []
+    kept: list[str] = []
+    for name in differences(wanted, current):
+        value = getattr(wanted, name)
+        if name not in shown and _is_looser(name, wanted, current):
+            (kept if value is None else unseen).append(name)
+        elif name not in shown or shown[name] == getattr(current, name):
+            accepted[name] = value
+        elif shown[name] != value:
+            stale.append(name)
+    return Merged(current, replace(current, **accepted), stale, unseen, kept)
+
+
+def apply_limits(
+    db: Session,
+    connection: Connection,
+    ownership: Ownership,
+    merged: Merged,
+    now: datetime,
+    *,
+    fresh: bool,
+) -> None:
+    """Store the result of `merge_limits`, or refuse all of it.
+
+    The caller has held the ownership's lock since it read the current limits.
+    """
+    limits = merged.limits
+    if limits.confirm is Confirm.NEVER and connection.credential is Credential.APP:
+        raise Refusal("Only a key can run writes unconfirmed. Choose another way to confirm.")
+    if conflicts := merged.stale + merged.unseen:
+        if not merged.stale and not fresh:
+            raise NeedsFreshSignIn  # the page that follows shows the current values
+        raise _conflict(merged, conflicts, db.get_one(Resource, connection.resource_id))
+    check_limits(limits, now)
+    if limits.daily is None and ownership.daily_limit is not None:
+        _check_nothing_needs_daily_limit(db, connection, now)
+    if merged.loosened and not fresh:
+        raise NeedsFreshSignIn
+    connection.confirm = limits.confirm
+    connection.write_limit = limits.per_write
+    connection.allowed_tools = None if limits.tools is None else sorted(limits.tools)
+    connection.expires_at = limits.expires_at
+    if limits.daily != ownership.daily_limit:
+        store_daily_limits(db, {(ownership.agent_id, ownership.user_id): limits.daily})
+        db.expire(ownership, ["daily_limit"])
+
+
+def check_limits(limits: Limits, now: datetime) -> None:
+    if limits.expires_at and limits.expires_at <= now:
+        raise InvalidLimits({"end_date": "The end date is in the past."})
+    if limits.daily is None and limits.confirm is not Confirm.SITE:
+        raise InvalidLimits({"daily_limit": "Set a daily limit, or confirm on this site."})
+
+
+def daily_limits_of(db: Session, user_id: str) -> dict[str, Decimal | None]:
+    """Return the daily limits that the user has set, by agent."""
+    theirs = select(DailyLimit.agent_id, DailyLimit.amount).where(DailyLimit.user_id == user_id)
+    return dict(db.execute(theirs.where(DailyLimit.amount.is_not(None))).all())
+
+
+def record_terms(
+    db: Session,
+    kind: str,
+    actor: Actor,
+    connection: Connection,
+    ownership: Ownership,
+    now: datetime,
+) -> None:
+    """Add an event that gives the connection's access and limits as they now stand."""
+    record(
+        db,
+        kind,
+        actor,
+        now,
+        user_id=connection.user_id,
+        agent_id=connection.agent_id,
+        connection_id=connection.id,
+        scope=connection.scope,
+        confirm=connection.confirm,
+        write_limit_usd=amount_text(connection.write_limit),
+        daily_limit_usd=amount_text(ownership.daily_limit),
+        allowed_tools=connection.allowed_tools,
+        expires_at=connection.expires_at and connection.expires_at.isoformat(),
+    )
+
+
+def store_daily_limits(db: Session, amounts: Mapping[tuple[str, str], Decimal | None]) -> None:
+    """By agent and user. The caller holds those ownerships."""
+    rows = [
+        {"agent_id": agent_id, "user_id": user_id, "amount": amount}
+        for (agent_id, user_id), amount in amounts.items()
+    ]
+    insert = upsert(db, DailyLimit)
+    replace = insert.on_conflict_do_update(
+        index_elements=[DailyLimit.agent_id, DailyLimit.user_id],
+        set_={"amount": insert.excluded.amount},
+    )
+    db.connection().execute(replace, rows)
+
+
+def _is_looser(name: str, new: Limits, old: Limits) -> bool:
+    if name == "confirm":
+        return list(Confirm).index(new.confirm) > list(Confirm).index(old.confirm)
+    value, was = getattr(new, name), getattr(old, name)
+    return was is not None and (value is None or not value <= was)  # for tools, "is a subset of"
+
+
+def _conflict(merged: Merged, names: list[str], resource: Resource) -> LimitsConflict:
+    template = "{label} is now “{value}”. Nothing was saved: check it and send the form again."
+    messages = sentences(template, names, merged.before, resource)
+    return LimitsConflict(
+        {PUBLIC_NAMES[name]: message for name, message in zip(names, messages, strict=True)},
+        cause=f"changed since shown: {merged.stale}; looser and not shown: {merged.unseen}",
+    )
+
+
+def _check_nothing_needs_daily_limit(db: Session, connection: Connection, now: datetime) -> None:
+    other = db.scalar(
+        select(Connection.label).where(
+            Connection.agent_id == connection.agent_id,
+            Connection.user_id == connection.user_id,
+            Connection.id != connection.id,
+            Connection.confirm != Confirm.SITE,
+            Connection.credential != Credential.BOOTSTRAP,
+            live(now),
+        )
+    )
+    if other is not None:
+        raise Refusal(f"“{other}” acts without approval here, so this agent needs a daily limit.")

@@ -1,0 +1,183 @@
+from datetime import datetime
+from decimal import Decimal
+from enum import StrEnum
+from typing import TYPE_CHECKING
+
+from sqlalchemy import CheckConstraint, ColumnElement, ForeignKey, Index, and_, func, or_, select
+from sqlalchemy.orm import Mapped, column_property, mapped_column, relationship
+
+from authsrv.core.database import Base
+from authsrv.core.revocations import Revocable, Revocation
+from authsrv.domain.agents.models import Agent
+from authsrv.domain.clients.models import Client
+from authsrv.domain.resources.models import Confirm, Resource
+from authsrv.domain.resources.scopes import SETUP
+
+
+class Credential(StrEnum):
+    APP = "app"
+    KEY = "key"
+    BOOTSTRAP = "bootstrap"
+
+
+class TokenKind(StrEnum):
+    CODE = "code"
+    ACCESS = "access"
+    REFRESH = "refresh"
+    KEY = "key"
+    BOOTSTRAP = "bootstrap"
+
+
+class Ending(StrEnum):
+    """Why a connection ended."""
+
+    REVOKED = "revoked"
+    REVOKED_BY_APP = "revoked_by_app"
+    REVOKED_BY_OPERATOR = "revoked_by_operator"
+    REPLACED = "replaced"
+    EXPIRED = "expired"
+    CODE_REPLAYED = "code_replayed"
+    REFRESH_REPLAYED = "refresh_replayed"
+    OWNER_CHANGED = "owner_changed"
+    AGENT_GONE = "agent_gone"
+    AGENT_ARCHIVED = "agent_archived"
+    IDENTITY_UNLINKED = "identity_unlinked"
+    ACCOUNT_SECURED = "account_secured"
+    ACCOUNT_DISABLED = "account_disabled"
+    ACCOUNT_DELETED = "account_deleted"
+    CLIENT_BLOCKED = "client_blocked"
+    RESOURCE_REMOVED = "resource_removed"
+
+
+class Connection(Revocable, Base):
+    """One approval or one key. Once `ended_at` is set it is never cleared."""
+
+    __tablename__ = "connections"
+    __table_args__ = (
+        Index(None, "user_id", "created_at"),
+        Index(None, "agent_id", "user_id"),
+        Index(None, "client_id", "id"),
+        CheckConstraint("(credential = 'app') = (client_id IS NOT NULL)", "apps_have_clients"),
+        CheckConstraint("(credential = 'app') = (site IS NOT NULL)", "apps_have_sites"),
+        CheckConstraint("(ended_at IS NULL) = (ending IS NULL)", "endings_have_reasons"),
+        CheckConstraint("confirm <> 'never' OR credential <> 'app'", "apps_confirm"),
+    )
+
+    id: Mapped[str] = mapped_column(primary_key=True)
+    credential: Mapped[Credential]
+    user_id: Mapped[str] = mapped_column(ForeignKey("users.id"))
+    identity: Mapped[str]  # the one that approved
+    agent_id: Mapped[str] = mapped_column(ForeignKey("agents.id"))
+    agent_name: Mapped[str | None]  # kept at the ending: a later owner's name for it is theirs
+    resource_id: Mapped[str] = mapped_column(ForeignKey("resources.id"))
+    client_id: Mapped[str | None] = mapped_column(ForeignKey("clients.id"))
+    label: Mapped[str]  # the app's name when it was approved, or the key's label
+    site: Mapped[str | None]  # an app's verified domain, or else where its answer went
+    hint: Mapped[str | None]  # a key's last characters
+    scope: Mapped[str]  # the highest one granted
+
+    confirm: Mapped[Confirm]
+    write_limit: Mapped[Decimal | None]
+    allowed_tools: Mapped[list[str] | None]
+    expires_at: Mapped[datetime | None]
+    keys_expire_at: Mapped[datetime | None]  # for a bootstrap token, the latest end of its keys
+
+    created_at: Mapped[datetime]
+    last_used_at: Mapped[datetime | None]
+    used_generation: Mapped[int] = mapped_column(default=0)  # of the newest access token seen
+    ended_at: Mapped[datetime | None]
+    ending: Mapped[Ending | None]
+    if TYPE_CHECKING:  # mapped below: the same two, but counting a revocation still being recorded
+        closed_at: Mapped[datetime | None]
+        closed_because: Mapped[Ending | None]
+
+    agent: Mapped[Agent] = relationship(lazy="joined", innerjoin=True)
+    resource: Mapped[Resource] = relationship(lazy="joined", innerjoin=True)
+    client: Mapped[Client | None] = relationship(lazy="joined")
+
+    @property
+    def access(self) -> str:
+        """The scope in words."""
+        return self.resource.scopes.label(self.scope)
+
+    @property
+    def writes(self) -> bool:
+        return self.scope != SETUP and self.resource.scopes.get(self.scope).writes
+
+    def is_live(self, now: datetime) -> bool:
+        return self.closed_at is None and (self.expires_at is None or self.expires_at > now)
+
+
+_REVOCATION = (
+    select(Revocation)
+    .where(
+        Revocation.id > Connection.made_after_revocation,
+        Revocation.user_id.is_(None) | (Revocation.user_id == Connection.user_id),
+        Revocation.client_id.is_(None) | (Revocation.client_id == Connection.client_id),
+        Revocation.resource_id.is_(None) | (Revocation.resource_id == Connection.resource_id),
+    )
+    .correlate_except(Revocation)
+)
+Connection.closed_at = column_property(
+    func.coalesce(
+        Connection.ended_at,
+        _REVOCATION.with_only_columns(func.min(Revocation.at)).scalar_subquery(),
+    )
+)
+Connection.closed_because = column_property(
+    func.coalesce(
+        Connection.ending,
+        _REVOCATION.with_only_columns(func.min(Revocation.ending)).scalar_subquery(),
+    )
+)
+
+
+def live(now: datetime) -> ColumnElement[bool]:
+    unexpired = or_(Connection.expires_at.is_(None), Connection.expires_at > now)
+    return and_(Connection.ended_at.is_(None), ~_REVOCATION.exists(), unexpired)
+
+
+class Token(Base):
+    """A secret that points at a connection. A spent one stays, as evidence of a replay."""
+
+    __tablename__ = "tokens"
+    __table_args__ = ({"sqlite_with_rowid": False},)
+
+    digest: Mapped[bytes] = mapped_column(primary_key=True)
+    kind: Mapped[TokenKind]
+    connection_id: Mapped[str] = mapped_column(ForeignKey("connections.id"), index=True)
+    generation: Mapped[int] = mapped_column(default=0)  # how many refreshes came before it
+    issued_at: Mapped[datetime]
+    expires_at: Mapped[datetime | None] = mapped_column(index=True)
+    spent_at: Mapped[datetime | None]
+    salt: Mapped[bytes | None]  # with a spent refresh token, gives the tokens it was traded for
+
+
+class ImportedKey(Base):
+    """Outlives the key's token, which is pruned, so that an old file cannot revive the key."""
+
+    __tablename__ = "imported_keys"
+
+    digest: Mapped[bytes] = mapped_column(primary_key=True)
+
+
+class Authorization(Base):
+    """One browser flow, from /authorize until its code is redeemed."""
+
+    __tablename__ = "authorizations"
+
+    id: Mapped[str] = mapped_column(primary_key=True)
+    browser_digest: Mapped[bytes]
+    client_id: Mapped[str] = mapped_column(ForeignKey("clients.id"), index=True)
+    resource_id: Mapped[str] = mapped_column(ForeignKey("resources.id"))
+    redirect_uri: Mapped[str]
+    state: Mapped[str | None]
+    code_challenge: Mapped[str]
+    requested_scope: Mapped[str]
+    expires_at: Mapped[datetime] = mapped_column(index=True)
+    decided_at: Mapped[datetime | None]
+    connection_id: Mapped[str | None] = mapped_column(unique=True)
+    replaces_id: Mapped[str | None]
+
+    client: Mapped[Client] = relationship(lazy="joined", innerjoin=True)
+    resource: Mapped[Resource] = relationship(lazy="joined", innerjoin=True)

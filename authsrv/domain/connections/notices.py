@@ -1,0 +1,106 @@
+"""Mail that tells a user what happened to their account.
+
+A notice joins the transaction that it is about: it is sent after the commit or not at all, and
+never makes a request wait or fail. Names that apps and users chose stay out of subjects.
+"""
+
+from collections.abc import Iterable
+
+from sqlalchemy.orm import Session
+
+from authsrv.core.node import OUTBOX, Node
+from authsrv.domain.accounts.users import Proof, identities_of
+from authsrv.domain.connections.limit_fields import Limits, differences, in_words, label
+from authsrv.domain.connections.limits import Merged, stored_limits
+from authsrv.domain.connections.models import Connection, Credential, Ending
+from authsrv.domain.connections.revoke import Ended
+
+MORE_ACCESS = "A connection was given more access"
+
+
+def connected(
+    node: Node, db: Session, connection: Connection, before: Limits | None = None
+) -> None:
+    """`before` has the limits that held until now: the agent's, and a replaced connection's."""
+    subject = {
+        Credential.APP: "An app was connected to your agent",
+        Credential.KEY: "A key was made for your agent",
+        Credential.BOOTSTRAP: "A bootstrap token was made for your agent",
+    }[connection.credential]
+    _about(node, db, connection, subject, _changes(db, connection, before) if before else ())
+
+
+def limits_changed(node: Node, db: Session, connection: Connection, merged: Merged) -> None:
+    """Tell of any loosening, and of any change to the daily limit, which other apps share."""
+    if merged.loosened or merged.before.daily != merged.limits.daily:
+        subject = MORE_ACCESS if merged.loosened else "Your agent's daily limit was changed"
+        _about(node, db, connection, subject, _changes(db, connection, merged.before))
+
+
+def raised(node: Node, db: Session, connection: Connection) -> None:
+    _about(node, db, connection, MORE_ACCESS)
+
+
+def onboarded(node: Node, db: Session, key: Connection) -> None:
+    _about(node, db, key, "A new agent and its key were made without a browser")
+
+
+def linked(node: Node, db: Session, user_id: str, proof: Proof) -> None:
+    kind, name = proof.identity.partition(":")[0], proof.identity.rpartition(":")[2]
+    body = (
+        "This can now be used to sign in to your account:\n\n"
+        f"{kind.capitalize()}: {proof.label or name}\n{_not_you(node)}"
+    )
+    _send(node, db, user_id, "A sign-in method was linked", body)
+
+
+def ownership_ended(node: Node, db: Session, ended: Iterable[Ended]) -> None:
+    for one in {(one.user_id, one.agent_id): one for one in ended}.values():
+        change = "no longer exists" if one.ending is Ending.AGENT_GONE else "has a new owner"
+        body = (
+            f'Your agent "{one.agent_name}" {change}, so the apps and keys that you had connected'
+            f" to it have lost their access.\n\nSee which:\n{node.url('/connections')}\n"
+        )
+        _send(node, db, one.user_id, f"Your agent {change}", body)
+
+
+def _changes(db: Session, connection: Connection, before: Limits) -> list[str]:
+    """Return a line for each limit that is no longer as it was."""
+    after, resource = stored_limits(db, connection), connection.resource
+    return [
+        f"{label(name, resource)}: {in_words(after, name)} (was {in_words(before, name)})"
+        for name in differences(before, after)
+    ]
+
+
+def _about(
+    node: Node, db: Session, connection: Connection, subject: str, changes: Iterable[str] = ()
+) -> None:
+    lines = [
+        f"{subject}.",
+        "",
+        f'Name: "{connection.label}"' + (f", from {connection.site}" if connection.site else ""),
+        f'Agent: "{connection.agent.name}"',
+        f"Access: {connection.access}",
+        f"Server: {connection.resource.url}",
+        *changes,
+        "",
+        "Review or revoke it:",
+        node.url(f"/connections/{connection.id}"),
+        _not_you(node),
+    ]
+    _send(node, db, connection.user_id, subject, "\n".join(lines))
+
+
+def _not_you(node: Node) -> str:
+    return f"\nIf this was not you, secure your account:\n{node.url('/account/secure')}\n"
+
+
+def _send(node: Node, db: Session, user_id: str, subject: str, body: str) -> None:
+    if node.mailer is None:
+        return
+    subject = f"{node.settings.service_name}: {subject}"
+    for identity in identities_of(db, user_id):
+        if identity.kind == "email":
+            address = identity.name.removeprefix("email:")
+            db.info.setdefault(OUTBOX, []).append((address, subject, body))

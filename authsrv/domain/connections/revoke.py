@@ -1,0 +1,104 @@
+"""Ending connections: one statement, after which none of their tokens passes anywhere."""
+
+from collections.abc import Sequence
+from datetime import datetime
+from typing import NamedTuple
+
+from sqlalchemy import ColumnElement, and_, select, update
+from sqlalchemy.orm import Session
+
+from authsrv.core.events import Actor, record
+from authsrv.core.revocations import Revocation
+from authsrv.domain.agents.models import Agent
+from authsrv.domain.connections.models import Connection, Ending
+
+_ACTORS = {
+    Ending.REVOKED: Actor.USER,
+    Ending.REPLACED: Actor.USER,
+    Ending.AGENT_ARCHIVED: Actor.USER,
+    Ending.IDENTITY_UNLINKED: Actor.USER,
+    Ending.ACCOUNT_SECURED: Actor.USER,
+    Ending.ACCOUNT_DELETED: Actor.USER,
+    Ending.REVOKED_BY_APP: Actor.APP,
+    Ending.REVOKED_BY_OPERATOR: Actor.OPERATOR,
+    Ending.ACCOUNT_DISABLED: Actor.OPERATOR,
+    Ending.CLIENT_BLOCKED: Actor.OPERATOR,
+    Ending.RESOURCE_REMOVED: Actor.OPERATOR,
+}
+
+
+class Ended(NamedTuple):
+    connection_id: str
+    user_id: str
+    agent_id: str
+    agent_name: str
+    label: str
+    ending: Ending
+
+
+def revoke_in_bulk(
+    db: Session,
+    ending: Ending,
+    now: datetime,
+    *,
+    user_id: str | None = None,
+    client_id: str | None = None,
+    resource_id: str | None = None,
+) -> Revocation:
+    """End all connections of a user, client or resource that the caller holds, or of everyone."""
+    revocation = Revocation(
+        at=now, ending=ending, user_id=user_id, client_id=client_id, resource_id=resource_id
+    )
+    db.add(revocation)
+    db.flush()
+    return revocation
+
+
+def covered_by(revocation: Revocation) -> ColumnElement[bool]:
+    """The connections on which a revocation has still to be recorded."""
+    named = [
+        (Connection.user_id, revocation.user_id),
+        (Connection.client_id, revocation.client_id),
+        (Connection.resource_id, revocation.resource_id),
+    ]
+    return and_(
+        Connection.ended_at.is_(None),
+        Connection.made_after_revocation < revocation.id,
+        *(column == value for column, value in named if value),
+    )
+
+
+def end_connections(
+    db: Session, ending: Ending, now: datetime, *which: ColumnElement[bool]
+) -> Sequence[Ended]:
+    agent_name = select(Agent.name).where(Agent.id == Connection.agent_id).scalar_subquery()
+    # Lock in the order of the ids, as all who lock several do, so that PostgreSQL cannot deadlock.
+    unended = select(Connection.id).where(Connection.ended_at.is_(None), *which)
+    locked = unended.order_by(Connection.id).with_for_update(key_share=True).correlate(None)
+    rows = db.execute(
+        update(Connection)
+        .where(Connection.id.in_(locked), Connection.ended_at.is_(None))
+        .values(ended_at=now, ending=ending, agent_name=agent_name)
+        .returning(
+            Connection.id,
+            Connection.user_id,
+            Connection.agent_id,
+            Connection.agent_name,
+            Connection.label,
+            Connection.ending,
+        ),
+        execution_options={"synchronize_session": False},
+    )
+    ended = [Ended._make(row) for row in rows]
+    for one in ended:
+        record(
+            db,
+            "connection.ended",
+            _ACTORS.get(ending, Actor.SYSTEM),
+            now,
+            user_id=one.user_id,
+            agent_id=one.agent_id,
+            connection_id=one.connection_id,
+            reason=ending,
+        )
+    return ended

@@ -1,0 +1,58 @@
+"""Forms that have created something, so that sending one again creates nothing more.
+
+A request claims its form before it takes any other lock. Usually the claim and the new row are
+committed together. If the request has to commit earlier, to call an agent's source, others see an
+unfinished claim, which lapses if that request dies.
+"""
+
+from datetime import datetime, timedelta
+
+from sqlalchemy import delete, select, update
+from sqlalchemy.orm import Mapped, Session, mapped_column
+
+from authsrv.core.database import Base, changed, upsert
+from authsrv.core.errors import Unavailable
+from authsrv.core.secrets import digest
+from authsrv.domain.accounts import sessions
+
+CLAIM_LIFETIME = timedelta(minutes=1)
+
+
+class Submission(Base):
+    __tablename__ = "submissions"
+
+    digest: Mapped[bytes] = mapped_column(primary_key=True)
+    attempt_id: Mapped[str]  # the request that has claimed the form
+    created_id: Mapped[str | None]  # None until that request has finished
+    expires_at: Mapped[datetime] = mapped_column(index=True)
+
+
+class InProgress(Unavailable):
+    def __init__(self, cause: str) -> None:
+        super().__init__("This form is still being handled. Reload in a moment.", cause=cause)
+
+
+def claim(db: Session, key: str, attempt_id: str, now: datetime) -> bool:
+    """Return whether this attempt is the one that may act on the form."""
+    values = {"attempt_id": attempt_id, "created_id": None, "expires_at": now + CLAIM_LIFETIME}
+    insert = upsert(db, Submission).values(digest=digest(key), **values)
+    lapsed = Submission.created_id.is_(None) & (Submission.expires_at <= now)
+    take = insert.on_conflict_do_update(
+        index_elements=[Submission.digest], set_=values, where=lapsed
+    )
+    return bool(changed(db, take))
+
+
+def created_by(db: Session, key: str) -> str | None:
+    return db.scalar(select(Submission.created_id).where(Submission.digest == digest(key)))
+
+
+def finish(db: Session, key: str, attempt_id: str, created_id: str, now: datetime) -> None:
+    """Remember the result for as long as the session that sent the form can last."""
+    ours = update(Submission).filter_by(digest=digest(key), attempt_id=attempt_id)
+    if not changed(db, ours.values(created_id=created_id, expires_at=now + sessions.LIFETIME)):
+        raise InProgress("the claim on the form lapsed, and a repeat took it")
+
+
+def release(db: Session, key: str, attempt_id: str) -> None:
+    changed(db, delete(Submission).filter_by(digest=digest(key), attempt_id=attempt_id))

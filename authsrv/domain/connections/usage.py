@@ -1,0 +1,50 @@
+"""When connections were last used: noted in memory, so that introspection writes nothing."""
+
+import threading
+from collections import defaultdict
+from datetime import datetime, timedelta
+from itertools import islice
+
+from sqlalchemy import case, select, update
+from sqlalchemy.orm import Session
+
+from authsrv.core.database import changed
+from authsrv.domain.connections.models import Connection
+from authsrv.domain.connections.validation import Grant
+
+RESOLUTION = timedelta(minutes=10)  # a write costs about as much as the introspection itself
+_BATCH = 1000
+
+
+class Usage:
+    """A note that is lost or skipped is made again at the connection's next use."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._generations: dict[str, int] = {}
+
+    def note(self, grant: Grant, now: datetime) -> None:
+        # A time far in the future came from a wrong clock, and is replaced like an old one.
+        recent = grant.last_used_at is not None and abs(now - grant.last_used_at) < RESOLUTION
+        if recent and grant.generation <= grant.used_generation:
+            return
+        with self._lock:
+            seen = self._generations.get(grant.connection_id, 0)
+            self._generations[grant.connection_id] = max(seen, grant.generation)
+
+    def flush(self, db: Session, now: datetime) -> None:
+        with self._lock:
+            noted, self._generations = self._generations, {}
+        by_generation = defaultdict(list)
+        for connection_id, generation in noted.items():
+            by_generation[generation].append(connection_id)
+        for generation, connection_ids in by_generation.items():
+            rest = iter(connection_ids)
+            while batch := list(islice(rest, _BATCH)):
+                # Never wait for a row: this must not deadlock with a revocation.
+                free = select(Connection.id).where(Connection.id.in_(batch))
+                free = free.with_for_update(skip_locked=True, key_share=True)
+                used = Connection.used_generation
+                newest = case((used < generation, generation), else_=used)
+                touched = update(Connection).where(Connection.id.in_(free))
+                changed(db, touched.values(last_used_at=now, used_generation=newest))

@@ -1,0 +1,325 @@
+"""Storing imported keys, with the accounts and agents that they need.
+
+It keeps the rules of `issue.mint_key`, but reads and writes a whole batch in a few statements.
+Signing up, creating an agent and minting a key row by row takes several times as long.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import astuple, dataclass
+from datetime import datetime
+from decimal import Decimal
+from typing import Any
+
+import sqlalchemy as sa
+from sqlalchemy.orm import InstrumentedAttribute, Session
+
+from authsrv.core.batches import among
+from authsrv.core.clock import CLOCK_SKEW
+from authsrv.core.database import Base, changed
+from authsrv.core.errors import Refusal
+from authsrv.core.events import Actor, Event
+from authsrv.core.money import amount_text
+from authsrv.core.secrets import new_id
+from authsrv.domain.accounts.models import Identity, User
+from authsrv.domain.agents.agents import MAX_AGENTS
+from authsrv.domain.agents.models import Agent, DailyLimit, Ownership, SourceKind, Standing
+from authsrv.domain.connections.issue import MAX_KEYS, lock_resource
+from authsrv.domain.connections.limits import Limits, merge_limits, store_daily_limits
+from authsrv.domain.connections.models import (
+    Connection,
+    Credential,
+    ImportedKey,
+    Token,
+    TokenKind,
+    live,
+)
+from authsrv.domain.keys.key_file import Row, each_line
+from authsrv.domain.resources.models import Confirm
+
+_INSERT_ORDER = (User, Identity, Agent, Ownership, Connection, Token, ImportedKey, Event)
+
+
+@dataclass(frozen=True)
+class ImportTerms:
+    """What the operator sets for every key in a file."""
+
+    resource_id: str
+    confirm: Confirm
+    daily_limit: Decimal | None
+
+
+@dataclass(frozen=True)
+class Vouched:
+    """Who keeps an agent's ownership and, for an outside source, when it was asked."""
+
+    source: SourceKind
+    asked_at: datetime | None = None
+    block: int = 0
+
+
+@dataclass(frozen=True)
+class Imported:
+    imported: int = 0
+    already_here: int = 0
+    new_accounts: int = 0
+    new_agents: int = 0
+
+    def __add__(self, other: "Imported") -> "Imported":
+        return Imported(*map(sum, zip(astuple(self), astuple(other), strict=True)))
+
+
+def check_keys(
+    db: Session,
+    rows: Sequence[Row],
+    agents: Mapping[str, Vouched],
+    terms: ImportTerms,
+    now: datetime,
+) -> None:
+    """Refuse the lines that `store_keys` would refuse. It locks and stores nothing."""
+    plan = _Plan(db, rows, agents, terms, now)
+
+    def check(row: Row) -> None:
+        plan.add(row)
+        plan.new.clear()
+
+    with db.no_autoflush:
+        each_line(((row.line, row) for row in rows), check)
+    db.rollback()
+
+
+def store_keys(
+    db: Session,
+    rows: Sequence[Row],
+    agents: Mapping[str, Vouched],
+    terms: ImportTerms,
+    now: datetime,
+) -> Imported:
+    """Store one batch. Its lines are checked again, now under lock."""
+    _hold_all(db, rows, terms.resource_id)
+    plan = _Plan(db, rows, agents, terms, now)
+    each_line(((row.line, row) for row in rows), plan.add)
+    for model in _INSERT_ORDER:
+        if plan.new[model]:
+            db.execute(Base.metadata.tables[model.__tablename__].insert(), plan.new[model])
+    if plan.new_limits:
+        store_daily_limits(db, plan.new_limits)
+    keys = len(plan.new[Token])
+    return Imported(keys, len(rows) - keys, len(plan.new[User]), len(plan.new[Agent]))
+
+
+def _hold(db: Session, column: InstrumentedAttribute[Any], values: Collection[Any]) -> None:
+    """Lock these rows. On SQLite this takes the one write lock, even if there are none."""
+    changed(db, sa.update(column.class_).where(column.in_(sorted(values))).values({column: column}))
+
+
+def _holders(db: Session, rows: Sequence[Row]) -> dict[str, str]:
+    """The user of each owner who has an account."""
+    owners = {row.owner for row in rows}
+    return dict(among(db, sa.select(Identity.name, Identity.user_id), Identity.name, owners))
+
+
+def _hold_all(db: Session, rows: Sequence[Row], resource_id: str) -> None:
+    holders, agent_ids = _holders(db, rows), {row.agent_id for row in rows}
+    _hold(db, User.id, set(holders.values()))
+    lock_resource(db, resource_id)
+    _hold(db, Agent.id, agent_ids)
+    _hold(db, Ownership.agent_id, agent_ids)
+    if _holders(db, rows) != holders:
+        raise Refusal("An owner's sign-in changed meanwhile.")
+
+
+class _Plan:
+    """What is stored already, and the rows that the file adds to it."""
+
+    def __init__(
+        self,
+        db: Session,
+        rows: Sequence[Row],
+        vouched: Mapping[str, Vouched],
+        terms: ImportTerms,
+        now: datetime,
+    ) -> None:
+        self.vouched, self.terms, self.now = vouched, terms, now
+        self.new: dict[type[Base], list[dict[str, Any]]] = defaultdict(list)
+
+        self.users = _holders(db, rows)
+        user_ids, agent_ids = set(self.users.values()), {row.agent_id for row in rows}
+        digests = [row.digest for row in rows]
+        disabled = sa.select(User.id).where(User.disabled_at.is_not(None))
+        self.disabled = {user_id for (user_id,) in among(db, disabled, User.id, user_ids)}
+        agents = sa.select(Agent.id, Agent.source, Agent.archived_at)
+        self.agents = {
+            agent_id: (source, archived_at)
+            for agent_id, source, archived_at in among(db, agents, Agent.id, agent_ids)
+        }
+        self.ownerships: dict[tuple[str, str], Ownership] = {
+            (held.agent_id, held.user_id): held
+            for (held,) in among(db, sa.select(Ownership), Ownership.agent_id, agent_ids)
+        }
+        self.new_ownerships: set[tuple[str, str]] = set()
+        self.limits: dict[tuple[str, str], Decimal | None] = {
+            (limit.agent_id, limit.user_id): limit.amount
+            for (limit,) in among(db, sa.select(DailyLimit), DailyLimit.agent_id, agent_ids)
+        }
+        self.new_limits: dict[tuple[str, str], Decimal | None] = {}
+
+        unarchived = sa.select(Ownership.user_id).join(Agent).where(Agent.archived_at.is_(None))
+        self.agent_counts = Counter(
+            u for (u,) in among(db, unarchived, Ownership.user_id, user_ids)
+        )
+        keys = sa.select(Connection.agent_id, Connection.user_id).where(
+            Connection.credential == Credential.KEY, live(now)
+        )
+        self.key_counts = Counter(map(tuple, among(db, keys, Connection.agent_id, agent_ids)))
+        tokens = sa.select(
+            Token.digest,
+            Token.kind,
+            Connection.resource_id,
+            Connection.agent_id,
+            Connection.user_id,
+            live(now),
+        ).join(Connection)
+        self.tokens = {found[0]: found[1:] for found in among(db, tokens, Token.digest, digests)}
+        ever = among(db, sa.select(ImportedKey.digest), ImportedKey.digest, digests)
+        self.ever_imported = {key_digest for (key_digest,) in ever}
+
+    def add(self, row: Row) -> None:
+        if self._is_here(row):
+            return
+        if row.expires_at and row.expires_at <= self.now:
+            raise Refusal("This key has expired. Remove the line.")
+        user_id = self.users.get(row.owner) or self._add_account(row.owner)
+        if user_id in self.disabled:
+            raise Refusal("The owner's account is disabled.")
+        self._own(row, user_id)
+        self.key_counts[row.agent_id, user_id] += 1
+        if self.key_counts[row.agent_id, user_id] > MAX_KEYS:
+            raise Refusal(f"An agent can have {MAX_KEYS} keys.")
+        self._add_key(row, user_id, self._limit((row.agent_id, user_id)))
+
+    def _is_here(self, row: Row) -> bool:
+        """A key that is here stays as it is: its owner may have narrowed it since."""
+        match self.tokens.get(row.digest):
+            case None if row.digest not in self.ever_imported:
+                return False
+            case None | (TokenKind.KEY, *_, False):
+                raise Refusal("This key was revoked or has ended here, for good. Remove the line.")
+            case (TokenKind.KEY, *holder, _) if holder == [
+                self.terms.resource_id,
+                row.agent_id,
+                self.users.get(row.owner),
+            ]:
+                return True
+        raise Refusal(
+            "This key is in use here already, for another agent, owner, server or purpose."
+        )
+
+    def _add_account(self, identity: str) -> str:
+        user_id = self.users[identity] = new_id("usr")
+        label = identity.rpartition(":")[2]
+        self._insert(User, id=user_id, created_at=self.now)
+        self._insert(Identity, name=identity, user_id=user_id, label=label, created_at=self.now)
+        self._record("identity.linked", user_id, None, None, identity=identity)
+        return user_id
+
+    def _own(self, row: Row, user_id: str) -> None:
+        vouched, pair = self.vouched[row.agent_id], (row.agent_id, user_id)
+        is_ours = vouched.source is SourceKind.DATABASE
+        if row.agent_id not in self.agents:
+            self._add_agent(row, user_id, vouched.source)
+        elif self.agents[row.agent_id][0] is not vouched.source:
+            raise Refusal("Another agent here has the same id.")
+        elif self.agents[row.agent_id][1]:
+            raise Refusal("The agent is archived.")
+        elif is_ours and pair not in self.ownerships and pair not in self.new_ownerships:
+            raise Refusal("The agent has another owner, here or on an earlier line.")
+
+        answer = {
+            "identity": None if is_ours else row.owner,
+            "standing": Standing.OWNER,
+            "asked_at": vouched.asked_at,
+            "answered_at": vouched.asked_at,
+            "block": vouched.block,
+        }
+        if held := self.ownerships.get(pair):
+            # A later answer stands, unless a wrong clock put it in the future.
+            asked_at, latest = vouched.asked_at, self.now + CLOCK_SKEW
+            if asked_at and not (held.answered_at and asked_at < held.answered_at <= latest):
+                for name, value in answer.items():
+                    setattr(held, name, value)
+            if held.standing is not Standing.OWNER:
+                raise Refusal("The agent's owner has just changed.")
+        elif pair not in self.new_ownerships:
+            self.new_ownerships.add(pair)
+            self._insert(Ownership, agent_id=row.agent_id, user_id=user_id, **answer)
+
+    def _limit(self, pair: tuple[str, str]) -> Decimal | None:
+        """The daily limit that will hold: the operator's, unless the owner's is lower."""
+        theirs = Limits(daily=self.limits.get(pair))
+        daily = merge_limits(theirs, Limits(daily=self.terms.daily_limit)).limits.daily
+        if daily != theirs.daily:
+            self.new_limits[pair] = daily
+        return daily
+
+    def _add_agent(self, row: Row, user_id: str, source: SourceKind) -> None:
+        if source is SourceKind.DATABASE:
+            self.agent_counts[user_id] += 1
+            if self.agent_counts[user_id] > MAX_AGENTS:
+                raise Refusal(f"An account can have {MAX_AGENTS} agents.")
+            self._record("agent.created", user_id, row.agent_id, None)
+        self.agents[row.agent_id] = (source, None)
+        name = row.agent_name or f"Agent {row.agent_id}"[:60]
+        self._insert(Agent, id=row.agent_id, source=source, name=name, created_at=self.now)
+
+    def _add_key(self, row: Row, user_id: str, daily_limit: Decimal | None) -> None:
+        connection_id = new_id("con")
+        self._insert(
+            Connection,
+            id=connection_id,
+            credential=Credential.KEY,
+            user_id=user_id,
+            identity=row.owner,
+            agent_id=row.agent_id,
+            resource_id=self.terms.resource_id,
+            label=row.label,
+            hint=row.hint,
+            scope=row.scope,
+            confirm=self.terms.confirm,
+            expires_at=row.expires_at,
+            created_at=self.now,
+        )
+        self._insert(
+            Token,
+            digest=row.digest,
+            kind=TokenKind.KEY,
+            connection_id=connection_id,
+            issued_at=self.now,
+        )
+        self._insert(ImportedKey, digest=row.digest)
+        self._record(
+            "connection.opened",
+            user_id,
+            row.agent_id,
+            connection_id,
+            scope=row.scope,
+            confirm=self.terms.confirm,
+            write_limit_usd=None,
+            daily_limit_usd=amount_text(daily_limit),
+            allowed_tools=None,
+            expires_at=row.expires_at and row.expires_at.isoformat(),
+        )
+
+    def _record(
+        self,
+        kind: str,
+        user_id: str,
+        agent_id: str | None,
+        connection_id: str | None,
+        **detail: object,
+    ) -> None:
+        subject = {"user_id": user_id, "agent_id": agent_id, "connection_id": connection_id}
+        self._insert(Event, at=self.now, kind=kind, actor=Actor.OPERATOR, detail=detail, **subject)
+
+    def _insert(self, model: type[Base], **values: object) -> None:
+        self.new[model].append(values)

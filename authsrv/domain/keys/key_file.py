@@ -1,0 +1,251 @@
+"""Reading an operator's CSV file of existing keys.
+
+No message quotes a cell: with columns out of order, any cell could be a key.
+"""
+
+import base64
+import csv
+import re
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from datetime import UTC, datetime, timedelta
+from itertools import islice, zip_longest
+from typing import TypeVar
+
+from authsrv.core.errors import Refusal
+from authsrv.core.secrets import digest
+from authsrv.domain.accounts.identities import parse_identity
+from authsrv.domain.agents.agents import parse_agent_name
+from authsrv.domain.connections.issue import parse_label
+from authsrv.domain.ownership.agents_api import MAX_ID
+from authsrv.domain.resources.scopes import Scopes
+
+MAX_MEGABYTES = 50
+MAX_ROWS = 100_000
+MIN_KEY_LENGTH = 24
+
+_NAMES = {
+    "key": ("key", "apikey", "agentkey", "agentapikey", "token"),
+    "key_sha256": ("keysha256", "sha256", "apikeysha256", "tokensha256"),
+    "agent_id": ("agentid",),
+    "owner": ("owner", "identity", "owneridentity", "owneremail", "email", "ownerwallet", "wallet"),
+    "label": ("label", "keylabel", "keyname"),
+    "scope": ("scope", "scopes"),
+    "expires_at": ("expiresat", "expires", "expiry"),
+    "agent_name": ("agentname",),
+}
+_COLUMNS = {name: column for column, names in _NAMES.items() for name in names}
+# Any other column stops the import: it may say that a key is revoked, or when it expires.
+_HARMLESS = ("id", "keyid", "createdat", "updatedat", "lastusedat", "note", "notes")
+_NULLS = {"NULL", "null", "\\N", "None", "N/A", "NA"}
+_HEADER_WITHIN = 20
+_FAULTS_SHOWN = 20
+_MAX_LINES = 1_100_000  # a spreadsheet may save all of its 1,048,576 rows, although they are empty
+_MAX_LINE = 100_000
+_SEPARATORS = ",;\t|"
+
+
+@dataclass(frozen=True, slots=True)
+class Row:
+    line: int
+    digest: bytes
+    hint: str | None
+    agent_id: str
+    owner: str
+    label: str
+    scope: str
+    expires_at: datetime | None
+    agent_name: str | None
+
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+
+class BadLines(Refusal):
+    def __init__(self, faults: Sequence[str]) -> None:
+        super().__init__("\n".join(["Nothing was imported.", *faults]))
+        self.faults = faults
+
+
+def each_line(items: Iterable[tuple[int, Item]], check: Callable[[Item], Result]) -> list[Result]:
+    """Check every line before refusing, so that one run names many faults."""
+    results, faults = [], []
+    for line, item in items:
+        try:
+            results.append(check(item))
+        except Refusal as refusal:
+            faults.append(f"Line {line}: {refusal.message}")
+    if len(faults) > _FAULTS_SHOWN:
+        faults[_FAULTS_SHOWN:] = [f"And {len(faults) - _FAULTS_SHOWN:,} more."]
+    if faults:
+        raise BadLines(faults)
+    return results
+
+
+def read_key_file(
+    text: str, scopes: Scopes, default_scope: str, ignored: Collection[str] = ()
+) -> list[Row]:
+    lines = text.split("\n", _MAX_LINES)
+    if len(lines) > _MAX_LINES:
+        raise Refusal(f"The file has too many lines. Import up to {MAX_ROWS:,} rows at a time.")
+    header_line, header, records = _find_header(lines)
+    columns = _read_header(header, ignored)
+    first_lines: dict[bytes, int] = {}
+
+    def read(record: tuple[int, list[str]]) -> Row:
+        line, cells = record
+        if any(cell and not name for cell, name in zip_longest(cells, header)):
+            raise Refusal("A cell has no column name above it. Quote cells that hold a separator.")
+        named = {c: cell for c, cell in zip(columns, cells, strict=False) if cell not in _NULLS}
+        row = _read_row(line, named, scopes, default_scope)
+        if (first := first_lines.setdefault(row.digest, line)) != line:
+            raise Refusal(f"The same key is on line {first}.")
+        return row
+
+    # Count before parsing, which is slow and takes several times the memory.
+    count = sum(bool(line.strip(f'{_SEPARATORS}" \r')) for line in lines[header_line:])
+    if not 0 < count <= MAX_ROWS:
+        raise Refusal(f"The file has {count:,} rows. Import 1 to {MAX_ROWS:,} at a time.")
+    return each_line(((record[0], record) for record in records if any(record[1])), read)
+
+
+def _bounded(lines: Sequence[str]) -> Iterator[str]:
+    for number, line in enumerate(lines, 1):
+        if len(line) > _MAX_LINE:
+            raise Refusal(f"Line {number}: A line can have {_MAX_LINE:,} characters.")
+        yield line
+
+
+def _records(lines: Sequence[str], separator: str) -> Iterator[tuple[int, list[str]]]:
+    reader = csv.reader(_bounded(lines), delimiter=separator, skipinitialspace=True)
+    line = 1
+    try:
+        for cells in reader:
+            # A quote left open would swallow the keys on the lines after it.
+            if reader.line_num > line:
+                raise Refusal(f"Line {line}: A quoted cell does not end on this line.")
+            yield line, [cell.strip() for cell in cells]
+            line += 1
+    except csv.Error:
+        raise Refusal(f"Line {line}: This cannot be read as CSV.") from None
+
+
+def _find_header(lines: Sequence[str]) -> tuple[int, list[str], Iterator[tuple[int, list[str]]]]:
+    """Return the header's line number, its cells, and the records below it."""
+    for separator in _SEPARATORS:
+        records = _records(lines, separator)
+        for line, cells in islice(records, _HEADER_WITHIN):
+            if len({_COLUMNS.get(_plain(cell)) for cell in cells} - {None}) > 1:
+                return line, cells, records
+    raise Refusal("The file needs a header line, such as: key,agent_id,owner")
+
+
+def _read_header(header: list[str], ignored: Collection[str]) -> list[str]:
+    """Each cell's column, or "" for one that is not read."""
+    skipped = {"", *_HARMLESS, *map(_plain, ignored)}
+    columns = []
+    for number, name in enumerate(header, 1):
+        column = "" if _plain(name) in skipped else _COLUMNS.get(_plain(name))
+        if column is None:
+            shown = name if len(name) < MIN_KEY_LENGTH else f"number {number}"
+            raise Refusal(
+                f"The column {shown} is none of {', '.join(_NAMES)}. Rename it, or pass --ignore"
+                " with its name if it does not say which keys are still good."
+            )
+        if column and column in columns:
+            raise Refusal(f"Two columns give the {column}. Pass --ignore with the name of one.")
+        columns.append(column)
+    for needed in (["key", "key_sha256"], ["agent_id"], ["owner"]):
+        if not set(needed) & set(columns):
+            raise Refusal(f"The file needs a column named {' or '.join(needed)}.")
+    return columns
+
+
+def _plain(name: str) -> str:
+    return re.sub(r"[\W_]", "", name.lower())
+
+
+def _read_row(line: int, cells: Mapping[str, str], scopes: Scopes, default_scope: str) -> Row:
+    key, given, name = (cells.get(column, "") for column in ("key", "key_sha256", "agent_name"))
+    key_digest = _read_key(key) if key else _read_digest(given)
+    if key and given and _read_digest(given) != key_digest:
+        raise Refusal("key_sha256 is not the SHA-256 digest of the key.")
+    if key and any(key in cells.get(c, "") for c in ("agent_id", "label", "agent_name")):
+        raise Refusal("The key is also in another cell, where it would be stored and shown.")
+    return Row(
+        line=line,
+        digest=key_digest,
+        hint=key[-4:] or None,
+        agent_id=_read_agent_id(cells.get("agent_id", "")),
+        owner=_read_owner(cells.get("owner", "")),
+        label=parse_label(cells.get("label") or "Imported key"),
+        scope=_read_scope(cells.get("scope") or default_scope, scopes),
+        expires_at=_read_expiry(cells.get("expires_at", "")),
+        agent_name=parse_agent_name(name) if name else None,
+    )
+
+
+def _read_key(key: str) -> bytes:
+    if not re.fullmatch(r"[!-~]{1,512}", key) or "***" in key or "..." in key:
+        raise Refusal("A key must be whole: up to 512 ASCII characters, with no space or mask.")
+    if len(key) < MIN_KEY_LENGTH or len(set(key)) < 8:
+        raise Refusal(
+            f"The key could be guessed: it needs {MIN_KEY_LENGTH} characters, 8 of them different."
+            " Give that agent a new one."
+        )
+    return digest(key)
+
+
+def _read_digest(text: str) -> bytes:
+    if found := re.fullmatch(r"(?i)(?:\\{1,2}x|0x|sha256:)?([0-9a-f]{64})", text):
+        read = bytes.fromhex(found[1])
+    elif re.fullmatch(r"[A-Za-z0-9+/_-]{43}=?", text):
+        read = base64.urlsafe_b64decode(text[:43] + "=")
+    else:
+        raise Refusal("Give a key, or in key_sha256 its SHA-256 digest in hex or base64.")
+    if read == digest(""):
+        raise Refusal("key_sha256 is the digest of an empty key.")
+    return read
+
+
+def _read_agent_id(text: str) -> str:
+    if not text or len(text) > MAX_ID or not text.isprintable():
+        raise Refusal(f"Give an agent_id, of up to {MAX_ID} printable characters.")
+    if re.fullmatch(r"[0-9]+[.,](0+|[0-9]+[eE]\+[0-9]+)", text):
+        raise Refusal("The agent_id was rewritten as a decimal number. Export it as text.")
+    return text
+
+
+def _read_owner(text: str) -> str:
+    if not re.match(r"(?i)(email|google|wallet):", text):
+        text = f"email:{text}" if "@" in text else f"wallet:{text}"
+    try:
+        return parse_identity(text)
+    except Refusal:
+        raise Refusal(
+            "Give the owner as an email address, a wallet address or google:<sub>."
+        ) from None
+
+
+def _read_scope(text: str, scopes: Scopes) -> str:
+    """One name, or a list as SQL or JSON writes it, of which the highest counts."""
+    named: set[str] = set(re.findall(r"""[^\s,;|{}\[\]"']+""", text))
+    if not named or not named <= set(scopes.names):
+        raise Refusal(f"The scope must be one of {', '.join(scopes.names)}.")
+    return max(named, key=scopes.names.index)
+
+
+def _read_expiry(text: str) -> datetime | None:
+    if text.lower() in ("", "never", "infinity") or text.startswith("9999-"):
+        return None
+    if re.fullmatch(r"[0-9]{10}([0-9]{3})?", text):  # Unix seconds or milliseconds
+        return datetime.fromtimestamp(int(text[:10]), UTC)
+    try:
+        moment = datetime.fromisoformat(text.replace("/", "-").removesuffix(" UTC"))
+        moment = moment.astimezone(UTC) if moment.tzinfo else moment.replace(tzinfo=UTC)
+        return moment if len(text) > len("2030-12-31") else moment + timedelta(days=1)
+    except (ValueError, OverflowError):
+        raise Refusal(
+            "Write expires_at with the year first, such as 2030-12-31 or 2030-12-31T18:00:00Z."
+        ) from None

@@ -1,0 +1,130 @@
+"""Importing an operator's keys: check the whole file, then store it in batches."""
+
+from collections.abc import Sequence
+from dataclasses import asdict, replace
+
+from sqlalchemy import select
+from sqlalchemy.exc import IntegrityError
+from sqlalchemy.orm import Session
+
+from authsrv.core import batches
+from authsrv.core.batches import among
+from authsrv.core.database import OUTAGES, reason_for
+from authsrv.core.errors import Refusal
+from authsrv.core.events import Actor, record
+from authsrv.core.money import amount_text
+from authsrv.core.node import Node
+from authsrv.domain.agents.models import Agent, SourceKind
+from authsrv.domain.keys.import_batches import (
+    Imported,
+    ImportTerms,
+    Vouched,
+    check_keys,
+    store_keys,
+)
+from authsrv.domain.keys.key_file import BadLines, Row, each_line
+from authsrv.domain.ownership import recheck
+from authsrv.domain.ownership.answers import Owners
+from authsrv.domain.ownership.pacing import ask_in_turn
+from authsrv.domain.resources.models import Confirm, Resource
+
+
+def import_keys(node: Node, rows: Sequence[Row], terms: ImportTerms) -> Imported:
+    """Nobody is mailed: these keys are not new to their owners."""
+    if terms.confirm is not Confirm.SITE and terms.daily_limit is None:
+        raise Refusal("Writes that are not approved on the site need --daily-limit.")
+    rows = each_line(((row.line, row) for row in rows), lambda row: _spelt_as_stored(node, row))
+    vouched = _ask_sources(node, rows)
+    total = Imported()
+    with node.session() as db:
+        check_keys(db, rows, vouched, terms, node.clock())
+        for at in range(0, len(rows), batches.SIZE):
+            some = rows[at : at + batches.SIZE]
+            try:
+                with batches.batch(db):
+                    total += store_keys(db, some, vouched, terms, node.clock())
+                    if total.imported and some[-1] is rows[-1]:
+                        _record_import(node, db, terms, total)
+            except (Refusal, IntegrityError, *OUTAGES) as error:
+                stored = f"The keys before line {some[0].line} were imported; the rest were not."
+                said = [stored if at else "Nothing was imported.", *_causes(error)]
+                raise Refusal("\n".join([*said, "It is safe to run the import again."])) from None
+    return total
+
+
+def _record_import(node: Node, db: Session, terms: ImportTerms, total: Imported) -> None:
+    record(
+        db,
+        "keys.imported",
+        Actor.OPERATOR,
+        node.clock(),
+        resource=db.get_one(Resource, terms.resource_id).url,
+        confirm=terms.confirm,
+        daily_limit_usd=amount_text(terms.daily_limit),
+        **asdict(total),
+    )
+
+
+def _causes(error: Exception) -> Sequence[str]:
+    match error:
+        case BadLines():
+            return error.faults
+        case Refusal():
+            return [error.message]
+        case IntegrityError():
+            return ["One of these keys, agents or owners was added meanwhile."]
+    return [f"The database failed: {reason_for(error)}"]
+
+
+def _spelt_as_stored(node: Node, row: Row) -> Row:
+    if not row.agent_id.lower().startswith("eip155:"):
+        return row
+    if node.registry is None:
+        raise Refusal("The agent_id is a registry's, and AUTHSRV_AGENT_REGISTRY is not set.")
+    listing = node.registry.listing(row.agent_id)
+    return replace(row, agent_id=listing.id, agent_name=listing.name)
+
+
+def _ask_sources(node: Node, rows: Sequence[Row]) -> dict[str, Vouched]:
+    lines = {row.agent_id: row.line for row in rows}
+    recheck.move_claimed(node, list(lines))
+    with node.session() as db:
+        known = dict(among(db, select(Agent.id, Agent.source), Agent.id, lines))
+    kinds = each_line(
+        ((line, agent_id) for agent_id, line in lines.items()),
+        lambda agent_id: known.get(agent_id) or _source_of_new(node, agent_id),
+    )
+    vouched = {agent_id: Vouched(kind) for agent_id, kind in zip(lines, kinds, strict=True)}
+    owners: dict[str, Owners] = {}
+    one_row_each = {row.agent_id: row for row in rows}.values()
+    for kind in node.sources:
+        its_own = [row for row in one_row_each if vouched[row.agent_id].source is kind]
+        for _, answers, asked_at in ask_in_turn(node, kind, its_own, lambda row: row.owner):
+            owners |= answers
+            vouched |= {key: Vouched(kind, asked_at, one.block) for key, one in answers.items()}
+
+    def check(row: Row) -> None:
+        if (kind := vouched[row.agent_id].source) is SourceKind.DATABASE:
+            return
+        if row.agent_id not in owners:
+            raise Refusal(
+                f"The {kind.label} did not say who owns this agent. Check it and try again."
+            )
+        if not owners[row.agent_id].current:
+            raise Refusal(f"The {kind.label} has no such agent.")
+        if row.owner not in owners[row.agent_id].current:
+            raise Refusal(f"The {kind.label} names another owner for this agent.")
+
+    each_line(((row.line, row) for row in rows), check)
+    return vouched
+
+
+def _source_of_new(node: Node, agent_id: str) -> SourceKind:
+    if agent_id.startswith("eip155:"):
+        return SourceKind.REGISTRY
+    if node.backend:
+        return SourceKind.API
+    # Created in our database, a registry's agent would keep its keys after a sale.
+    if node.registry and agent_id.lstrip("#").isdecimal():
+        raise Refusal(f"Write a registry's agent in full, as {node.registry.name}:<number>.")
+    return SourceKind.DATABASE

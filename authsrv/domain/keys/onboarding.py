@@ -1,0 +1,176 @@
+"""A new agent and its key, for someone who proves an identity without a browser.
+
+The proof may pass through a model, so it opens no session and reaches no agent that exists.
+"""
+
+import re
+import secrets
+from dataclasses import dataclass
+from datetime import datetime
+from decimal import Decimal
+
+from sqlalchemy.orm import Session
+
+from authsrv.core.database import lock
+from authsrv.core.errors import Forbidden, Unavailable
+from authsrv.core.events import Actor
+from authsrv.core.money import dollars
+from authsrv.core.node import Node
+from authsrv.domain.accounts import verification
+from authsrv.domain.accounts.challenges import Binding, Challenge, Lapsed, Purpose, unspend
+from authsrv.domain.accounts.users import Proof, hold_user, identities_of, reach_account
+from authsrv.domain.agents.agents import parse_agent_name
+from authsrv.domain.agents.models import Agent
+from authsrv.domain.connections import notices
+from authsrv.domain.connections.issue import Terms, mint_bootstrap, mint_key
+from authsrv.domain.connections.limits import Limits
+from authsrv.domain.connections.models import Connection, Credential, Ending, live
+from authsrv.domain.connections.revoke import end_connections
+from authsrv.domain.ownership import picker
+from authsrv.domain.ownership.answers import Listing
+from authsrv.domain.resources.models import Confirm, Resource
+from authsrv.domain.resources.resources import enable_onboarding
+
+BINDING = Binding(Purpose.ONBOARD)
+NOT_OFFERED = "This server does not offer onboarding. Sign in with a browser instead."
+
+
+@dataclass(frozen=True)
+class Onboarded:
+    connection: Connection
+    key: str
+    bootstrap_token: str
+
+
+def offer_onboarding(
+    db: Session,
+    resource: Resource,
+    scope: str | None,
+    confirm: Confirm,
+    daily_limit: Decimal | None,
+    now: datetime,
+) -> None:
+    """Raising the scope ends the bootstrap tokens whose owners were told of a lower one."""
+    lock(db, Resource, Resource.id == resource.id)
+    before = resource.bootstrap_ceiling
+    enable_onboarding(resource, scope, confirm, daily_limit)
+    if resource.onboarding_scope not in resource.scopes.implied_by(before):
+        theirs = Connection.resource_id == resource.id, live(now)
+        bootstrap = Connection.credential == Credential.BOOTSTRAP
+        end_connections(db, Ending.REVOKED_BY_OPERATOR, now, bootstrap, *theirs)
+
+
+def request_for(node: Node, resource: Resource, agent_name: str | None) -> verification.Request:
+    # An operator's API may refuse a second agent of the same name.
+    name = parse_agent_name((agent_name or "").strip() or f"Agent {secrets.token_hex(3)}")
+    statement = _statement(node, resource)
+    context = {"resource_id": resource.id, "agent_name": name, "statement": statement}
+    return verification.Request(BINDING, "Your code to create an agent", statement, context)
+
+
+def complete(node: Node, db: Session, proof: Proof, challenge: Challenge) -> Onboarded:
+    resource = db.get_one(Resource, challenge.context["resource_id"])
+    _check_terms(node, resource, challenge)
+    try:
+        choice = _new_agent(node, db, proof, challenge)
+    except Unavailable as outage:
+        db.rollback()
+        unspend(db, challenge.id)
+        db.commit()
+        advice = "The agent could not be created just now. Send the same request again in a moment."
+        raise Unavailable(advice, cause=outage.cause or "The agents API failed.") from None
+
+    hold_user(db, choice.user_id)  # again: asking the operator's API let go of it
+    # Held, so that a change of terms either is seen here or finds this bootstrap token.
+    lock(db, Resource, Resource.id == resource.id)
+    _check_terms(node, resource, challenge)
+    assert resource.onboarding_scope
+    now = node.clock()
+    agent_id = choice.take(db, now)
+    limits = Limits(confirm=resource.onboarding_confirm, daily=resource.onboarding_daily_limit)
+    terms = Terms(
+        choice.user_id,
+        proof.identity,
+        agent_id,
+        resource,
+        resource.onboarding_scope,
+        limits,
+        Actor.APP,
+    )
+    connection, key = mint_key(db, terms, "Onboarding key", now)
+    _, bootstrap_token = mint_bootstrap(db, terms, now, limits.confirm)
+    db.get_one(Agent, agent_id).onboarded_at = now
+    notices.onboarded(node, db, connection)
+    db.commit()
+    return Onboarded(connection, key, bootstrap_token)
+
+
+def _new_agent(node: Node, db: Session, proof: Proof, challenge: Challenge) -> picker.Choice:
+    """Make the account, if it is new, only once the operator's API has made the agent."""
+
+    def account() -> str:
+        return reach_account(db, proof, node.clock(), sign_up=node.settings.allow_signup).id
+
+    if node.backend is None:
+        return picker.choose_new(node, db, account(), challenge.context["agent_name"])
+    db.commit()  # the challenge is spent, so no other request works on it
+    # A trial, so that no agent is made for an account that is disabled or may not sign up.
+    identities = [identity.name for identity in identities_of(db, account())]
+    db.rollback()
+    listing = _create_once(node, db, identities, challenge)
+    return picker.confirm_new(node, db, account(), listing)
+
+
+def _create_once(node: Node, db: Session, identities: list[str], challenge: Challenge) -> Listing:
+    """Have the API make the agent. The challenge records each step, for a retry to go on from."""
+    assert node.backend
+    context = challenge.context
+    if made := context.get("agent"):
+        return Listing(*made)
+    db.commit()  # hold no transaction while the API takes its time
+    with node.source_calls:
+        owned = node.backend.list(identities)
+    name, listing = context["agent_name"], None
+    if "owned_before" in context:  # an earlier try called /create, whose reply may have been lost
+        since = (one for one in owned if one.id not in context["owned_before"])
+        listing = next(
+            (one for one in since if one.name == name and not db.get(Agent, one.id)), None
+        )
+    if listing is None:
+        before = [one.id for one in owned]
+        challenge.context = {**context, "owned_before": before}
+        listing = picker.create_at_api(node, db, identities, name, before)
+    challenge.context = {**context, "agent": [listing.id, listing.name]}
+    db.commit()
+    return listing
+
+
+def _check_terms(node: Node, resource: Resource, challenge: Challenge) -> None:
+    if _statement(node, resource) != challenge.context["statement"]:
+        raise Lapsed("The operator has changed the terms that were agreed to.")
+
+
+def _statement(node: Node, resource: Resource) -> str:
+    if (
+        resource.removed_at
+        or not resource.onboarding_scope
+        or not node.settings.allow_agent_creation
+    ):
+        raise Forbidden(NOT_OFFERED)
+    scope = resource.scopes.get(resource.onboarding_scope)
+    spending = "It cannot spend."
+    if scope.writes:
+        limit = resource.onboarding_daily_limit
+        approved = resource.confirms_writes and resource.onboarding_confirm is Confirm.SITE
+        spending = "It can spend that agent's funds"
+        spending += ", with your approval each time" if approved else " without asking you"
+        if resource.confirms_writes and limit is not None:
+            spending += f", up to {dollars(limit)} a day"
+        spending += "."
+    statement = (
+        f"Create a new agent that you own, and give whoever asked for this a key to it at"
+        f" {resource.url} with this access: {scope.label} ({scope.name}). {spending} They can also"
+        " set that agent up and make more such keys for 15 minutes. This does not sign anyone in,"
+        " and gives no access to your other agents."
+    )
+    return re.sub(r"[^A-Za-z0-9 \-._~:/?#\[\]@!$&'()*+,;=]", "?", statement)  # EIP-4361's alphabet

@@ -1,0 +1,151 @@
+"""The operator's API as a source of ownership. Agents are listed and created there too."""
+
+import json
+import logging
+from collections.abc import Container, Iterable, Mapping, Sequence
+from urllib.parse import urlsplit
+
+from authsrv.core.backoff import Throttle
+from authsrv.core.clock import Clock, system_clock
+from authsrv.core.errors import Refusal, Unavailable
+from authsrv.core.fetch import FetchError
+from authsrv.core.text import one_line
+from authsrv.domain.accounts.identities import parse_identity
+from authsrv.domain.ownership.answers import GONE, NO_REPLY, Listing, Owners
+
+log = logging.getLogger(__name__)
+
+SECONDS = 5.0
+MAX_ID = 200
+MAX_NAME = 60
+MAX_MESSAGE = 300
+
+
+class Backend:
+    batch_size = 200
+
+    def __init__(self, url: str, token: str, clock: Clock = system_clock) -> None:
+        self.throttle = Throttle(clock)
+        self._url = urlsplit(url)
+        self._headers = {"Authorization": f"Bearer {token}"}
+
+    def owners(self, ids: Sequence[str], expected: Container[str] = ()) -> Mapping[str, Owners]:
+        return self._ask(ids, expected, local=False)
+
+    def claims(self, ids: Sequence[str], seconds: float | None = None) -> Mapping[str, Owners]:
+        """Ask about local agents. One for which the reply names nobody, in any way, is `GONE`."""
+        return self._ask(ids, (), local=True, seconds=seconds)
+
+    def _ask(
+        self,
+        ids: Sequence[str],
+        expected: Container[str],
+        *,
+        local: bool,
+        seconds: float | None = None,
+    ) -> Mapping[str, Owners]:
+        match self._post("owners", {"ids": [*ids]}, seconds):
+            case 200, {"owners": dict(answers)}:
+                if local:
+                    answers = {key: answers.get(key) or None for key in ids}
+                read = {key: _owners(answers[key], expected) for key in ids if key in answers}
+                known = {key: owners for key, owners in read.items() if owners is not None}
+                if unread := [key for key in read if key not in known]:
+                    log.warning(
+                        "The agents API named no readable owner for %d agents, such as %r",
+                        len(unread),
+                        unread[0],
+                    )
+                return known
+            case status, _:
+                _log_unusable("owners", status)
+        return NO_REPLY
+
+    def list(self, identities: Iterable[str]) -> list[Listing]:
+        match self._post("list", {"identities": sorted(identities)}):
+            case 200, {"agents": [*entries]}:
+                found = [listing for entry in entries if (listing := _listing(entry))]
+                if len(found) == len(entries):  # part of a list would pass for all of it
+                    return [*{one.id: one for one in found if not _reserved(one.id)}.values()]
+                _log_unusable("list", 200)
+            case status, _:
+                _log_unusable("list", status)
+        raise Unavailable(
+            "Your agents could not be loaded just now. Try again in a moment.",
+            cause="the agents API gave no usable reply to /list",
+        )
+
+    def create(self, identities: Iterable[str], name: str) -> Listing:
+        match self._post("create", {"identities": sorted(identities), "name": name}):
+            case 200 | 201, entry if (listing := _listing(entry)) and not _reserved(listing.id):
+                return listing
+            case int(status), {"message": str(message)} if status // 100 == 4 and one_line(message):
+                cause = f"the agents API refused /create with HTTP {status}"
+                raise Refusal(_cut(message, MAX_MESSAGE), cause=cause)
+            case status, _:
+                _log_unusable("create", status)
+        # The request may have been carried out although its reply was lost.
+        raise Unavailable(
+            "We could not confirm that the agent was created. "
+            "Reload in a moment, and try again if it is not in your list.",
+            cause="the agents API gave no usable reply to /create",
+        )
+
+    def _post(
+        self, call: str, payload: object, seconds: float | None = None
+    ) -> tuple[int | None, object]:
+        """The reply's status and its JSON, each None where there is none."""
+        url = self._url._replace(path=f"{self._url.path.rstrip('/')}/{call}").geturl()
+        try:
+            reply = self.throttle.post_json(
+                url, payload, headers=self._headers, seconds=seconds or SECONDS
+            )
+        except FetchError as error:
+            log.warning("The agents API did not answer /%s: %s", call, error)
+            return None, None
+        try:
+            return reply.status, json.loads(reply.body)
+        except (ValueError, RecursionError):
+            return reply.status, None
+
+
+def _log_unusable(call: str, status: int | None) -> None:
+    if status is not None:
+        log.warning("The agents API's reply to /%s (HTTP %d) is not as documented", call, status)
+
+
+def _owners(answer: object, expected: Container[str]) -> Owners | None:
+    """None is "unknown". An ending cannot be undone, so only a whole, explicit answer counts."""
+    match answer:
+        case None:
+            return GONE
+        # An empty list is what a failed join gives; a backend that means "nobody" says null.
+        case [_, *_]:
+            names = map(str, answer)
+            try:
+                return Owners(frozenset(n if n in expected else parse_identity(n) for n in names))
+            except Refusal:
+                return None  # the one we cannot read may be the connection's user
+    return None
+
+
+def _listing(entry: object) -> Listing | None:
+    match entry:
+        case {"id": str() | int() as given, **rest} if not isinstance(given, bool):
+            key, name = str(given), rest.get("name") or ""
+            # An id is sent back to the backend, so it is never cleaned or cut.
+            if key.strip() and key.isprintable() and len(key) <= MAX_ID and isinstance(name, str):
+                return Listing(key, _cut(name, MAX_NAME) or _cut(f"Agent {key}", MAX_NAME))
+    return None
+
+
+def _reserved(key: str) -> bool:
+    """A resource tells a registry's agents by this prefix, so no other source may use it."""
+    if reserved := key.strip().lower().startswith("eip155:"):
+        log.warning("The agents API may not use the id %r: its prefix is a registry's", key)
+    return reserved
+
+
+def _cut(text: str, limit: int) -> str:
+    line = one_line(text)
+    return line if len(line) <= limit else f"{line[: limit - 1].rstrip()}…"

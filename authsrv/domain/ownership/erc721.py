@@ -1,0 +1,117 @@
+"""An ERC-721 contract as a source of ownership: an agent is a token, and `ownerOf` owns it."""
+
+import logging
+import re
+from collections.abc import Container, Mapping, Sequence
+
+from authsrv.core.chain import Answer, Call, Chains, Reverted, Rpc
+from authsrv.core.errors import Refusal, Unavailable
+from authsrv.core.text import compact
+from authsrv.domain.ownership.answers import NO_REPLY, Listing, Owners
+
+log = logging.getLogger(__name__)
+
+DEPTH = 5  # a change of owner is final once this many blocks lie on top of it
+
+_OWNER_OF = bytes.fromhex("6352211e")
+_ERROR_STRING = bytes.fromhex("08c379a0")
+# ERC-721 says that `ownerOf` throws for a token that does not exist, but not what it throws.
+_NO_TOKEN_ERRORS = {
+    bytes.fromhex("7e273289"),  # ERC721NonexistentToken(uint256): OpenZeppelin 5
+    bytes.fromhex("ceea21b6"),  # TokenDoesNotExist(): Solady
+    bytes.fromhex("df2d9b42"),  # OwnerQueryForNonexistentToken(): ERC721A
+}
+_NO_TOKEN_REASONS = re.compile(
+    rb"invalid token id"  # OpenZeppelin 4.7 to 4.9, snekmate
+    rb"|nonexistent token"  # earlier OpenZeppelin
+    rb"|not_minted",  # Solmate
+    re.I,
+)
+
+_Holders = frozenset[str] | None  # empty when there is no such token, None when unknown
+
+
+class Registry:
+    batch_size = 50
+
+    def __init__(self, name: str, chains: Chains) -> None:
+        """`name` is `eip155:<chain id>:<contract>`, in lower case."""
+        _, chain_id, self.contract = name.split(":")
+        self.name = name
+        self.chain_id = int(chain_id)
+        self._chains = chains
+        self.throttle = chains.throttles[self.chain_id]
+
+    def listing(self, typed: str) -> Listing:
+        """The agent that a person means by `7`, `#7` or its full id. It need not exist."""
+        text = compact(typed).lower()
+        if text.startswith("eip155:") and not text.startswith(f"{self.name}:"):
+            raise Refusal(f"That is not the id of an agent in this registry, {self.name}.")
+        token = _token(re.sub(r"^(agent)?#?", "", text.removeprefix(f"{self.name}:")))
+        if token is None or re.search(r"\d\s+\d", typed):  # "7 8" is not agent 78
+            raise Refusal("Enter one agent's number in the registry, in digits only, such as 7.")
+        number = str(token)
+        short = number if len(number) <= 20 else f"{number[:8]}…{number[-8:]}"
+        return Listing(f"{self.name}:{number}", f"Agent #{short}")
+
+    def owners(self, ids: Sequence[str], expected: Container[str] = ()) -> Mapping[str, Owners]:
+        tokens = {}
+        for agent_id in ids:
+            name, _, number = agent_id.rpartition(":")
+            if name == self.name and (token := _token(number)) is not None:
+                tokens[agent_id] = token
+        if not tokens:
+            return {}
+        try:
+            rpc = self._chains.connect(self.chain_id)
+            head = rpc.head()
+        except Unavailable as error:
+            log.warning("%s", error)
+            return NO_REPLY
+
+        deep = max(head - DEPTH, 0)
+        seen = self._holders(rpc, tokens, [None, deep])
+        # Where a token moved or is missing, someone may have held it only in the blocks between.
+        moved = {key: tokens[key] for key, (now, then) in seen.items() if now != then or not now}
+        for agent_id, between in self._holders(rpc, moved, range(deep + 1, head + 1)).items():
+            seen[agent_id] += between
+        return {
+            agent_id: Owners(now, frozenset().union(*filter(None, before)) - now, head, deep)
+            for agent_id, (now, *before) in seen.items()
+            if now is not None and None not in before
+        } or NO_REPLY
+
+    def _holders(
+        self, rpc: Rpc, tokens: Mapping[str, int], blocks: Sequence[int | None]
+    ) -> dict[str, list[_Holders]]:
+        """Who held each token at each block."""
+        calls = [
+            Call(self.contract, _OWNER_OF + token.to_bytes(32), block)
+            for token in tokens.values()
+            for block in blocks
+        ]
+        answers = iter(rpc.call(calls))
+        return {key: [self._read(next(answers), block) for block in blocks] for key in tokens}
+
+    def _read(self, answer: Answer, block: int | None) -> _Holders:
+        if isinstance(answer, Reverted):
+            return frozenset() if _means_no_token(answer.data) else None
+        if answer == b"" and block is not None:
+            return frozenset()  # not deployed yet; at the head, no code means a wrong setting
+        if answer and len(answer) == 32 and 0 < int.from_bytes(answer) < 2**160:
+            address = "0x" + answer[12:].hex()
+            # The same address on another chain can be a contract with other signers.
+            return frozenset({f"wallet:{address}", f"wallet:{self.chain_id}:{address}"})
+        return None
+
+
+def _token(digits: str) -> int | None:
+    if re.fullmatch(r"[0-9]{1,78}", digits) and int(digits) < 2**256:
+        return int(digits)
+    return None
+
+
+def _means_no_token(revert: bytes) -> bool:
+    if revert.startswith(_ERROR_STRING):
+        return bool(_NO_TOKEN_REASONS.search(revert))
+    return revert[:4] in _NO_TOKEN_ERRORS

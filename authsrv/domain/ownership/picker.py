@@ -1,0 +1,194 @@
+"""The agents that a user can choose from, and confirming a choice with the agent's source."""
+
+import time
+from collections.abc import Container
+from contextlib import suppress
+from dataclasses import dataclass
+from datetime import datetime
+
+from sqlalchemy.orm import Session
+
+from authsrv.core.errors import Forbidden, Refusal, Unavailable
+from authsrv.core.node import Node
+from authsrv.domain.accounts.users import identities_of
+from authsrv.domain.agents.agents import (
+    NotYours,
+    adopt_agent,
+    create_agent,
+    find_ownership,
+    ownerships_of,
+    parse_agent_name,
+)
+from authsrv.domain.agents.models import Agent, SourceKind
+from authsrv.domain.connections import submissions
+from authsrv.domain.ownership import recheck
+from authsrv.domain.ownership.answers import Listing
+
+CATCH_UP = 3.0  # seconds that the operator's API gets to know an agent that it has just made
+
+
+@dataclass(frozen=True)
+class Option:
+    id: str
+    name: str
+    source: SourceKind
+    onboarded: bool = False
+
+
+@dataclass(frozen=True)
+class Options:
+    agents: list[Option]
+    complete: bool  # False when the operator's API did not answer
+
+
+@dataclass(frozen=True)
+class Choice:
+    """An agent that is the user's, or one of ours that is made only if the rest succeeds."""
+
+    user_id: str
+    agent_id: str | None = None
+    new_name: str = ""
+
+    def take(self, db: Session, now: datetime) -> str:
+        return self.agent_id or create_agent(db, self.user_id, self.new_name, now).agent_id
+
+
+def options(node: Node, db: Session, user_id: str) -> Options:
+    known = {held.agent_id: held.agent for held in ownerships_of(db, user_id)}
+    onboarded = {agent.id for agent in known.values() if agent.onboarded_at}
+    agents = [
+        Option(agent.id, agent.name, agent.source, agent.id in onboarded)
+        for agent in known.values()
+        if not agent.archived_at and agent.source is not SourceKind.API
+    ]
+    try:
+        listed = _list(node, db, user_id)
+    except Unavailable:
+        return Options(agents, complete=False)
+    for one in listed:  # only /list tells of a rename
+        if (agent := known.get(one.id)) and agent.source is SourceKind.API:
+            agent.name = one.name
+    db.commit()
+    theirs = [Option(one.id, one.name, SourceKind.API, one.id in onboarded) for one in listed]
+    listed_ids = {one.id for one in listed}  # these may include a local agent that has yet to move
+    return Options(theirs + [one for one in agents if one.id not in listed_ids], complete=True)
+
+
+def choose(node: Node, db: Session, user_id: str, agent_id: str) -> Choice:
+    agent = db.get(Agent, agent_id)
+    if agent and agent.is_ours and node.backend:
+        db.commit()
+        with node.source_calls:
+            recheck.move_claimed(node, [agent_id])
+        db.refresh(agent)
+    if agent and agent.is_ours:
+        return Choice(user_id, agent_id)  # checked under lock when the connection opens
+    if node.registry and agent_id.startswith("eip155:"):
+        return choose_from_registry(node, db, user_id, agent_id)
+    for listing in _list(node, db, user_id):
+        if listing.id == agent_id:
+            return _confirm(node, db, user_id, SourceKind.API, listing)
+    raise NotYours("the agent is not local, and no agents API lists it for the user")
+
+
+def choose_from_registry(node: Node, db: Session, user_id: str, typed: str) -> Choice:
+    if node.registry is None:
+        raise NotYours("no registry is configured")
+    listing = node.registry.listing(typed)
+    try:
+        return _confirm(node, db, user_id, SourceKind.REGISTRY, listing)
+    except NotYours as refusal:
+        raise Refusal(
+            f"{listing.name} is not owned by a wallet that is linked to your account. Check the"
+            " number, or link the wallet that owns it. If you have just got it, wait a moment.",
+            cause=refusal.cause,
+        ) from None
+
+
+def choose_new(
+    node: Node, db: Session, user_id: str, name: str, form_key: str | None = None
+) -> Choice:
+    """A form that is sent again goes on with the agent that the operator's API made for it."""
+    if not node.settings.allow_agent_creation:
+        raise Forbidden(
+            "New agents cannot be created here.", cause="AUTHSRV_ALLOW_AGENT_CREATION is off"
+        )
+    name = parse_agent_name(name)
+    if node.backend is None:
+        return Choice(user_id, new_name=name)
+    key = f"agent {name} for {form_key}"
+    if form_key and (made := submissions.created_by(db, key)):
+        return confirm_new(node, db, user_id, Listing(made, name))
+    before = {listing.id for listing in _list(node, db, user_id)}
+    listing = create_at_api(node, db, _identities(db, user_id), name, before)
+    if form_key and submissions.claim(db, key, listing.id, node.clock()):
+        submissions.finish(db, key, listing.id, listing.id, node.clock())
+        db.commit()
+    return confirm_new(node, db, user_id, listing)
+
+
+def create_at_api(
+    node: Node, db: Session, identities: list[str], name: str, before: Container[str]
+) -> Listing:
+    """Commit, then create an agent. `before` holds the ids that the API listed until now."""
+    assert node.backend
+    db.commit()
+    with node.source_calls:
+        listing = node.backend.create(identities, name)
+    # Some backends answer a repeat with the agent they have. Onboarding must not get a key to it.
+    known = db.get(Agent, listing.id)
+    if known or listing.id in before:
+        raise Refusal(
+            "You have an agent like that already. Choose it, or use another name.",
+            cause="the agents API answered /create with an id that exists",
+        )
+    return listing
+
+
+def confirm_new(node: Node, db: Session, user_id: str, listing: Listing) -> Choice:
+    """Wait until the operator's API names the user as the owner of an agent it has just made."""
+    gives_up_at = time.monotonic() + CATCH_UP
+    while time.monotonic() < gives_up_at:  # /owners may read a replica that is behind /create
+        with suppress(NotYours, Unavailable):
+            return _confirm(node, db, user_id, SourceKind.API, listing)
+        db.rollback()
+        with node.source_calls:
+            time.sleep(CATCH_UP / 10)
+    raise Unavailable(
+        f"“{listing.name}” was created, but is not ready yet. Reload in a moment and choose it.",
+        cause="/owners did not name the user for the agent that /create made",
+    )
+
+
+def _list(node: Node, db: Session, user_id: str) -> list[Listing]:
+    if node.backend is None:
+        return []
+    identities = _identities(db, user_id)
+    with node.source_calls:
+        return node.backend.list(identities)
+
+
+def _identities(db: Session, user_id: str) -> list[str]:
+    names = [identity.name for identity in identities_of(db, user_id)]
+    db.commit()  # hold no transaction while the source takes its time
+    return names
+
+
+def _confirm(node: Node, db: Session, user_id: str, source: SourceKind, listing: Listing) -> Choice:
+    known = find_ownership(db, user_id, listing.id)
+    known_id = known and known.id
+    if _adopt(node, db, user_id, source, listing) != known_id:
+        # A sale that was reported while we asked found no row to end. From now on it would.
+        _adopt(node, db, user_id, source, listing)
+    return Choice(user_id, listing.id)
+
+
+def _adopt(node: Node, db: Session, user_id: str, source: SourceKind, listing: Listing) -> int:
+    db.commit()
+    with node.source_calls:
+        answers, asked_at = recheck.confirm(node, source, [listing.id])
+    if (owners := answers.get(listing.id)) is None:
+        raise recheck.Unanswered(node, source)
+    ownership = adopt_agent(db, user_id, source, listing, owners, asked_at, node.clock())
+    db.commit()
+    return ownership.id

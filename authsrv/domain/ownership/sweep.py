@@ -1,0 +1,178 @@
+"""The ownership sweep: confirm the owner of every agent that has a live connection."""
+
+from collections import Counter
+from collections.abc import Generator, Iterator
+from dataclasses import dataclass
+from datetime import datetime
+
+from sqlalchemy import ColumnElement
+
+from authsrv.core.events import Actor, record
+from authsrv.core.node import Node
+from authsrv.domain.agents.freshness import is_unset, who_answers_for
+from authsrv.domain.agents.models import Ownership, SourceKind, Standing
+from authsrv.domain.connections import notices
+from authsrv.domain.connections.models import Ending
+from authsrv.domain.connections.revoke import Ended
+from authsrv.domain.ownership import recheck, statuses
+from authsrv.domain.ownership.pacing import ask_in_turn
+from authsrv.domain.ownership.statuses import Holding, in_use
+from authsrv.domain.ownership.transfers import end_unowned
+
+OUTSIDE = (SourceKind.API, SourceKind.REGISTRY)
+ENDINGS_AT_ONCE = 200
+
+
+@dataclass(frozen=True)
+class Checked:
+    """One more batch is done."""
+
+    count: int
+
+
+@dataclass(frozen=True)
+class Held:
+    """A source may be broken, so the agents that it disowns were paused instead of ended."""
+
+    source: SourceKind
+
+
+@dataclass(frozen=True)
+class Totals:
+    """The last step: the standings of the agents still connected. None is "unknown"."""
+
+    standings: Counter[Standing | None]
+
+
+Step = Checked | Held | Ended | Totals
+
+
+def count_due(node: Node, started_at: datetime) -> int:
+    kinds = [kind for source in OUTSIDE for kind in _kinds(node, source)]
+    due = (Ownership.asked_at < started_at) | is_unset(Ownership.asked_at, node.clock())
+    with node.session() as db:
+        return sum(statuses.count_holdings(db, kind, due, in_use(started_at)) for kind in kinds)
+
+
+def sweep(
+    node: Node, started_at: datetime, *, force: bool = False, dry_run: bool = False
+) -> Iterator[Step]:
+    """Check whatever has not been asked about since `started_at`, so that a run can be resumed.
+
+    Yields after each commit. A dry run stores nothing.
+    """
+    with node.session() as db:
+        ended = end_unowned(db, node.clock())
+        notices.ownership_ended(node, db, ended)
+        if not dry_run:
+            db.commit()
+    yield from ended
+
+    standings: Counter[Standing | None] = Counter()
+    for source in OUTSIDE:
+        if source in node.sources:
+            if dry_run:
+                standings += yield from _rehearse(node, source, started_at, force)
+                continue
+            for kind in _kinds(node, source):
+                yield from map(Checked, _check(node, kind, started_at, in_use(started_at)))
+            yield from _settle(node, source, started_at, force)
+        # Read back, not added up: another sweep may have done part of the work.
+        with node.session() as db:
+            for kind in _kinds(node, source):
+                standings += statuses.count_standings(db, kind, started_at, node.clock())
+    yield Totals(standings)
+
+
+def _kinds(node: Node, source: SourceKind) -> list[SourceKind]:
+    """Return the kinds of agent that a source is asked about."""
+    with_local = source is SourceKind.API and node.backend
+    return [source, SourceKind.DATABASE] if with_local else [source]
+
+
+def _check(
+    node: Node, kind: SourceKind, started_at: datetime, which: ColumnElement[bool]
+) -> Iterator[int]:
+    due = _due(node, kind, started_at, which)
+    for batch, answers, asked_at in ask_in_turn(node, kind, due, lambda one: one.identity):
+        if batch:
+            with node.session.begin() as db:
+                now = node.clock()
+                noted = statuses.note_answers(db, kind, batch, answers, asked_at, now)
+                if unknown := [one.id for one, standing in noted.items() if standing is None]:
+                    statuses.note_unanswered(db, unknown, min(started_at, now), now)
+        yield len(batch)
+
+
+def _settle(node: Node, source: SourceKind, started_at: datetime, force: bool) -> Iterator[Step]:
+    """End only what the source disowns a second time: it may have been wrong for part of a run."""
+    again_at = node.clock()
+    for _ in _check(node, source, again_at, statuses.is_disowned()):
+        yield Checked(0)
+    # Listed before the source is judged, so that nothing it says afterwards ends unjudged.
+    with node.session() as db:
+        disowned = statuses.count_holdings(db, source, statuses.is_disowned())
+        final = statuses.disowned_ids(db, source, statuses.is_final(again_at))
+    if disowned and not force and recheck.seems_broken(node, source, started_at):
+        yield Held(source)
+        return
+    if force and final:
+        with node.session.begin() as db:
+            record(
+                db,
+                "sweep.forced",
+                Actor.OPERATOR,
+                node.clock(),
+                source=source,
+                ownerships=len(final),
+            )
+    for start in range(0, len(final), ENDINGS_AT_ONCE):
+        yield from recheck.end(node, final[start : start + ENDINGS_AT_ONCE], again_at)
+
+
+def _rehearse(
+    node: Node, source: SourceKind, started_at: datetime, force: bool
+) -> Generator[Step, None, Counter[Standing | None]]:
+    """Check and settle each batch in a transaction that is rolled back."""
+    standings: Counter[Standing | None] = Counter()
+    would_end: list[Ended] = []
+    for kind in _kinds(node, source):
+        due = _due(node, kind, started_at, in_use(started_at))
+        with node.session() as db:
+            standings[None] += statuses.count_holdings(db, kind, in_use(started_at))
+        for batch, answers, asked_at in ask_in_turn(node, kind, due, lambda one: one.identity):
+            with node.session() as db:
+                noted = statuses.note_answers(db, kind, batch, answers, asked_at, node.clock())
+                ids = [one.id for one in batch]
+                would_end += statuses.settle(db, ids, statuses.is_final(asked_at), asked_at)
+            standings[None] -= len(noted)
+            standings.update(noted.values())
+            yield Checked(len(noted))
+    if statuses.is_suspect(standings) and not force:
+        yield Held(source)
+    else:
+        yield from would_end
+        gone = {(one.agent_id, one.user_id) for one in would_end if one.ending is Ending.AGENT_GONE}
+        standings[Standing.GONE] -= len(gone)
+        del standings[Standing.DISOWNED]
+    return standings
+
+
+def _due(
+    node: Node, kind: SourceKind, started_at: datetime, which: ColumnElement[bool]
+) -> Iterator[Holding]:
+    """Yield those never asked about, and then those last asked about before the run, in order."""
+    size = node.sources[who_answers_for(kind)].batch_size
+    for order in (["id"], ["asked_at", "id"]):
+        last = None
+        while True:
+            # If the clock steps back, what this run has asked about must not look due again.
+            started_at = min(started_at, node.clock())
+            unset = is_unset(Ownership.asked_at, node.clock())
+            due = unset if order == ["id"] else Ownership.asked_at < started_at
+            with node.session() as db:
+                page = statuses.page(db, kind, order, last, size, due, which)
+            if not page:
+                break
+            yield from page
+            last = page[-1]

@@ -1,0 +1,70 @@
+"""Transferring, archiving and giving up the agents in our database."""
+
+from collections.abc import Sequence
+from datetime import datetime
+
+from sqlalchemy import delete, exists, select, update
+from sqlalchemy.orm import Session
+
+from authsrv.core.database import changed, lock
+from authsrv.core.errors import NotFound, Refusal
+from authsrv.core.events import Actor, record
+from authsrv.domain.accounts.users import hold_user
+from authsrv.domain.agents.agents import hold_our_agent
+from authsrv.domain.agents.models import Agent, Ownership, SourceKind
+from authsrv.domain.connections.models import Connection, Ending
+from authsrv.domain.connections.revoke import Ended, end_connections
+
+
+def transfer_agent(db: Session, agent_id: str, user_id: str, now: datetime) -> Sequence[Ended]:
+    hold_user(db, user_id)
+    agent = lock(db, Agent, Agent.id == agent_id)
+    if agent is None:
+        raise NotFound(f"No agent has the id {agent_id}. See `authsrv agent list`.")
+    if not agent.is_ours:
+        raise Refusal(f"Its owner is recorded in the {agent.source.label}. Transfer it there.")
+    owner_id = db.scalar(select(Ownership.user_id).where(Ownership.agent_id == agent_id))
+    if owner_id == user_id:
+        return []
+    changed(db, delete(Ownership).where(Ownership.agent_id == agent_id))
+    db.add(Ownership(agent_id=agent_id, user_id=user_id))
+    agent.archived_at = agent.onboarded_at = None  # the old owner's history
+    record(
+        db,
+        "agent.transferred",
+        Actor.OPERATOR,
+        now,
+        user_id=owner_id,
+        agent_id=agent_id,
+        to=user_id,
+    )
+    return end_connections(db, Ending.OWNER_CHANGED, now, Connection.agent_id == agent_id)
+
+
+def move_to_api(db: Session, agent_ids: Sequence[str], now: datetime) -> None:
+    """Make the agents API the source of these local agents, for good. Nothing is archived there."""
+    local = Agent.id.in_(agent_ids), Agent.source == SourceKind.DATABASE
+    db.execute(select(Agent.id).where(*local).order_by(Agent.id).with_for_update(key_share=True))
+    moved = update(Agent).where(*local).values(source=SourceKind.API, archived_at=None)
+    for agent_id in db.scalars(moved.returning(Agent.id)).all():
+        record(db, "agent.moved", Actor.SYSTEM, now, agent_id=agent_id, source=SourceKind.API)
+
+
+def archive_agent(db: Session, user_id: str, agent_id: str, now: datetime) -> Agent:
+    agent = hold_our_agent(db, user_id, agent_id)
+    agent.archived_at = agent.archived_at or now
+    record(db, "agent.archived", Actor.USER, now, user_id=user_id, agent_id=agent_id)
+    end_connections(db, Ending.AGENT_ARCHIVED, now, Connection.agent_id == agent_id)
+    return agent
+
+
+def end_unowned(db: Session, now: datetime) -> Sequence[Ended]:
+    """End connections whose ownership was changed behind our back, by SQL or by a restore."""
+    owned = exists().where(
+        Ownership.agent_id == Connection.agent_id, Ownership.user_id == Connection.user_id
+    )
+    unowned = select(Connection.id).where(Connection.ended_at.is_(None), ~owned)
+    # Look first: an UPDATE that scans every connection would hold SQLite's one write lock.
+    if not db.scalar(unowned.limit(1)):
+        return []
+    return end_connections(db, Ending.OWNER_CHANGED, now, ~owned)

@@ -1,0 +1,66 @@
+from datetime import datetime
+from decimal import Decimal
+from enum import StrEnum
+from functools import lru_cache
+
+from sqlalchemy import Dialect, Text, TypeDecorator
+from sqlalchemy.orm import Mapped, mapped_column
+
+from authsrv.core.database import Base, partial_index
+from authsrv.domain.resources.scopes import Scopes
+
+
+class Confirm(StrEnum):
+    """How a write is confirmed, strictest first."""
+
+    SITE = "site"
+    CHAT = "chat"
+    NEVER = "never"
+
+
+class ScopesJson(TypeDecorator[Scopes]):
+    impl = Text
+    cache_ok = True
+
+    def process_bind_param(self, value: Scopes | None, dialect: Dialect) -> str | None:
+        return None if value is None else value.model_dump_json()
+
+    def process_result_value(self, value: str | None, dialect: Dialect) -> Scopes | None:
+        return _parse_scopes(value) if value else None
+
+
+@lru_cache(256)  # every introspection reads them
+def _parse_scopes(stored: str) -> Scopes:
+    return Scopes.model_validate_json(stored)
+
+
+class Resource(Base):
+    """An MCP server. Its id and secret are the credentials it introspects with."""
+
+    __tablename__ = "resources"
+    __table_args__ = (
+        partial_index("uq_resources_url", "url", where="removed_at IS NULL", unique=True),
+    )
+
+    id: Mapped[str] = mapped_column(primary_key=True)
+    url: Mapped[str]
+    name: Mapped[str]
+    secret_digest: Mapped[bytes]
+    scopes: Mapped[Scopes] = mapped_column(ScopesJson)
+    # Set once the server declares that it asks us before each write.
+    write_tools: Mapped[list[str] | None]
+    # Onboarding is off while it has no scope.
+    onboarding_scope: Mapped[str | None]
+    onboarding_confirm: Mapped[Confirm] = mapped_column(default=Confirm.SITE)
+    onboarding_daily_limit: Mapped[Decimal | None]
+    created_at: Mapped[datetime]
+    removed_at: Mapped[datetime | None]
+
+    @property
+    def bootstrap_ceiling(self) -> str:
+        """The highest scope of a key that a bootstrap token makes."""
+        return self.onboarding_scope or self.scopes.lowest.name
+
+    @property
+    def confirms_writes(self) -> bool:
+        return self.write_tools is not None

@@ -1,0 +1,113 @@
+"""Registering MCP servers, and telling which one a request means."""
+
+import re
+from datetime import datetime
+from decimal import Decimal
+from urllib.parse import unquote, urlsplit
+
+from sqlalchemy import select
+from sqlalchemy.orm import Session
+
+from authsrv.core.errors import NotFound, Refusal
+from authsrv.core.events import Actor, record
+from authsrv.core.secrets import digest, matches, new_id, new_secret
+from authsrv.core.text import parse_name
+from authsrv.core.urls import origin, split_secure_url
+from authsrv.domain.resources.models import Confirm, Resource
+from authsrv.domain.resources.scopes import DEFAULT_SCOPES, Scopes
+
+
+class InvalidTarget(Refusal):
+    code = "invalid_target"  # RFC 8707 §2
+
+
+def canonical_url(url: str) -> str:
+    """Apps add a slash or a query string to the URL they were given; neither names a server."""
+    try:
+        parts = split_secure_url(url.strip().partition("?")[0])
+    except ValueError as error:
+        raise InvalidTarget(f"The server's URL {error}.") from None
+    return origin(parts) + parts.path.rstrip("/")
+
+
+def all_resources(db: Session) -> list[Resource]:
+    return list(
+        db.scalars(select(Resource).where(Resource.removed_at.is_(None)).order_by(Resource.url))
+    )
+
+
+def add_resource(
+    db: Session, url: str, now: datetime, *, name: str | None = None, scopes: Scopes | None = None
+) -> tuple[Resource, str]:
+    url = canonical_url(url)
+    if any(resource.url == url for resource in all_resources(db)):
+        raise Refusal(f"{url} is already registered. `authsrv resource rotate` makes a new secret.")
+    resource = Resource(
+        id=new_id("res"),
+        url=url,
+        name=parse_name(name, "a name") if name else urlsplit(url).netloc,
+        scopes=scopes or DEFAULT_SCOPES,
+        created_at=now,
+    )
+    secret = rotate_secret(resource)
+    db.add(resource)
+    record(db, "resource.added", Actor.OPERATOR, now, resource=url)
+    return resource, secret
+
+
+def rotate_secret(resource: Resource) -> str:
+    secret = new_secret("rs")
+    resource.secret_digest = digest(secret)
+    return secret
+
+
+def enable_onboarding(
+    resource: Resource, scope: str | None, confirm: Confirm, daily_limit: Decimal | None
+) -> None:
+    if confirm is not Confirm.SITE and daily_limit is None:
+        raise Refusal("Writes that are not approved on the site need a daily limit.")
+    resource.onboarding_scope = resource.scopes.get(scope or resource.scopes.lowest.name).name
+    resource.onboarding_confirm = confirm
+    resource.onboarding_daily_limit = daily_limit
+
+
+def get_resource(db: Session, url: str) -> Resource:
+    """The resource that an operator names by its exact URL."""
+    wanted = canonical_url(url)
+    for resource in all_resources(db):
+        if resource.url == wanted:
+            return resource
+    raise NotFound(f"{wanted} is not registered. See `authsrv resource list`.")
+
+
+def could_mean(requested: str, url: str) -> bool:
+    """Whether a `resource` parameter can name this URL: in full, or by its bare origin."""
+    return canonical_url(requested) in (url, origin(urlsplit(url)))
+
+
+def single_out(resources: list[Resource], requested: str | None) -> Resource:
+    if requested:
+        exact = [resource for resource in resources if resource.url == canonical_url(requested)]
+        resources = exact or [r for r in resources if could_mean(requested, r.url)]
+    if len(resources) > 1:
+        raise InvalidTarget("More than one server could be meant. Send its full URL as resource.")
+    if not resources:
+        raise InvalidTarget("That MCP server is not registered here. Check its URL.")
+    return resources[0]
+
+
+def single_out_by_request(resources: list[Resource], host: str, path: str) -> Resource | None:
+    """The resource whose metadata is asked for: by path, and by host where that helps."""
+    host, path = re.sub(r":(80|443)$", "", host.lower()), path.strip("/")
+    at_path = [r for r in resources if unquote(urlsplit(r.url).path).strip("/") == path]
+    candidates = at_path if path else resources
+    on_host = [r for r in candidates if urlsplit(r.url).netloc == host]
+    found = [r for r in on_host if r in at_path] or on_host or candidates
+    return found[0] if len(found) == 1 else None
+
+
+def authenticate_resource(db: Session, resource_id: str, secret: str) -> Resource | None:
+    resource = db.get(Resource, resource_id)
+    if resource and not resource.removed_at and matches(secret, resource.secret_digest):
+        return resource
+    return None

@@ -1,0 +1,76 @@
+"""Approval requests as their owner sees and answers them."""
+
+from datetime import datetime
+
+from sqlalchemy import Select, func, select
+from sqlalchemy.orm import Session, contains_eager
+
+from authsrv.core.database import lock
+from authsrv.core.errors import NotFound
+from authsrv.core.events import Actor
+from authsrv.domain.connections.models import Connection, live
+from authsrv.domain.resources.models import Confirm
+from authsrv.domain.writes.models import Write, WriteState
+from authsrv.domain.writes.queries import find_started, open_requests
+from authsrv.domain.writes.states import Move, is_open, move
+
+
+def waiting_for(db: Session, user_id: str, now: datetime, offset: int, limit: int) -> list[Write]:
+    waiting = _waiting(user_id, now).options(contains_eager(Write.connection))
+    return list(db.scalars(waiting.order_by(Write.created_at.desc()).offset(offset).limit(limit)))
+
+
+def count_waiting(db: Session, user_id: str, now: datetime) -> int:
+    return db.execute(_waiting(user_id, now).with_only_columns(func.count())).scalar_one()
+
+
+def get_request(db: Session, user_id: str, write_id: str) -> Write:
+    """Return the user's write.
+
+    If a renewal of it has run, return that, so the page does not say that nothing ran.
+    """
+    write = db.get(Write, write_id)
+    if write is None or write.user_id != user_id or write.confirm is not Confirm.SITE:
+        raise NotFound("This account has no such request. Is it the account that owns the agent?")
+    return find_started(db, write.connection_id, Write.origin_id == write.origin_id) or write
+
+
+def approve(db: Session, write: Write, now: datetime) -> None:
+    """Approving twice changes nothing."""
+    lock_write(db, write)
+    if not (write.started_at or write.state is WriteState.APPROVED):
+        move(db, write, Move.APPROVED, Actor.USER, now)
+
+
+def reject(db: Session, write: Write, actor: Actor, now: datetime) -> None:
+    """Reject a request and its renewals. An approval can be taken back until the write starts."""
+    lock_write(db, write)
+    write = find_started(db, write.connection_id, Write.origin_id == write.origin_id) or write
+    for request in (write, *open_requests(db, write.connection_id, now)):
+        if request.origin_id == write.origin_id and request.state is not WriteState.REJECTED:
+            move(db, request, Move.REJECTED, actor, now)
+
+
+def cancel_open_requests(db: Session, agent_id: str, user_id: str, now: datetime) -> None:
+    """Cancel an agent's pending and approved requests. The caller has locked its ownership."""
+    theirs = select(Write).where(Write.user_id == user_id, Write.agent_id == agent_id, is_open(now))
+    for write in db.scalars(theirs.order_by(Write.connection_id)).all():
+        lock_write(db, write)
+        if write.state is not WriteState.REJECTED:  # the owner may just have done so
+            move(db, write, Move.CANCELLED, Actor.SYSTEM, now)
+
+
+def lock_write(db: Session, write: Write) -> None:
+    """Read the write afresh under its connection's lock, which guards every change to it."""
+    lock(db, Connection, Connection.id == write.connection_id)
+    if not lock(db, Write, Write.id == write.id):  # its account was deleted meanwhile
+        raise NotFound("There is no such write.")
+
+
+def _waiting(user_id: str, now: datetime) -> Select[Write]:
+    return (
+        select(Write)
+        .join(Write.connection)
+        .where(Write.user_id == user_id, Write.confirm == Confirm.SITE, live(now))
+        .where(is_open(now), Write.state == WriteState.PENDING)
+    )

@@ -1,0 +1,33 @@
+"""Attempt ids, which make it safe for an MCP server to ask again, or to give up asking.
+
+The server sends a random id with each call that it receives. If our reply is lost, it asks again
+under that id and gets `run` again. If it gives up, it voids the id, and the write is released.
+Both sides insert the id as a primary key, so a void that overtakes its question still wins.
+"""
+
+from datetime import datetime
+
+from sqlalchemy.orm import Session
+
+from authsrv.core.database import changed, upsert
+from authsrv.core.secrets import digest
+from authsrv.domain.writes.models import Attempt, Write
+
+
+def key(resource_id: str, attempt_id: str) -> bytes:
+    return digest(f"{resource_id} {attempt_id}")
+
+
+def claim(db: Session, write: Write, attempt_id: str | None, now: datetime) -> bool:
+    """Make this the one attempt that may run the write. False if its id is taken or void."""
+    claimed = key(write.connection.resource_id, attempt_id) if attempt_id else None
+    before = {"continues_id": write.attempt_id, "shown_amount": write.amount}
+    if claimed and not insert(db, claimed, now, write_id=write.id, **before):
+        return False
+    write.attempt_id = claimed
+    return True
+
+
+def insert(db: Session, attempt_key: bytes, now: datetime, **values: object) -> bool:
+    row = upsert(db, Attempt).values(id=attempt_key, created_at=now, **values)
+    return bool(changed(db, row.on_conflict_do_nothing()))

@@ -1,0 +1,230 @@
+"""Deciding whether a write runs.
+
+All of an agent's writes are decided under the lock on its ownership, so the check against the
+daily limit and the reservation are one step, on every node.
+"""
+
+import json
+from collections.abc import Container
+from dataclasses import dataclass
+from datetime import datetime, timedelta
+from decimal import Decimal
+
+from sqlalchemy import select
+from sqlalchemy.orm import Session
+
+from authsrv.core.clock import Clock
+from authsrv.core.database import lock
+from authsrv.core.errors import TooMany, Unavailable
+from authsrv.core.events import Actor
+from authsrv.core.secrets import derived_secret, digest, new_id
+from authsrv.domain.agents.freshness import why_unconfirmed
+from authsrv.domain.agents.models import Ownership, SourceKind
+from authsrv.domain.connections.models import Connection
+from authsrv.domain.connections.validation import BEARERS, Grant, Verdict, find_grants, judge
+from authsrv.domain.resources.models import Confirm
+from authsrv.domain.writes import attempts, ledger, policy, queries, replies
+from authsrv.domain.writes.messages import Decision, Refused, Run, WriteRequest
+from authsrv.domain.writes.models import Attempt, Write, WriteState
+from authsrv.domain.writes.states import LIFETIME, OPEN, Move, move, record_write, state_of
+
+CONFIRMED_WITHIN = timedelta(minutes=1)
+RECHECK_AFTER = timedelta(seconds=50)  # early, so that the answer outlasts a wait for the locks
+DRIFT = Decimal("1.01")  # a confirmation covers the amount that was shown, times this
+MAX_WAITING = 200
+
+
+def decide(
+    db: Session,
+    grant: Grant,
+    call: WriteRequest,
+    clock: Clock,
+    issuer: str,
+    secret_key: str,
+    sources: Container[SourceKind],
+) -> Decision:
+    """The caller has checked that the token is for the resource that asks."""
+    owned = (Ownership.agent_id == grant.agent_id) & (Ownership.user_id == grant.user_id)
+    ownership = lock(db, Ownership, owned)
+    connection = lock(db, Connection, Connection.id == grant.connection_id)
+    now = clock()  # a confirmation can expire while this waits for the locks
+    # Validate the token again: under these locks, no revocation can come before our commit.
+    held = find_grants(db.connection(), [grant.digest]).get(grant.digest)
+    verdict = held and judge(
+        held, BEARERS, grant.resource_id, now, confirmed_within=CONFIRMED_WITHIN, sources=sources
+    )
+    if held and verdict is Verdict.UNCONFIRMED:
+        raise Unavailable(
+            "The agent's owner cannot be confirmed just now. Nothing ran.",
+            cause=why_unconfirmed(held.source, held.standing, sources),
+        )
+    if verdict is not Verdict.VALID or ownership is None or connection is None:
+        return replies.INVALID_TOKEN
+    draft = _draft(connection, call, now)
+    decision = _Decider(db, connection, ownership, call, draft, now, issuer, secret_key).decide()
+    if isinstance(decision, Refused):
+        record_write(
+            db, "refused", Actor.APP, draft, now, code=decision.code, reason=decision.message
+        )
+    return decision
+
+
+@dataclass(frozen=True)
+class _Decider:
+    db: Session
+    connection: Connection
+    ownership: Ownership
+    call: WriteRequest
+    draft: Write  # the call as a row, which is stored only if it meets no open request
+    now: datetime
+    issuer: str
+    secret_key: str
+
+    def decide(self) -> Decision:
+        call, draft = self.call, self.draft
+        if attempt := self._attempt(call.attempt_id):
+            return self._resume(attempt, replies.WRONG_ATTEMPT)
+        if call.continues:
+            return self._resume(self._attempt(call.continues), replies.WRONG_CONTINUATION)
+
+        presented = None
+        if token := call.confirmation_token:
+            presented = self.db.scalar(select(Write).where(Write.token_digest == digest(token)))
+            if presented is None or not self._is_this_call(presented):
+                return replies.WRONG_CONFIRMATION
+            draft.origin_id = presented.origin_id
+            draft.idempotency_key = call.idempotency_key or presented.idempotency_key
+        if first := self._started_already():
+            same = self._is_this_call(first)
+            return replies.already_ran(first, self.now) if same else replies.REUSED_KEY
+        if presented and self._family_was_rejected(presented):
+            return replies.REJECTED
+
+        allowed = policy.check_connection(self.connection, call) or policy.check_daily_limit(
+            self.db, self.connection, self.ownership, call, self.now
+        )
+        if isinstance(allowed, Refused):
+            return allowed
+        draft.confirm, draft.over_limit = allowed.confirm, allowed.over_limit
+        if draft.confirm is Confirm.NEVER and not presented:
+            return self._start(draft)
+        return self._meet_or_ask(presented)
+
+    def _resume(self, attempt: Attempt | None, wrong: Refused) -> Decision:
+        """Go on with a running write: its server lost our reply, or its client has answered."""
+        write = self.db.get(Write, attempt.write_id) if attempt and attempt.write_id else None
+        if not (attempt and write and self._is_this_call(write)):
+            return wrong
+        if write.attempt_id != attempt.id or state_of(write, self.now) is not WriteState.RUNNING:
+            return replies.already_ran(write, self.now)
+        if refused := policy.check_connection(self.connection, self.call):
+            return refused
+        if wrong is replies.WRONG_CONTINUATION:
+            if self._costs_more_than(write):
+                return wrong
+            if not attempts.claim(self.db, write, self.call.attempt_id, self.now):
+                return replies.WRONG_ATTEMPT
+        return Run(write_id=write.id)
+
+    def _meet_or_ask(self, presented: Write | None) -> Decision:
+        """Use the request that is open for this call, or else open one."""
+        draft, waiting = self.draft, queries.open_requests(self.db, self.connection.id, self.now)
+        twins = [write for write in waiting if self._is_twin(write)]
+        # There is one twin, unless a write was released after its call had been repeated.
+        twins.sort(key=lambda write: (write.approved_at is None, write is not presented))
+        request = next(filter(self._is_covered_by, twins), draft)
+        if request is draft:
+            if len(waiting) - len(twins) >= MAX_WAITING:
+                raise TooMany("Too many writes are waiting to be confirmed. Nothing ran.", 60)
+            draft.origin_id = twins[0].origin_id if twins else draft.origin_id
+        for write in twins:
+            if write is not request:
+                move(self.db, write, Move.SUPERSEDED, Actor.APP, self.now)
+                write.origin_id = request.origin_id
+        if presented:
+            presented.origin_id = request.origin_id
+
+        said_yes_in_chat = request is presented and request.confirm is Confirm.CHAT
+        if request.approved_at or said_yes_in_chat or request.confirm is Confirm.NEVER:
+            return self._start(request)
+        # Derived, so that a repeat can be given the same token although only its digest is stored.
+        token = derived_secret("ct", self.secret_key.encode(), request.id)
+        if request is presented:
+            token = self.call.confirmation_token or token
+        request.token_digest = digest(token)
+        if request is draft:
+            self.db.add(draft)
+            record_write(self.db, "asked", Actor.APP, draft, self.now, confirm=draft.confirm)
+        earlier = queries.recent_twin(self.db, request, self.now)
+        return replies.confirmation_required(request, token, earlier, self.issuer, self.now)
+
+    def _start(self, write: Write) -> Decision:
+        if not attempts.claim(self.db, write, self.call.attempt_id, self.now):
+            return replies.WRONG_ATTEMPT
+        write.amount, write.idempotency_key = self.draft.amount, self.draft.idempotency_key
+        ledger.count(self.db, write, self.now)
+        move(self.db, write, Move.STARTED, Actor.APP, self.now)
+        self.db.add(write)
+        return Run(write_id=write.id)
+
+    def _attempt(self, attempt_id: str | None) -> Attempt | None:
+        resource_id = self.connection.resource_id
+        return self.db.get(Attempt, attempts.key(resource_id, attempt_id)) if attempt_id else None
+
+    def _started_already(self) -> Write | None:
+        draft, first = self.draft, None
+        if draft.origin_id != draft.id:
+            same_request = Write.origin_id == draft.origin_id
+            first = queries.find_started(self.db, self.connection.id, same_request)
+        if first is None and draft.idempotency_key:
+            same_key = Write.idempotency_key == draft.idempotency_key
+            first = queries.find_started(self.db, self.connection.id, same_key)
+        return first
+
+    def _family_was_rejected(self, request: Write) -> bool:
+        if state_of(request, self.now) in OPEN:  # rejecting a renewal would have closed it too
+            return False
+        return queries.was_rejected(self.db, request, Write.origin_id == request.origin_id)
+
+    def _is_this_call(self, write: Write) -> bool:
+        draft = self.draft
+        return (write.connection_id, write.fingerprint) == (draft.connection_id, draft.fingerprint)
+
+    def _is_twin(self, write: Write) -> bool:
+        """Whether an open request stands for the same intended write as this call."""
+        return write.origin_id == self.draft.origin_id or (
+            self._is_this_call(write)
+            and write.idempotency_key == self.draft.idempotency_key
+            and self.connection.confirm is not Confirm.NEVER
+        )
+
+    def _is_covered_by(self, request: Write) -> bool:
+        """Whether what the owner was shown is still true of this call."""
+        too_weak = self.draft.confirm is Confirm.SITE and request.confirm is not Confirm.SITE
+        unwarned = self.draft.over_limit and not request.over_limit
+        return not (too_weak or unwarned or self._costs_more_than(request))
+
+    def _costs_more_than(self, write: Write) -> bool:
+        amount = self.call.amount_usd
+        return write.amount is not None and (amount is None or amount > write.amount * DRIFT)
+
+
+def _draft(connection: Connection, call: WriteRequest, now: datetime) -> Write:
+    write_id = new_id("wrt")
+    return Write(
+        id=write_id,
+        origin_id=write_id,
+        connection=connection,
+        connection_id=connection.id,
+        user_id=connection.user_id,
+        agent_id=connection.agent_id,
+        tool=call.action or call.tool,
+        arguments=json.dumps(call.arguments),
+        fingerprint=digest(json.dumps([call.tool, call.action, call.arguments], sort_keys=True)),
+        summary=call.summary,
+        amount=call.amount_usd,
+        idempotency_key=call.idempotency_key,
+        state=WriteState.PENDING,
+        created_at=now,
+        expires_at=now + LIFETIME,
+    )

@@ -1,0 +1,94 @@
+from datetime import datetime
+from decimal import Decimal
+from enum import StrEnum
+
+from sqlalchemy import ForeignKey, Index
+from sqlalchemy.orm import Mapped, mapped_column, relationship
+
+from authsrv.core.database import Base, partial_index
+from authsrv.domain.connections.models import Connection
+from authsrv.domain.resources.models import Confirm
+
+
+class WriteState(StrEnum):
+    PENDING = "pending"
+    APPROVED = "approved"
+    REJECTED = "rejected"
+    SUPERSEDED = "superseded"  # another request for the same call took its place
+    CANCELLED = "cancelled"
+    RUNNING = "running"
+    SUCCEEDED = "succeeded"
+    FAILED = "failed"  # money may have moved, so the amount stays counted
+    NOT_RUN = "not_run"
+
+    # These three are never stored. `states.state_of` derives them from the time and the connection.
+    EXPIRED = "expired"
+    ENDED = "ended"
+    UNKNOWN = "unknown"
+
+
+def _starts_once(column: str) -> Index:
+    started = "started_at IS NOT NULL"
+    return partial_index(f"uq_writes_{column}", "connection_id", column, where=started, unique=True)
+
+
+def _ledger(name: str, *columns: str) -> Index:
+    return partial_index(name, "agent_id", "user_id", *columns, where="running_total IS NOT NULL")
+
+
+class Write(Base):
+    """One call of a tool that changes something. Until it starts, it is an approval request."""
+
+    __tablename__ = "writes"
+    __table_args__ = (
+        _starts_once("origin_id"),
+        _starts_once("idempotency_key"),
+        _ledger("ix_writes_ledger_by_time", "started_at", "running_total"),
+        _ledger("ix_writes_ledger_by_total", "running_total"),
+        partial_index("ix_writes_open", "connection_id", "expires_at", where="started_at IS NULL"),
+        Index(None, "connection_id", "fingerprint", "started_at"),
+        Index(None, "user_id", "expires_at"),
+    )
+
+    id: Mapped[str] = mapped_column(primary_key=True)
+    # A request and its renewals share this id, and only one of them can start.
+    origin_id: Mapped[str]
+    connection_id: Mapped[str] = mapped_column(ForeignKey("connections.id"))
+    user_id: Mapped[str]
+    agent_id: Mapped[str]
+    tool: Mapped[str]  # or the action, for a tool that dispatches on one
+    arguments: Mapped[str]  # JSON
+    fingerprint: Mapped[bytes]  # of the tool, the action and the arguments
+    summary: Mapped[str]
+    amount: Mapped[Decimal | None]
+    confirm: Mapped[Confirm]
+    over_limit: Mapped[bool]  # an exit that the daily limit would have refused
+    token_digest: Mapped[bytes | None] = mapped_column(unique=True)
+    idempotency_key: Mapped[str | None]
+
+    state: Mapped[WriteState]  # changed only by `states.move`
+    created_at: Mapped[datetime] = mapped_column(index=True)
+    expires_at: Mapped[datetime]
+    approved_at: Mapped[datetime | None]
+    rejected_at: Mapped[datetime | None]
+    started_at: Mapped[datetime | None]
+    detail: Mapped[str | None]  # what the MCP server said with the outcome
+    attempt_id: Mapped[bytes | None]  # the attempt that may run it now
+
+    # The next two belong to `ledger`, which explains them.
+    running_total: Mapped[Decimal | None]
+    seen_ahead_at: Mapped[datetime | None]
+
+    connection: Mapped[Connection] = relationship(lazy="select")
+
+
+class Attempt(Base):
+    """One call that an MCP server received, and for which it was told to run a write."""
+
+    __tablename__ = "write_attempts"
+
+    id: Mapped[bytes] = mapped_column(primary_key=True)  # a digest of its resource and its id
+    write_id: Mapped[str | None]  # None once the attempt is void
+    continues_id: Mapped[bytes | None]  # the attempt that asked the question which this one answers
+    shown_amount: Mapped[Decimal | None]  # the request's amount, which a release puts back
+    created_at: Mapped[datetime] = mapped_column(index=True)

@@ -1,0 +1,76 @@
+"""What an MCP server reports about a write. Every report is safe to repeat."""
+
+from datetime import datetime
+
+from sqlalchemy.orm import Session
+
+from authsrv.core.database import lock
+from authsrv.core.errors import NotFound
+from authsrv.core.events import Actor
+from authsrv.domain.agents.models import Agent, Ownership, Standing
+from authsrv.domain.resources.models import Confirm
+from authsrv.domain.writes import attempts, ledger
+from authsrv.domain.writes.approvals import lock_write, reject
+from authsrv.domain.writes.models import Attempt, Write, WriteState
+from authsrv.domain.writes.queries import recent_twin, was_rejected
+from authsrv.domain.writes.states import Conflict, Move, move
+
+
+def report_outcome(
+    db: Session, resource_id: str, write_id: str, outcome: str, detail: str | None, now: datetime
+) -> None:
+    write = db.get(Write, write_id)
+    if write is None or write.connection.resource_id != resource_id:
+        raise NotFound("There is no such write.")
+    if outcome == "declined":
+        reject(db, write, Actor.APP, now)
+        return
+    if releases := outcome == Move.NOT_RUN:
+        _lock_ledger(db, write)
+    lock_write(db, write)
+    if write.state != outcome:
+        write.detail = detail
+        move(db, write, Move(outcome), Actor.APP, now)
+        if releases:
+            ledger.release(db, write)
+
+
+def report_undispatched(db: Session, resource_id: str, attempt_id: str, now: datetime) -> None:
+    """Void the attempt. If it had started a write, release the amount and reopen the request."""
+    key = attempts.key(resource_id, attempt_id)
+    if attempts.insert(db, key, now):
+        return
+    attempt = db.get_one(Attempt, key)
+    if not attempt.write_id or (write := db.get(Write, attempt.write_id)) is None:
+        return
+    ownership = _lock_ledger(db, write)
+    lock_write(db, write)
+    db.refresh(attempt)
+    if attempt.write_id is None:
+        return
+    if write.attempt_id != key or write.state is not WriteState.RUNNING:
+        raise Conflict("That attempt was dispatched.", cause=f"write {write.id} is {write.state}")
+    attempt.write_id = None
+    if attempt.continues_id:  # the tool has run up to its question, which can be answered again
+        write.attempt_id = attempt.continues_id
+        return
+
+    started_at = write.started_at
+    assert started_at
+    ledger.release(db, write)
+    move(db, write, Move.RELEASED, Actor.APP, now)
+    write.amount = attempt.shown_amount
+    if write.confirm is Confirm.NEVER or not ownership or ownership.standing is not Standing.OWNER:
+        move(db, write, Move.CANCELLED, Actor.SYSTEM, now)
+    # The app may have repeated the call meanwhile. What became of that repeat stands.
+    elif (twin := recent_twin(db, write, now)) and twin.created_at > started_at:
+        move(db, write, Move.SUPERSEDED, Actor.SYSTEM, now)
+        write.origin_id = twin.origin_id
+    elif was_rejected(db, write, Write.rejected_at > started_at):
+        move(db, write, Move.REJECTED, Actor.SYSTEM, now)
+
+
+def _lock_ledger(db: Session, write: Write) -> Ownership | None:
+    lock(db, Agent, Agent.id == write.agent_id)  # in case the ownership has ended
+    owned = (Ownership.agent_id == write.agent_id) & (Ownership.user_id == write.user_id)
+    return lock(db, Ownership, owned)

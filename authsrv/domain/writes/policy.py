@@ -1,0 +1,65 @@
+"""What the owner's limits say about one write."""
+
+from dataclasses import dataclass
+from datetime import datetime, timedelta
+from decimal import Decimal
+
+from sqlalchemy.orm import Session
+
+from authsrv.core.money import amount_text, dollars
+from authsrv.domain.agents.models import Ownership
+from authsrv.domain.connections.models import Connection
+from authsrv.domain.resources.models import Confirm
+from authsrv.domain.writes.ledger import correct_dates, freed_by, spent_today
+from authsrv.domain.writes.messages import Refused, WriteRequest
+
+
+@dataclass(frozen=True)
+class Allowed:
+    confirm: Confirm
+    over_limit: bool = False
+
+
+def check_connection(connection: Connection, call: WriteRequest) -> Refused | None:
+    """Refuse what the connection's scope, its list of tools or its limit for one write forbids."""
+    needed = call.scope or connection.scope
+    if not (connection.writes and connection.resource.scopes.covers(connection.scope, needed)):
+        message = f"This connection's access is “{connection.access}”."
+        return Refused(code="INSUFFICIENT_SCOPE", message=message)
+    tool, amount, most = call.action or call.tool, call.amount_usd, connection.write_limit
+    if connection.allowed_tools is not None and tool not in connection.allowed_tools:
+        allowed = ", ".join(connection.allowed_tools) or "none"
+        message = f"The owner has not allowed {tool}. Allowed: {allowed}."
+    elif amount is not None and most is not None and amount > most:
+        message = f"{dollars(amount)} is over the owner's limit of {dollars(most)} for one write."
+    else:
+        return None
+    return Refused(code="POLICY_BLOCKED", message=message)
+
+
+def check_daily_limit(
+    db: Session, connection: Connection, ownership: Ownership, call: WriteRequest, now: datetime
+) -> Allowed | Refused:
+    amount, limit = call.amount_usd, ownership.daily_limit
+    if amount is None or limit is None:
+        return Allowed(Confirm.SITE)
+    correct_dates(db, ownership, now)
+    spent = spent_today(db, ownership, now)
+    remaining = max(limit - spent, Decimal(0))
+    if amount <= remaining:
+        return Allowed(connection.confirm)
+    if call.exit:  # an owner can always get out of a position
+        return Allowed(Confirm.SITE, over_limit=True)
+    retry_at = freed_by(db, ownership, spent + amount - limit, now) if amount <= limit else None
+    outlook = (
+        f"It will fit by {retry_at + timedelta(minutes=1):%Y-%m-%d %H:%M} UTC."
+        if retry_at
+        else "It will fit only if the owner raises the limit."
+    )
+    return Refused(
+        code="POLICY_DAILY_LIMIT",
+        message=f"{dollars(amount)} is more than the {dollars(remaining)} left of this agent's"
+        f" {dollars(limit)} for 24 hours. {outlook}",
+        remaining_usd=amount_text(remaining),
+        retry_at=retry_at,
+    )

@@ -1,0 +1,70 @@
+"""How a write's state is put to the MCP server, and through it to the model."""
+
+from datetime import datetime
+
+from authsrv.core.money import amount_text
+from authsrv.domain.resources.models import Confirm
+from authsrv.domain.writes.messages import AlreadyRan, ConfirmationRequired, EarlierWrite, Refused
+from authsrv.domain.writes.models import Write, WriteState
+from authsrv.domain.writes.states import state_of
+
+INVALID_TOKEN = Refused(code="INVALID_TOKEN", message="This connection has ended. Sign in again.")
+WRONG_CONFIRMATION = Refused(
+    code="CONFIRMATION_INVALID",
+    message="That confirmationToken is not for this call. Repeat the exact arguments that it was"
+    " given for, or call without it to get a new one.",
+)
+WRONG_CONTINUATION = Refused(
+    code="CONFIRMATION_INVALID",
+    message="These answers are for another call, or its price has risen since. Nothing more ran.",
+)
+WRONG_ATTEMPT = Refused(
+    code="ATTEMPT_INVALID", message="That attempt is void, or was for another call. Call again."
+)
+REJECTED = Refused(
+    code="CONFIRMATION_REJECTED", message="The owner rejected this. Do not try it again."
+)
+REUSED_KEY = Refused(
+    code="IDEMPOTENCY_KEY_REUSED", message="That idempotency key was used for another call."
+)
+
+_OUTCOMES = {
+    WriteState.RUNNING: "has started and not reported back; check its effect before trying anew",
+    WriteState.UNKNOWN: "started, and its outcome is unknown; check its effect before trying anew",
+    WriteState.SUCCEEDED: "succeeded",
+    WriteState.FAILED: "failed",
+    WriteState.NOT_RUN: "changed nothing",
+}
+
+
+def already_ran(write: Write, now: datetime) -> AlreadyRan:
+    state = state_of(write, now)
+    message = f"Nothing more ran: the first call {_OUTCOMES[state]}."
+    return AlreadyRan(message=message, write_id=write.id, outcome=state, detail=write.detail)
+
+
+def confirmation_required(
+    write: Write, token: str, earlier: Write | None, issuer: str, now: datetime
+) -> ConfirmationRequired:
+    url = f"{issuer}/approvals/{write.id}" if write.confirm is Confirm.SITE else None
+    lines, told = ["Nothing has run."], None
+    if earlier:
+        state = state_of(earlier, now)
+        lines = [f"This call has not run. An identical call, a moment ago, {_OUTCOMES[state]}."]
+        told = EarlierWrite(
+            write_id=earlier.id, outcome=state, detail=earlier.detail, started_at=earlier.started_at
+        )
+    if write.origin_id != write.id:
+        lines.append("The earlier confirmation has expired or no longer covers this.")
+    lines.append(f"Ask the owner to approve it at {url}" if url else "Ask the owner to confirm it")
+    return ConfirmationRequired(
+        message=" ".join([*lines, "and then repeat this call with confirmationToken."]),
+        write_id=write.id,
+        summary=write.summary,
+        amount_usd=amount_text(write.amount),
+        confirmation_token=token,
+        confirm=write.confirm,
+        approval_url=url,
+        expires_at=write.expires_at,
+        earlier=told,
+    )

@@ -1,0 +1,123 @@
+"""The life of a write: one table of moves, which pages, events and replies all read."""
+
+from datetime import datetime, timedelta
+from enum import StrEnum, auto
+
+from sqlalchemy import ColumnElement, and_
+from sqlalchemy.orm import Session
+
+from authsrv.core.clock import CLOCK_SKEW
+from authsrv.core.errors import Refusal
+from authsrv.core.events import Actor, record
+from authsrv.core.money import amount_text
+from authsrv.domain.writes.models import Write
+from authsrv.domain.writes.models import WriteState as S
+
+# How long a request waits for an answer, an approval for its call, and a write for its outcome.
+LIFETIME = timedelta(minutes=10)
+
+OPEN = (S.PENDING, S.APPROVED)
+
+
+class Move(StrEnum):
+    """Each move is recorded as the event `write.<move>`."""
+
+    APPROVED = auto()
+    REJECTED = auto()
+    SUPERSEDED = auto()
+    CANCELLED = auto()
+    STARTED = auto()
+    RELEASED = auto()  # the MCP server never dispatched the tool
+    SUCCEEDED = auto()
+    FAILED = auto()
+    NOT_RUN = auto()
+
+
+_UNREPORTED = (S.RUNNING, S.UNKNOWN)
+
+# The states in which each move is allowed, and the state that it leads to.
+MOVES: dict[Move, tuple[tuple[S, ...], S]] = {
+    Move.APPROVED: ((S.PENDING,), S.APPROVED),
+    Move.REJECTED: ((*OPEN, S.EXPIRED, S.ENDED, S.SUPERSEDED, S.CANCELLED), S.REJECTED),
+    Move.SUPERSEDED: ((*OPEN, S.EXPIRED, S.ENDED), S.SUPERSEDED),
+    Move.CANCELLED: ((*OPEN, S.EXPIRED, S.ENDED), S.CANCELLED),
+    Move.STARTED: (OPEN, S.RUNNING),
+    Move.RELEASED: (_UNREPORTED, S.PENDING),  # or APPROVED, if the owner had approved it
+    Move.SUCCEEDED: (_UNREPORTED, S.SUCCEEDED),
+    Move.FAILED: (_UNREPORTED, S.FAILED),
+    Move.NOT_RUN: (_UNREPORTED, S.NOT_RUN),
+}
+
+_TOO_LATE = {
+    Move.APPROVED: "This request can no longer be approved.",
+    Move.REJECTED: "This has already started, so it cannot be rejected.",
+}
+
+
+class Conflict(Refusal):
+    status = 409
+    code = "conflict"
+
+
+def state_of(write: Write, now: datetime) -> S:
+    if write.state in OPEN:
+        if not write.connection.is_live(now):
+            return S.ENDED
+        if not now < write.expires_at <= now + LIFETIME + CLOCK_SKEW:
+            return S.EXPIRED
+    if write.state is S.RUNNING and write.started_at and abs(now - write.started_at) >= LIFETIME:
+        return S.UNKNOWN
+    return write.state
+
+
+def is_open(now: datetime) -> ColumnElement[bool]:
+    """The SQL for a pending or approved request. It does not look at the connection."""
+    return and_(
+        Write.started_at.is_(None),
+        Write.state.in_(OPEN),
+        Write.expires_at > now,
+        Write.expires_at <= now + LIFETIME + CLOCK_SKEW,
+    )
+
+
+def move(db: Session, write: Write, how: Move, actor: Actor, now: datetime) -> None:
+    """Make a move and record it. The caller has locked the write's connection."""
+    allowed, target = MOVES[how]
+    if (state := state_of(write, now)) not in allowed:
+        message = _TOO_LATE.get(how, "This write has not started, or its outcome is already known.")
+        raise Conflict(message, cause=f"write {write.id} is {state}, and cannot be {how}")
+    write.state = target
+    detail: dict[str, object] = {}
+    match how:
+        case Move.APPROVED:
+            write.approved_at, write.expires_at = now, now + LIFETIME
+        case Move.REJECTED | Move.SUPERSEDED | Move.CANCELLED:
+            write.rejected_at = now if how is Move.REJECTED else None
+            write.expires_at = min(write.expires_at, now)
+        case Move.STARTED:
+            write.started_at, detail = now, {"confirm": write.confirm}
+        case Move.RELEASED:
+            write.state = S.APPROVED if write.approved_at else target
+            write.started_at = write.attempt_id = None
+        case _:
+            detail = {"note": write.detail}
+    record_write(db, how, actor, write, now, **detail)
+
+
+def record_write(
+    db: Session, kind: str, actor: Actor, write: Write, now: datetime, **detail: object
+) -> None:
+    record(
+        db,
+        f"write.{kind}",
+        actor,
+        now,
+        user_id=write.user_id,
+        agent_id=write.agent_id,
+        connection_id=write.connection_id,
+        write_id=write.id,
+        tool=write.tool,
+        summary=write.summary,
+        amount_usd=amount_text(write.amount),
+        **detail,
+    )

@@ -1,1 +1,0 @@
-"""Background work: the ownership sweep and pruning."""

@@ -1,1 +1,0 @@
-"""Changes that end connections. Each ends them in the transaction that makes the change."""

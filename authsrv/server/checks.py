@@ -1,0 +1,227 @@
+"""Trying everything that a node depends on. Nothing is migrated, and no mail is sent."""
+
+import logging
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from logging.handlers import BufferingHandler
+from typing import Any
+from urllib.parse import urlsplit
+
+import requests
+from sqlalchemy import ColumnElement, Engine, select, text
+from sqlalchemy.exc import DBAPIError
+from sqlalchemy.orm import Session
+
+from authsrv.core.chain import Chains
+from authsrv.core.clock import system_clock
+from authsrv.core.database import open_engine, patience, reason_for
+from authsrv.core.errors import Refusal
+from authsrv.core.fetch import FetchError, post_json
+from authsrv.core.heartbeat import disagreements
+from authsrv.core.mail import Mailer
+from authsrv.core.migrations import require_current
+from authsrv.core.node import make_mailer
+from authsrv.core.secrets import new_secret
+from authsrv.core.settings import Settings, SettingsError, load_settings
+from authsrv.core.storage import find_write_fault
+from authsrv.core.text import one_line
+from authsrv.core.urls import origin
+from authsrv.domain.agents.models import Agent, Ownership, SourceKind
+from authsrv.domain.ownership.agents_api import Backend
+from authsrv.domain.ownership.erc721 import Registry
+from authsrv.domain.ownership.statuses import in_use
+from authsrv.domain.resources.resources import all_resources
+
+
+@dataclass(frozen=True)
+class Finding:
+    check: str
+    ok: bool
+    detail: str
+    fix: str | None = None
+
+
+def run_checks() -> Iterator[Finding]:
+    try:
+        settings = load_settings()
+        settings.resolve_secret_key()
+        engine = open_engine(settings.resolve_database_url())
+    except SettingsError as error:
+        yield Finding("settings", False, str(error), "Correct it in the environment or in .env.")
+        return
+    yield Finding("settings", True, f"The issuer is {settings.issuer}.")
+
+    resources: list[str] = []
+    agents: list[str] = []
+    found: list[Finding] = []  # not yielded yet: a slow reader must not hold the transaction open
+    try:
+        with patience(5), Session(engine) as db:
+            if revision := require_current(db.connection()):
+                found.append(_database(engine, revision))
+                found.append(_nodes(disagreements(db, settings, system_clock())))
+                found += _missing_sources(db, settings)
+                resources = [resource.url for resource in all_resources(db)]
+                agents += db.scalars(
+                    select(Agent.id).where(Agent.source == SourceKind.API).limit(5)
+                )
+            else:
+                found.append(_empty_database(db))
+        if not resources:
+            fix = "Run `authsrv resource add URL`."
+            found.append(Finding("resources", False, "No MCP server is registered.", fix))
+    except SettingsError as error:
+        fix = "Run this command with the release that the nodes run."
+        found = [Finding("database", False, str(error), fix)]
+    except DBAPIError as error:
+        fix = "Check AUTHSRV_DATABASE_URL, and that the database is running and lets this host in."
+        found = [Finding("database", False, reason_for(error), fix)]
+    finally:
+        engine.dispose()
+
+    yield from found
+    yield from _services(settings, agents)
+    for url in resources:
+        fix = "Serve it behind authsrv.guard, with the settings that `resource add` printed."
+        yield _attempt(url, partial(_resource, url, settings.issuer), fix)
+
+
+def _database(engine: Engine, revision: str) -> Finding:
+    if fault := find_write_fault(engine):
+        fix = "Free some space, or set AUTHSRV_DATABASE_URL to a primary that may be written to."
+        return Finding("database", False, f"It cannot be written to: {fault}.", fix)
+    return Finding("database", True, f"{engine.name}, at revision {revision}.")
+
+
+def _empty_database(db: Session) -> Finding:
+    """Raise if a table could not be created. The trial is never committed."""
+    db.begin_nested()  # without it, SQLite would run the statement outside any transaction
+    db.execute(text("CREATE TABLE probe (id integer)"))
+    detail = f"{db.get_bind().dialect.name}, empty. The next start migrates it."
+    return Finding("database", True, detail)
+
+
+def _missing_sources(db: Session, settings: Settings) -> Iterator[Finding]:
+    """Connected agents are paused while nothing can confirm who owns them."""
+    unserved: dict[str, ColumnElement[bool]] = {
+        "AUTHSRV_AGENT_REGISTRY": (Agent.source == SourceKind.REGISTRY)
+        & ~Agent.id.startswith(f"{settings.agent_registry}:")
+    }
+    if not settings.agents_url:
+        unserved["AUTHSRV_AGENTS_URL"] = Agent.source == SourceKind.API
+    connected = select(Agent.id).join(Ownership).where(in_use(system_clock())).limit(1)
+    for setting, which in unserved.items():
+        if agent_id := db.scalar(connected.where(which)):
+            detail = f"{setting} does not name the source of connected agents such as {agent_id}."
+            yield Finding("agents", False, detail, "Set it again. Until then they are paused.")
+
+
+def _nodes(faults: list[str]) -> Finding:
+    if faults:
+        return Finding("nodes", False, ". ".join(faults), "Give every node the same value.")
+    return Finding("nodes", True, "No running node has another secret key or issuer.")
+
+
+def _services(settings: Settings, agents: list[str]) -> Iterator[Finding]:
+    if mailer := make_mailer(settings):
+        fix = "Check AUTHSRV_MAIL_FROM, and AUTHSRV_SMTP_URL (smtp:// for 587, smtps:// for 465)."
+        yield _attempt("smtp", partial(_smtp, mailer), fix)
+    if settings.google_client_id:
+        fix = "Check the AUTHSRV_GOOGLE_ settings, and that this host can reach Google."
+        yield _attempt("google", partial(_google, settings), fix)
+    chains = Chains({chain: str(url) for chain, url in settings.rpc_urls.items()})
+    for chain in chains.ids:
+        fix = f"Check the URL for {chain} in AUTHSRV_RPC_URLS."
+        yield _attempt(f"rpc {chain}", partial(chains.check, chain), fix)
+    if settings.agents_url and settings.agents_token:
+        backend = Backend(settings.agents_url, settings.agents_token)
+        fix = "Check AUTHSRV_AGENTS_URL and AUTHSRV_AGENTS_TOKEN; see docs/ownership.md."
+        yield _attempt("agents api", partial(_backend, backend, agents), fix)
+    if settings.agent_registry:
+        fix = "Check that AUTHSRV_AGENT_REGISTRY names an ERC-721 contract on that chain."
+        registry = Registry(settings.agent_registry, chains)
+        yield _attempt("agent registry", partial(_registry, registry), fix)
+
+
+def _attempt(name: str, check: Callable[[], str | None], fix: str) -> Finding:
+    # A source tells a person only that it failed. It tells the log why.
+    warnings, log = BufferingHandler(100), logging.getLogger("authsrv")
+    warnings.setLevel(logging.WARNING)
+    log.addHandler(warnings)
+    try:
+        return Finding(name, True, check() or "It answers.")
+    except (Refusal, FetchError, OSError, ValueError) as error:
+        reason = warnings.buffer[0].getMessage() if warnings.buffer else str(error)
+        return Finding(name, False, one_line(reason)[:300], fix)
+    finally:
+        log.removeHandler(warnings)
+
+
+def _smtp(mailer: Mailer) -> str:
+    mailer.check_sender()
+    return "It lets us in, and accepts the sender."
+
+
+def _google(settings: Settings) -> str:
+    document = _get_json(f"{settings.google_issuer}/.well-known/openid-configuration")
+    if str(document.get("issuer")).rstrip("/") != settings.google_issuer:
+        raise Refusal(f"Its discovery document names the issuer {document.get('issuer')}.")
+    callback = f"{settings.issuer}/login/google/callback"
+    if endpoint := document.get("token_endpoint"):
+        # The client is authenticated first, so a good secret gets as far as `invalid_grant`.
+        form = {"grant_type": "authorization_code", "code": "check", "redirect_uri": callback}
+        client = (str(settings.google_client_id), str(settings.google_client_secret))
+        reply = requests.post(endpoint, form, auth=client, timeout=5, allow_redirects=False)
+        if reply.status_code == 401 or "invalid_client" in reply.text:
+            raise Refusal("It refuses the client id or secret.")
+    return f"Discovered. The client must allow {callback}."
+
+
+def _backend(backend: Backend, agents: list[str]) -> None:
+    backend.list(["email:check@example.com"])
+    if agents and not backend.owners(agents):
+        raise Refusal("Its /owners answers for none of the agents that we asked about.")
+
+
+def _registry(registry: Registry) -> None:
+    if not registry.owners([registry.listing(number).id for number in "01"]):
+        raise Refusal("Its ownerOf gives no answer that can be read.")
+
+
+def _resource(url: str, issuer: str) -> str:
+    call = {"jsonrpc": "2.0", "id": 1, "method": "tools/list"}
+    headers = {"Accept": "application/json, text/event-stream"}
+    reply = post_json(url, call, headers=headers)
+    if reply.status != 401:
+        raise Refusal(f"A request with no token got {reply.status}, not 401.")
+    named = re.search(r'resource_metadata="([^"]+)"', reply.headers.get("WWW-Authenticate", ""))
+    if not named:
+        raise Refusal("Its 401 has no resource_metadata in WWW-Authenticate.")
+    if not named[1].startswith((f"{origin(urlsplit(url))}/", f"{issuer}/")):
+        raise Refusal(f"Its 401 points at another host: {named[1]}")
+    document = _get_json(named[1])
+    if str(document.get("resource")).rstrip("/") != url:
+        raise Refusal(f"Its metadata names the resource {document.get('resource')}.")
+    if not isinstance(servers := document.get("authorization_servers"), list) or (
+        issuer not in servers
+    ):
+        raise Refusal(f"Its metadata names the authorization servers {servers}, not {issuer}.")
+    reply = post_json(url, call, headers={**headers, "Authorization": f"Bearer {new_secret('at')}"})
+    if reply.status != 401:
+        raise Refusal(
+            f"A made-up token got {reply.status}, not 401. To check tokens it needs its current"
+            " secret, and a running authsrv that it can reach."
+        )
+    return "Its 401 and its metadata lead here."
+
+
+def _get_json(url: str) -> dict[str, Any]:
+    try:
+        reply = requests.get(url, timeout=5, allow_redirects=False)
+        document = reply.json() if reply.status_code == 200 else None
+    except requests.RequestException as error:
+        raise Refusal(f"{url} could not be read ({type(error).__name__}).") from None
+    if not isinstance(document, dict):
+        raise Refusal(f"{url} answered {reply.status_code}, with no JSON document.")
+    return document

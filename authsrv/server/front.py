@@ -1,0 +1,169 @@
+"""The ASGI front: read each body in full, answer /introspect, and hand the rest to Flask.
+
+No thread is taken until a request has arrived whole, and introspection uses none of Flask's, so
+neither slow uploads nor a slow mail server or chain can stall a tool call.
+"""
+
+import asyncio
+import time
+from collections.abc import Awaitable, Callable, Iterable, Mapping, MutableMapping
+from concurrent.futures import ThreadPoolExecutor
+from contextvars import Context
+from io import BytesIO
+from typing import Any
+
+from a2wsgi.wsgi import build_environ
+from pydantic_core import to_json
+from werkzeug.exceptions import HTTPException, RequestEntityTooLarge, RequestTimeout
+from werkzeug.test import run_wsgi_app
+
+from authsrv.app import MAX_BODY, create_app
+from authsrv.core.errors import Refusal, Unavailable
+from authsrv.core.logs import request_id
+from authsrv.core.node import Node
+from authsrv.domain.connections import introspection
+from authsrv.domain.ownership.recheck import Rechecks
+from authsrv.server.lookups import Lookups
+from authsrv.server.scheduler import Runner
+from authsrv.web import access_log, health
+from authsrv.web.errors import as_refusal, error_body, error_headers
+
+Message = MutableMapping[str, Any]
+Receive = Callable[[], Awaitable[Message]]
+Send = Callable[[Message], Awaitable[None]]
+
+BODY_SECONDS = 10
+THREADS = 96  # more than all the bulkheads together can hold
+MAX_IN_FLASK = 4 * THREADS  # past this, a caller would give up before its turn came
+
+WHOLE = "authsrv.whole"  # a key of the scope, once all of the request has arrived
+
+_FRAMING = (b"content-length", b"transfer-encoding")
+_JSON = [(b"content-type", b"application/json"), (b"cache-control", b"no-store")]
+
+
+class Front:
+    def __init__(self, node: Node, *, run_jobs: bool = True) -> None:
+        self.node = node
+        self.app = create_app(node)
+        self._threads = ThreadPoolExecutor(THREADS, "flask")
+        self._in_flask = 0
+        self._rechecks: Rechecks = self.app.extensions["rechecks"]
+        self._lookups = Lookups(node.database_url)
+        self._runner = Runner(node, run_jobs=run_jobs)
+
+    async def __call__(self, scope: Message, receive: Receive, send: Send) -> None:
+        if scope["type"] == "lifespan":
+            await self._live(receive, send)
+        elif scope["type"] == "http":
+            await self._serve(scope, receive, send)
+
+    def start(self) -> None:
+        self._runner.start()
+
+    def stop(self) -> None:
+        self._rechecks.close()
+        self._runner.stop()
+        self._lookups.close()
+        self.node.close()
+
+    async def _live(self, receive: Receive, send: Send) -> None:
+        await receive()
+        self.start()
+        await send({"type": "lifespan.startup.complete"})
+        await receive()
+        await asyncio.to_thread(self.stop)
+        await send({"type": "lifespan.shutdown.complete"})
+
+    async def _serve(self, scope: Message, receive: Receive, send: Send) -> None:
+        started, method, path = time.perf_counter(), scope["method"], scope["path"]
+        try:
+            # Most requests come in one piece, and a timer is a twentieth of an introspection.
+            body = await (_read_body if WHOLE in scope else _read_body_in_time)(receive)
+            if body is None:
+                return
+            if path == "/introspect" and method == "POST":
+                content = await self._introspect(scope, body)
+            elif path == "/healthz" and method == "GET":  # alive, even with every thread taken
+                content = health.alive()
+            else:
+                await self._to_flask(scope, body, send)
+                return
+        except (Refusal, HTTPException) as error:
+            request_id.set(given := access_log.new_request_id())
+            refusal = as_refusal(error)
+            headers = {**error_headers(refusal), "X-Request-Id": given}
+            if isinstance(error, HTTPException):  # the rest of the body is still on its way
+                headers["Connection"] = "close"
+            route = path if path == "/introspect" else "unrouted"
+            access_log.note(self.app, method, route, refusal.status, started, refusal)
+            await _reply(send, refusal.status, error_body(refusal), headers)
+            request_id.set(None)  # the connection's next request may inherit this context
+        else:
+            access_log.note(self.app, method, path, 200, started)
+            await _reply(send, 200, content, {})
+
+    async def _introspect(self, scope: Message, body: bytes) -> dict[str, Any]:
+        sent = (
+            value.decode("latin-1") for name, value in scope["headers"] if name == b"authorization"
+        )
+        query = introspection.read_query(next(sent, None), body)
+        try:
+            return introspection.answer(self.node, query, await self._lookups.find(query))
+        except introspection.Unconfirmed as unconfirmed:
+            recheck = asyncio.wrap_future(self._rechecks.start(unconfirmed.agent_id))
+            await asyncio.wait([recheck], timeout=Rechecks.PATIENCE)
+            return introspection.answer(self.node, query, await self._lookups.find(query))
+
+    async def _to_flask(self, scope: Message, body: bytes, send: Send) -> None:
+        if self._in_flask >= MAX_IN_FLASK:
+            raise Unavailable("The service is busy. Try again in a moment.")
+        # WSGI would read X_Forwarded_For, which a proxy may pass on, as X-Forwarded-For.
+        headers = [(n, v) for n, v in scope["headers"] if n not in _FRAMING and b"_" not in n]
+        headers.append((b"content-length", b"%d" % len(body)))
+        arguments: Any = ({**scope, "headers": headers}, BytesIO(body))
+        environ = dict(build_environ(*arguments))
+        self._in_flask += 1
+        try:
+            # Buffered: streaming would pass each part of the reply between threads.
+            chunks, status, fields = await asyncio.wrap_future(
+                self._threads.submit(Context().run, run_wsgi_app, self.app, environ, buffered=True)
+            )
+        finally:
+            self._in_flask -= 1
+        await _send(send, int(status[:3]), _encoded(fields), b"".join(chunks))
+
+
+async def _read_body(receive: Receive) -> bytes | None:
+    """None if the caller went away."""
+    body = bytearray()
+    while (message := await receive())["type"] == "http.request":
+        body += message.get("body", b"")
+        if len(body) > MAX_BODY:
+            raise RequestEntityTooLarge
+        if not message.get("more_body"):
+            return bytes(body)
+    return None
+
+
+async def _read_body_in_time(receive: Receive) -> bytes | None:
+    try:
+        async with asyncio.timeout(BODY_SECONDS):
+            return await _read_body(receive)
+    except TimeoutError:
+        raise RequestTimeout from None
+
+
+async def _reply(send: Send, status: int, content: object, headers: Mapping[str, str]) -> None:
+    body = to_json(content)
+    fields = [*_JSON, (b"content-length", b"%d" % len(body)), *_encoded(headers.items())]
+    await _send(send, status, fields, body)
+
+
+def _encoded(headers: Iterable[tuple[str, str]]) -> list[tuple[bytes, bytes]]:
+    return [(name.lower().encode(), value.strip().encode("latin-1")) for name, value in headers]
+
+
+async def _send(send: Send, status: int, fields: list[tuple[bytes, bytes]], body: bytes) -> None:
+    await send({"type": "http.response.start", "status": status, "headers": fields})
+    await send({"type": "http.response.body", "body": body})

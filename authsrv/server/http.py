@@ -1,0 +1,110 @@
+"""Running the front on uvicorn."""
+
+import socket
+from itertools import chain
+from typing import Any
+
+import httptools
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+
+from authsrv.core import logs
+from authsrv.core.errors import Refusal
+from authsrv.core.node import Node
+from authsrv.core.settings import load_settings
+from authsrv.server.front import WHOLE, Front
+
+MAX_HEAD = 64 * 1024
+
+_TOO_LARGE = "The request's headers are too large."
+_INVALID = "The request is not valid HTTP."
+
+
+class CappedProtocol(HttpToolsProtocol):
+    """Corrects two habits of httptools.
+
+    It would keep headers and trailers of any size in memory. And it stops before the body of a
+    request that offers an upgrade, as Java's client does, although we may ignore the offer
+    (RFC 9110 §7.8). Such a request is parsed again without its Upgrade header.
+    """
+
+    _held = 0
+    _head_without_upgrade = b""
+
+    def data_received(self, data: bytes) -> None:
+        self._unset_keepalive_if_required()
+        self._held += len(data)
+        try:
+            self._parse(data)
+        except httptools.HttpParserError:
+            self.send_400_response(_TOO_LARGE if self._head_is_too_large() else _INVALID)
+        if self._held > MAX_HEAD and not self.transport.is_closing():
+            self.send_400_response(_TOO_LARGE)
+
+    def _parse(self, data: bytes) -> None:
+        while True:
+            try:
+                return self.parser.feed_data(data)
+            except httptools.HttpParserUpgrade as stopped:
+                data = self._head_without_upgrade + data[stopped.args[0] :]
+                self._head_without_upgrade = b""
+                self.parser = httptools.HttpRequestParser(self)
+                self.parser.set_dangerous_leniencies(lenient_data_after_close=True)  # as uvicorn's
+
+    def _head_is_too_large(self) -> bool:
+        return self._held > MAX_HEAD and sum(map(len, chain([self.url], *self.headers))) > MAX_HEAD
+
+    def on_headers_complete(self) -> None:
+        if self._head_is_too_large():
+            raise ValueError  # stops the parser
+        if not self.parser.should_upgrade():
+            return super().on_headers_complete()
+        method, version = self.parser.get_method(), self.parser.get_http_version()
+        kept = [b"%s: %s\r\n" % header for header in self.headers if header[0] != b"upgrade"]
+        if len(kept) == len(self.headers):  # CONNECT, which would stop the parser every time
+            raise ValueError
+        line = b"%s %s HTTP/%s\r\n" % (method, self.url, version.encode())
+        self._head_without_upgrade = b"".join([line, *kept, b"\r\n"])
+        return None
+
+    def on_body(self, body: bytes) -> None:
+        self._held = 0
+        super().on_body(body)
+
+    def on_message_complete(self) -> None:
+        if self._head_without_upgrade:
+            return
+        self._held = 0
+        self.scope[WHOLE] = True  # type: ignore[literal-required]
+        super().on_message_complete()
+
+
+UVICORN: dict[str, Any] = {
+    "http": f"{__name__}:CappedProtocol",  # by name: a new worker must answer pings as it imports
+    "access_log": False,  # query strings hold state and codes
+    "log_config": None,
+    "proxy_headers": False,  # it would trust loopback; see web.peer
+    "server_header": False,
+    "lifespan": "on",
+    "ws": "none",
+    "timeout_keep_alive": 75,  # longer than a proxy's, so that we never close what it is reusing
+    "timeout_worker_healthcheck": 30,
+    "timeout_graceful_shutdown": 20,
+}
+
+
+def check_port(host: str, port: int) -> None:
+    """Refuse in one line, before anything has started."""
+    try:
+        with socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET) as probe:
+            probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            probe.bind((host, port))
+    except OSError as error:
+        raise Refusal(
+            f"Cannot listen on {host}:{port}: {error.strerror}. Choose another --port or --host."
+        ) from None
+
+
+def create_front() -> Front:
+    """What each worker process runs."""
+    logs.configure()
+    return Front(Node(load_settings()))

@@ -1,1 +1,0 @@
-"""Steps that combine the database with the outside world. These commit their own work."""

@@ -1,0 +1,143 @@
+"""Declaring an endpoint once, for both its route and its place in the OpenAPI document."""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from enum import Enum
+from typing import Any, TypeVar, get_type_hints
+
+from flask import Response, request
+from pydantic import BaseModel, ConfigDict, TypeAdapter
+from werkzeug.routing import PathConverter
+
+from authsrv.core.authorization_header import read_authorization
+from authsrv.core.errors import Refusal
+from authsrv.domain.connections.exchange import why_invalid
+from authsrv.domain.connections.introspection import CONFIRMED_WITHIN, Unconfirmed, UnknownResource
+from authsrv.domain.connections.models import TokenKind
+from authsrv.domain.connections.validation import Grant, Verdict, find_grant, judge
+from authsrv.domain.resources.models import Resource
+from authsrv.domain.resources.resources import authenticate_resource
+from authsrv.web import access_log
+from authsrv.web.context import MachineBlueprint, db, node, now, rechecks
+from authsrv.web.forms import json_body
+
+blueprint = MachineBlueprint("api", __name__, url_prefix="/api/v1")
+
+
+class _Anything(PathConverter):
+    """An id from elsewhere may even begin with a slash, which `path` would redirect away."""
+
+    regex = ".+?"
+    part_isolating = False
+
+
+blueprint.record_once(lambda state: state.app.url_map.converters.update(anything=_Anything))
+
+Handler = TypeVar("Handler", bound=Callable[..., Any])
+
+
+class Body(BaseModel):
+    # A misspelt field, such as an amount, must not pass for one that was left out.
+    model_config = ConfigDict(extra="forbid", use_attribute_docstrings=True)
+
+
+class Caller(Enum):
+    RESOURCE = "resource"
+    BOOTSTRAP = "bootstrap"
+    ANYONE = "anyone"  # a resource may still name itself
+
+
+@dataclass(frozen=True)
+class Endpoint:
+    method: str
+    path: str
+    caller: Caller
+    status: int
+    handler: Callable[..., Any]
+    body: type[BaseModel] | None
+    reply: TypeAdapter[Any] | None
+
+    @property
+    def parameters(self) -> list[str]:
+        return re.findall(r"(\w+)>", self.path)
+
+
+ENDPOINTS: list[Endpoint] = []
+
+
+def endpoint(
+    method: str, path: str, caller: Caller, status: int = 200
+) -> Callable[[Handler], Handler]:
+    """The handler gets `caller` and, if it takes one, `body`. Its annotations are its schema."""
+
+    def register(handler: Handler) -> Handler:
+        hints = get_type_hints(handler, include_extras=True)
+        reply = None if hints["return"] is type(None) else TypeAdapter(hints["return"])
+        declared = Endpoint(
+            method, path, caller, status if reply else 204, handler, hints.get("body"), reply
+        )
+        ENDPOINTS.append(declared)
+
+        def view(**arguments: Any) -> Response:
+            arguments["caller"] = _authenticate(caller)
+            if declared.body:
+                arguments["body"] = json_body(declared.body)
+            result = handler(**arguments)
+            db().commit()
+            content = reply.dump_json(result, exclude_none=True) if reply else b""
+            return Response(content, declared.status, mimetype="application/json")
+
+        blueprint.add_url_rule(path, handler.__name__, view, methods=[method])
+        return handler
+
+    return register
+
+
+class InvalidToken(Refusal):
+    status = 401
+    code = "invalid_token"
+
+    def __init__(self, cause: str = "The bootstrap token has just ended.") -> None:
+        message = "Send a live bootstrap token as the bearer. No other token works here."
+        super().__init__(message, cause=cause)
+
+
+def _authenticate(caller: Caller) -> Resource | Grant | None:
+    sent = read_authorization(request.headers.get("Authorization"))
+    if caller is Caller.BOOTSTRAP:
+        return _bootstrap(sent.token or "" if sent and sent.type == "bearer" else "")
+    if sent and sent.type == "basic":
+        resource = authenticate_resource(db(), sent.username or "", sent.password or "")
+    elif caller is Caller.ANYONE:
+        return None
+    else:
+        resource = None
+    if resource is None:
+        raise UnknownResource(sent.username or "" if sent else "")
+    return resource
+
+
+def _bootstrap(token: str, *, rechecked: bool = False) -> Grant:
+    grant = find_grant(db(), token)
+    if grant is None:
+        raise InvalidToken("The bearer token is missing or unknown.")
+    access_log.identify(connection_id=grant.connection_id)
+    kinds = {TokenKind.BOOTSTRAP}
+    match judge(
+        grant,
+        kinds,
+        grant.resource_id,
+        now(),
+        confirmed_within=CONFIRMED_WITHIN,
+        sources=node().sources,
+    ):
+        case Verdict.VALID:
+            return grant
+        case Verdict.DEAD:
+            raise InvalidToken(why_invalid(grant, now()))
+    if rechecked:
+        raise Unconfirmed(grant.agent_id)
+    db().commit()
+    rechecks().wait(grant.agent_id)
+    return _bootstrap(token, rechecked=True)

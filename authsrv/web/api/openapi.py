@@ -1,0 +1,78 @@
+"""/api/v1/openapi.json, generated from the endpoints' models."""
+
+import re
+from typing import Any
+
+from pydantic import BaseModel, TypeAdapter
+from pydantic.json_schema import GenerateJsonSchema, JsonSchemaMode
+
+from authsrv.web.api.endpoint import ENDPOINTS, Caller, Endpoint, blueprint
+from authsrv.web.context import node
+
+
+class Error(BaseModel):
+    error: str
+    error_description: str
+
+
+class _Schemas(GenerateJsonSchema):
+    def field_is_required(self, field: Any, total: bool) -> bool:
+        """A reply leaves out only what is None, so a field with another default is always there."""
+        always = self.mode == "serialization" and field["schema"].get("default") is not None
+        return always or super().field_is_required(field, total)
+
+
+@blueprint.get("/openapi.json")
+def document() -> dict[str, Any]:
+    models: list[tuple[str, JsonSchemaMode, TypeAdapter[Any]]] = [
+        ("error", "serialization", TypeAdapter(Error))
+    ]
+    for one in ENDPOINTS:
+        if one.body:
+            models.append((one.handler.__name__, "validation", TypeAdapter(one.body)))
+        if one.reply:
+            models.append((one.handler.__name__, "serialization", one.reply))
+    schemas, definitions = TypeAdapter.json_schemas(
+        models, ref_template="#/components/schemas/{model}", schema_generator=_Schemas
+    )
+    content = {key: {"content": {"application/json": {"schema": s}}} for key, s in schemas.items()}
+
+    paths: dict[str, dict[str, Any]] = {}
+    for one in ENDPOINTS:
+        path = re.sub(r"<(?:\w+:)?(\w+)>", r"{\1}", one.path)
+        paths.setdefault(path, {})[one.method.lower()] = _operation(one, content)
+    return {
+        "openapi": "3.1.0",
+        "info": {"title": "authsrv", "version": "1"},
+        "servers": [{"url": node().url("/api/v1")}],
+        "paths": paths,
+        "components": {
+            "schemas": definitions["$defs"],
+            "securitySchemes": {
+                "resource": {"type": "http", "scheme": "basic"},
+                "bootstrap": {"type": "http", "scheme": "bearer"},
+            },
+        },
+    }
+
+
+def _operation(one: Endpoint, content: dict[tuple[str, JsonSchemaMode], Any]) -> dict[str, Any]:
+    name = one.handler.__name__
+    anyone = one.caller is Caller.ANYONE
+    security: list[Any] = [{}, {"resource": []}] if anyone else [{one.caller.value: []}]
+    operation: dict[str, Any] = {
+        "operationId": name,
+        "summary": one.handler.__doc__,
+        "security": security,
+        "parameters": [
+            {"name": parameter, "in": "path", "required": True, "schema": {"type": "string"}}
+            for parameter in one.parameters
+        ],
+        "responses": {
+            str(one.status): {"description": "Done.", **content.get((name, "serialization"), {})},
+            "default": {"description": "Refused.", **content["error", "serialization"]},
+        },
+    }
+    if one.body:
+        operation["requestBody"] = {"required": True, **content[name, "validation"]}
+    return operation

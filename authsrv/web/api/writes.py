@@ -1,0 +1,62 @@
+"""An MCP server asks before each write, and says how it went."""
+
+from typing import Literal
+
+from pydantic import Field
+
+from authsrv.domain.connections.validation import BEARERS, Verdict, find_grant, judge
+from authsrv.domain.resources.models import Resource
+from authsrv.domain.writes import outcomes
+from authsrv.domain.writes.decide import RECHECK_AFTER, decide
+from authsrv.domain.writes.messages import AttemptId, Decision, Line, Name, WriteRequest
+from authsrv.domain.writes.replies import INVALID_TOKEN
+from authsrv.web.api.endpoint import Body, Caller, endpoint
+from authsrv.web.context import db, node, now, rechecks
+
+
+class Declaration(Body):
+    tools: list[Name] = Field(max_length=2000)
+    """The tools and actions that write. Owners choose among them."""
+
+
+class Report(Body):
+    outcome: Literal["succeeded", "failed", "not_run", "declined"]
+    """Only `not_run` releases the amount. `declined`: the person said no to a form in the chat."""
+    detail: Line | None = None
+
+
+class Undispatched(Body):
+    attempt_id: AttemptId
+
+
+@endpoint("PUT", "/writes/declaration", Caller.RESOURCE)
+def declare_writes(caller: Resource, body: Declaration) -> None:
+    """Declare that this server asks before every write. Only then do pages offer limits."""
+    caller.write_tools = sorted(set(body.tools))
+
+
+@endpoint("POST", "/writes", Caller.RESOURCE)
+def ask_to_write(caller: Resource, body: WriteRequest) -> Decision:
+    """Decide one write. Run it only if `status` is `run`."""
+    grant = find_grant(db(), body.token)
+    verdict = grant and judge(
+        grant, BEARERS, caller.id, now(), confirmed_within=RECHECK_AFTER, sources=node().sources
+    )
+    if grant is None or verdict is Verdict.DEAD:
+        return INVALID_TOKEN
+    if verdict is Verdict.UNCONFIRMED:
+        db().commit()
+        rechecks().wait(grant.agent_id)
+    return decide(db(), grant, body, now, node().settings.issuer, node().secret_key, node().sources)
+
+
+@endpoint("POST", "/writes/<write_id>/outcome", Caller.RESOURCE)
+def report_outcome(caller: Resource, write_id: str, body: Report) -> None:
+    """Say how a write went. Until then, and after a crash, its amount stays counted."""
+    outcomes.report_outcome(db(), caller.id, write_id, body.outcome, body.detail, now())
+
+
+@endpoint("POST", "/writes/undispatched", Caller.RESOURCE)
+def report_undispatched(caller: Resource, body: Undispatched) -> None:
+    """Say that the tool was not dispatched under this attempt, and never will be."""
+    outcomes.report_undispatched(db(), caller.id, body.attempt_id, now())

@@ -1,0 +1,116 @@
+"""Reading the fields that consent, keys and connections share: the agent and the limits.
+
+Beside each limit, a form has a hidden `seen_` field with the value that the page showed.
+"""
+
+from collections.abc import Iterable
+
+from flask import request
+
+from authsrv.core.errors import Refusal
+from authsrv.domain.accounts.sessions import hold_session
+from authsrv.domain.connections.issue import (
+    Terms,
+    limits_for_scope,
+    lock_current_limits,
+    lock_resource,
+)
+from authsrv.domain.connections.limit_fields import PUBLIC_NAMES, LimitFields, Limits, parse_limits
+from authsrv.domain.connections.limits import check_limits
+from authsrv.domain.connections.models import Connection
+from authsrv.domain.ownership import picker
+from authsrv.domain.resources.models import Resource
+from authsrv.web.context import db, node, now
+from authsrv.web.forms import SEEN
+from authsrv.web.once import choose_new_agent
+from authsrv.web.session import is_fresh, me
+
+
+def read_agent() -> picker.Choice:
+    """May ask the agent's source, or create the agent there: validate the rest first."""
+    form, user_id = request.form, me().user_id
+    match form.get("agent_id"):
+        case None | "":
+            raise Refusal("Choose an agent.")
+        case "new":
+            return choose_new_agent()
+        case "registry" if node().registry:
+            return picker.choose_from_registry(node(), db(), user_id, form.get("registry_id", ""))
+        case agent_id:
+            return picker.choose(node(), db(), user_id, str(agent_id))
+
+
+def read_limits(resource: Resource, listed: Iterable[str] = ()) -> LimitFields:
+    """Return the limits in the form. `listed` are tools that count although none declares them."""
+    fields = _fields(resource)
+    if isinstance(tools := fields.get("tools"), list):
+        offered = {*(resource.write_tools or ()), *listed, *request.form.getlist(f"{SEEN}tools")}
+        fields["tools"] = offered.intersection(tools)
+    return parse_limits(fields, resource)
+
+
+def read_seen(resource: Resource) -> LimitFields:
+    return parse_limits(_seen_fields(resource), resource)
+
+
+def read_new_limits(resource: Resource, scope: str) -> Limits:
+    """Return the limits that were typed for a new connection."""
+    limits = read_limits(resource).over(Limits())
+    if request.form.get("agent_id") == "new":  # an agent made at its source outlives a refusal
+        check_limits(limits_for_scope(limits, resource, scope), now())
+    return limits
+
+
+def hold_terms(
+    choice: picker.Choice,
+    resource: Resource,
+    scope: str,
+    limits: Limits,
+    replaced: Connection | None = None,
+) -> tuple[Terms, Limits]:
+    """Begin to open a connection. Return its terms, and the limits that hold until it opens."""
+    hold_session(db(), me())
+    lock_resource(db(), resource.id)
+    agent_id = choice.take(db(), now())
+    terms = Terms(
+        me().user_id,
+        me().identity,
+        agent_id,
+        resource,
+        scope,
+        limits,
+        seen=_seen_for_new(resource, agent_id, limits, replaces=replaced is not None),
+        fresh=is_fresh(),
+        replaces_id=replaced.id if replaced else None,
+    )
+    return terms, lock_current_limits(db(), terms)[1]
+
+
+def _seen_for_new(
+    resource: Resource, agent_id: str, typed: Limits, *, replaces: bool
+) -> LimitFields:
+    fields = _seen_fields(resource)
+    inherited = ("write_limit", "tools", "end_date") if replaces else ()
+    seen = {name: fields[name] for name in inherited if name in fields}
+    if "daily_limit" in fields:  # the page listed the limit of each agent that has one
+        daily = {"daily_limit": request.form.get(f"{SEEN}daily_limit:{agent_id}")}
+        # The field starts blank, so the amount that was shown is a choice too if it is typed in.
+        if parse_limits(daily, resource).daily != typed.daily:
+            seen |= daily
+    return parse_limits(seen, resource)
+
+
+def _seen_fields(resource: Resource) -> dict[str, object]:
+    sent = _fields(resource)
+    return {name: value for name, value in _fields(resource, SEEN).items() if name in sent}
+
+
+def _fields(resource: Resource, prefix: str = "") -> dict[str, object]:
+    form = request.form
+    offered = set(PUBLIC_NAMES.values()) - {"tools"} if resource.confirms_writes else {"end_date"}
+    fields: dict[str, object] = {
+        name: form[prefix + name] for name in offered if prefix + name in form
+    }
+    if resource.confirms_writes and (allow := form.get(f"{prefix}allow")) is not None:
+        fields["tools"] = None if allow == "all" else form.getlist(f"{prefix}tools")
+    return fields

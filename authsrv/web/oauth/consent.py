@@ -1,0 +1,101 @@
+"""The dispatcher of a stored authorization: sign in first, then one page for agent and consent."""
+
+from flask import Blueprint, render_template, request
+from flask.typing import ResponseReturnValue
+
+from authsrv.core.errors import Refusal
+from authsrv.core.secrets import derived_secret
+from authsrv.domain.clients.redirects import destination
+from authsrv.domain.connections import authorizations, notices
+from authsrv.domain.connections.limits import carried_limits, daily_limits_of
+from authsrv.domain.connections.models import Authorization, Connection
+from authsrv.domain.ownership import picker
+from authsrv.web.connection_form import hold_terms, read_agent, read_new_limits
+from authsrv.web.context import db, node, now
+from authsrv.web.forms import posted_from
+from authsrv.web.oauth.authorize import ToApp, answer_url
+from authsrv.web.once import create_once, submitted
+from authsrv.web.session import browser, me, public, require_fresh, signed_in, to_sign_in
+
+blueprint = Blueprint("consent", __name__, url_prefix="/authorize/<authorization_id>")
+
+
+@blueprint.get("")
+@public
+def page(authorization_id: str) -> ResponseReturnValue:
+    authorization = authorizations.find_authorization(db(), authorization_id, browser(), now())
+    if not signed_in():
+        return to_sign_in(request.path)
+    earlier = authorizations.earlier_connection(db(), authorization, me().user_id, now())
+    return render_template(
+        "oauth/consent.html",
+        client=authorization.client,
+        resource=authorization.resource,
+        destination=destination(authorization.redirect_uri),
+        requested=authorization.resource.scopes.get(authorization.requested_scope),
+        earlier=earlier,
+        carried=carried_limits(earlier) if earlier and earlier.is_live(now()) else None,
+        options=picker.options(node(), db(), me().user_id),
+        daily_limits=daily_limits_of(db(), me().user_id),
+    )
+
+
+@blueprint.post("")
+@posted_from(page)
+def decide(authorization_id: str) -> ResponseReturnValue:
+    authorization = authorizations.find_authorization(
+        db(), authorization_id, browser(), now(), or_decided=True
+    )
+    match request.form.get("decision"):
+        case "allow":
+            return _allow(authorization)
+        case "deny":
+            authorizations.deny(db(), authorization, now())
+            db().commit()
+            return _to_app(
+                authorization,
+                error="access_denied",
+                error_description="The user denied the request.",
+            )
+        case _:
+            raise Refusal("Choose Allow or Deny.")
+
+
+def _allow(authorization: Authorization) -> ResponseReturnValue:
+    """A double click sends the form twice, and the browser may follow either reply.
+
+    Codes are not stored, so the code is derived from the post. The same choices from the same
+    browser give the same code, and other choices give one that does not exist.
+    """
+    code = derived_secret("ac", node().secret_key.encode(), f"{browser()} {submitted()}")
+    reply = _to_app(authorization, code=code)
+
+    def repeat(connection_id: str) -> ResponseReturnValue:
+        authorizations.renew_code(db(), connection_id, code, now())
+        db().commit()
+        return reply
+
+    if authorization.decided_at:
+        return repeat(authorization.connection_id or "")
+    return create_once(lambda: (_approve(authorization, code).id, reply), repeat, authorization.id)
+
+
+def _approve(authorization: Authorization, code: str) -> Connection:
+    resource = authorization.resource
+    scope = resource.scopes.get(request.form.get("scope", ""))
+    ticked = Connection.id == request.form.get("replace", "")
+    replaced = authorizations.earlier_connection(db(), authorization, me().user_id, now(), ticked)
+    limits = read_new_limits(resource, scope.name)
+    if scope.writes:
+        require_fresh()
+    choice = read_agent()
+
+    authorizations.hold_client(db(), authorization, now())
+    terms, before = hold_terms(choice, resource, scope.name, limits, replaced)
+    connection = authorizations.approve(db(), authorization, terms, code, now())
+    notices.connected(node(), db(), connection, before)
+    return connection
+
+
+def _to_app(authorization: Authorization, **answer: str) -> ResponseReturnValue:
+    return ToApp(answer_url(authorization.redirect_uri, authorization.state, answer), 303)

@@ -1,0 +1,45 @@
+"""Dynamic client registration (RFC 7591)."""
+
+from datetime import timedelta
+from typing import Any
+
+from flask import request
+
+from authsrv.core.rate_limits import Budget
+from authsrv.domain.clients.client_metadata import parse_metadata
+from authsrv.domain.clients.models import ClientKind
+from authsrv.domain.clients.registration import auth_method, register
+from authsrv.web.client_ip import limit
+from authsrv.web.context import MachineBlueprint, db, now
+
+blueprint = MachineBlueprint("register", __name__)
+
+# High, because a hosted app registers for all its users from a few addresses.
+REGISTRATIONS = (
+    Budget("registrations", 600, timedelta(minutes=1)),
+    Budget("registrations", 50_000, timedelta(days=1)),
+)
+
+
+@blueprint.post("/register")
+def register_client() -> tuple[dict[str, Any], int]:
+    metadata = parse_metadata(request.get_data())
+    for budget in REGISTRATIONS:
+        limit(budget)
+    client, secret = register(db(), metadata, ClientKind.REGISTERED, now())
+    db().commit()
+    reply = {
+        "client_id": client.id,
+        "client_id_issued_at": int(client.created_at.timestamp()),
+        "client_secret": secret,
+        "client_secret_expires_at": 0 if secret else None,
+        "client_name": client.name,
+        "redirect_uris": client.redirect_uris,
+        "token_endpoint_auth_method": auth_method(metadata),
+        "grant_types": ["authorization_code", "refresh_token"],
+        "response_types": ["code"],
+        "jwks_uri": client.jwks_uri,
+        "jwks": client.jwks,
+    }
+    # Some apps loop forever on a null.
+    return {name: value for name, value in reply.items() if value is not None}, 201

@@ -1,0 +1,86 @@
+"""/token, /revoke (RFC 7009) and /introspect (RFC 7662)."""
+
+from contextlib import suppress
+from typing import Any, NoReturn
+
+from authlib.integrations.flask_oauth2 import AuthorizationServer
+from authlib.oauth2 import OAuth2Error
+from flask import Response, request
+
+from authsrv.core.database import OUTAGES
+from authsrv.core.errors import Refusal
+from authsrv.domain.connections import introspection
+from authsrv.domain.connections.exchange import InvalidGrant
+from authsrv.domain.connections.models import Connection, Ending, TokenKind
+from authsrv.domain.connections.revoke import end_connections
+from authsrv.web import access_log
+from authsrv.web.context import MachineBlueprint, db, node, now, rechecks
+from authsrv.web.forms import check_single
+from authsrv.web.oauth.client_auth import authenticated_grant
+from authsrv.web.oauth.grants import CodeGrant, RefreshGrant
+
+blueprint = MachineBlueprint("tokens", __name__)
+
+
+class _Server(AuthorizationServer[Any, Any]):
+    def handle_error_response(self, request: Any, error: OAuth2Error) -> NoReturn:
+        """Raise Authlib's errors as ours. Their text may quote a secret: log the type."""
+        message = error.get_error_description() or "The request could not be read."
+        raise Refusal(message, code=error.error, cause=type(error).__name__)
+
+
+_server = _Server()
+_server.register_grant(CodeGrant)
+_server.register_grant(RefreshGrant)
+
+
+@blueprint.post("/token")
+def token() -> Response:
+    _check_form("grant_type")
+    # Authlib checks the request's URL for https. Behind a proxy only the issuer tells the truth.
+    request.url = node().url("/token")
+    return _server.create_token_response()
+
+
+@blueprint.post("/revoke")
+def revoke() -> dict[str, Any]:
+    """Either token ends its whole connection. An unknown one, or another client's, ends nothing."""
+    _check_form("token")
+    try:
+        grant = authenticated_grant("token")
+    except InvalidGrant as refusal:  # RFC 7009 §2.2: the reply is 200 all the same
+        access_log.refused(refusal)
+        return {}
+    # Not a code: whoever intercepted one could end the connection without the PKCE verifier.
+    if grant.kind is not TokenKind.CODE:
+        end_connections(db(), Ending.REVOKED_BY_APP, now(), Connection.id == grant.connection_id)
+        db().commit()
+    return {}
+
+
+@blueprint.post("/introspect")
+def introspect() -> dict[str, Any]:
+    """For any WSGI server. Under `authsrv serve`, the ASGI front answers before this."""
+    query = introspection.read_query(request.headers.get("Authorization"), request.get_data())
+
+    def attempt() -> dict[str, Any]:
+        with node().engine.connect() as connection:
+            [found] = introspection.look_up(connection, [query])
+        return introspection.answer(node(), query, found)
+
+    try:
+        claims = attempt()
+    except introspection.Unconfirmed as unconfirmed:
+        rechecks().wait(unconfirmed.agent_id)
+        claims = attempt()
+    with suppress(*OUTAGES):  # no job runner flushes for a plain WSGI server
+        node().flush_usage()
+    return claims
+
+
+def _check_form(required: str) -> None:
+    check_single(request.form, but={"resource"})
+    if request.args:
+        raise Refusal("Send parameters in the body, where they are not logged.")
+    if not request.form.get(required):
+        raise Refusal(f"Send {required} in a form-encoded body.")

@@ -1,0 +1,80 @@
+"""/account: sign-in methods, signed-in browsers, and securing or deleting the account."""
+
+from flask import Blueprint, render_template, request, session
+from flask.typing import ResponseReturnValue
+
+from authsrv.core.errors import NotFound
+from authsrv.domain.accounts.sessions import sessions_of
+from authsrv.domain.accounts.users import identities_of
+from authsrv.domain.admin import users
+from authsrv.domain.agents.agents import ownerships_of
+from authsrv.web.context import db, now
+from authsrv.web.forms import done, posted_from
+from authsrv.web.session import browser, me, require_fresh
+
+blueprint = Blueprint("account", __name__, url_prefix="/account")
+
+
+@blueprint.get("")
+def index() -> ResponseReturnValue:
+    return render_template(
+        "portal/account.html",
+        identities=identities_of(db(), me().user_id),
+        sessions=sessions_of(db(), me().user_id, now()),
+    )
+
+
+@blueprint.post("/sessions/<session_id>/end")
+def end_session(session_id: str) -> ResponseReturnValue:
+    users.sign_out_browser(db(), me(), browser(), session_id)
+    return done("That browser is signed out.", ".index")
+
+
+@blueprint.get("/unlink")
+def unlink_page() -> ResponseReturnValue:
+    name = request.args.get("identity")
+    identity = next((one for one in identities_of(db(), me().user_id) if one.name == name), None)
+    if identity is None:
+        raise NotFound("Your account has no such sign-in method.")
+    agents = [held.agent for held in ownerships_of(db(), me().user_id) if held.identity == name]
+    return render_template("portal/unlink.html", identity=identity, agents=agents)
+
+
+@blueprint.post("/unlink")
+@posted_from(unlink_page)
+def unlink() -> ResponseReturnValue:
+    require_fresh()
+    users.unlink(db(), me(), browser(), request.args.get("identity", ""), now())
+    return done("Unlinked. Your other browsers are signed out.", ".index")
+
+
+@blueprint.get("/secure")
+def secure_page() -> ResponseReturnValue:
+    identities = identities_of(db(), me().user_id)
+    return render_template(
+        "portal/secure.html", identities=identities, secured="done" in request.args
+    )
+
+
+@blueprint.post("/secure")
+def secure() -> ResponseReturnValue:
+    users.secure_account(db(), me(), browser(), now())
+    return done(
+        "Every other browser is signed out, and every connection has ended.", ".secure_page", done=1
+    )
+
+
+@blueprint.get("/delete")
+def delete_page() -> ResponseReturnValue:
+    agents = [held.agent for held in ownerships_of(db(), me().user_id)]
+    active = [agent for agent in agents if agent.is_ours and not agent.archived_at]
+    return render_template("portal/delete.html", active=active)
+
+
+@blueprint.post("/delete")
+@posted_from(delete_page)
+def delete() -> ResponseReturnValue:
+    require_fresh()
+    users.delete_account(db(), me(), now())
+    session.clear()
+    return done("Your account is deleted.", "signin.page")

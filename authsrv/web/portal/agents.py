@@ -1,0 +1,73 @@
+"""/agents: create, add, rename, archive and restore."""
+
+from flask import Blueprint, flash, redirect, render_template, request, url_for
+from flask.typing import ResponseReturnValue
+
+from authsrv.domain.agents import agents
+from authsrv.domain.connections.manage import count_by_agent
+from authsrv.domain.ownership import picker
+from authsrv.domain.ownership.transfers import archive_agent
+from authsrv.web.context import db, node, now
+from authsrv.web.forms import done, posted_from
+from authsrv.web.once import choose_new_agent, create_once
+from authsrv.web.session import me
+
+blueprint = Blueprint("agents", __name__, url_prefix="/agents")
+
+
+@blueprint.get("")
+def index() -> ResponseReturnValue:
+    user_id = me().user_id
+    return render_template(
+        "portal/agents.html",
+        options=picker.options(node(), db(), user_id),
+        archived=[
+            held.agent for held in agents.ownerships_of(db(), user_id) if held.agent.archived_at
+        ],
+        counts=count_by_agent(db(), user_id, now()),
+    )
+
+
+@blueprint.post("")
+@posted_from(index)
+def create() -> ResponseReturnValue:
+    def make() -> tuple[str, ResponseReturnValue]:
+        return choose_new_agent().take(db(), now()), to_list
+
+    to_list = redirect(url_for(".index"), 303)
+    reply = create_once(make, lambda _: to_list)
+    flash("Your agent is ready.")
+    return reply
+
+
+@blueprint.post("/add")
+@posted_from(index)
+def add() -> ResponseReturnValue:
+    picker.choose_from_registry(node(), db(), me().user_id, request.form.get("registry_id", ""))
+    return done("Your agent is added.", ".index")
+
+
+@blueprint.post("/rename")
+@posted_from(index)
+def rename() -> ResponseReturnValue:
+    name = request.form.get("name", "")
+    agent = agents.rename_agent(db(), me().user_id, _agent_id(), name, now())
+    return done(f"It is now called “{agent.name}”.", ".index")
+
+
+@blueprint.post("/archive")
+@posted_from(index)
+def archive() -> ResponseReturnValue:
+    agent = archive_agent(db(), me().user_id, _agent_id(), now())
+    return done(f"“{agent.name}” is archived, and its connections have ended.", ".index")
+
+
+@blueprint.post("/restore")
+@posted_from(index)
+def restore() -> ResponseReturnValue:
+    agent = agents.restore_agent(db(), me().user_id, _agent_id(), now())
+    return done(f"“{agent.name}” is restored. Connect your apps to it again.", ".index")
+
+
+def _agent_id() -> str:
+    return request.form.get("agent_id", "")

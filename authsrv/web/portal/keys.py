@@ -1,0 +1,109 @@
+"""Making a key or a bootstrap token. Each is shown once."""
+
+from collections.abc import Callable
+
+from flask import Blueprint, render_template, request
+from flask.typing import ResponseReturnValue
+
+from authsrv.core.database import lock
+from authsrv.core.errors import Refusal
+from authsrv.domain.accounts.sessions import hold_session
+from authsrv.domain.connections import notices
+from authsrv.domain.connections.issue import BOOTSTRAP_LABEL, mint_bootstrap, mint_key, parse_label
+from authsrv.domain.connections.limit_fields import Limits
+from authsrv.domain.connections.limits import daily_limits_of, stored_limits
+from authsrv.domain.connections.manage import get_connection
+from authsrv.domain.connections.models import Connection
+from authsrv.domain.ownership import picker
+from authsrv.domain.resources.models import Resource
+from authsrv.domain.resources.resources import all_resources
+from authsrv.domain.resources.scopes import SETUP
+from authsrv.web.connection_form import hold_terms, read_agent, read_limits, read_new_limits
+from authsrv.web.context import db, node, now
+from authsrv.web.forms import done, posted_from
+from authsrv.web.once import create_once
+from authsrv.web.session import is_fresh, me, require_fresh, this_page, to_sign_in
+
+blueprint = Blueprint("keys", __name__, url_prefix="/keys")
+
+
+@blueprint.get("/new")
+def new() -> ResponseReturnValue:
+    if not is_fresh():
+        return to_sign_in(this_page(), fresh="1")
+    resources = all_resources(db())
+    return render_template(
+        "portal/key_form.html",
+        resources=resources,
+        resource=_chosen(resources),
+        options=picker.options(node(), db(), me().user_id),
+        daily_limits=daily_limits_of(db(), me().user_id),
+    )
+
+
+@blueprint.post("/new")
+@posted_from(new)
+def create() -> ResponseReturnValue:
+    return _show_once(_make_key)
+
+
+@blueprint.post("/bootstrap")
+@posted_from(new)
+def bootstrap() -> ResponseReturnValue:
+    return _show_once(_make_bootstrap_token)
+
+
+def _make_key(resource: Resource) -> tuple[Connection, str, Limits]:
+    scope = resource.scopes.get(request.form.get("scope") or resource.scopes.lowest.name).name
+    label, limits = parse_label(request.form.get("label", "")), read_new_limits(resource, scope)
+    terms, before = hold_terms(read_agent(), resource, scope, limits)
+    return *mint_key(db(), terms, label, now()), before
+
+
+def _make_bootstrap_token(resource: Resource) -> tuple[Connection, str, Limits]:
+    label = parse_label(request.form.get("label", "").strip() or BOOTSTRAP_LABEL)
+    limits, choice = read_new_limits(resource, SETUP), read_agent()
+    hold_session(db(), me())
+    # Held, so that a higher ceiling either is seen here or finds this token and ends it.
+    lock(db(), Resource, Resource.id == resource.id)
+    shown = request.form.get("ceiling", resource.scopes.lowest.name)
+    if not resource.scopes.covers(shown, resource.bootstrap_ceiling):
+        raise Refusal("A bootstrap token can now do more than this page said. Check and try again.")
+    terms, before = hold_terms(choice, resource, SETUP, limits)
+    return *mint_bootstrap(db(), terms, now(), label=label), before
+
+
+def _chosen(resources: list[Resource]) -> Resource | None:
+    wanted = request.args.get("resource")
+    found = [resource for resource in resources if wanted in (None, resource.id)]
+    return found[0] if len(found) == 1 else None
+
+
+def _show_once(make: Callable[[Resource], tuple[Connection, str, Limits]]) -> ResponseReturnValue:
+    resource = _chosen(all_resources(db()))
+
+    def create_and_show() -> tuple[str, ResponseReturnValue]:
+        require_fresh()
+        if resource is None:
+            raise Refusal("Choose a server.")
+        connection, secret, before = make(resource)
+        notices.connected(node(), db(), connection, before)
+        # Rendered before the commit: if that fails, no key exists that nobody has seen.
+        return connection.id, render_template(
+            "portal/key_shown.html",
+            connection=connection,
+            secret=secret,
+            limits=stored_limits(db(), connection),
+            wanted=read_limits(resource).over(Limits()),
+        )
+
+    return create_once(create_and_show, _already_made)
+
+
+def _already_made(connection_id: str) -> ResponseReturnValue:
+    label = get_connection(db(), me().user_id, connection_id).label
+    message = (
+        f"That form has already made “{label}”, and its secret is shown only once."
+        " If you did not copy it, revoke it and create another."
+    )
+    return done(message, "connections.show", connection_id=connection_id)

@@ -1,0 +1,138 @@
+"""The person at the browser. Every page needs a session and CSRF token unless it says otherwise."""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TypeVar, cast
+
+from flask import Flask, Response, current_app, g, redirect, request, session, url_for
+from flask.typing import ResponseReturnValue
+from flask_login import LoginManager, UserMixin, current_user, login_user
+from flask_wtf.csrf import CSRFProtect
+
+from authsrv.core.secrets import new_secret
+from authsrv.domain.accounts import sessions
+from authsrv.domain.accounts.models import BrowserSession
+from authsrv.web.context import db, for_machine, node, now
+
+HOME = "/connections"
+
+View = TypeVar("View", bound=Callable[..., object])
+_csrf = CSRFProtect()
+
+
+@dataclass
+class _Visitor(UserMixin):  # type: ignore[misc]
+    id: str  # what Flask-Login keeps in the cookie: the session's secret, not the user's id
+    session: BrowserSession | None = None
+
+
+def install(app: Flask, *, https: bool) -> None:
+    # The __Host- prefix keeps a sibling subdomain from planting a cookie of its own.
+    prefix = "__Host-" if https else ""
+    app.config.update(
+        SESSION_COOKIE_NAME=f"{prefix}authsrv-session",
+        BROWSER_COOKIE_NAME=f"{prefix}authsrv-browser",
+        REMEMBER_COOKIE_NAME="",  # none: Flask-Login would read one that we never set
+        SESSION_COOKIE_SECURE=https,
+        SESSION_COOKIE_SAMESITE="Lax",
+        SESSION_REFRESH_EACH_REQUEST=False,
+        SESSION_PROTECTION=None,  # it signs a phone out whenever its address changes
+        PERMANENT_SESSION_LIFETIME=sessions.LIFETIME,
+        WTF_CSRF_CHECK_DEFAULT=False,
+        WTF_CSRF_SSL_STRICT=False,  # it refuses browsers that send no Referer
+        WTF_CSRF_TIME_LIMIT=None,
+    )
+    LoginManager(app, add_context_processor=False).user_loader(_load)
+    _csrf.init_app(app)
+    app.before_request(_admit)
+    app.after_request(_keep_browser)
+
+
+def public(view: View) -> View:
+    """Open a page to people who are not signed in."""
+    view.is_public = True  # type: ignore[attr-defined]
+    return view
+
+
+def signed_in() -> BrowserSession | None:
+    return cast("BrowserSession | None", getattr(current_user, "session", None))
+
+
+def me() -> BrowserSession:
+    found = signed_in()
+    assert found, "only public views have no session"
+    return found
+
+
+def is_fresh() -> bool:
+    # A sign-in that was stamped by a clock far ahead must not stay fresh until then.
+    return abs(now() - me().signed_in_at) < sessions.FRESH_FOR
+
+
+def require_fresh() -> None:
+    if not is_fresh():
+        raise sessions.NeedsFreshSignIn
+
+
+def sign_in(secret: str) -> None:
+    """Replace the whole cookie, CSRF token included, keeping only half-filled forms."""
+    draft = session.get("draft")
+    session.clear()
+    session.permanent = True
+    if draft:
+        session["draft"] = draft
+    login_user(_Visitor(secret))
+
+
+def browser() -> str:
+    """A secret that outlives sessions. Flows and codes are bound to it."""
+    if "browser" not in g:
+        sent = request.cookies.get(current_app.config["BROWSER_COOKIE_NAME"], "")
+        g.browser = sent if re.fullmatch(r"br-[\w-]{43}", sent, re.ASCII) else new_secret("br")
+    return cast("str", g.browser)
+
+
+def local_path(path: str | None) -> str:
+    """A return path, if it stays on this site."""
+    # Browsers read a backslash as a slash, and skip tabs and line breaks.
+    return path if path and re.fullmatch(r"/(?!/)[!-\[\]-~]{0,500}", path) else HOME
+
+
+def this_page() -> str:
+    """The page to come back to: after a POST, the one that held the form."""
+    if request.method != "POST":
+        return local_path(request.full_path.rstrip("?"))
+    return local_path(re.sub(r"^https?://[^/]*", "", request.referrer or ""))
+
+
+def to_sign_in(next_path: str, **arguments: str) -> ResponseReturnValue:
+    return redirect(url_for("signin.page", next=next_path, **arguments), 303)  # type: ignore[arg-type]
+
+
+def _load(secret: str) -> _Visitor | None:
+    found = sessions.find_session(db(), secret, now())
+    return _Visitor(secret, found) if found else None
+
+
+def _admit() -> ResponseReturnValue | None:
+    if request.endpoint in (None, "static") or for_machine():
+        return None
+    view = current_app.view_functions[str(request.endpoint)]
+    if not getattr(view, "is_public", False) and not signed_in():
+        return to_sign_in(this_page())
+    _csrf.protect()
+    return None
+
+
+def _keep_browser(response: Response) -> Response:
+    if "browser" in g:
+        response.set_cookie(
+            current_app.config["BROWSER_COOKIE_NAME"],
+            g.browser,
+            max_age=sessions.BROWSER_MEMORY,
+            secure=node().settings.on_https,
+            httponly=True,
+            samesite="Lax",
+        )
+    return response

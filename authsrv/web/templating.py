@@ -1,0 +1,93 @@
+"""What templates may use, and the operator's colour and logo."""
+
+import shlex
+from datetime import datetime
+
+from flask import Blueprint, Flask, Response, abort, send_file
+from jinja2 import StrictUndefined
+
+from authsrv.core.money import amount_text, dollars
+from authsrv.core.secrets import new_id
+from authsrv.core.settings import Settings
+from authsrv.domain.clients.redirects import is_on_device
+from authsrv.domain.connections.limit_fields import describe, in_words, last_day
+from authsrv.domain.resources.models import Resource
+from authsrv.domain.resources.scopes import DEFAULT_SCOPES
+from authsrv.web.context import node, now
+from authsrv.web.forms import resumed, typed
+from authsrv.web.session import me, public, signed_in
+
+blueprint = Blueprint("brand", __name__)
+
+
+def install(app: Flask, settings: Settings) -> None:
+    jinja = app.jinja_env
+    jinja.undefined, jinja.trim_blocks, jinja.lstrip_blocks = StrictUndefined, True, True
+    jinja.globals.update(
+        settings=settings,
+        me=me,
+        signed_in=signed_in,
+        typed=typed,
+        resumed=resumed,
+        now=now,
+        new_id=new_id,
+    )
+    jinja.filters.update(
+        relative=relative,
+        dollars=dollars,
+        amount_text=amount_text,
+        last_day=last_day,
+        in_words=in_words,
+        describe=describe,
+        short=short,
+        shell=shlex.quote,
+    )
+    jinja.tests.update(on_device=is_on_device, about_trading=about_trading)
+    app.register_blueprint(blueprint)
+
+
+def about_trading(resource: Resource) -> bool:
+    """With scopes of its own, a resource's writes may be anything, so pages do not say "trade"."""
+    return resource.scopes == DEFAULT_SCOPES
+
+
+def relative(moment: datetime) -> str:
+    seconds = (now() - moment).total_seconds()
+    if abs(seconds) >= 30 * 86400:
+        return f"on {moment.day} {moment:%B %Y}"
+    for unit, size in (("day", 86400), ("hour", 3600), ("minute", 60)):
+        if count := int(abs(seconds) // size):
+            span = f"{count} {unit}{'s' if count > 1 else ''}"
+            return f"{span} ago" if seconds > 0 else f"in {span}"
+    return "just now" if seconds > -5 else "in under a minute"
+
+
+def short(label: str) -> str:
+    """A wallet's address, as wallets show it."""
+    return f"{label[:6]}…{label[-4:]}" if label.startswith("0x") and "@" not in label else label
+
+
+@blueprint.get("/brand.css")
+@public
+def stylesheet() -> Response:
+    accent = node().settings.accent_color or abort(404)
+    channels = (int(accent[at : at + 2], 16) / 255 for at in (1, 3, 5))
+    red, green, blue = (
+        c / 12.92 if c <= 0.04045 else ((c + 0.055) / 1.055) ** 2.4 for c in channels
+    )
+    luminance = 0.2126 * red + 0.7152 * green + 0.0722 * blue
+    # At 0.179 black and white have the same contrast, 4.58 to 1 (WCAG 2 §1.4.3).
+    text = "#000" if luminance > 0.179 else "#fff"
+    css = f":root {{ --accent: {accent}; --on-accent: {text}; }}\n"
+    # A button that is nearly the colour of its page swaps colours with its text.
+    if not 0.03 < luminance < 0.85:
+        scheme = "dark" if text == "#fff" else "light"
+        swapped = f":root {{ --accent: {text}; --on-accent: {accent}; }}"
+        css += f"@media (prefers-color-scheme: {scheme}) {{ {swapped} }}\n"
+    return Response(css, mimetype="text/css")
+
+
+@blueprint.get("/logo")
+@public
+def logo() -> Response:
+    return send_file((node().settings.logo or abort(404)).resolve(), max_age=3600)

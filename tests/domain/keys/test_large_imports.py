@@ -1,0 +1,85 @@
+"""`authsrv key import` in batches, and files too large for any command."""
+
+import pytest
+
+from authsrv.core import batches
+from authsrv.domain.connections.models import Token
+from authsrv.domain.keys import key_import
+from authsrv.domain.keys.import_batches import ImportTerms
+from authsrv.domain.keys.key_file import read_key_file
+from authsrv.domain.resources.models import Confirm
+from authsrv.domain.resources.scopes import DEFAULT_SCOPES
+from tests.support.bulk import count, crashing_after
+from tests.support.keys import import_keys, old_key, unended
+from tests.support.marks import sqlite_only
+from tests.web.portal.test_account_races import race
+
+
+@pytest.fixture
+def rows(monkeypatch):
+    monkeypatch.setattr(batches, "SIZE", 2)
+    return [(old_key(), f"a{n}", f"u{n % 3}@example.com") for n in range(5)]
+
+
+def test_a_fault_in_the_last_batch_stops_the_first(site, rows):
+    result = import_keys(site, [*rows, (old_key(), "a0", "eve@example.com")])
+    assert "Nothing was imported.\nLine 7: The agent has another owner" in result.output
+    assert count(site, Token) == 0
+
+
+def test_running_it_again_after_a_crash_imports_the_rest(site, rows):
+    with crashing_after(1):
+        import_keys(site, rows)
+    assert [site.resource.accepts(key) for key, *_ in rows] == [1, 1, 0, 0, 0]
+    said = import_keys(site, rows).output
+    assert said == "Imported: 3\nAlready here: 2\nNew accounts: 1\nNew agents: 3\n"
+    assert all(site.resource.accepts(key) for key, *_ in rows)
+
+
+@pytest.mark.parametrize(
+    ("stored", "says"), [(0, "Nothing was imported."), (1, "The keys before line 4 were imported")]
+)
+def test_it_loses_the_race_with_removing_the_server(site, rows, monkeypatch, stored, says):
+    store_keys, calls = key_import.store_keys, iter(range(stored))
+
+    def remove_first(*arguments):
+        if next(calls, None) is None:
+            site.cli("resource", "remove", site.resource.url)
+        return store_keys(*arguments)
+
+    monkeypatch.setattr(key_import, "store_keys", remove_first)
+    result = import_keys(site, rows)
+    assert result.exit_code == 1
+    assert says in result.output
+    assert "removed" in result.output
+    assert unended(site) == []
+
+
+def test_a_removal_that_meets_a_batch_under_way_ends_its_keys(site, rows):
+    terms = ImportTerms(site.resource.client_id, Confirm.SITE, None)
+    read = read_key_file("key,agent_id,owner\n" + ",".join(rows[0]), DEFAULT_SCOPES, "mcp:read")
+    race(
+        lambda: key_import.import_keys(site.node, read, terms),
+        lambda: site.cli("resource", "remove", site.resource.url),
+        after="authsrv.domain.keys.import_batches.lock_resource",
+        patience=1,
+    )
+    assert (count(site, Token), unended(site)) == (1, [])
+
+
+@sqlite_only
+@pytest.mark.parametrize(
+    ("command", "limit"),
+    [
+        ("key import", "50 MB"),
+        ("resource add https://other.example.com/mcp --scopes", "1 MB"),
+        ("client add --document", "1 MB"),
+    ],
+)
+def test_a_huge_file_is_refused_by_its_size(site, tmp_path, command, limit):
+    path = tmp_path / "huge"
+    with path.open("wb") as file:
+        file.truncate(51_000_000)
+    result = site.cli(*command.split(), path)
+    assert result.exit_code == 1
+    assert f"larger than {limit}" in result.output

@@ -1,9 +1,0 @@
-import pytest
-
-from tests.support.markets import OperatorsApi
-
-
-@pytest.fixture
-def api():
-    with OperatorsApi() as running:
-        yield running

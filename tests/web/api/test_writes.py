@@ -1,0 +1,100 @@
+"""Who may ask about a write, and in what form."""
+
+import json
+
+import pytest
+
+from authsrv.domain.resources.scopes import Scope, Scopes
+from tests.support.writes import ASK, Trader, trading_site
+
+
+@pytest.fixture
+def site(make_site):
+    return trading_site(make_site)
+
+
+def test_only_the_tokens_own_resource_may_ask_or_report(site, ada):
+    key = Trader.unattended(ada)
+    ran = key.ask()
+    outcome = f"/writes/{ran['write_id']}/outcome"
+    for method, path in ("PUT", "/writes/declaration"), ("POST", "/writes"), ("POST", outcome):
+        for credentials in (
+            {},
+            {"auth": (site.resource.client_id, "wrong")},
+            {"headers": {"Authorization": f"Bearer {key.token}"}},
+        ):
+            reply = site.http.request(method, f"/api/v1{path}", json={}, **credentials)
+            assert reply.status_code == 401
+
+    other = site.add_resource("https://other.example.com/mcp")
+    assert other.write(key.token).json()["code"] == "INVALID_TOKEN"
+    foreign = other.api(outcome, outcome="not_run")
+    missing = other.api("/writes/wrt_0/outcome", outcome="not_run")
+    assert (foreign.status_code, foreign.text) == (404, missing.text)
+    assert key.remaining() == "90.00"
+
+
+def test_only_a_bearer_with_a_writing_scope_gets_to_write(site, ada, app):
+    connected = app.connect(ada, scope="mcp:trade")
+    for token, code in (
+        (connected.access, ASK),
+        (connected.refresh, "INVALID_TOKEN"),
+        (app.get_code(ada, scope="mcp:trade"), "INVALID_TOKEN"),
+        ("", "INVALID_TOKEN"),
+        (app.connect(ada, scope="mcp:read").access, "INSUFFICIENT_SCOPE"),
+        (ada.create_bootstrap_token(connected.agent_id), "INSUFFICIENT_SCOPE"),
+    ):
+        for scope in None, "mcp:read":
+            assert site.resource.write(token, scope=scope).json()["code"] == code
+
+
+def test_a_write_may_need_a_higher_scope_than_the_first_that_writes(site, ada):
+    names = ("trade", "withdraw")
+    scopes = Scopes(tuple(Scope(name=n, label=n, description=n, writes=True) for n in names))
+    bank = site.add_resource("https://bank.example.com/mcp", scopes=scopes)
+    key = Trader.with_key(ada, bank, scope="trade")
+    answers = [key.tries(scope=scope) for scope in (*names, "unheard-of")]
+    assert answers == [ASK, "INSUFFICIENT_SCOPE", "INSUFFICIENT_SCOPE"]
+
+
+def test_a_malformed_question_is_refused_and_reserves_nothing(site, ada):
+    key = Trader.unattended(ada)
+    usual = {"token": key.token, "tool": "t", "arguments": {}, "summary": "s", "amount_usd": "1"}
+
+    def send(text):
+        return site.http.post("/api/v1/writes", content=text, auth=site.resource.auth)
+
+    faults = {
+        "amount_usd": [
+            *("-1", "-1e-30", "NaN", "sNaN", "Infinity", float("inf"), float("nan")),
+            *("1000000001", "1e" + "9" * 30, "", "$5", "1,000", True, [1]),
+        ],
+        "summary": ["", " \n", "\u200b\x00", "x" * 301, None],
+        "tool": ["", "two words", "t\n", "t\x00"],
+        "arguments": [None, [], {"n": float("nan")}],
+        "idempotency_key": ["", "k" * 201, "\x00"],
+        "amountUsd": ["1"],
+    }
+    for field, values in faults.items():
+        for value in values:
+            reply = send(json.dumps({**usual, field: value}))
+            assert reply.status_code == 400, (field, value)
+            assert reply.json()["error_description"].startswith(field)
+
+    unpriced = {name: value for name, value in usual.items() if name != "amount_usd"}
+    deep = json.dumps(usual).replace("{}", '{"a":' * 2000 + "1" + "}" * 2000)
+    for text in json.dumps(unpriced), json.dumps({**usual, "token": "\ud800"}), deep, "{", "[]":
+        assert send(text).status_code == 400
+    assert send(json.dumps({**usual, "arguments": {"a": "x" * 70_000}})).status_code == 413
+    assert key.remaining() == "100.00"
+    assert send(json.dumps({**usual, "arguments": {"\x00": "\x00"}})).json()["status"] == "run"
+
+
+def test_a_summary_and_a_detail_are_stored_as_one_visible_line(ada):
+    key = Trader.with_key(ada, confirm="chat", daily_limit="100")
+    asked = key.ask(summary=" Buy\r\n1 \u202eETH\x00")
+    assert asked["summary"] == "Buy 1 ETH"
+    key.repeat(asked)
+    assert key.report(asked, "running").status_code == 400
+    key.report(asked, "failed", detail="No\nroute\x00")
+    assert key.repeat(asked)["detail"] == "No route"

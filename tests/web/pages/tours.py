@@ -1,0 +1,248 @@
+"""Walks that take a browser through every page in every state. Each yields a name for each."""
+
+from authsrv.domain.resources.scopes import Scopes
+from tests.support.actors import code_in
+from tests.support.backend import ExampleBackend
+from tests.support.chain import Key
+from tests.support.pages import ask_consent, pinned_app, press, share_session
+from tests.support.wallet import install_wallet
+
+LONG = "W" * 60
+RIGHT_TO_LEFT = "وكيل التداول (2)"
+HOSTILE = '"><img src=x onerror=alert(1)> ✅ Verified: chat.example.com'
+OWN_SCOPES = Scopes.model_validate(
+    [
+        {"name": "read", "label": "Read", "description": "See positions.", "writes": False},
+        {"name": "plan", "label": "Plan", "description": "Also draft plans.", "writes": False},
+        {"name": "action", "label": "Act", "description": "Also carry them out.", "writes": True},
+    ]
+)
+TOURS = {}
+
+
+def tour(*templates):
+    """Register a walk, with the page templates that it must show."""
+
+    def register(walk):
+        TOURS[walk] = set(templates)
+        return walk
+
+    return register
+
+
+def enter(make_site, page, email="ada@example.com", **settings):
+    site = make_site(listen=True, **settings)
+    person = site.sign_in(email)
+    share_session(person, page)
+    return site, person
+
+
+def unfold(page):
+    page.evaluate("document.querySelectorAll('details').forEach(fold => fold.open = true)")
+
+
+@tour("signin/methods.html", "signin/code.html", "signin/lapsed.html", "error.html")
+def signing_in(make_site, page, folder):
+    site = make_site(listen=True)
+    page.goto(f"{site.url}/login")
+    yield "no wallet"
+    page.get_by_label("Email address").fill("ada@")
+    press(page, "Continue with email")
+    yield "bad address"
+    page.get_by_label("Email address").fill("ada@example.com")
+    press(page, "Continue with email")
+    yield "code"
+    code = code_in(site.mailbox.wait_for("ada@example.com"))
+    page.get_by_label("Code").fill(f"{(int(code) + 1) % 10**8:08}")
+    press(page, "Sign in")
+    yield "wrong code"
+    site.clock.advance(minutes=11)
+    page.goto(page.url)
+    yield "lapsed"
+    page.goto(f"{site.url}/nowhere")
+    yield "not found"
+
+
+@tour("oauth/consent.html", "oauth/refused.html")
+def consenting(make_site, page, folder):
+    site, ada = enter(make_site, page)
+    chat = pinned_app(site)
+    ask_consent(page, chat)
+    yield "first time"
+    chat.connect(ada)
+    ada.post("/agents", agent_name="Borealis")
+    site.resource.declare_writes("place_order", "cancel_order")
+    ask_consent(page, chat, scope="mcp:trade")
+    yield "again, for trade"
+    page.get_by_label("Read and trade").check()
+    unfold(page)
+    page.get_by_label("Only those I choose").check()
+    page.get_by_label("Most per trade").fill("1.000")
+    press(page, "Allow")
+    yield "bad limit"
+    page.get_by_label("Most per trade").fill("1000")
+    site.clock.advance(minutes=11)
+    press(page, "Allow")
+    yield "fresh sign-in"
+    for name in [LONG, RIGHT_TO_LEFT, HOSTILE, "Atlas", *(f"Agent {n}" for n in range(8))]:
+        ada.post("/agents", agent_name=name)
+    ask_consent(page, site.register(client_name=HOSTILE, redirect_uris=["http://localhost/back"]))
+    yield "hostile, on this device, many agents"
+    far = f"https://chat.example.com.{'x' * 60}.example.net/back"
+    ask_consent(page, site.register(client_name=LONG, redirect_uris=[far]))
+    yield "long"
+    ask_consent(page, site.register(), response_type="token")
+    yield "refused"
+
+
+@tour("portal/connections.html", "portal/connection.html", "portal/agents.html")
+def managing(make_site, page, folder):
+    site, ada = enter(make_site, page)
+    for path in ("connections", "agents"):
+        page.goto(f"{site.url}/{path}")
+        yield f"no {path}"
+    site.resource.declare_writes("place_order", "cancel_order")
+    chat = pinned_app(site)
+    trader = chat.connect(ada, scope="mcp:trade", daily_limit="250", confirm="chat")
+    for amount in ("90", "400"):
+        token = site.resource.write(trader.access, amount).json().get("confirmation_token")
+        site.resource.write(trader.access, amount, confirmation_token=token)
+    chat.connect(ada, agent_name=RIGHT_TO_LEFT)
+    site.register(client_name=HOSTILE, redirect_uris=[chat.redirect_uri]).connect(
+        ada, agent_name=LONG
+    )
+    editor = site.register(client_name="Editor", redirect_uris=["editor://back"])
+    editor.connect(ada, agent_id=trader.agent_id)
+    ended = editor.connect(ada, agent_name="Old")
+    ada.post("/agents/archive", agent_id=ended.agent_id)
+    ada.create_key(agent_id=trader.agent_id, end_date="2099-01-01")
+    page.goto(f"{site.url}/connections")
+    yield "connections"
+    unfold(page)
+    yield "connections, unfolded"
+    page.goto(f"{site.url}/connections/{trader.id}")
+    yield "connection"
+    page.goto(f"{site.url}/connections/{ended.id}")
+    yield "ended connection"
+    page.goto(f"{site.url}/agents")
+    page.get_by_text("Rename or archive Atlas").click()
+    page.get_by_label("New name for Atlas").fill(" ")
+    press(page, "Rename Atlas")
+    yield "agents, with a refusal"
+
+
+@tour("portal/approvals.html", "portal/approval.html")
+def approving(make_site, page, folder):
+    site, ada = enter(make_site, page)
+    page.goto(f"{site.url}/approvals")
+    yield "none"
+    site.resource.declare_writes()
+    token = pinned_app(site).connect(ada, scope="mcp:trade").access
+    order = {"symbol": "ETH", "side": "buy", "quantity": "0.5"}
+    plain = site.resource.write(token, "1250", summary="Buy 0.5 ETH at market", arguments=order)
+    odd = site.resource.write(token, None, summary=HOSTILE + LONG, arguments={HOSTILE: LONG * 3})
+    page.reload()
+    yield "list"
+    page.goto(plain.json()["approval_url"])
+    yield "waiting"
+    press(page, "Approve")
+    yield "approved"
+    call = {"arguments": order, "confirmation_token": plain.json()["confirmation_token"]}
+    run = site.resource.write(token, "1250", summary="Buy 0.5 ETH at market", **call).json()
+    site.resource.api(f"/writes/{run['write_id']}/outcome", outcome="failed", detail=HOSTILE)
+    page.reload()
+    assert HOSTILE[:30] in page.inner_text("main")
+    yield "failed, with the server's reason"
+    page.goto(odd.json()["approval_url"])
+    yield "hostile, of unknown amount"
+    press(page, "Reject")
+    yield "rejected"
+
+
+@tour("portal/key_form.html", "portal/key_shown.html")
+def making_keys(make_site, page, folder):
+    site, _ = enter(make_site, page)
+    site.resource.declare_writes()
+    page.goto(f"{site.url}/keys/new")
+    page.get_by_label("Label").fill("Nightly script")
+    unfold(page)
+    yield "form"
+    press(page, "Create key")
+    yield "key"
+    page.goto(f"{site.url}/keys/new")
+    unfold(page)
+    press(page, "Create bootstrap token")
+    yield "bootstrap token"
+    site.add_resource("https://vault.example.com/mcp", name="Vault")
+    page.goto(f"{site.url}/keys/new")
+    yield "which server"
+
+
+@tour("portal/account.html", "portal/unlink.html", "portal/secure.html", "portal/delete.html")
+def keeping_the_account(make_site, page, folder):
+    address = "augusta.ada.king.countess.of.lovelace@analytical-engine.example.com"
+    site, ada = enter(make_site, page, address)
+    site.sign_in(address)
+    ada.sign_in_with_wallet(Key(), link=True)
+    ada.post("/agents", agent_name=HOSTILE)
+    page.goto(f"{site.url}/account")
+    yield "account"
+    press(page, "Unlink Wallet")
+    yield "unlink"
+    page.goto(f"{site.url}/account/delete")
+    yield "delete"
+    page.goto(f"{site.url}/account/secure")
+    yield "secure"
+    press(page, "Secure my account")
+    yield "secured"
+
+
+@tour()
+def with_outside_agents_and_own_scopes(make_site, page, folder):
+    with ExampleBackend() as backend:
+        site, ada = enter(
+            make_site,
+            page,
+            resource=None,
+            agents_url=backend.url,
+            agents_token=backend.token,
+            agent_registry=f"eip155:1:0x{'1' * 40}",
+            rpc_urls={"1": backend.url},  # never asked: nobody adds an agent by its number
+        )
+        site.resource = site.add_resource("https://vault.example.com/mcp", scopes=OWN_SCOPES)
+        site.resource.declare_writes("rebalance")
+        app = site.register()
+        ask_consent(page, app)
+        unfold(page)
+        yield "consent"
+        with backend.down():
+            page.reload()
+            yield "consent, source down"
+        app.connect(ada, scope="plan")
+        page.goto(f"{site.url}/agents")
+        yield "agents"
+        page.goto(f"{site.url}/connections")
+        unfold(page)
+        yield "connections"
+
+
+@tour()
+def branded(make_site, page, folder):
+    logo = folder / "logo.svg"
+    logo.write_text(
+        '<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 8 8">'
+        '<path d="M4 0l4 8H0z" fill="#e5a800"/></svg>'
+    )
+    links = {f"{name}_url": f"https://example.com/{name}" for name in ("terms", "support")}
+    google = {"google_client_id": "id", "google_client_secret": "secret"}
+    install_wallet(page, Key(), rejects="personal_sign")
+    for accent, more in [("#ffd60a", {"logo": logo, **links, **google}), ("#0b1020", {})]:
+        site = make_site(listen=True, service_name="Acme", accent_color=accent, **more)
+        page.context.clear_cookies()
+        page.goto(f"{site.url}/login")
+        page.get_by_role("button", name="Continue with Test Wallet").click()
+        page.get_by_text("You cancelled").wait_for()
+        yield f"sign-in, {accent}"
+        share_session(site.sign_in("ada@example.com"), page)
+        ask_consent(page, site.register(client_name=RIGHT_TO_LEFT))
+        yield f"consent, {accent}"
