@@ -9,7 +9,7 @@ from datetime import timedelta
 
 import sqlalchemy as sa
 
-from authsrv.core.database import UtcDateTime, patience
+from authsrv.core.database import UtcDateTime, statement_timeout
 from authsrv.core.node import Node
 from authsrv.core.secrets import digest
 from authsrv.domain.clients.models import Client, ClientKind
@@ -85,7 +85,7 @@ def add_connections(node, numbers, per_user):
     }
     values = {"first": numbers[0], "last": numbers[-1], "per_user": per_user}
     values |= {"app": APP, "refresh_tokens": REFRESH_TOKENS}
-    with patience(None), node.engine.begin() as db:
+    with statement_timeout(None), node.engine.begin() as db:
         _prepare(db)
         for rows in _ROWS:
             insert = sa.text(f"{_NUMBERS} INSERT INTO {rows.format(**_IDS)}").bindparams(

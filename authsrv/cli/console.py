@@ -12,7 +12,7 @@ from rich.table import Table
 from rich.text import Text
 from sqlalchemy.orm import Session
 
-from authsrv.core.database import patience
+from authsrv.core.database import statement_timeout
 from authsrv.core.money import amount_text
 from authsrv.core.node import Node
 from authsrv.core.settings import load_settings
@@ -25,7 +25,9 @@ json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON."
 def open_node(*, migrate: bool = False) -> Node:
     """Open until the command ends, by which time its mail is sent."""
     context = click.get_current_context()
-    context.with_resource(patience(None))  # a command may touch every row, and can be interrupted
+    context.with_resource(
+        statement_timeout(None)
+    )  # a command may touch every row, and can be interrupted
     return context.with_resource(closing(Node(load_settings(), migrate=migrate)))
 
 

@@ -6,7 +6,7 @@ import click
 from authsrv.cli.console import json_option, open_node, to_json
 from authsrv.cli.files import TEXT_FILE, read_text
 from authsrv.core.money import parse_amount
-from authsrv.domain.keys.import_batches import ImportTerms
+from authsrv.domain.keys.import_batches import ImportParams
 from authsrv.domain.keys.key_file import MAX_MEGABYTES, read_key_file
 from authsrv.domain.keys.key_import import import_keys
 from authsrv.domain.resources import resources
@@ -63,6 +63,6 @@ def import_file(
     limit = None if daily_limit is None else parse_amount(daily_limit)
 
     rows = read_key_file(text, scopes, scope or scopes.lowest.name, ignore)
-    counts = asdict(import_keys(node, rows, ImportTerms(servers[0].id, Confirm(confirm), limit)))
+    counts = asdict(import_keys(node, rows, ImportParams(servers[0].id, Confirm(confirm), limit)))
     lines = (f"{name.replace('_', ' ').capitalize()}: {count:,}" for name, count in counts.items())
     click.echo(to_json(counts, 2) if as_json else "\n".join(lines))

@@ -5,8 +5,8 @@ from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
 from authsrv.cli.console import count_connections, json_option, open_node, print_records, to_json
-from authsrv.domain.agents.models import SourceKind, Standing
-from authsrv.domain.connections.revoke import Ended
+from authsrv.domain.agents.models import OwnershipStatus, SourceKind
+from authsrv.domain.connections.revoke import EndedConnection
 from authsrv.domain.ownership import sweep as job
 from authsrv.domain.ownership.recheck import advice
 from authsrv.server.jobs import run_if_due
@@ -22,8 +22,8 @@ def sweep(dry_run: bool, force: bool, as_json: bool) -> None:
     """Check now who owns every connected agent. Exits 1 if a source fails or seems broken."""
     node = open_node()
     started_at = node.clock()
-    counts: Counter[Standing | None] = Counter()
-    ended: list[Ended] = []
+    counts: Counter[OwnershipStatus | None] = Counter()
+    ended: list[EndedConnection] = []
     held: list[SourceKind] = []
     columns = (*Progress.get_default_columns(), MofNCompleteColumn())
     with Progress(*columns, console=Console(stderr=True), disable=not node.sources) as progress:
@@ -36,7 +36,7 @@ def sweep(dry_run: bool, force: bool, as_json: bool) -> None:
                     held.append(source)
                 case job.Totals(standings):
                     counts = standings
-                case Ended():
+                case EndedConnection():
                     ended.append(step)
     if not dry_run:
         run_if_due(node, "prune")  # for those who run this from cron, beside a plain WSGI server
@@ -51,15 +51,15 @@ def sweep(dry_run: bool, force: bool, as_json: bool) -> None:
         for one in ended
     ]
     totals = {
-        "confirmed": counts[Standing.OWNER],
-        "changing_hands": counts[Standing.OUTGOING],
-        "paused": counts[Standing.DISOWNED] + counts[Standing.GONE],
+        "confirmed": counts[OwnershipStatus.OWNER],
+        "changing_hands": counts[OwnershipStatus.OUTGOING],
+        "paused": counts[OwnershipStatus.DISOWNED] + counts[OwnershipStatus.GONE],
         "unknown": counts[None],
     }
     if as_json:
         click.echo(to_json({**totals, "held": held, "dry_run": dry_run, "ended": records}, 2))
     else:
-        click.echo(f"{'Would end' if dry_run else 'Ended'} {count_connections(ended)}.")
+        click.echo(f"{'Would end' if dry_run else 'EndedConnection'} {count_connections(ended)}.")
         if records:
             print_records(records, as_json=False, none="")
         if node.sources or counts:

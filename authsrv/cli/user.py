@@ -7,7 +7,7 @@ from authsrv.domain.accounts.models import Identity, User
 from authsrv.domain.accounts.users import find_user
 from authsrv.domain.admin.users import disable_user, enable_user, revoke_everyone, revoke_user
 from authsrv.domain.connections.manage import get_connection, live_connections
-from authsrv.domain.connections.models import Connection, Ending
+from authsrv.domain.connections.models import Connection, EndReason
 from authsrv.domain.connections.revoke import end_connections
 
 
@@ -70,7 +70,9 @@ def revoke(identity: str, connection_id: str | None) -> None:
         return
     with transaction() as (db, now):
         connection = get_connection(db, find_user(db, identity).id, connection_id)
-        ended = end_connections(db, Ending.REVOKED_BY_OPERATOR, now, Connection.id == connection.id)
+        ended = end_connections(
+            db, EndReason.REVOKED_BY_OPERATOR, now, Connection.id == connection.id
+        )
     print_ended(ended, "Revoked.")
 
 

@@ -31,16 +31,16 @@ OUTAGES = (
 )
 
 # The seconds that PostgreSQL has to answer one statement. Requests allow it far fewer.
-PATIENCE: ContextVar[float | None] = ContextVar("patience", default=120)
+STATEMENT_TIMEOUT: ContextVar[float | None] = ContextVar("patience", default=120)
 
 
 @contextmanager
-def patience(seconds: float | None) -> Iterator[None]:
-    before = PATIENCE.set(seconds)
+def statement_timeout(seconds: float | None) -> Iterator[None]:
+    before = STATEMENT_TIMEOUT.set(seconds)
     try:
         yield
     finally:
-        PATIENCE.reset(before)
+        STATEMENT_TIMEOUT.reset(before)
 
 
 def reason_for(error: Exception) -> str:
@@ -131,7 +131,7 @@ def open_engine(url: str, **options: Any) -> sa.Engine:
 
     @sa.event.listens_for(engine, "do_connect")
     def connect(_dialect: object, _record: object, args: Any, given: Any) -> Any:
-        return postgres.connect(PATIENCE.get, *args, **given)
+        return postgres.connect(STATEMENT_TIMEOUT.get, *args, **given)
 
     return engine
 
@@ -162,7 +162,7 @@ _SQLITE_WRITERS = threading.Lock()
 
 
 @contextmanager
-def in_turn(db: Session) -> Iterator[None]:
+def sqlite_write_queue(db: Session) -> Iterator[None]:
     """Queue a frequent write. SQLite's own writers sleep and try again, and some starve.
 
     Only for speed: whoever has waited a second goes ahead, and meets the database's lock.

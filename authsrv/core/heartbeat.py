@@ -41,7 +41,7 @@ def disagreements(db: Session, settings: Settings, now: datetime) -> list[str]:
     return sorted(found)
 
 
-class Presence:
+class Heartbeat:
     def __init__(self, node: Node) -> None:
         self._node = node
         self._id = new_id("wrk")

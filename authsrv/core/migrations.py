@@ -8,7 +8,7 @@ from contextlib import contextmanager
 import sqlalchemy as sa
 
 from authsrv.core.assets import ASSETS
-from authsrv.core.database import patience
+from authsrv.core.database import statement_timeout
 from authsrv.core.settings import SettingsError
 
 # Read from the files' names, since importing Alembic would slow every start.
@@ -23,7 +23,7 @@ def upgrade(engine: sa.Engine, target: str = REVISIONS[-1]) -> str:
         if connection.dialect.name == "sqlite":
             _use_wal(connection)
         if revision_of(connection) != target:
-            with patience(None), schema_transaction(connection):
+            with statement_timeout(None), schema_transaction(connection):
                 if revision_of(connection) != target:
                     _migrate(connection, target)
     return target

@@ -15,10 +15,10 @@ from authsrv.core.mail import Mailer
 from authsrv.core.migrations import prepare
 from authsrv.core.settings import Settings
 from authsrv.domain.agents.models import SourceKind
-from authsrv.domain.connections.usage import Usage
-from authsrv.domain.ownership.agents_api import Backend
+from authsrv.domain.connections.usage import UsageTracker
+from authsrv.domain.ownership.agents_api import AgentsApi
 from authsrv.domain.ownership.answers import Source
-from authsrv.domain.ownership.erc721 import Registry
+from authsrv.domain.ownership.erc721 import Erc721Registry
 
 OUTBOX = "outbox"
 
@@ -40,7 +40,7 @@ class Node:
         self.session = sessionmaker(self.engine, expire_on_commit=False)
         event.listen(self.session, "after_commit", self._send_outbox)
         event.listen(self.session, "after_rollback", lambda db: db.info.pop(OUTBOX, None))
-        self.usage = Usage()
+        self.usage = UsageTracker()
 
         self.mailer = make_mailer(settings)
         self.prints_codes = self.mailer is None and (demo or settings.on_loopback)
@@ -48,14 +48,14 @@ class Node:
         self.chains = Chains(
             {chain: str(url) for chain, url in settings.rpc_urls.items()}, clock=clock
         )
-        self.backend: Backend | None = None
-        self.registry: Registry | None = None
+        self.backend: AgentsApi | None = None
+        self.registry: Erc721Registry | None = None
         self.sources: dict[SourceKind, Source] = {}
         if settings.agents_url and settings.agents_token:
-            self.backend = Backend(settings.agents_url, settings.agents_token, clock)
+            self.backend = AgentsApi(settings.agents_url, settings.agents_token, clock)
             self.sources[SourceKind.API] = self.backend
         if settings.agent_registry:
-            self.registry = Registry(settings.agent_registry, self.chains)
+            self.registry = Erc721Registry(settings.agent_registry, self.chains)
             self.sources[SourceKind.REGISTRY] = self.registry
 
         self.source_calls = Bulkhead()

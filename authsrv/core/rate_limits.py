@@ -64,7 +64,7 @@ def subject_of(payer: Payer) -> str:
 
 
 @dataclass(frozen=True)
-class Budget:
+class RateLimit:
     """At most `limit` of something for each subject, in a window that opens at its first use."""
 
     things: str

@@ -16,7 +16,7 @@ from sqlalchemy.orm import Session
 
 from authsrv.core.chain import Chains
 from authsrv.core.clock import system_clock
-from authsrv.core.database import open_engine, patience, reason_for
+from authsrv.core.database import open_engine, reason_for, statement_timeout
 from authsrv.core.errors import Refusal
 from authsrv.core.fetch import FetchError, post_json
 from authsrv.core.heartbeat import disagreements
@@ -29,8 +29,8 @@ from authsrv.core.storage import find_write_fault
 from authsrv.core.text import one_line
 from authsrv.core.urls import origin
 from authsrv.domain.agents.models import Agent, Ownership, SourceKind
-from authsrv.domain.ownership.agents_api import Backend
-from authsrv.domain.ownership.erc721 import Registry
+from authsrv.domain.ownership.agents_api import AgentsApi
+from authsrv.domain.ownership.erc721 import Erc721Registry
 from authsrv.domain.ownership.statuses import in_use
 from authsrv.domain.resources.resources import all_resources
 
@@ -57,7 +57,7 @@ def run_checks() -> Iterator[Finding]:
     agents: list[str] = []
     found: list[Finding] = []  # not yielded yet: a slow reader must not hold the transaction open
     try:
-        with patience(5), Session(engine) as db:
+        with statement_timeout(5), Session(engine) as db:
             if revision := require_current(db.connection()):
                 found.append(_database(engine, revision))
                 found.append(_nodes(disagreements(db, settings, system_clock())))
@@ -135,12 +135,12 @@ def _services(settings: Settings, agents: list[str]) -> Iterator[Finding]:
         fix = f"Check the URL for {chain} in AUTHSRV_RPC_URLS."
         yield _attempt(f"rpc {chain}", partial(chains.check, chain), fix)
     if settings.agents_url and settings.agents_token:
-        backend = Backend(settings.agents_url, settings.agents_token)
+        backend = AgentsApi(settings.agents_url, settings.agents_token)
         fix = "Check AUTHSRV_AGENTS_URL and AUTHSRV_AGENTS_TOKEN; see docs/ownership.md."
         yield _attempt("agents api", partial(_backend, backend, agents), fix)
     if settings.agent_registry:
         fix = "Check that AUTHSRV_AGENT_REGISTRY names an ERC-721 contract on that chain."
-        registry = Registry(settings.agent_registry, chains)
+        registry = Erc721Registry(settings.agent_registry, chains)
         yield _attempt("agent registry", partial(_registry, registry), fix)
 
 
@@ -178,13 +178,13 @@ def _google(settings: Settings) -> str:
     return f"Discovered. The client must allow {callback}."
 
 
-def _backend(backend: Backend, agents: list[str]) -> None:
+def _backend(backend: AgentsApi, agents: list[str]) -> None:
     backend.list(["email:check@example.com"])
     if agents and not backend.owners(agents):
         raise Refusal("Its /owners answers for none of the agents that we asked about.")
 
 
-def _registry(registry: Registry) -> None:
+def _registry(registry: Erc721Registry) -> None:
     if not registry.owners([registry.listing(number).id for number in "01"]):
         raise Refusal("Its ownerOf gives no answer that can be read.")
 

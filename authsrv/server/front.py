@@ -24,7 +24,7 @@ from authsrv.core.node import Node
 from authsrv.domain.connections import introspection
 from authsrv.domain.ownership.recheck import Rechecks
 from authsrv.server.lookups import Lookups
-from authsrv.server.scheduler import Runner
+from authsrv.server.scheduler import Scheduler
 from authsrv.web import access_log, health
 from authsrv.web.errors import as_refusal, error_body, error_headers
 
@@ -50,7 +50,7 @@ class Front:
         self._in_flask = 0
         self._rechecks: Rechecks = self.app.extensions["rechecks"]
         self._lookups = Lookups(node.database_url)
-        self._runner = Runner(node, run_jobs=run_jobs)
+        self._runner = Scheduler(node, run_jobs=run_jobs)
 
     async def __call__(self, scope: Message, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan":
@@ -112,7 +112,7 @@ class Front:
             return introspection.answer(self.node, query, await self._lookups.find(query))
         except introspection.Unconfirmed as unconfirmed:
             recheck = asyncio.wrap_future(self._rechecks.start(unconfirmed.agent_id))
-            await asyncio.wait([recheck], timeout=Rechecks.PATIENCE)
+            await asyncio.wait([recheck], timeout=Rechecks.WAIT_SECONDS)
             return introspection.answer(self.node, query, await self._lookups.find(query))
 
     async def _to_flask(self, scope: Message, body: bytes, send: Send) -> None:

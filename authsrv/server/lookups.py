@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from sqlalchemy import Connection
 from sqlalchemy.exc import DBAPIError
 
-from authsrv.core.database import PATIENCE, open_engine
+from authsrv.core.database import STATEMENT_TIMEOUT, open_engine
 from authsrv.domain.connections.introspection import Found, Query, look_up
 from authsrv.web.errors import as_refusal
 
@@ -22,7 +22,7 @@ class Lookups:
         self._engine = open_engine(
             database_url, isolation_level="AUTOCOMMIT", pool_size=1, pool_pre_ping=False
         )
-        self._thread = ThreadPoolExecutor(1, "lookups", PATIENCE.set, (DATABASE_SECONDS,))
+        self._thread = ThreadPoolExecutor(1, "lookups", STATEMENT_TIMEOUT.set, (DATABASE_SECONDS,))
         self._on_loop = self._engine.name == "sqlite"  # its readers wait for no writer
         self._reading = threading.Lock()  # closing SQLite under a query would crash the process
         self._connection: Connection | None = None  # kept between queries

@@ -6,8 +6,8 @@ import time
 from collections.abc import Callable
 from functools import partial
 
-from authsrv.core.database import OUTAGES, patience
-from authsrv.core.heartbeat import Presence
+from authsrv.core.database import OUTAGES, statement_timeout
+from authsrv.core.heartbeat import Heartbeat
 from authsrv.core.node import Node
 from authsrv.server.jobs import JOBS, run_if_due
 
@@ -18,12 +18,12 @@ POLL_SECONDS = 15
 STOP_SECONDS = 5  # a job that is cut short is resumed when its lease ends
 
 
-class Runner:
+class Scheduler:
     def __init__(self, node: Node, *, run_jobs: bool) -> None:
         self._node = node
         self._stopping = threading.Event()
         self._threads = [self._thread("usage", node.flush_usage, FLUSH_SECONDS)]
-        self._presence = Presence(node)
+        self._presence = Heartbeat(node)
         if run_jobs:
             self._threads.append(self._thread("presence", self._presence.announce, POLL_SECONDS))
             for name in JOBS:
@@ -39,7 +39,7 @@ class Runner:
         deadline = time.monotonic() + STOP_SECONDS
         for thread in self._threads:
             thread.join(deadline - time.monotonic())
-        with patience(2):
+        with statement_timeout(2):
             _attempt("usage", self._node.flush_usage)
             _attempt("presence", self._presence.withdraw)
 

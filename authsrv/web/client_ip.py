@@ -5,7 +5,7 @@ from ipaddress import IPv4Address, IPv6Address, IPv6Network, ip_address, ip_netw
 
 from flask import request
 
-from authsrv.core.rate_limits import Budget, Payer, Relayed
+from authsrv.core.rate_limits import Payer, RateLimit, Relayed
 from authsrv.web.context import db, node, now
 
 # Where a proxy can be. Python's `is_private` has other ranges too, and lacks 100.64.0.0/10.
@@ -15,9 +15,9 @@ _PRIVATE = [
 ]
 
 
-def limit(budget: Budget) -> None:
+def limit(rate_limit: RateLimit) -> None:
     """Count this request against its caller. The count stands only if the view commits."""
-    budget.spend(db(), payer(), now())
+    rate_limit.spend(db(), payer(), now())
 
 
 def payer() -> Payer:

@@ -8,9 +8,9 @@ from collections.abc import Iterable
 from flask import request
 
 from authsrv.core.errors import Refusal
-from authsrv.domain.accounts.sessions import hold_session
+from authsrv.domain.accounts.sessions import lock_session
 from authsrv.domain.connections.issue import (
-    Terms,
+    ConnectionParams,
     limits_for_scope,
     lock_current_limits,
     lock_resource,
@@ -61,18 +61,18 @@ def read_new_limits(resource: Resource, scope: str) -> Limits:
     return limits
 
 
-def hold_terms(
+def lock_params(
     choice: picker.Choice,
     resource: Resource,
     scope: str,
     limits: Limits,
     replaced: Connection | None = None,
-) -> tuple[Terms, Limits]:
+) -> tuple[ConnectionParams, Limits]:
     """Begin to open a connection. Return its terms, and the limits that hold until it opens."""
-    hold_session(db(), me())
+    lock_session(db(), me())
     lock_resource(db(), resource.id)
     agent_id = choice.take(db(), now())
-    terms = Terms(
+    params = ConnectionParams(
         me().user_id,
         me().identity,
         agent_id,
@@ -83,7 +83,7 @@ def hold_terms(
         fresh=is_fresh(),
         replaces_id=replaced.id if replaced else None,
     )
-    return terms, lock_current_limits(db(), terms)[1]
+    return params, lock_current_limits(db(), params)[1]
 
 
 def _seen_for_new(

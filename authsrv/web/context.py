@@ -7,7 +7,7 @@ from typing import cast
 from flask import Blueprint, Flask, current_app, g, request
 from sqlalchemy.orm import Session
 
-from authsrv.core.database import OUTAGES, PATIENCE
+from authsrv.core.database import OUTAGES, STATEMENT_TIMEOUT
 from authsrv.core.node import Node
 from authsrv.domain.ownership.recheck import Rechecks
 
@@ -20,7 +20,7 @@ class MachineBlueprint(Blueprint):
 
 def install(app: Flask, node: Node) -> None:
     app.extensions.update(node=node, rechecks=Rechecks(node))
-    app.before_request(_hurry_db)
+    app.before_request(_set_statement_timeout)
     app.teardown_appcontext(_close_db)
 
 
@@ -47,8 +47,8 @@ def for_machine() -> bool:
     return isinstance(current_app.blueprints.get(request.blueprint or ""), MachineBlueprint)
 
 
-def _hurry_db() -> None:
-    g.patience = PATIENCE.set(DATABASE_SECONDS)
+def _set_statement_timeout() -> None:
+    g.statement_timeout = STATEMENT_TIMEOUT.set(DATABASE_SECONDS)
 
 
 def _close_db(_error: BaseException | None) -> None:
@@ -56,4 +56,4 @@ def _close_db(_error: BaseException | None) -> None:
         with suppress(*OUTAGES):  # the reply stands, whatever becomes of the rollback
             session.close()
     if before := g.pop("patience", None):
-        PATIENCE.reset(before)
+        STATEMENT_TIMEOUT.reset(before)

@@ -18,7 +18,7 @@ from authsrv.core.errors import Refusal
 from authsrv.core.heartbeat import disagreements
 from authsrv.core.secrets import digest, matches
 from authsrv.core.storage import find_write_fault, free_bytes
-from authsrv.domain.agents.models import Ownership, Standing
+from authsrv.domain.agents.models import Ownership, OwnershipStatus
 from authsrv.domain.ownership.statuses import in_use
 from authsrv.web.context import MachineBlueprint, db, node, now
 
@@ -80,7 +80,7 @@ class _Stored:
 def _stored() -> Iterator[GaugeMetricFamily]:
     counts = select(
         func.min(Ownership.answered_at).filter(Ownership.identity.is_not(None)),
-        func.count().filter(Ownership.standing != Standing.OWNER),
+        func.count().filter(Ownership.standing != OwnershipStatus.OWNER),
     )
     oldest, paused = db().execute(counts.where(in_use(now()))).one()
     yield GaugeMetricFamily(

@@ -22,7 +22,7 @@ _csrf = CSRFProtect()
 
 
 @dataclass
-class _Visitor(UserMixin):  # type: ignore[misc]
+class _LoginUser(UserMixin):  # type: ignore[misc]
     id: str  # what Flask-Login keeps in the cookie: the session's secret, not the user's id
     session: BrowserSession | None = None
 
@@ -82,7 +82,7 @@ def sign_in(secret: str) -> None:
     session.permanent = True
     if draft:
         session["draft"] = draft
-    login_user(_Visitor(secret))
+    login_user(_LoginUser(secret))
 
 
 def browser() -> str:
@@ -110,9 +110,9 @@ def to_sign_in(next_path: str, **arguments: str) -> ResponseReturnValue:
     return redirect(url_for("signin.page", next=next_path, **arguments), 303)  # type: ignore[arg-type]
 
 
-def _load(secret: str) -> _Visitor | None:
+def _load(secret: str) -> _LoginUser | None:
     found = sessions.find_session(db(), secret, now())
-    return _Visitor(secret, found) if found else None
+    return _LoginUser(secret, found) if found else None
 
 
 def _admit() -> ResponseReturnValue | None:

@@ -6,7 +6,7 @@ from mcp.server.mcpserver import MCPServer
 from starlette.responses import JSONResponse
 
 from authsrv.core.clock import system_clock
-from authsrv.core.heartbeat import Presence
+from authsrv.core.heartbeat import Heartbeat
 from authsrv.guard import Config, Guard
 from tests.support.backend import ExampleBackend
 from tests.support.checks import check, failures
@@ -113,7 +113,7 @@ def test_a_wrong_chain_and_a_wrong_contract_fail(site, chain):
 @sqlite_only
 def test_a_key_that_differs_from_a_running_nodes_fails(make_site):
     site = make_site(resource=None, clock=system_clock)  # the clock that the command reads
-    Presence(site.node).announce()
+    Heartbeat(site.node).announce()
     assert "nodes" not in failures(check(site.environment))
     assert "AUTHSRV_SECRET_KEY" in failures(check(site.environment, secret_key="k" * 32))["nodes"]
 

@@ -7,7 +7,7 @@ import sqlalchemy as sa
 from click.testing import CliRunner
 
 from authsrv.cli import main
-from authsrv.core.database import OUTAGES, Money, UtcDateTime, open_engine, patience
+from authsrv.core.database import OUTAGES, Money, UtcDateTime, open_engine, statement_timeout
 from authsrv.domain.agents.models import Ownership
 from tests.support.marks import postgres_only, sqlite_only
 
@@ -44,7 +44,7 @@ def test_sqlite_commits_wait_for_the_disk(connection):
 
 @postgres_only
 def test_a_statement_that_outlasts_our_patience_is_an_outage(connection):
-    with patience(0.1), pytest.raises(OUTAGES, match="did not answer in time"):
+    with statement_timeout(0.1), pytest.raises(OUTAGES, match="did not answer in time"):
         connection.execute(sa.select(sa.func.pg_sleep(2)))
     connection.rollback()
     assert connection.scalar(sa.select(1)) == 1

@@ -5,11 +5,11 @@ from sqlalchemy.orm import sessionmaker
 
 from authsrv.core.database import open_engine
 from authsrv.core.errors import TooMany
-from authsrv.core.rate_limits import Budget
+from authsrv.core.rate_limits import RateLimit
 from tests.support.site import in_parallel
 
 START = datetime(2030, 1, 1, tzinfo=UTC)
-CALLS = Budget("calls", 3, timedelta(hours=1))
+CALLS = RateLimit("calls", 3, timedelta(hours=1))
 
 
 @pytest.fixture
@@ -37,7 +37,7 @@ def test_a_window_opens_at_first_use_and_refusals_do_not_extend_it(session):
 def test_parallel_spending_keeps_to_the_limit_of_its_own_subject_and_budget(session):
     assert in_parallel(*[lambda: wait_after(session)] * 12).count(0) == CALLS.limit
     assert not wait_after(session, "bob")
-    assert not wait_after(session, budget=Budget("calls", 3, timedelta(days=1)))
+    assert not wait_after(session, budget=RateLimit("calls", 3, timedelta(days=1)))
 
 
 def test_refunds_never_add_to_the_limit(session):

@@ -2,7 +2,7 @@ import pytest
 from sqlalchemy import make_url, text
 
 from authsrv.core import postgres
-from authsrv.core.database import OUTAGES, open_engine, patience
+from authsrv.core.database import OUTAGES, open_engine, statement_timeout
 from tests.support.marks import postgres_only, sqlite_only
 from tests.support.operations import METRICS_TOKEN, Relay, metric
 from tests.support.postgres import Postgres
@@ -94,7 +94,7 @@ def test_a_node_that_falls_silent_loses_its_locks_and_a_command_keeps_its_transa
 ):
     connected, engine = app.connect(ada), open_engine(database_url)
     monkeypatch.setattr(postgres, "IDLE_SECONDS", 1)
-    with patience(None):
+    with statement_timeout(None):
         command = engine.connect()
     with command, engine.connect() as silent:
         command.execute(text("SELECT 1"))

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from decimal import Decimal
 
 from authsrv.core.secrets import digest, new_secret
-from authsrv.domain.accounts.users import holder_of
+from authsrv.domain.accounts.users import user_id_of
 from authsrv.domain.agents.agents import create_agent
 from authsrv.domain.clients.models import Client, ClientKind
 from authsrv.domain.connections import issue
@@ -89,7 +89,7 @@ class Deployed(Wire):
         now, identity = self.site.clock(), f"email:{self.owner.email}"
         limits = Limits(Confirm(confirm), tools=tools, daily=daily and Decimal(daily))
         with self.site.node.session.begin() as db:
-            user_id = holder_of(db, identity)
+            user_id = user_id_of(db, identity)
             agent_id = (agent_of or create_agent(db, user_id, "Atlas", now)).agent_id
             resource = db.get(Resource, self.config.client_id)
             terms = issue.Terms(user_id, identity, agent_id, resource, scope, limits)

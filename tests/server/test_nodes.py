@@ -5,7 +5,7 @@ import logging
 
 import httpx2
 
-from authsrv.core.heartbeat import Presence
+from authsrv.core.heartbeat import Heartbeat
 from authsrv.server.jobs import run_if_due
 from tests.support.marks import postgres_only
 from tests.support.operations import METRICS_TOKEN, log_lines, metric, port_of, reached_at
@@ -53,7 +53,7 @@ def test_one_node_of_several_takes_the_sweep(make_site):
 
 @postgres_only
 def test_a_node_with_another_key_and_issuer_says_so(make_site, make_live_site):
-    Presence(make_site(secret_key=OLD_KEY).node).announce()
+    Heartbeat(make_site(secret_key=OLD_KEY).node).announce()
     odd = make_live_site(secret_key=NEW_KEY)
     for name in ("AUTHSRV_ISSUER", "AUTHSRV_SECRET_KEY"):
         eventually(lambda name=name: f"{name} differs" in odd.log.read_text())
@@ -64,12 +64,12 @@ def test_rotating_the_key_keeps_apps_and_leaves_no_alarm(make_site, caplog):
     old = make_site(secret_key=OLD_KEY)
     ada, app = old.sign_in("ada@example.com"), old.register()
     connected, key = app.connect(ada), ada.create_key(scope="mcp:read")
-    stopped, crashed = Presence(old.node), Presence(old.node)
+    stopped, crashed = Heartbeat(old.node), Heartbeat(old.node)
 
     new = make_site(
         secret_key=NEW_KEY, issuer=old.issuer, clock=old.clock, metrics_token=METRICS_TOKEN
     )
-    presence = Presence(new.node)
+    presence = Heartbeat(new.node)
     stopped.announce()
     presence.announce()
     assert "AUTHSRV_SECRET_KEY differs" in caplog.messages[-1]

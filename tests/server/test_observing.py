@@ -8,7 +8,7 @@ import pytest
 from sqlalchemy import update
 
 from authsrv.core.logs import JsonLines, PlainLines
-from authsrv.domain.agents.models import Ownership, Standing
+from authsrv.domain.agents.models import Ownership, OwnershipStatus
 from tests.support.backend import ExampleBackend
 from tests.support.marks import sqlite_only
 from tests.support.operations import METRICS_TOKEN, log_lines, metric
@@ -75,7 +75,9 @@ def test_metrics_give_the_age_of_the_oldest_ownership_in_use(make_site):
 
     with site.node.session.begin() as db:
         long_ago = site.clock() - timedelta(days=1)
-        db.execute(update(Ownership).values(standing=Standing.DISOWNED, answered_at=long_ago))
+        db.execute(
+            update(Ownership).values(standing=OwnershipStatus.DISOWNED, answered_at=long_ago)
+        )
     assert metric(site, "authsrv_paused_ownerships") == 1
     ada.post(f"/connections/{connected.id}/revoke")
     assert metric(site, AGE) == metric(site, "authsrv_paused_ownerships") == 0

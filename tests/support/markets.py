@@ -8,7 +8,7 @@ from unittest import mock
 from sqlalchemy import select
 
 from authsrv.core.events import Event
-from authsrv.domain.accounts.users import holder_of
+from authsrv.domain.accounts.users import user_id_of
 from authsrv.domain.agents.agents import create_agent
 from authsrv.domain.connections.models import Connection
 from authsrv.domain.ownership.erc721 import DEPTH
@@ -47,7 +47,7 @@ class OurDatabase(Market):
 
     def _give_to_ada(self):
         with self.site.node.session.begin() as db:
-            ada = holder_of(db, "email:ada@example.com")
+            ada = user_id_of(db, "email:ada@example.com")
             self.agent_id = create_agent(db, ada, "Atlas", self.site.clock()).agent_id
 
     def sell(self, to):

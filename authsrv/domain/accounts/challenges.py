@@ -53,7 +53,7 @@ class Challenge(Base):
     spent_at: Mapped[datetime | None]
 
 
-class Lapsed(Refusal):
+class InvalidChallenge(Refusal):
     code = "invalid_challenge"
 
     def __init__(self, cause: str = "The challenge is spent, expired or out of tries.") -> None:
@@ -92,11 +92,13 @@ def find_challenge(
     found = db.execute(select(Challenge, _answerable(now)).where(Challenge.id == challenge_id))
     challenge, answerable = found.first() or (None, False)
     if challenge is None:
-        raise Lapsed("The challenge is unknown, or expired long ago.")
+        raise InvalidChallenge("The challenge is unknown, or expired long ago.")
     if (challenge.method, challenge.binding) != (method, binding.digest):
-        raise Lapsed("The challenge was begun in another browser, or for another purpose.")
+        raise InvalidChallenge(
+            "The challenge was begun in another browser, or for another purpose."
+        )
     if not answerable:
-        raise Lapsed
+        raise InvalidChallenge
     return challenge
 
 
@@ -105,14 +107,14 @@ def count_try(db: Session, which: ColumnElement[bool], now: datetime) -> list[st
     tried = update(Challenge).where(which, _answerable(now)).values(tries=Challenge.tries + 1)
     expected = list(db.scalars(tried.returning(Challenge.expected)))
     if not expected:
-        raise Lapsed
+        raise InvalidChallenge
     return expected
 
 
 def spend(db: Session, which: ColumnElement[bool], now: datetime) -> None:
     unspent = update(Challenge).where(which, Challenge.spent_at.is_(None))
     if not changed(db, unspent.values(spent_at=now)):
-        raise Lapsed
+        raise InvalidChallenge
 
 
 def unspend(db: Session, challenge_id: str) -> None:

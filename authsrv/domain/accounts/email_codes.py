@@ -5,17 +5,17 @@ import secrets
 from datetime import timedelta
 
 from authsrv.core.errors import Refusal
-from authsrv.core.rate_limits import Budget
+from authsrv.core.rate_limits import RateLimit
 
 # These bound the guessing of an address's codes, from however many networks.
-BUDGETS = (
-    Budget("codes for this address", 10, timedelta(hours=1)),
-    Budget("codes for this address", 30, timedelta(days=1)),
+RATE_LIMITS = (
+    RateLimit("codes for this address", 10, timedelta(hours=1)),
+    RateLimit("codes for this address", 30, timedelta(days=1)),
 )
 # One network's part of those. Two of its windows can overlap one above, so it is at most half.
 SHARES = (
-    Budget("unused codes for this address", 5, timedelta(hours=1)),
-    Budget("unused codes for this address", 10, timedelta(days=1)),
+    RateLimit("unused codes for this address", 5, timedelta(hours=1)),
+    RateLimit("unused codes for this address", 10, timedelta(days=1)),
 )
 
 

@@ -11,7 +11,7 @@ from authsrv.core.events import Actor, record
 from authsrv.core.revocations import survives_revoke_all
 from authsrv.core.secrets import digest, new_id, new_secret
 from authsrv.domain.accounts.models import BrowserSession, KnownBrowser
-from authsrv.domain.accounts.users import hold_user, identities_of
+from authsrv.domain.accounts.users import identities_of, lock_user
 
 LIFETIME = timedelta(days=14)
 FRESH_FOR = timedelta(minutes=10)
@@ -68,9 +68,9 @@ def sessions_of(db: Session, user_id: str, now: datetime) -> list[BrowserSession
     return list(db.scalars(mine.order_by(BrowserSession.signed_in_at.desc())))
 
 
-def hold_session(db: Session, session: BrowserSession) -> None:
+def lock_session(db: Session, session: BrowserSession) -> None:
     """Keep a session alive until the commit: a request under way must not outlive its ending."""
-    hold_user(db, session.user_id)
+    lock_user(db, session.user_id)
     this = _UNREVOKED.where(BrowserSession.id == session.id)
     identity = db.scalar(this.with_only_columns(BrowserSession.identity))
     if identity is None:

@@ -31,7 +31,7 @@ def identities_of(db: Session, user_id: str) -> list[Identity]:
     return list(db.scalars(mine.order_by(Identity.created_at, Identity.name)))
 
 
-def holder_of(db: Session, identity: str) -> str | None:
+def user_id_of(db: Session, identity: str) -> str | None:
     return db.scalar(select(Identity.user_id).where(Identity.name == identity))
 
 
@@ -42,14 +42,14 @@ def find_user(db: Session, typed: str) -> User:
         typed = f"email:{typed}"
     elif typed.lower().startswith("0x"):
         typed = f"wallet:{typed}"
-    user_id = typed if typed.startswith("usr_") else holder_of(db, parse_identity(typed))
+    user_id = typed if typed.startswith("usr_") else user_id_of(db, parse_identity(typed))
     user = db.get(User, user_id) if user_id else None
     if user is None or user.deleted_at:
         raise NotFound(f"No user is {typed}. An account exists once its owner has signed in.")
     return user
 
 
-def hold_user(db: Session, user_id: str) -> User:
+def lock_user(db: Session, user_id: str) -> User:
     """Lock an enabled user, so that nothing is added to an account while it is being shut."""
     lock_revoke_all(db, shared=True)
     user = lock(db, User, User.id == user_id, User.disabled_at.is_(None))
@@ -58,16 +58,16 @@ def hold_user(db: Session, user_id: str) -> User:
     return user
 
 
-def reach_account(db: Session, proof: Proof, now: datetime, *, sign_up: bool) -> User:
+def get_or_create_user(db: Session, proof: Proof, now: datetime, *, sign_up: bool) -> User:
     """Find or create the account for a proof, and hold it.
 
     Each turn takes one step and looks again, since other requests may be taking theirs.
     """
     address = proof.vouches_for
     while True:
-        if user := _hold_holder(db, proof.identity):
+        if user := _lock_user_of(db, proof.identity):
             return user
-        if address and (user := _hold_holder(db, address)):
+        if address and (user := _lock_user_of(db, address)):
             if _has_google(db, user.id):
                 address = None  # a second `sub` means that the address has passed to someone else
             else:
@@ -81,8 +81,8 @@ def reach_account(db: Session, proof: Proof, now: datetime, *, sign_up: bool) ->
 
 def link(db: Session, user_id: str, proof: Proof, now: datetime) -> bool:
     """Add a way in to an account. False if it had this one already."""
-    hold_user(db, user_id)
-    if holder_of(db, proof.identity) == user_id:
+    lock_user(db, user_id)
+    if user_id_of(db, proof.identity) == user_id:
         return False
     if proof.identity.startswith("google:") and _has_google(db, user_id):
         raise Refusal("This account has a Google sign-in already. Unlink that one first.")
@@ -95,10 +95,10 @@ def link(db: Session, user_id: str, proof: Proof, now: datetime) -> bool:
     return True
 
 
-def _hold_holder(db: Session, identity: str) -> User | None:
-    while user_id := holder_of(db, identity):
-        user = hold_user(db, user_id)
-        if holder_of(db, identity) == user_id:  # it may have been unlinked while we waited
+def _lock_user_of(db: Session, identity: str) -> User | None:
+    while user_id := user_id_of(db, identity):
+        user = lock_user(db, user_id)
+        if user_id_of(db, identity) == user_id:  # it may have been unlinked while we waited
             return user
     return None
 

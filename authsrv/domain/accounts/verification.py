@@ -9,7 +9,7 @@ from sqlalchemy.orm import Session
 
 from authsrv.core.errors import Forbidden, Refusal, Unavailable
 from authsrv.core.node import Node
-from authsrv.core.rate_limits import Budget, Payer, subject_of
+from authsrv.core.rate_limits import Payer, RateLimit, subject_of
 from authsrv.domain.accounts import email_codes, wallet_signatures
 from authsrv.domain.accounts.challenges import (
     LIFETIME,
@@ -42,7 +42,7 @@ def send_code(
     db: Session,
     request: Request,
     typed: str,
-    budget: Budget,
+    rate_limit: RateLimit,
     payer: Payer,
     browser: str | None = None,
 ) -> Challenge:
@@ -51,18 +51,18 @@ def send_code(
         raise Forbidden("Email is not set up here. Use another method.")
     address, code, now = parse_email(typed), email_codes.new_code(), node.clock()
     context = request.context
-    charges: list[tuple[Budget, Payer]]
+    charges: list[tuple[RateLimit, Payer]]
     if browser and knows_browser(db, browser, address):
         # Its limits are its own, since a stranger may share both the address and the network.
-        charges = [(one, f"{address} {browser}") for one in email_codes.BUDGETS]
+        charges = [(one, f"{address} {browser}") for one in email_codes.RATE_LIMITS]
     else:
         # Onboarding has counters of its own, since a relay may hide who is asking.
         whose = f"onboard {address}" if request.binding.purpose is Purpose.ONBOARD else address
         share = f"{whose} {_site_of(subject_of(payer))}"
         context = {**context, "share": share}
-        charges = [(budget, payer)]
+        charges = [(rate_limit, payer)]
         charges += [(one, share) for one in email_codes.SHARES]
-        charges += [(one, whose) for one in email_codes.BUDGETS]
+        charges += [(one, whose) for one in email_codes.RATE_LIMITS]
     for one, charged in charges:
         one.spend(db, charged, now)
     sealed = email_codes.seal(node.secret_key, address, code)
@@ -84,7 +84,7 @@ def send_code(
         db.delete(challenge)
         for one, charged in charges:
             # A refused recipient still costs its caller, who could otherwise try them without end.
-            if one is not budget or isinstance(refusal, Unavailable):
+            if one is not rate_limit or isinstance(refusal, Unavailable):
                 one.refund(db, charged)
         db.commit()
         raise
@@ -112,8 +112,8 @@ def check_code(
         raise Refusal("That code is not right. Check the email and try again.", code="invalid_code")
     spend(db, which, now)
     if share := challenge.context.get("share"):  # whoever asked was no stranger
-        for budget in email_codes.SHARES:
-            budget.refund(db, share)
+        for rate_limit in email_codes.SHARES:
+            rate_limit.refund(db, share)
         challenge.context = {**challenge.context, "share": None}
     return Proof(f"email:{challenge.address}"), challenge
 

@@ -16,7 +16,7 @@ from authsrv.core.database import OUTAGES, changed
 from authsrv.core.events import Event
 from authsrv.core.revocations import Revocation
 from authsrv.domain.accounts.models import BrowserSession, Erasure, KnownBrowser
-from authsrv.domain.connections.models import Connection, Ending
+from authsrv.domain.connections.models import Connection, EndReason
 from authsrv.domain.connections.revoke import covered_by, end_connections
 from authsrv.domain.writes.models import Write
 
@@ -50,7 +50,7 @@ def finish_revocation(db: Session, revocation: Revocation) -> Iterator[int]:
     last = ""
     while ids := next_keys(db, covered.where(Connection.id > last)):
         with batch(db):
-            end_connections(db, Ending(revocation.ending), revocation.at, Connection.id.in_(ids))
+            end_connections(db, EndReason(revocation.ending), revocation.at, Connection.id.in_(ids))
         last = ids[-1]
         yield len(ids)
     if revocation.is_of_everyone:

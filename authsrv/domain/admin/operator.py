@@ -9,25 +9,25 @@ from authsrv.core.errors import NotFound, Refusal
 from authsrv.core.events import Actor, record
 from authsrv.core.revocations import Revocation
 from authsrv.domain.clients.models import Client, ClientKind
-from authsrv.domain.connections.models import Ending
+from authsrv.domain.connections.models import EndReason
 from authsrv.domain.connections.revoke import revoke_in_bulk
 from authsrv.domain.resources.models import Resource
 from authsrv.domain.resources.resources import rotate_secret
 
 
 def block_client(db: Session, client_id: str, now: datetime) -> Revocation:
-    _hold_client(db, client_id).blocked_at = now
+    _lock_client(db, client_id).blocked_at = now
     record(db, "client.blocked", Actor.OPERATOR, now, client_id=client_id)
-    return revoke_in_bulk(db, Ending.CLIENT_BLOCKED, now, client_id=client_id)
+    return revoke_in_bulk(db, EndReason.CLIENT_BLOCKED, now, client_id=client_id)
 
 
 def unblock_client(db: Session, client_id: str, now: datetime) -> None:
-    _hold_client(db, client_id).blocked_at = None
+    _lock_client(db, client_id).blocked_at = None
     record(db, "client.unblocked", Actor.OPERATOR, now, client_id=client_id)
 
 
 def unpin_client(db: Session, client_id: str, now: datetime) -> None:
-    client = _hold_client(db, client_id)
+    client = _lock_client(db, client_id)
     if client.kind is not ClientKind.PINNED:
         raise Refusal(f"{client_id} is not pinned.")
     client.kind = ClientKind.DOCUMENT
@@ -48,10 +48,10 @@ def remove_resource(db: Session, resource: Resource, now: datetime) -> Revocatio
     resource.removed_at = now
     db.flush()  # waits for any key that is being made, so that the revocation covers it
     record(db, "resource.removed", Actor.OPERATOR, now, resource=resource.url)
-    return revoke_in_bulk(db, Ending.RESOURCE_REMOVED, now, resource_id=resource.id)
+    return revoke_in_bulk(db, EndReason.RESOURCE_REMOVED, now, resource_id=resource.id)
 
 
-def _hold_client(db: Session, client_id: str) -> Client:
+def _lock_client(db: Session, client_id: str) -> Client:
     client = lock(db, Client, Client.id == client_id)
     if client is None:
         raise NotFound(f"No client has the id {client_id}. See `authsrv client list`.")

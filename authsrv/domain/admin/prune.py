@@ -16,7 +16,7 @@ from authsrv.domain.accounts.models import BrowserSession, KnownBrowser
 from authsrv.domain.admin.cleanup import finish_pending
 from authsrv.domain.admin.confirmed_time import confirm_time
 from authsrv.domain.clients.models import Client, ClientKind, SpentAssertion
-from authsrv.domain.connections.models import Authorization, Connection, Ending, Token
+from authsrv.domain.connections.models import Authorization, Connection, EndReason, Token
 from authsrv.domain.connections.revoke import end_connections
 from authsrv.domain.connections.submissions import Submission
 from authsrv.domain.writes.models import Attempt, Write
@@ -75,5 +75,5 @@ def _end_lapsed(db: Session, now: datetime) -> Iterator[int]:
     unended = select(Connection.id).where(Connection.ended_at.is_(None), lapsed)
     while ids := next_keys(db, unended):
         with batch(db):
-            end_connections(db, Ending.EXPIRED, now, Connection.id.in_(ids))
+            end_connections(db, EndReason.EXPIRED, now, Connection.id.in_(ids))
         yield len(ids)

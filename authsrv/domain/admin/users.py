@@ -11,18 +11,18 @@ from authsrv.core.events import Actor, record
 from authsrv.core.revocations import Revocation, lock_revoke_all
 from authsrv.domain.accounts.challenges import Challenge
 from authsrv.domain.accounts.models import BrowserSession, Erasure, Identity, User
-from authsrv.domain.accounts.sessions import end_sessions, forget_browsers, hold_session
+from authsrv.domain.accounts.sessions import end_sessions, forget_browsers, lock_session
 from authsrv.domain.accounts.users import identities_of
 from authsrv.domain.admin.cleanup import commit_and_clean_up
-from authsrv.domain.agents.agents import hold_ownership, ownerships_of
+from authsrv.domain.agents.agents import lock_ownership, ownerships_of
 from authsrv.domain.agents.models import Agent, DailyLimit, Ownership
-from authsrv.domain.connections.models import Connection, Ending
+from authsrv.domain.connections.models import Connection, EndReason
 from authsrv.domain.connections.revoke import end_connections, revoke_in_bulk
 
 
 def sign_out_browser(db: Session, session: BrowserSession, browser: str, session_id: str) -> None:
     """A session does not say which known browser it is, so all but the caller's are forgotten."""
-    hold_session(db, session)
+    lock_session(db, session)
     if not end_sessions(db, session.user_id, BrowserSession.id == session_id):
         raise NotFound("That browser is not signed in to your account.")
     forget_browsers(db, session.user_id, but=browser)
@@ -32,7 +32,7 @@ def unlink(
     db: Session, session: BrowserSession, browser: str, identity: str, now: datetime
 ) -> None:
     _forget_challenges(db, [identity])
-    hold_session(db, session)
+    lock_session(db, session)
     user_id = session.user_id
     names = [held.name for held in identities_of(db, user_id)]
     if identity not in names:
@@ -41,7 +41,7 @@ def unlink(
         raise Refusal("This is your only way to sign in. Link another one first.")
     owned = delete(Ownership).where(Ownership.identity == identity).returning(Ownership.agent_id)
     through_it = Connection.agent_id.in_(db.scalars(owned).all())
-    end_connections(db, Ending.IDENTITY_UNLINKED, now, Connection.user_id == user_id, through_it)
+    end_connections(db, EndReason.IDENTITY_UNLINKED, now, Connection.user_id == user_id, through_it)
 
     # The identity is now free for another account, so nothing of this one may still name it.
     remaining = next(name for name in names if name != identity)
@@ -57,10 +57,10 @@ def unlink(
 def secure_account(db: Session, session: BrowserSession, browser: str, now: datetime) -> None:
     """End everything but the caller's own session, and commit."""
     user_id = session.user_id
-    hold_session(db, session)
+    lock_session(db, session)
     end_sessions(db, user_id, BrowserSession.id != session.id)
     forget_browsers(db, user_id, but=browser)
-    revoke_in_bulk(db, Ending.ACCOUNT_SECURED, now, user_id=user_id)
+    revoke_in_bulk(db, EndReason.ACCOUNT_SECURED, now, user_id=user_id)
     record(db, "user.secured", Actor.USER, now, user_id=user_id)
     commit_and_clean_up(db, user_id)
 
@@ -68,11 +68,11 @@ def secure_account(db: Session, session: BrowserSession, browser: str, now: date
 def revoke_user(db: Session, user: User, now: datetime) -> Revocation:
     lock(db, User, User.id == user.id)
     record(db, "user.revoked", Actor.OPERATOR, now, user_id=user.id)
-    return revoke_in_bulk(db, Ending.REVOKED_BY_OPERATOR, now, user_id=user.id)
+    return revoke_in_bulk(db, EndReason.REVOKED_BY_OPERATOR, now, user_id=user.id)
 
 
 def disable_user(db: Session, user: User, now: datetime) -> Revocation:
-    revocation = _shut(db, user.id, Ending.ACCOUNT_DISABLED, now)
+    revocation = _shut(db, user.id, EndReason.ACCOUNT_DISABLED, now)
     record(db, "user.disabled", Actor.OPERATOR, now, user_id=user.id)
     return revocation
 
@@ -87,7 +87,7 @@ def revoke_everyone(db: Session, now: datetime) -> Revocation:
     changed(db, delete(Challenge))  # they last minutes, so there are few
     lock_revoke_all(db, shared=False)
     record(db, "everyone.revoked", Actor.OPERATOR, now)
-    return revoke_in_bulk(db, Ending.REVOKED_BY_OPERATOR, now)
+    return revoke_in_bulk(db, EndReason.REVOKED_BY_OPERATOR, now)
 
 
 def delete_account(db: Session, session: BrowserSession, now: datetime) -> None:
@@ -97,9 +97,9 @@ def delete_account(db: Session, session: BrowserSession, now: datetime) -> None:
     """
     user_id = session.user_id
     _forget_challenges(db, [identity.name for identity in identities_of(db, user_id)])
-    hold_session(db, session)
+    lock_session(db, session)
     _forget_agents(db, user_id)
-    _shut(db, user_id, Ending.ACCOUNT_DELETED, now)
+    _shut(db, user_id, EndReason.ACCOUNT_DELETED, now)
 
     for model in (DailyLimit, Identity):
         changed(db, delete(model).where(model.user_id == user_id))
@@ -113,8 +113,8 @@ def _forget_agents(db: Session, user_id: str) -> None:
     connected = select(Connection.agent_id).where(Connection.user_id == user_id)
     used = set(db.scalars(connected.distinct()))
     for ownership in ownerships_of(db, user_id):
-        agent = hold_ownership(db, user_id, ownership.agent_id).agent
-        if not agent.is_ours:
+        agent = lock_ownership(db, user_id, ownership.agent_id).agent
+        if not agent.is_local:
             used.add(agent.id)
             db.delete(ownership)
         elif agent.archived_at:
@@ -132,7 +132,7 @@ def _forget_challenges(db: Session, identities: list[str]) -> None:
     changed(db, delete(Challenge).where(Challenge.address.in_(addresses)))
 
 
-def _shut(db: Session, user_id: str, ending: Ending, now: datetime) -> Revocation:
+def _shut(db: Session, user_id: str, ending: EndReason, now: datetime) -> Revocation:
     if user := lock(db, User, User.id == user_id):
         user.disabled_at = user.disabled_at or now
     end_sessions(db, user_id)

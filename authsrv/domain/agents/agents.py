@@ -11,10 +11,10 @@ from authsrv.core.errors import NotFound, Refusal
 from authsrv.core.events import Actor, record
 from authsrv.core.secrets import new_id
 from authsrv.core.text import parse_name
-from authsrv.domain.accounts.users import hold_user, identities_of
+from authsrv.domain.accounts.users import identities_of, lock_user
 from authsrv.domain.agents.freshness import answered_before
-from authsrv.domain.agents.models import Agent, Ownership, SourceKind, Standing
-from authsrv.domain.ownership.answers import Listing, Owners
+from authsrv.domain.agents.models import Agent, Ownership, OwnershipStatus, SourceKind
+from authsrv.domain.ownership.answers import AgentListing, Owners
 
 MAX_AGENTS = 200
 ID_PREFIX = "agt"
@@ -43,7 +43,7 @@ def find_ownership(db: Session, user_id: str, agent_id: str) -> Ownership | None
     return db.scalar(select(Ownership).filter_by(agent_id=agent_id, user_id=user_id))
 
 
-def hold_ownership(db: Session, user_id: str, agent_id: str) -> Ownership:
+def lock_ownership(db: Session, user_id: str, agent_id: str) -> Ownership:
     """Lock an agent and its ownership against a transfer, a sweep or another request."""
     lock(db, Agent, Agent.id == agent_id)
     ownership = lock(db, Ownership, Ownership.agent_id == agent_id, Ownership.user_id == user_id)
@@ -52,15 +52,15 @@ def hold_ownership(db: Session, user_id: str, agent_id: str) -> Ownership:
     return ownership
 
 
-def hold_our_agent(db: Session, user_id: str, agent_id: str) -> Agent:
-    agent = hold_ownership(db, user_id, agent_id).agent
-    if not agent.is_ours:
+def lock_local_agent(db: Session, user_id: str, agent_id: str) -> Agent:
+    agent = lock_ownership(db, user_id, agent_id).agent
+    if not agent.is_local:
         raise Refusal("This agent is kept elsewhere, so it cannot be changed here.")
     return agent
 
 
 def create_agent(db: Session, user_id: str, name: str, now: datetime) -> Ownership:
-    hold_user(db, user_id)
+    lock_user(db, user_id)
     _check_room(db, user_id)
     agent = Agent(
         id=new_id(ID_PREFIX),
@@ -79,13 +79,13 @@ def adopt_agent(
     db: Session,
     user_id: str,
     source: SourceKind,
-    listing: Listing,
+    listing: AgentListing,
     owners: Owners,
     asked_at: datetime,
     now: datetime,
 ) -> Ownership:
     """Record that an outside source named one of the user's identities as an agent's owner."""
-    hold_user(db, user_id)
+    lock_user(db, user_id)
     identity = next((i.name for i in identities_of(db, user_id) if i.name in owners.current), None)
     if identity is None:
         raise NotYours(f"the {source.label} names none of the user's identities as the owner")
@@ -104,7 +104,7 @@ def adopt_agent(
         agent.onboarded_at = None  # an earlier owner's history
     answer = {
         "identity": identity,
-        "standing": Standing.OWNER,
+        "standing": OwnershipStatus.OWNER,
         "asked_at": asked_at,
         "answered_at": asked_at,
         "block": owners.block,
@@ -118,22 +118,22 @@ def adopt_agent(
             where=answered_before(asked_at, now),
         )
     )
-    ownership = hold_ownership(db, user_id, listing.id)
-    if ownership.standing is not Standing.OWNER:
+    ownership = lock_ownership(db, user_id, listing.id)
+    if ownership.standing is not OwnershipStatus.OWNER:
         raise NotYours(f"a newer answer of the {source.label} was: {ownership.standing}")
     return ownership
 
 
 def rename_agent(db: Session, user_id: str, agent_id: str, name: str, now: datetime) -> Agent:
-    agent = hold_our_agent(db, user_id, agent_id)
+    agent = lock_local_agent(db, user_id, agent_id)
     agent.name = parse_agent_name(name)
     record(db, "agent.renamed", Actor.USER, now, user_id=user_id, agent_id=agent_id)
     return agent
 
 
 def restore_agent(db: Session, user_id: str, agent_id: str, now: datetime) -> Agent:
-    hold_user(db, user_id)
-    agent = hold_our_agent(db, user_id, agent_id)
+    lock_user(db, user_id)
+    agent = lock_local_agent(db, user_id, agent_id)
     if agent.archived_at:
         _check_room(db, user_id)
     agent.archived_at = None

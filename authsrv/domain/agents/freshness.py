@@ -7,7 +7,7 @@ from sqlalchemy import ColumnElement
 from sqlalchemy.orm import InstrumentedAttribute
 
 from authsrv.core.clock import CLOCK_SKEW
-from authsrv.domain.agents.models import Ownership, SourceKind, Standing
+from authsrv.domain.agents.models import Ownership, OwnershipStatus, SourceKind
 
 
 def who_answers_for(source: SourceKind) -> SourceKind:
@@ -17,7 +17,7 @@ def who_answers_for(source: SourceKind) -> SourceKind:
 
 def is_confirmed(
     source: SourceKind,
-    standing: Standing,
+    standing: OwnershipStatus,
     answered_at: datetime | None,
     now: datetime,
     within: timedelta,
@@ -27,20 +27,20 @@ def is_confirmed(
     if who_answers_for(source) not in sources:
         return source is SourceKind.DATABASE
     return (
-        standing is Standing.OWNER
+        standing is OwnershipStatus.OWNER
         and answered_at is not None
         and -CLOCK_SKEW <= now - answered_at < within
     )
 
 
 def why_unconfirmed(
-    source: SourceKind, standing: Standing | None, sources: Container[SourceKind]
+    source: SourceKind, standing: OwnershipStatus | None, sources: Container[SourceKind]
 ) -> str:
     """The private cause of a 503, for the log."""
     asked = who_answers_for(source)
     if asked not in sources:
         return f"the agent belongs to the {asked.label}, which is not in this node's settings"
-    if standing is not Standing.OWNER:
+    if standing is not OwnershipStatus.OWNER:
         return f"the agent is paused, as the last answer of the {asked.label} was: {standing}"
     return f"the {asked.label} has not answered for the agent within the hour"
 

@@ -18,7 +18,7 @@ class SourceKind(StrEnum):
         return "agents API" if self is SourceKind.API else self.value
 
 
-class Standing(StrEnum):
+class OwnershipStatus(StrEnum):
     """What the source last said of an ownership. All but the first pause access."""
 
     OWNER = "owner"
@@ -41,7 +41,7 @@ class Agent(Base):
     archived_at: Mapped[datetime | None]
 
     @property
-    def is_ours(self) -> bool:
+    def is_local(self) -> bool:
         return self.source is SourceKind.DATABASE
 
 
@@ -75,7 +75,7 @@ class Ownership(Base):
     agent_id: Mapped[str] = mapped_column(ForeignKey("agents.id"))
     user_id: Mapped[str] = mapped_column(ForeignKey("users.id"), index=True)
     identity: Mapped[str | None] = mapped_column(ForeignKey("identities.name"), index=True)
-    standing: Mapped[Standing] = mapped_column(default=Standing.OWNER)
+    standing: Mapped[OwnershipStatus] = mapped_column(default=OwnershipStatus.OWNER)
     # Both hold the time of a question, never of its reply: an answer is as old as its question.
     asked_at: Mapped[datetime | None]
     answered_at: Mapped[datetime | None]

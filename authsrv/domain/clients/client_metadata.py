@@ -57,8 +57,8 @@ class Metadata(BaseModel):
     @property
     def uses_codes(self) -> bool:
         """Other grants that it lists are ignored."""
-        grants, responses = self.grant_types, self.response_types
-        return (not grants or "authorization_code" in grants) and (
+        contexts, responses = self.grant_types, self.response_types
+        return (not contexts or "authorization_code" in contexts) and (
             not responses or "code" in responses
         )
 

@@ -12,19 +12,19 @@ from authsrv.core import fetch
 from authsrv.core.database import changed
 from authsrv.core.errors import Refusal, Unavailable
 from authsrv.core.node import Node
-from authsrv.core.rate_limits import Budget, Payer, Relayed
+from authsrv.core.rate_limits import Payer, RateLimit, Relayed
 from authsrv.domain.clients import documents
 from authsrv.domain.clients.assertions import InvalidClient, UnknownClient, is_signed_by
 from authsrv.domain.clients.client_metadata import InvalidMetadata, parse_metadata, public_keys
 from authsrv.domain.clients.models import Client, ClientKind
-from authsrv.domain.connections.validation import find_grant
+from authsrv.domain.connections.validation import find_token
 
 log = logging.getLogger(__name__)
 
 RETRY_AFTER = timedelta(minutes=1)
 KEYS_FRESH_FOR = timedelta(hours=1)
 # More than one, because the first requests under a new key often arrive together.
-KEY_FETCHES = Budget("key fetches", 10, timedelta(minutes=1))
+KEY_FETCHES = RateLimit("key fetches", 10, timedelta(minutes=1))
 
 
 class Withdrawn(Refusal):
@@ -80,8 +80,8 @@ def check_signature(node: Node, db: Session, client_id: str, assertion: str, tok
 def _payer_for_keys(db: Session, client: Client, token: str) -> Payer | None:
     """Anyone can forge an assertion, so only a holder of this client's token causes a fetch."""
     published = client.jwks_uri or client.kind is ClientKind.DOCUMENT
-    if published and (grant := find_grant(db, token)) and grant.client_id == client.id:
-        return Relayed(f"{client.id} {grant.user_id}", client.id)
+    if published and (context := find_token(db, token)) and context.client_id == client.id:
+        return Relayed(f"{client.id} {context.user_id}", client.id)
     return None
 
 

@@ -10,7 +10,7 @@ from authsrv.core.errors import Forbidden, NotFound, Refusal
 from authsrv.core.secrets import digest, matches
 from authsrv.domain.clients.models import Client, ClientKind
 from authsrv.domain.clients.redirects import destination, is_on_device
-from authsrv.domain.connections.issue import Terms, open_connection, store_token
+from authsrv.domain.connections.issue import ConnectionParams, open_connection, store_token
 from authsrv.domain.connections.models import (
     Authorization,
     Connection,
@@ -24,7 +24,7 @@ LIFETIME = timedelta(minutes=30)
 CODE_LIFETIME = timedelta(seconds=60)
 
 
-class Over(Refusal):
+class AuthorizationOver(Refusal):
     """The flow can go no further; only the app can begin another."""
 
     status = 410
@@ -43,7 +43,7 @@ def find_authorization(
     if authorization.decided_at and not or_decided:
         raise _answered("it was decided earlier")
     if authorization.expires_at <= now or authorization.resource.removed_at:
-        raise Over(
+        raise AuthorizationOver(
             "This request has expired. Go back to your app and connect again.",
             cause="its resource was removed" if authorization.resource.removed_at else None,
         )
@@ -98,7 +98,7 @@ def deny(db: Session, authorization: Authorization, now: datetime) -> None:
         raise _answered("it was allowed earlier")
 
 
-def hold_client(db: Session, authorization: Authorization, now: datetime) -> None:
+def lock_client(db: Session, authorization: Authorization, now: datetime) -> None:
     """Keep the client from being blocked before the commit, and from being pruned ever."""
     client = lock(db, Client, Client.id == authorization.client_id)
     assert client  # an authorization keeps its client
@@ -107,13 +107,13 @@ def hold_client(db: Session, authorization: Authorization, now: datetime) -> Non
 
 
 def approve(
-    db: Session, authorization: Authorization, terms: Terms, code: str, now: datetime
+    db: Session, authorization: Authorization, params: ConnectionParams, code: str, now: datetime
 ) -> Connection:
     """Open the connection that `code` leads to. The caller holds the client."""
     client = authorization.client
     connection = open_connection(
         db,
-        terms,
+        params,
         Credential.APP,
         client.name,
         now,
@@ -123,7 +123,11 @@ def approve(
     undecided = update(Authorization).where(
         Authorization.id == authorization.id, Authorization.decided_at.is_(None)
     )
-    decision = {"decided_at": now, "connection_id": connection.id, "replaces_id": terms.replaces_id}
+    decision = {
+        "decided_at": now,
+        "connection_id": connection.id,
+        "replaces_id": params.replaces_id,
+    }
     if not changed(db, undecided.values(decision)):
         raise _answered("it was decided earlier")
     store_token(db, digest(code), TokenKind.CODE, connection.id, now, CODE_LIFETIME)
@@ -142,8 +146,8 @@ def renew_code(db: Session, connection_id: str, code: str, now: datetime) -> Non
         raise _answered("the form differs from the first, or its code is spent, expired or revoked")
 
 
-def _answered(cause: str) -> Over:
-    return Over(
+def _answered(cause: str) -> AuthorizationOver:
+    return AuthorizationOver(
         "You have already answered this request. If your app is not connected, go back to it and"
         " connect again.",
         cause=cause,

@@ -13,12 +13,12 @@ from sqlalchemy import bindparam, insert, select, update
 from sqlalchemy.orm import Session
 
 from authsrv.core.errors import Refusal
-from authsrv.core.rate_limits import Budget
+from authsrv.core.rate_limits import RateLimit
 from authsrv.core.secrets import derived_secret, digest, new_secret
 from authsrv.core.uptime import downtime
-from authsrv.domain.connections.models import Authorization, Connection, Ending, Token, TokenKind
+from authsrv.domain.connections.models import Authorization, Connection, EndReason, Token, TokenKind
 from authsrv.domain.connections.revoke import end_connections
-from authsrv.domain.connections.validation import Grant, Verdict, find_grant, judge
+from authsrv.domain.connections.validation import TokenContext, Validity, find_token, validate_token
 
 ACCESS_LIFETIME = timedelta(hours=1)
 REFRESH_LIFETIME = timedelta(days=90)
@@ -26,7 +26,7 @@ REFRESH_GRACE = timedelta(minutes=2)
 MAX_OUTAGE = timedelta(hours=1)  # up to this much downtime does not count against the grace
 CODE_GRACE = timedelta(seconds=2)  # a second redemption this soon is a race, not a theft
 COUNT_EVERY = 10  # refreshes are counted in tens, which spares the other nine a write
-ROTATIONS = Budget("refreshes", 120 // COUNT_EVERY, timedelta(minutes=1))
+ROTATIONS = RateLimit("refreshes", 120 // COUNT_EVERY, timedelta(minutes=1))
 
 # Built once and run without the ORM, which would take longer than the database does.
 _SPEND = update(Token).where(
@@ -54,7 +54,7 @@ class Tokens:
     issued_at: datetime
 
 
-def authorization_behind(db: Session, code: Grant) -> Authorization:
+def authorization_behind(db: Session, code: TokenContext) -> Authorization:
     found = db.scalar(
         select(Authorization).where(Authorization.connection_id == code.connection_id)
     )
@@ -63,47 +63,49 @@ def authorization_behind(db: Session, code: Grant) -> Authorization:
     return found
 
 
-def redeem(db: Session, code: Grant, authorization: Authorization, now: datetime) -> Tokens:
+def redeem(db: Session, code: TokenContext, authorization: Authorization, now: datetime) -> Tokens:
     """The caller has checked the client and the PKCE verifier."""
     if code.spent_at and now - code.spent_at > CODE_GRACE:
-        raise _replayed(db, code, Ending.CODE_REPLAYED, now)
+        raise _replayed(db, code, EndReason.CODE_REPLAYED, now)
     _check(code, now)
     if code.spent_at or not _spend(db, code, now):
         raise InvalidGrant("Another request has just redeemed the code.")
     if authorization.replaces_id:  # only now: a flow that fails must not cost the old connection
-        end_connections(db, Ending.REPLACED, now, Connection.id == authorization.replaces_id)
+        end_connections(db, EndReason.REPLACED, now, Connection.id == authorization.replaces_id)
     return _issue(db, Tokens(new_secret("at"), new_secret("rt"), now), code)
 
 
-def refresh(db: Session, token: str, grant: Grant, now: datetime) -> Tokens:
-    _check(grant, now)
-    if grant.spent_at is None:
+def refresh(db: Session, token: str, context: TokenContext, now: datetime) -> Tokens:
+    _check(context, now)
+    if context.spent_at is None:
         salt = secrets.token_bytes(32)
         # It lasts as long as its successor, since the reply may be lost.
-        if _spend(db, grant, now, salt=salt, expires_at=now + REFRESH_LIFETIME):
-            if grant.generation % COUNT_EVERY == 0:
-                ROTATIONS.spend(db, grant.connection_id, now)
-            return _issue(db, _traded_for(token, salt, now), grant)
-    elif now - grant.spent_at > REFRESH_GRACE:
-        _retry_late(db, token, grant, now)
+        if _spend(db, context, now, salt=salt, expires_at=now + REFRESH_LIFETIME):
+            if context.generation % COUNT_EVERY == 0:
+                ROTATIONS.spend(db, context.connection_id, now)
+            return _issue(db, _traded_for(token, salt, now), context)
+    elif now - context.spent_at > REFRESH_GRACE:
+        _retry_late(db, token, context, now)
     return _newest(db, token, now)
 
 
-def _retry_late(db: Session, token: str, grant: Grant, now: datetime) -> None:
+def _retry_late(db: Session, token: str, context: TokenContext, now: datetime) -> None:
     """Tell a retry from a theft, when a spent token comes back after its grace time."""
-    assert grant.salt
-    assert grant.spent_at
-    successor = find_grant(db, _traded_for(token, grant.salt, now).refresh)
-    if successor and not successor.spent_at and successor.used_generation <= grant.generation:
-        _reopen(db, token, grant, now)  # nothing from the rotation was used: its reply was lost
+    assert context.salt
+    assert context.spent_at
+    successor = find_token(db, _traded_for(token, context.salt, now).refresh)
+    if successor and not successor.spent_at and successor.used_generation <= context.generation:
+        _reopen(db, token, context, now)  # nothing from the rotation was used: its reply was lost
         return
-    if (again := find_grant(db, token)) and again.spent_at != grant.spent_at:
+    if (again := find_token(db, token)) and again.spent_at != context.spent_at:
         return  # a retry that raced this one has opened the grace time meanwhile
-    if now - grant.spent_at > REFRESH_GRACE + min(downtime(db, grant.spent_at, now), MAX_OUTAGE):
-        raise _replayed(db, grant, Ending.REFRESH_REPLAYED, now)
+    if now - context.spent_at > REFRESH_GRACE + min(
+        downtime(db, context.spent_at, now), MAX_OUTAGE
+    ):
+        raise _replayed(db, context, EndReason.REFRESH_REPLAYED, now)
 
 
-def _reopen(db: Session, token: str, spent: Grant, now: datetime) -> None:
+def _reopen(db: Session, token: str, spent: TokenContext, now: datetime) -> None:
     """Date a rotation from now, with a new access token and the same refresh token."""
     assert spent.salt
     if _spend(db, spent, now):
@@ -114,7 +116,7 @@ def _reopen(db: Session, token: str, spent: Grant, now: datetime) -> None:
 def _newest(db: Session, token: str, now: datetime) -> Tokens:
     """Follow the chain from a spent token to the tokens of its last rotation."""
     last = None
-    while (link := find_grant(db, token)) and link.salt and link.spent_at:
+    while (link := find_token(db, token)) and link.salt and link.spent_at:
         tokens = _traded_for(token, link.salt, link.spent_at)
         last, token = (token, link), tokens.refresh
     if link is None or last is None:
@@ -130,27 +132,30 @@ def _traded_for(token: str, salt: bytes, spent_at: datetime) -> Tokens:
     return Tokens(access, derived_secret("rt", salt, token), spent_at)
 
 
-def _check(grant: Grant, now: datetime) -> None:
-    if judge(grant, {TokenKind.CODE, TokenKind.REFRESH}, grant.resource_id, now) is Verdict.DEAD:
-        raise InvalidGrant(why_invalid(grant, now))
+def _check(context: TokenContext, now: datetime) -> None:
+    if (
+        validate_token(context, {TokenKind.CODE, TokenKind.REFRESH}, context.resource_id, now)
+        is Validity.INVALID
+    ):
+        raise InvalidGrant(why_invalid(context, now))
 
 
-def why_invalid(grant: Grant, now: datetime) -> str:
-    """Explain for the log a token that `judge` has refused. This decides nothing."""
-    if grant.ended_at:
-        return f"The connection ended at {grant.ended_at:%FT%TZ}."
-    if grant.expires_at and grant.expires_at <= now:
-        return f"The {grant.kind} token expired at {grant.expires_at:%FT%TZ}."
-    return f"This {grant.kind} token is of no use here, or its user or resource has lost access."
+def why_invalid(context: TokenContext, now: datetime) -> str:
+    """Explain for the log a token that `validate_token` has refused. This decides nothing."""
+    if context.ended_at:
+        return f"The connection ended at {context.ended_at:%FT%TZ}."
+    if context.expires_at and context.expires_at <= now:
+        return f"The {context.kind} token expired at {context.expires_at:%FT%TZ}."
+    return f"This {context.kind} token is of no use here, or its user or resource has lost access."
 
 
-def _spend(db: Session, grant: Grant, now: datetime, **values: object) -> bool:
+def _spend(db: Session, context: TokenContext, now: datetime, **values: object) -> bool:
     """True for the one request that finds the row as it read it."""
-    as_read = {"wanted": grant.digest, "as_read": grant.spent_at}
+    as_read = {"wanted": context.digest, "as_read": context.spent_at}
     return bool(db.connection().execute(_SPEND, {**as_read, "spent_at": now, **values}).rowcount)
 
 
-def _row(secret: str, kind: TokenKind, parent: Grant, now: datetime) -> dict[str, object]:
+def _row(secret: str, kind: TokenKind, parent: TokenContext, now: datetime) -> dict[str, object]:
     return {
         "digest": digest(secret),
         "kind": kind,
@@ -161,13 +166,13 @@ def _row(secret: str, kind: TokenKind, parent: Grant, now: datetime) -> dict[str
     }
 
 
-def _issue(db: Session, tokens: Tokens, parent: Grant) -> Tokens:
+def _issue(db: Session, tokens: Tokens, parent: TokenContext) -> Tokens:
     access = _row(tokens.access, TokenKind.ACCESS, parent, tokens.issued_at)
     refresh = _row(tokens.refresh, TokenKind.REFRESH, parent, tokens.issued_at)
     db.connection().execute(_STORE, [access, refresh])
     return tokens
 
 
-def _replayed(db: Session, grant: Grant, ending: Ending, now: datetime) -> Replayed:
-    end_connections(db, ending, now, Connection.id == grant.connection_id)
-    return Replayed(f"A spent {grant.kind} token was used again, so the connection was ended.")
+def _replayed(db: Session, context: TokenContext, ending: EndReason, now: datetime) -> Replayed:
+    end_connections(db, ending, now, Connection.id == context.connection_id)
+    return Replayed(f"A spent {context.kind} token was used again, so the connection was ended.")

@@ -14,7 +14,13 @@ from authsrv.core.node import Node
 from authsrv.core.secrets import digest, matches
 from authsrv.domain.agents.freshness import why_unconfirmed
 from authsrv.domain.clients.assertions import InvalidClient
-from authsrv.domain.connections.validation import BEARERS, Grant, Verdict, find_grants, judge
+from authsrv.domain.connections.validation import (
+    BEARERS,
+    TokenContext,
+    Validity,
+    find_tokens,
+    validate_token,
+)
 from authsrv.domain.resources.models import Resource
 
 CONFIRMED_WITHIN = timedelta(hours=1)
@@ -49,7 +55,7 @@ class Query(NamedTuple):
 
 class Found(NamedTuple):
     authenticated: bool
-    grant: Grant | None = None
+    context: TokenContext | None = None
 
 
 def read_query(authorization: str | None, body: bytes) -> Query:
@@ -70,11 +76,11 @@ def read_query(authorization: str | None, body: bytes) -> Query:
 
 def look_up(db: sa.Connection, queries: Sequence[Query]) -> list[Found]:
     """One statement for all the queries, and a second only if some token was not found."""
-    grants = find_grants(db, {query.token_digest for query in queries})
+    contexts = find_tokens(db, {query.token_digest for query in queries})
     secrets = {
-        grant.resource_id: grant.resource_secret_digest
-        for grant in grants.values()
-        if not grant.resource_removed_at
+        context.resource_id: context.resource_secret_digest
+        for context in contexts.values()
+        if not context.resource_removed_at
     }
     if missing := {query.resource_id for query in queries} - secrets.keys():
         registered = sa.select(Resource.id, Resource.secret_digest).where(
@@ -82,7 +88,9 @@ def look_up(db: sa.Connection, queries: Sequence[Query]) -> list[Found]:
         )
         secrets.update((row.id, row.secret_digest) for row in db.execute(registered))
     return [
-        Found(matches(query.secret, secrets.get(query.resource_id)), grants.get(query.token_digest))
+        Found(
+            matches(query.secret, secrets.get(query.resource_id)), contexts.get(query.token_digest)
+        )
         for query in queries
     ]
 
@@ -91,39 +99,39 @@ def answer(node: Node, query: Query, found: Found) -> dict[str, Any]:
     """Raises `Unconfirmed`: recheck that agent, look the token up again, and ask once more."""
     if not found.authenticated:
         raise UnknownResource(query.resource_id)
-    grant, now = found.grant, node.clock()
-    if grant is None:
+    context, now = found.context, node.clock()
+    if context is None:
         return {"active": False}
-    verdict = judge(
-        grant,
+    validity = validate_token(
+        context,
         BEARERS,
         query.resource_id,
         now,
         confirmed_within=CONFIRMED_WITHIN,
         sources=node.sources,
     )
-    if verdict is Verdict.DEAD:
+    if validity is Validity.INVALID:
         return {"active": False}
-    node.usage.note(grant, now)
-    if verdict is Verdict.UNCONFIRMED:
-        cause = why_unconfirmed(grant.source, grant.standing, node.sources)
-        raise Unconfirmed(grant.agent_id, cause)
+    node.usage.note(context, now)
+    if validity is Validity.UNCONFIRMED:
+        cause = why_unconfirmed(context.source, context.standing, node.sources)
+        raise Unconfirmed(context.agent_id, cause)
     claims = {
         "active": True,
-        "scope": grant.scopes,
-        "sub": grant.user_id,
-        "aud": grant.resource_url,
+        "scope": context.scopes,
+        "sub": context.user_id,
+        "aud": context.resource_url,
         "iss": node.settings.issuer,
-        "iat": int(grant.issued_at.timestamp()),
+        "iat": int(context.issued_at.timestamp()),
         "token_type": "Bearer",
-        "agent_id": grant.agent_id,
-        "agent_name": grant.agent_name,
-        "identity": grant.identity,
-        "connection_id": grant.connection_id,
-        "credential": grant.credential.value,
+        "agent_id": context.agent_id,
+        "agent_name": context.agent_name,
+        "identity": context.identity,
+        "connection_id": context.connection_id,
+        "credential": context.credential.value,
     }
-    if grant.client_id:
-        claims["client_id"] = grant.client_id
-    if expires_at := grant.expires_at:
+    if context.client_id:
+        claims["client_id"] = context.client_id
+    if expires_at := context.expires_at:
         claims["exp"] = int(expires_at.timestamp())
     return claims

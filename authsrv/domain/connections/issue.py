@@ -11,8 +11,8 @@ from authsrv.core.errors import Refusal
 from authsrv.core.events import Actor
 from authsrv.core.secrets import digest, new_id, new_secret
 from authsrv.core.text import parse_name
-from authsrv.domain.accounts.users import hold_user
-from authsrv.domain.agents.agents import hold_ownership
+from authsrv.domain.accounts.users import lock_user
+from authsrv.domain.agents.agents import lock_ownership
 from authsrv.domain.agents.models import Ownership
 from authsrv.domain.connections.limit_fields import LimitFields, Limits
 from authsrv.domain.connections.limits import (
@@ -21,7 +21,7 @@ from authsrv.domain.connections.limits import (
     carried_limits,
     check_limits,
     merge_limits,
-    record_terms,
+    record_access,
 )
 from authsrv.domain.connections.models import Connection, Credential, Token, TokenKind, live
 from authsrv.domain.resources.models import Confirm, Resource
@@ -33,7 +33,7 @@ MAX_KEYS = 100
 
 
 @dataclass(frozen=True)
-class Terms:
+class ConnectionParams:
     """Who grants what."""
 
     user_id: str
@@ -59,16 +59,18 @@ def lock_resource(db: Session, resource_id: str) -> None:
         raise Refusal("This server has been removed.", cause=f"{resource_id} was removed")
 
 
-def lock_current_limits(db: Session, terms: Terms) -> tuple[Ownership, Limits]:
+def lock_current_limits(db: Session, params: ConnectionParams) -> tuple[Ownership, Limits]:
     """Lock what a new connection depends on, and return the limits that it starts from.
 
     With these held, a disable, removal, transfer or archive either comes first or finds the new
     connection.
     """
-    hold_user(db, terms.user_id)
-    lock_resource(db, terms.resource.id)
-    ownership = hold_ownership(db, terms.user_id, terms.agent_id)
-    if terms.replaces_id and (replaced := lock(db, Connection, Connection.id == terms.replaces_id)):
+    lock_user(db, params.user_id)
+    lock_resource(db, params.resource.id)
+    ownership = lock_ownership(db, params.user_id, params.agent_id)
+    if params.replaces_id and (
+        replaced := lock(db, Connection, Connection.id == params.replaces_id)
+    ):
         return ownership, carried_limits(replaced, ownership.daily_limit)
     return ownership, Limits(daily=ownership.daily_limit)
 
@@ -82,7 +84,7 @@ def limits_for_scope(limits: Limits, resource: Resource, scope: str) -> Limits:
 
 def open_connection(
     db: Session,
-    terms: Terms,
+    params: ConnectionParams,
     credential: Credential,
     label: str,
     now: datetime,
@@ -90,32 +92,32 @@ def open_connection(
     client_id: str | None = None,
     site: str | None = None,
 ) -> Connection:
-    ownership, current = lock_current_limits(db, terms)
+    ownership, current = lock_current_limits(db, params)
     if ownership.agent.archived_at:
         raise Refusal("That agent is archived. Restore it or choose another.")
     connection = Connection(
         id=new_id("con"),
         credential=credential,
-        user_id=terms.user_id,
-        identity=terms.identity,
-        agent_id=terms.agent_id,
-        resource_id=terms.resource.id,
+        user_id=params.user_id,
+        identity=params.identity,
+        agent_id=params.agent_id,
+        resource_id=params.resource.id,
         client_id=client_id,
         label=label,
         site=site,
-        scope=terms.scope,
+        scope=params.scope,
         created_at=now,
     )
-    wanted = terms.limits
-    if terms.actor is Actor.USER:
-        wanted = limits_for_scope(wanted, terms.resource, terms.scope)
+    wanted = params.limits
+    if params.actor is Actor.USER:
+        wanted = limits_for_scope(wanted, params.resource, params.scope)
     if wanted.daily is None:  # connecting again never lifts the agent's limit
         wanted = replace(wanted, daily=current.daily)
-    merged = merge_limits(replace(current, confirm=wanted.confirm), wanted, terms.seen)
-    apply_limits(db, connection, ownership, merged, now, fresh=terms.fresh)
+    merged = merge_limits(replace(current, confirm=wanted.confirm), wanted, params.seen)
+    apply_limits(db, connection, ownership, merged, now, fresh=params.fresh)
     db.add(connection)
     db.flush()
-    record_terms(db, "connection.opened", terms.actor, connection, ownership, now)
+    record_access(db, "connection.opened", params.actor, connection, ownership, now)
     return connection
 
 
@@ -142,12 +144,14 @@ def parse_label(text: str) -> str:
     return parse_name(text, "a label for the key")
 
 
-def mint_key(db: Session, terms: Terms, label: str, now: datetime) -> tuple[Connection, str]:
-    terms.resource.scopes.get(terms.scope)
-    connection = open_connection(db, terms, Credential.KEY, parse_label(label), now)
+def mint_key(
+    db: Session, params: ConnectionParams, label: str, now: datetime
+) -> tuple[Connection, str]:
+    params.resource.scopes.get(params.scope)
+    connection = open_connection(db, params, Credential.KEY, parse_label(label), now)
     keys = select(func.count()).where(
-        Connection.agent_id == terms.agent_id,
-        Connection.user_id == terms.user_id,
+        Connection.agent_id == params.agent_id,
+        Connection.user_id == params.user_id,
         Connection.credential == Credential.KEY,
         live(now),
     )
@@ -161,17 +165,17 @@ def mint_key(db: Session, terms: Terms, label: str, now: datetime) -> tuple[Conn
 
 def mint_bootstrap(
     db: Session,
-    terms: Terms,
+    params: ConnectionParams,
     now: datetime,
     confirm: Confirm = Confirm.SITE,
     label: str = BOOTSTRAP_LABEL,
 ) -> tuple[Connection, str]:
     """It cannot write. `confirm` and the limits are handed on to the keys that it mints."""
-    check_limits(replace(terms.limits, confirm=Confirm.SITE), now)
-    limits = replace(terms.limits, confirm=confirm, expires_at=now + BOOTSTRAP_LIFETIME)
-    setup = replace(terms, scope=SETUP, limits=limits)
+    check_limits(replace(params.limits, confirm=Confirm.SITE), now)
+    limits = replace(params.limits, confirm=confirm, expires_at=now + BOOTSTRAP_LIFETIME)
+    setup = replace(params, scope=SETUP, limits=limits)
     connection = open_connection(db, setup, Credential.BOOTSTRAP, parse_label(label), now)
-    connection.keys_expire_at = terms.limits.expires_at
+    connection.keys_expire_at = params.limits.expires_at
     token = new_secret("btp")
     store_token(db, digest(token), TokenKind.BOOTSTRAP, connection.id, now, BOOTSTRAP_LIFETIME)
     return connection, token

@@ -38,7 +38,7 @@ class LimitsConflict(InvalidLimits):
 
 
 @dataclass(frozen=True)
-class Merged:
+class MergedLimits:
     """The limits that result from a change. The lists name fields that stay as they were."""
 
     before: Limits
@@ -77,7 +77,7 @@ def carried_limits(replaced: Connection, daily: Decimal | None = None) -> Limits
     return replace(limits_of(replaced, daily), confirm=Confirm.SITE)
 
 
-def merge_limits(current: Limits, wanted: Limits, seen: LimitFields = NOTHING_SEEN) -> Merged:
+def merge_limits(current: Limits, wanted: Limits, seen: LimitFields = NOTHING_SEEN) -> MergedLimits:
     shown = seen.given(current)
     accepted = {}
     stale: list[str] = []
@@ -91,14 +91,14 @@ def merge_limits(current: Limits, wanted: Limits, seen: LimitFields = NOTHING_SE
             accepted[name] = value
         elif shown[name] != value:
             stale.append(name)
-    return Merged(current, replace(current, **accepted), stale, unseen, kept)
+    return MergedLimits(current, replace(current, **accepted), stale, unseen, kept)
 
 
 def apply_limits(
     db: Session,
     connection: Connection,
     ownership: Ownership,
-    merged: Merged,
+    merged: MergedLimits,
     now: datetime,
     *,
     fresh: bool,
@@ -141,7 +141,7 @@ def daily_limits_of(db: Session, user_id: str) -> dict[str, Decimal | None]:
     return dict(db.execute(theirs.where(DailyLimit.amount.is_not(None))).all())
 
 
-def record_terms(
+def record_access(
     db: Session,
     kind: str,
     actor: Actor,
@@ -188,7 +188,7 @@ def _is_looser(name: str, new: Limits, old: Limits) -> bool:
     return was is not None and (value is None or not value <= was)  # for tools, "is a subset of"
 
 
-def _conflict(merged: Merged, names: list[str], resource: Resource) -> LimitsConflict:
+def _conflict(merged: MergedLimits, names: list[str], resource: Resource) -> LimitsConflict:
     template = "{label} is now “{value}”. Nothing was saved: check it and send the form again."
     messages = sentences(template, names, merged.before, resource)
     return LimitsConflict(

@@ -9,15 +9,15 @@ from authsrv.core.database import lock
 from authsrv.core.errors import NotFound, Refusal
 from authsrv.core.events import Actor
 from authsrv.domain.accounts.sessions import NeedsFreshSignIn
-from authsrv.domain.agents.agents import hold_ownership
+from authsrv.domain.agents.agents import lock_ownership
 from authsrv.domain.agents.models import Ownership
 from authsrv.domain.connections.limit_fields import LimitFields
 from authsrv.domain.connections.limits import (
-    Merged,
+    MergedLimits,
     apply_limits,
     limits_of,
     merge_limits,
-    record_terms,
+    record_access,
 )
 from authsrv.domain.connections.models import Connection, Credential, live
 
@@ -55,7 +55,7 @@ def change_scope(
     db: Session, connection: Connection, scope: str, seen: str | None, now: datetime, *, fresh: bool
 ) -> bool:
     """True if access was raised. Either way it holds from the next call."""
-    ownership = _hold(db, connection, now)
+    ownership = _lock(db, connection, now)
     if scope == seen:  # the form was left as it was, so a newer choice stands
         return False
     scopes = connection.resource.scopes
@@ -65,7 +65,7 @@ def change_scope(
     if scope != connection.scope:
         connection.scope = scope
         kind = "connection.raised" if raised else "connection.lowered"
-        record_terms(db, kind, Actor.USER, connection, ownership, now)
+        record_access(db, kind, Actor.USER, connection, ownership, now)
     return raised
 
 
@@ -77,21 +77,21 @@ def change_limits(
     now: datetime,
     *,
     fresh: bool,
-) -> Merged:
-    ownership = _hold(db, connection, now)
+) -> MergedLimits:
+    ownership = _lock(db, connection, now)
     current = limits_of(connection, ownership.daily_limit)
     merged = merge_limits(current, typed.over(current), seen)
     apply_limits(db, connection, ownership, merged, now, fresh=fresh)
     if merged.limits != current:
-        record_terms(db, "connection.limited", Actor.USER, connection, ownership, now)
+        record_access(db, "connection.limited", Actor.USER, connection, ownership, now)
     return merged
 
 
-def _hold(db: Session, connection: Connection, now: datetime) -> Ownership:
+def _lock(db: Session, connection: Connection, now: datetime) -> Ownership:
     if connection.credential is Credential.BOOTSTRAP:
         raise Refusal("A bootstrap token cannot be changed, only revoked.")
     if connection.is_live(now):
-        ownership = hold_ownership(db, connection.user_id, connection.agent_id)
+        ownership = lock_ownership(db, connection.user_id, connection.agent_id)
         if lock(db, Connection, Connection.id == connection.id, live(now)):
             return ownership
     raise Refusal("This connection has ended. Connect the app again.")

@@ -28,7 +28,7 @@ class TokenKind(StrEnum):
     BOOTSTRAP = "bootstrap"
 
 
-class Ending(StrEnum):
+class EndReason(StrEnum):
     """Why a connection ended."""
 
     REVOKED = "revoked"
@@ -86,10 +86,10 @@ class Connection(Revocable, Base):
     last_used_at: Mapped[datetime | None]
     used_generation: Mapped[int] = mapped_column(default=0)  # of the newest access token seen
     ended_at: Mapped[datetime | None]
-    ending: Mapped[Ending | None]
+    ending: Mapped[EndReason | None]
     if TYPE_CHECKING:  # mapped below: the same two, but counting a revocation still being recorded
         closed_at: Mapped[datetime | None]
-        closed_because: Mapped[Ending | None]
+        closed_because: Mapped[EndReason | None]
 
     agent: Mapped[Agent] = relationship(lazy="joined", innerjoin=True)
     resource: Mapped[Resource] = relationship(lazy="joined", innerjoin=True)

@@ -11,9 +11,9 @@ from sqlalchemy.orm import Session
 from authsrv.core.node import OUTBOX, Node
 from authsrv.domain.accounts.users import Proof, identities_of
 from authsrv.domain.connections.limit_fields import Limits, differences, in_words, label
-from authsrv.domain.connections.limits import Merged, stored_limits
-from authsrv.domain.connections.models import Connection, Credential, Ending
-from authsrv.domain.connections.revoke import Ended
+from authsrv.domain.connections.limits import MergedLimits, stored_limits
+from authsrv.domain.connections.models import Connection, Credential, EndReason
+from authsrv.domain.connections.revoke import EndedConnection
 
 MORE_ACCESS = "A connection was given more access"
 
@@ -30,7 +30,7 @@ def connected(
     _about(node, db, connection, subject, _changes(db, connection, before) if before else ())
 
 
-def limits_changed(node: Node, db: Session, connection: Connection, merged: Merged) -> None:
+def limits_changed(node: Node, db: Session, connection: Connection, merged: MergedLimits) -> None:
     """Tell of any loosening, and of any change to the daily limit, which other apps share."""
     if merged.loosened or merged.before.daily != merged.limits.daily:
         subject = MORE_ACCESS if merged.loosened else "Your agent's daily limit was changed"
@@ -54,9 +54,9 @@ def linked(node: Node, db: Session, user_id: str, proof: Proof) -> None:
     _send(node, db, user_id, "A sign-in method was linked", body)
 
 
-def ownership_ended(node: Node, db: Session, ended: Iterable[Ended]) -> None:
+def ownership_ended(node: Node, db: Session, ended: Iterable[EndedConnection]) -> None:
     for one in {(one.user_id, one.agent_id): one for one in ended}.values():
-        change = "no longer exists" if one.ending is Ending.AGENT_GONE else "has a new owner"
+        change = "no longer exists" if one.ending is EndReason.AGENT_GONE else "has a new owner"
         body = (
             f'Your agent "{one.agent_name}" {change}, so the apps and keys that you had connected'
             f" to it have lost their access.\n\nSee which:\n{node.url('/connections')}\n"

@@ -10,35 +10,35 @@ from sqlalchemy.orm import Session
 from authsrv.core.events import Actor, record
 from authsrv.core.revocations import Revocation
 from authsrv.domain.agents.models import Agent
-from authsrv.domain.connections.models import Connection, Ending
+from authsrv.domain.connections.models import Connection, EndReason
 
 _ACTORS = {
-    Ending.REVOKED: Actor.USER,
-    Ending.REPLACED: Actor.USER,
-    Ending.AGENT_ARCHIVED: Actor.USER,
-    Ending.IDENTITY_UNLINKED: Actor.USER,
-    Ending.ACCOUNT_SECURED: Actor.USER,
-    Ending.ACCOUNT_DELETED: Actor.USER,
-    Ending.REVOKED_BY_APP: Actor.APP,
-    Ending.REVOKED_BY_OPERATOR: Actor.OPERATOR,
-    Ending.ACCOUNT_DISABLED: Actor.OPERATOR,
-    Ending.CLIENT_BLOCKED: Actor.OPERATOR,
-    Ending.RESOURCE_REMOVED: Actor.OPERATOR,
+    EndReason.REVOKED: Actor.USER,
+    EndReason.REPLACED: Actor.USER,
+    EndReason.AGENT_ARCHIVED: Actor.USER,
+    EndReason.IDENTITY_UNLINKED: Actor.USER,
+    EndReason.ACCOUNT_SECURED: Actor.USER,
+    EndReason.ACCOUNT_DELETED: Actor.USER,
+    EndReason.REVOKED_BY_APP: Actor.APP,
+    EndReason.REVOKED_BY_OPERATOR: Actor.OPERATOR,
+    EndReason.ACCOUNT_DISABLED: Actor.OPERATOR,
+    EndReason.CLIENT_BLOCKED: Actor.OPERATOR,
+    EndReason.RESOURCE_REMOVED: Actor.OPERATOR,
 }
 
 
-class Ended(NamedTuple):
+class EndedConnection(NamedTuple):
     connection_id: str
     user_id: str
     agent_id: str
     agent_name: str
     label: str
-    ending: Ending
+    ending: EndReason
 
 
 def revoke_in_bulk(
     db: Session,
-    ending: Ending,
+    ending: EndReason,
     now: datetime,
     *,
     user_id: str | None = None,
@@ -69,8 +69,8 @@ def covered_by(revocation: Revocation) -> ColumnElement[bool]:
 
 
 def end_connections(
-    db: Session, ending: Ending, now: datetime, *which: ColumnElement[bool]
-) -> Sequence[Ended]:
+    db: Session, ending: EndReason, now: datetime, *which: ColumnElement[bool]
+) -> Sequence[EndedConnection]:
     agent_name = select(Agent.name).where(Agent.id == Connection.agent_id).scalar_subquery()
     # Lock in the order of the ids, as all who lock several do, so that PostgreSQL cannot deadlock.
     unended = select(Connection.id).where(Connection.ended_at.is_(None), *which)
@@ -89,7 +89,7 @@ def end_connections(
         ),
         execution_options={"synchronize_session": False},
     )
-    ended = [Ended._make(row) for row in rows]
+    ended = [EndedConnection._make(row) for row in rows]
     for one in ended:
         record(
             db,

@@ -10,27 +10,27 @@ from sqlalchemy.orm import Session
 
 from authsrv.core.database import changed
 from authsrv.domain.connections.models import Connection
-from authsrv.domain.connections.validation import Grant
+from authsrv.domain.connections.validation import TokenContext
 
 RESOLUTION = timedelta(minutes=10)  # a write costs about as much as the introspection itself
 _BATCH = 1000
 
 
-class Usage:
+class UsageTracker:
     """A note that is lost or skipped is made again at the connection's next use."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._generations: dict[str, int] = {}
 
-    def note(self, grant: Grant, now: datetime) -> None:
+    def note(self, context: TokenContext, now: datetime) -> None:
         # A time far in the future came from a wrong clock, and is replaced like an old one.
-        recent = grant.last_used_at is not None and abs(now - grant.last_used_at) < RESOLUTION
-        if recent and grant.generation <= grant.used_generation:
+        recent = context.last_used_at is not None and abs(now - context.last_used_at) < RESOLUTION
+        if recent and context.generation <= context.used_generation:
             return
         with self._lock:
-            seen = self._generations.get(grant.connection_id, 0)
-            self._generations[grant.connection_id] = max(seen, grant.generation)
+            seen = self._generations.get(context.connection_id, 0)
+            self._generations[context.connection_id] = max(seen, context.generation)
 
     def flush(self, db: Session, now: datetime) -> None:
         with self._lock:

@@ -13,7 +13,7 @@ from sqlalchemy.orm import Session
 from authsrv.core.secrets import digest
 from authsrv.domain.accounts.models import User
 from authsrv.domain.agents.freshness import is_confirmed
-from authsrv.domain.agents.models import Agent, Ownership, SourceKind, Standing
+from authsrv.domain.agents.models import Agent, Ownership, OwnershipStatus, SourceKind
 from authsrv.domain.clients.models import Client
 from authsrv.domain.connections.models import Connection, Credential, Token, TokenKind
 from authsrv.domain.resources.models import Resource
@@ -22,7 +22,7 @@ from authsrv.domain.resources.scopes import Scopes
 BEARERS = frozenset({TokenKind.ACCESS, TokenKind.KEY, TokenKind.BOOTSTRAP})
 
 
-class Grant(NamedTuple):
+class TokenContext(NamedTuple):
     """A token and all that its validity depends on, read at one instant."""
 
     digest: bytes
@@ -48,7 +48,7 @@ class Grant(NamedTuple):
     agent_id: str
     agent_name: str
     source: SourceKind
-    standing: Standing | None  # None when the user is not an owner
+    standing: OwnershipStatus | None  # None when the user is not an owner
     answered_at: datetime | None
     resource_id: str
     resource_url: str
@@ -66,7 +66,7 @@ class Grant(NamedTuple):
         return " ".join(self.resource_scopes.implied_by(self.scope))
 
 
-_GRANTS = (
+_TOKENS = (
     sa.select(
         Token.digest,
         Token.kind,
@@ -116,57 +116,57 @@ _GRANTS = (
 
 
 @cache
-def _grants_of(slots: int) -> tuple[sa.Executable, list[str]]:
+def _tokens_query(slots: int) -> tuple[sa.Executable, list[str]]:
     names = [f"digest_{slot}" for slot in range(slots)]
-    return _GRANTS.where(Token.digest.in_([sa.bindparam(name) for name in names])), names
+    return _TOKENS.where(Token.digest.in_([sa.bindparam(name) for name in names])), names
 
 
-def find_grants(db: sa.Connection, digests: Collection[bytes]) -> dict[bytes, Grant]:
+def find_tokens(db: sa.Connection, digests: Collection[bytes]) -> dict[bytes, TokenContext]:
     """Digests repeat up to a power of two, so that a few statements, prepared once, serve all."""
-    statement, names = _grants_of(1 << (len(digests) - 1).bit_length())
+    statement, names = _tokens_query(1 << (len(digests) - 1).bit_length())
     rows = db.execute(statement, dict(zip(names, cycle(digests)))).all()
-    return {row[0]: Grant._make(row) for row in rows}
+    return {row[0]: TokenContext._make(row) for row in rows}
 
 
-def find_grant(db: Session, token: str) -> Grant | None:
+def find_token(db: Session, token: str) -> TokenContext | None:
     wanted = digest(token)
-    return find_grants(db.connection(), [wanted]).get(wanted)
+    return find_tokens(db.connection(), [wanted]).get(wanted)
 
 
-class Verdict(Enum):
+class Validity(Enum):
     VALID = auto()
-    DEAD = auto()
+    INVALID = auto()
     UNCONFIRMED = auto()  # the agent's source must be asked; until it answers, a 503
 
 
-def judge(
-    grant: Grant,
+def validate_token(
+    context: TokenContext,
     kinds: Collection[TokenKind],
     resource_id: str,
     now: datetime,
     *,
     confirmed_within: timedelta | None = None,
     sources: Container[SourceKind] = (),
-) -> Verdict:
+) -> Validity:
     """The validity rule. Without `confirmed_within`, the last word on ownership stands.
 
     With it, `sources` are the outside sources that this node's settings have.
     """
-    expires_at = grant.expires_at
+    expires_at = context.expires_at
     if (
-        grant.kind not in kinds
+        context.kind not in kinds
         or (expires_at is not None and expires_at <= now)
-        or grant.ended_at
-        or grant.user_disabled_at
-        or grant.client_blocked_at
-        or grant.resource_id != resource_id
-        or grant.resource_removed_at
-        or grant.standing is None
+        or context.ended_at
+        or context.user_disabled_at
+        or context.client_blocked_at
+        or context.resource_id != resource_id
+        or context.resource_removed_at
+        or context.standing is None
     ):
-        return Verdict.DEAD
+        return Validity.INVALID
     if confirmed_within is None:
-        return Verdict.VALID
+        return Validity.VALID
     confirmed = is_confirmed(
-        grant.source, grant.standing, grant.answered_at, now, confirmed_within, sources
+        context.source, context.standing, context.answered_at, now, confirmed_within, sources
     )
-    return Verdict.VALID if confirmed else Verdict.UNCONFIRMED
+    return Validity.VALID if confirmed else Validity.UNCONFIRMED

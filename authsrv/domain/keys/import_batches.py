@@ -23,7 +23,7 @@ from authsrv.core.money import amount_text
 from authsrv.core.secrets import new_id
 from authsrv.domain.accounts.models import Identity, User
 from authsrv.domain.agents.agents import MAX_AGENTS
-from authsrv.domain.agents.models import Agent, DailyLimit, Ownership, SourceKind, Standing
+from authsrv.domain.agents.models import Agent, DailyLimit, Ownership, OwnershipStatus, SourceKind
 from authsrv.domain.connections.issue import MAX_KEYS, lock_resource
 from authsrv.domain.connections.limits import Limits, merge_limits, store_daily_limits
 from authsrv.domain.connections.models import (
@@ -41,7 +41,7 @@ _INSERT_ORDER = (User, Identity, Agent, Ownership, Connection, Token, ImportedKe
 
 
 @dataclass(frozen=True)
-class ImportTerms:
+class ImportParams:
     """What the operator sets for every key in a file."""
 
     resource_id: str
@@ -50,7 +50,7 @@ class ImportTerms:
 
 
 @dataclass(frozen=True)
-class Vouched:
+class ConfirmedOwner:
     """Who keeps an agent's ownership and, for an outside source, when it was asked."""
 
     source: SourceKind
@@ -72,12 +72,12 @@ class Imported:
 def check_keys(
     db: Session,
     rows: Sequence[Row],
-    agents: Mapping[str, Vouched],
-    terms: ImportTerms,
+    agents: Mapping[str, ConfirmedOwner],
+    params: ImportParams,
     now: datetime,
 ) -> None:
     """Refuse the lines that `store_keys` would refuse. It locks and stores nothing."""
-    plan = _Plan(db, rows, agents, terms, now)
+    plan = _Plan(db, rows, agents, params, now)
 
     def check(row: Row) -> None:
         plan.add(row)
@@ -91,13 +91,13 @@ def check_keys(
 def store_keys(
     db: Session,
     rows: Sequence[Row],
-    agents: Mapping[str, Vouched],
-    terms: ImportTerms,
+    agents: Mapping[str, ConfirmedOwner],
+    params: ImportParams,
     now: datetime,
 ) -> Imported:
     """Store one batch. Its lines are checked again, now under lock."""
-    _hold_all(db, rows, terms.resource_id)
-    plan = _Plan(db, rows, agents, terms, now)
+    _lock_all(db, rows, params.resource_id)
+    plan = _Plan(db, rows, agents, params, now)
     each_line(((row.line, row) for row in rows), plan.add)
     for model in _INSERT_ORDER:
         if plan.new[model]:
@@ -108,7 +108,7 @@ def store_keys(
     return Imported(keys, len(rows) - keys, len(plan.new[User]), len(plan.new[Agent]))
 
 
-def _hold(db: Session, column: InstrumentedAttribute[Any], values: Collection[Any]) -> None:
+def _lock(db: Session, column: InstrumentedAttribute[Any], values: Collection[Any]) -> None:
     """Lock these rows. On SQLite this takes the one write lock, even if there are none."""
     changed(db, sa.update(column.class_).where(column.in_(sorted(values))).values({column: column}))
 
@@ -119,12 +119,12 @@ def _holders(db: Session, rows: Sequence[Row]) -> dict[str, str]:
     return dict(among(db, sa.select(Identity.name, Identity.user_id), Identity.name, owners))
 
 
-def _hold_all(db: Session, rows: Sequence[Row], resource_id: str) -> None:
+def _lock_all(db: Session, rows: Sequence[Row], resource_id: str) -> None:
     holders, agent_ids = _holders(db, rows), {row.agent_id for row in rows}
-    _hold(db, User.id, set(holders.values()))
+    _lock(db, User.id, set(holders.values()))
     lock_resource(db, resource_id)
-    _hold(db, Agent.id, agent_ids)
-    _hold(db, Ownership.agent_id, agent_ids)
+    _lock(db, Agent.id, agent_ids)
+    _lock(db, Ownership.agent_id, agent_ids)
     if _holders(db, rows) != holders:
         raise Refusal("An owner's sign-in changed meanwhile.")
 
@@ -136,11 +136,11 @@ class _Plan:
         self,
         db: Session,
         rows: Sequence[Row],
-        vouched: Mapping[str, Vouched],
-        terms: ImportTerms,
+        vouched: Mapping[str, ConfirmedOwner],
+        params: ImportParams,
         now: datetime,
     ) -> None:
-        self.vouched, self.terms, self.now = vouched, terms, now
+        self.vouched, self.params, self.now = vouched, params, now
         self.new: dict[type[Base], list[dict[str, Any]]] = defaultdict(list)
 
         self.users = _holders(db, rows)
@@ -206,7 +206,7 @@ class _Plan:
             case None | (TokenKind.KEY, *_, False):
                 raise Refusal("This key was revoked or has ended here, for good. Remove the line.")
             case (TokenKind.KEY, *holder, _) if holder == [
-                self.terms.resource_id,
+                self.params.resource_id,
                 row.agent_id,
                 self.users.get(row.owner),
             ]:
@@ -225,19 +225,19 @@ class _Plan:
 
     def _own(self, row: Row, user_id: str) -> None:
         vouched, pair = self.vouched[row.agent_id], (row.agent_id, user_id)
-        is_ours = vouched.source is SourceKind.DATABASE
+        is_local = vouched.source is SourceKind.DATABASE
         if row.agent_id not in self.agents:
             self._add_agent(row, user_id, vouched.source)
         elif self.agents[row.agent_id][0] is not vouched.source:
             raise Refusal("Another agent here has the same id.")
         elif self.agents[row.agent_id][1]:
             raise Refusal("The agent is archived.")
-        elif is_ours and pair not in self.ownerships and pair not in self.new_ownerships:
+        elif is_local and pair not in self.ownerships and pair not in self.new_ownerships:
             raise Refusal("The agent has another owner, here or on an earlier line.")
 
         answer = {
-            "identity": None if is_ours else row.owner,
-            "standing": Standing.OWNER,
+            "identity": None if is_local else row.owner,
+            "standing": OwnershipStatus.OWNER,
             "asked_at": vouched.asked_at,
             "answered_at": vouched.asked_at,
             "block": vouched.block,
@@ -248,7 +248,7 @@ class _Plan:
             if asked_at and not (held.answered_at and asked_at < held.answered_at <= latest):
                 for name, value in answer.items():
                     setattr(held, name, value)
-            if held.standing is not Standing.OWNER:
+            if held.standing is not OwnershipStatus.OWNER:
                 raise Refusal("The agent's owner has just changed.")
         elif pair not in self.new_ownerships:
             self.new_ownerships.add(pair)
@@ -257,7 +257,7 @@ class _Plan:
     def _limit(self, pair: tuple[str, str]) -> Decimal | None:
         """The daily limit that will hold: the operator's, unless the owner's is lower."""
         theirs = Limits(daily=self.limits.get(pair))
-        daily = merge_limits(theirs, Limits(daily=self.terms.daily_limit)).limits.daily
+        daily = merge_limits(theirs, Limits(daily=self.params.daily_limit)).limits.daily
         if daily != theirs.daily:
             self.new_limits[pair] = daily
         return daily
@@ -281,11 +281,11 @@ class _Plan:
             user_id=user_id,
             identity=row.owner,
             agent_id=row.agent_id,
-            resource_id=self.terms.resource_id,
+            resource_id=self.params.resource_id,
             label=row.label,
             hint=row.hint,
             scope=row.scope,
-            confirm=self.terms.confirm,
+            confirm=self.params.confirm,
             expires_at=row.expires_at,
             created_at=self.now,
         )
@@ -303,7 +303,7 @@ class _Plan:
             row.agent_id,
             connection_id,
             scope=row.scope,
-            confirm=self.terms.confirm,
+            confirm=self.params.confirm,
             write_limit_usd=None,
             daily_limit_usd=amount_text(daily_limit),
             allowed_tools=None,

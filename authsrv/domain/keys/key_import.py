@@ -16,9 +16,9 @@ from authsrv.core.money import amount_text
 from authsrv.core.node import Node
 from authsrv.domain.agents.models import Agent, SourceKind
 from authsrv.domain.keys.import_batches import (
+    ConfirmedOwner,
     Imported,
-    ImportTerms,
-    Vouched,
+    ImportParams,
     check_keys,
     store_keys,
 )
@@ -29,22 +29,22 @@ from authsrv.domain.ownership.pacing import ask_in_turn
 from authsrv.domain.resources.models import Confirm, Resource
 
 
-def import_keys(node: Node, rows: Sequence[Row], terms: ImportTerms) -> Imported:
+def import_keys(node: Node, rows: Sequence[Row], params: ImportParams) -> Imported:
     """Nobody is mailed: these keys are not new to their owners."""
-    if terms.confirm is not Confirm.SITE and terms.daily_limit is None:
+    if params.confirm is not Confirm.SITE and params.daily_limit is None:
         raise Refusal("Writes that are not approved on the site need --daily-limit.")
     rows = each_line(((row.line, row) for row in rows), lambda row: _spelt_as_stored(node, row))
     vouched = _ask_sources(node, rows)
     total = Imported()
     with node.session() as db:
-        check_keys(db, rows, vouched, terms, node.clock())
+        check_keys(db, rows, vouched, params, node.clock())
         for at in range(0, len(rows), batches.SIZE):
             some = rows[at : at + batches.SIZE]
             try:
                 with batches.batch(db):
-                    total += store_keys(db, some, vouched, terms, node.clock())
+                    total += store_keys(db, some, vouched, params, node.clock())
                     if total.imported and some[-1] is rows[-1]:
-                        _record_import(node, db, terms, total)
+                        _record_import(node, db, params, total)
             except (Refusal, IntegrityError, *OUTAGES) as error:
                 stored = f"The keys before line {some[0].line} were imported; the rest were not."
                 said = [stored if at else "Nothing was imported.", *_causes(error)]
@@ -52,15 +52,15 @@ def import_keys(node: Node, rows: Sequence[Row], terms: ImportTerms) -> Imported
     return total
 
 
-def _record_import(node: Node, db: Session, terms: ImportTerms, total: Imported) -> None:
+def _record_import(node: Node, db: Session, params: ImportParams, total: Imported) -> None:
     record(
         db,
         "keys.imported",
         Actor.OPERATOR,
         node.clock(),
-        resource=db.get_one(Resource, terms.resource_id).url,
-        confirm=terms.confirm,
-        daily_limit_usd=amount_text(terms.daily_limit),
+        resource=db.get_one(Resource, params.resource_id).url,
+        confirm=params.confirm,
+        daily_limit_usd=amount_text(params.daily_limit),
         **asdict(total),
     )
 
@@ -85,7 +85,7 @@ def _spelt_as_stored(node: Node, row: Row) -> Row:
     return replace(row, agent_id=listing.id, agent_name=listing.name)
 
 
-def _ask_sources(node: Node, rows: Sequence[Row]) -> dict[str, Vouched]:
+def _ask_sources(node: Node, rows: Sequence[Row]) -> dict[str, ConfirmedOwner]:
     lines = {row.agent_id: row.line for row in rows}
     recheck.move_claimed(node, list(lines))
     with node.session() as db:
@@ -94,14 +94,16 @@ def _ask_sources(node: Node, rows: Sequence[Row]) -> dict[str, Vouched]:
         ((line, agent_id) for agent_id, line in lines.items()),
         lambda agent_id: known.get(agent_id) or _source_of_new(node, agent_id),
     )
-    vouched = {agent_id: Vouched(kind) for agent_id, kind in zip(lines, kinds, strict=True)}
+    vouched = {agent_id: ConfirmedOwner(kind) for agent_id, kind in zip(lines, kinds, strict=True)}
     owners: dict[str, Owners] = {}
     one_row_each = {row.agent_id: row for row in rows}.values()
     for kind in node.sources:
         its_own = [row for row in one_row_each if vouched[row.agent_id].source is kind]
         for _, answers, asked_at in ask_in_turn(node, kind, its_own, lambda row: row.owner):
             owners |= answers
-            vouched |= {key: Vouched(kind, asked_at, one.block) for key, one in answers.items()}
+            vouched |= {
+                key: ConfirmedOwner(kind, asked_at, one.block) for key, one in answers.items()
+            }
 
     def check(row: Row) -> None:
         if (kind := vouched[row.agent_id].source) is SourceKind.DATABASE:

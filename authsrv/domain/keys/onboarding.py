@@ -17,17 +17,23 @@ from authsrv.core.events import Actor
 from authsrv.core.money import dollars
 from authsrv.core.node import Node
 from authsrv.domain.accounts import verification
-from authsrv.domain.accounts.challenges import Binding, Challenge, Lapsed, Purpose, unspend
-from authsrv.domain.accounts.users import Proof, hold_user, identities_of, reach_account
+from authsrv.domain.accounts.challenges import (
+    Binding,
+    Challenge,
+    InvalidChallenge,
+    Purpose,
+    unspend,
+)
+from authsrv.domain.accounts.users import Proof, get_or_create_user, identities_of, lock_user
 from authsrv.domain.agents.agents import parse_agent_name
 from authsrv.domain.agents.models import Agent
 from authsrv.domain.connections import notices
-from authsrv.domain.connections.issue import Terms, mint_bootstrap, mint_key
+from authsrv.domain.connections.issue import ConnectionParams, mint_bootstrap, mint_key
 from authsrv.domain.connections.limits import Limits
-from authsrv.domain.connections.models import Connection, Credential, Ending, live
+from authsrv.domain.connections.models import Connection, Credential, EndReason, live
 from authsrv.domain.connections.revoke import end_connections
 from authsrv.domain.ownership import picker
-from authsrv.domain.ownership.answers import Listing
+from authsrv.domain.ownership.answers import AgentListing
 from authsrv.domain.resources.models import Confirm, Resource
 from authsrv.domain.resources.resources import enable_onboarding
 
@@ -57,7 +63,7 @@ def offer_onboarding(
     if resource.onboarding_scope not in resource.scopes.implied_by(before):
         theirs = Connection.resource_id == resource.id, live(now)
         bootstrap = Connection.credential == Credential.BOOTSTRAP
-        end_connections(db, Ending.REVOKED_BY_OPERATOR, now, bootstrap, *theirs)
+        end_connections(db, EndReason.REVOKED_BY_OPERATOR, now, bootstrap, *theirs)
 
 
 def request_for(node: Node, resource: Resource, agent_name: str | None) -> verification.Request:
@@ -80,7 +86,7 @@ def complete(node: Node, db: Session, proof: Proof, challenge: Challenge) -> Onb
         advice = "The agent could not be created just now. Send the same request again in a moment."
         raise Unavailable(advice, cause=outage.cause or "The agents API failed.") from None
 
-    hold_user(db, choice.user_id)  # again: asking the operator's API let go of it
+    lock_user(db, choice.user_id)  # again: asking the operator's API let go of it
     # Held, so that a change of terms either is seen here or finds this bootstrap token.
     lock(db, Resource, Resource.id == resource.id)
     _check_terms(node, resource, challenge)
@@ -88,7 +94,7 @@ def complete(node: Node, db: Session, proof: Proof, challenge: Challenge) -> Onb
     now = node.clock()
     agent_id = choice.take(db, now)
     limits = Limits(confirm=resource.onboarding_confirm, daily=resource.onboarding_daily_limit)
-    terms = Terms(
+    params = ConnectionParams(
         choice.user_id,
         proof.identity,
         agent_id,
@@ -97,8 +103,8 @@ def complete(node: Node, db: Session, proof: Proof, challenge: Challenge) -> Onb
         limits,
         Actor.APP,
     )
-    connection, key = mint_key(db, terms, "Onboarding key", now)
-    _, bootstrap_token = mint_bootstrap(db, terms, now, limits.confirm)
+    connection, key = mint_key(db, params, "Onboarding key", now)
+    _, bootstrap_token = mint_bootstrap(db, params, now, limits.confirm)
     db.get_one(Agent, agent_id).onboarded_at = now
     notices.onboarded(node, db, connection)
     db.commit()
@@ -109,7 +115,7 @@ def _new_agent(node: Node, db: Session, proof: Proof, challenge: Challenge) -> p
     """Make the account, if it is new, only once the operator's API has made the agent."""
 
     def account() -> str:
-        return reach_account(db, proof, node.clock(), sign_up=node.settings.allow_signup).id
+        return get_or_create_user(db, proof, node.clock(), sign_up=node.settings.allow_signup).id
 
     if node.backend is None:
         return picker.choose_new(node, db, account(), challenge.context["agent_name"])
@@ -121,12 +127,14 @@ def _new_agent(node: Node, db: Session, proof: Proof, challenge: Challenge) -> p
     return picker.confirm_new(node, db, account(), listing)
 
 
-def _create_once(node: Node, db: Session, identities: list[str], challenge: Challenge) -> Listing:
+def _create_once(
+    node: Node, db: Session, identities: list[str], challenge: Challenge
+) -> AgentListing:
     """Have the API make the agent. The challenge records each step, for a retry to go on from."""
     assert node.backend
     context = challenge.context
     if made := context.get("agent"):
-        return Listing(*made)
+        return AgentListing(*made)
     db.commit()  # hold no transaction while the API takes its time
     with node.source_calls:
         owned = node.backend.list(identities)
@@ -147,7 +155,7 @@ def _create_once(node: Node, db: Session, identities: list[str], challenge: Chal
 
 def _check_terms(node: Node, resource: Resource, challenge: Challenge) -> None:
     if _statement(node, resource) != challenge.context["statement"]:
-        raise Lapsed("The operator has changed the terms that were agreed to.")
+        raise InvalidChallenge("The operator has changed the terms that were agreed to.")
 
 
 def _statement(node: Node, resource: Resource) -> str:

@@ -11,7 +11,7 @@ from authsrv.core.errors import Refusal, Unavailable
 from authsrv.core.fetch import FetchError
 from authsrv.core.text import one_line
 from authsrv.domain.accounts.identities import parse_identity
-from authsrv.domain.ownership.answers import GONE, NO_REPLY, Listing, Owners
+from authsrv.domain.ownership.answers import GONE, NO_REPLY, AgentListing, Owners
 
 log = logging.getLogger(__name__)
 
@@ -21,7 +21,7 @@ MAX_NAME = 60
 MAX_MESSAGE = 300
 
 
-class Backend:
+class AgentsApi:
     batch_size = 200
 
     def __init__(self, url: str, token: str, clock: Clock = system_clock) -> None:
@@ -61,7 +61,7 @@ class Backend:
                 _log_unusable("owners", status)
         return NO_REPLY
 
-    def list(self, identities: Iterable[str]) -> list[Listing]:
+    def list(self, identities: Iterable[str]) -> list[AgentListing]:
         match self._post("list", {"identities": sorted(identities)}):
             case 200, {"agents": [*entries]}:
                 found = [listing for entry in entries if (listing := _listing(entry))]
@@ -75,7 +75,7 @@ class Backend:
             cause="the agents API gave no usable reply to /list",
         )
 
-    def create(self, identities: Iterable[str], name: str) -> Listing:
+    def create(self, identities: Iterable[str], name: str) -> AgentListing:
         match self._post("create", {"identities": sorted(identities), "name": name}):
             case 200 | 201, entry if (listing := _listing(entry)) and not _reserved(listing.id):
                 return listing
@@ -129,13 +129,13 @@ def _owners(answer: object, expected: Container[str]) -> Owners | None:
     return None
 
 
-def _listing(entry: object) -> Listing | None:
+def _listing(entry: object) -> AgentListing | None:
     match entry:
         case {"id": str() | int() as given, **rest} if not isinstance(given, bool):
             key, name = str(given), rest.get("name") or ""
             # An id is sent back to the backend, so it is never cleaned or cut.
             if key.strip() and key.isprintable() and len(key) <= MAX_ID and isinstance(name, str):
-                return Listing(key, _cut(name, MAX_NAME) or _cut(f"Agent {key}", MAX_NAME))
+                return AgentListing(key, _cut(name, MAX_NAME) or _cut(f"Agent {key}", MAX_NAME))
     return None
 
 

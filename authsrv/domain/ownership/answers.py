@@ -27,7 +27,7 @@ NO_REPLY: Mapping[str, Owners] = MappingProxyType({})
 
 
 @dataclass(frozen=True)
-class Listing:
+class AgentListing:
     """An agent as its source knows it."""
 
     id: str

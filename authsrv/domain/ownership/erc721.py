@@ -7,7 +7,7 @@ from collections.abc import Container, Mapping, Sequence
 from authsrv.core.chain import Answer, Call, Chains, Reverted, Rpc
 from authsrv.core.errors import Refusal, Unavailable
 from authsrv.core.text import compact
-from authsrv.domain.ownership.answers import NO_REPLY, Listing, Owners
+from authsrv.domain.ownership.answers import NO_REPLY, AgentListing, Owners
 
 log = logging.getLogger(__name__)
 
@@ -31,7 +31,7 @@ _NO_TOKEN_REASONS = re.compile(
 _Holders = frozenset[str] | None  # empty when there is no such token, None when unknown
 
 
-class Registry:
+class Erc721Registry:
     batch_size = 50
 
     def __init__(self, name: str, chains: Chains) -> None:
@@ -42,7 +42,7 @@ class Registry:
         self._chains = chains
         self.throttle = chains.throttles[self.chain_id]
 
-    def listing(self, typed: str) -> Listing:
+    def listing(self, typed: str) -> AgentListing:
         """The agent that a person means by `7`, `#7` or its full id. It need not exist."""
         text = compact(typed).lower()
         if text.startswith("eip155:") and not text.startswith(f"{self.name}:"):
@@ -52,7 +52,7 @@ class Registry:
             raise Refusal("Enter one agent's number in the registry, in digits only, such as 7.")
         number = str(token)
         short = number if len(number) <= 20 else f"{number[:8]}…{number[-8:]}"
-        return Listing(f"{self.name}:{number}", f"Agent #{short}")
+        return AgentListing(f"{self.name}:{number}", f"Agent #{short}")
 
     def owners(self, ids: Sequence[str], expected: Container[str] = ()) -> Mapping[str, Owners]:
         tokens = {}

@@ -22,7 +22,7 @@ from authsrv.domain.agents.agents import (
 from authsrv.domain.agents.models import Agent, SourceKind
 from authsrv.domain.connections import submissions
 from authsrv.domain.ownership import recheck
-from authsrv.domain.ownership.answers import Listing
+from authsrv.domain.ownership.answers import AgentListing
 
 CATCH_UP = 3.0  # seconds that the operator's API gets to know an agent that it has just made
 
@@ -76,12 +76,12 @@ def options(node: Node, db: Session, user_id: str) -> Options:
 
 def choose(node: Node, db: Session, user_id: str, agent_id: str) -> Choice:
     agent = db.get(Agent, agent_id)
-    if agent and agent.is_ours and node.backend:
+    if agent and agent.is_local and node.backend:
         db.commit()
         with node.source_calls:
             recheck.move_claimed(node, [agent_id])
         db.refresh(agent)
-    if agent and agent.is_ours:
+    if agent and agent.is_local:
         return Choice(user_id, agent_id)  # checked under lock when the connection opens
     if node.registry and agent_id.startswith("eip155:"):
         return choose_from_registry(node, db, user_id, agent_id)
@@ -118,7 +118,7 @@ def choose_new(
         return Choice(user_id, new_name=name)
     key = f"agent {name} for {form_key}"
     if form_key and (made := submissions.created_by(db, key)):
-        return confirm_new(node, db, user_id, Listing(made, name))
+        return confirm_new(node, db, user_id, AgentListing(made, name))
     before = {listing.id for listing in _list(node, db, user_id)}
     listing = create_at_api(node, db, _identities(db, user_id), name, before)
     if form_key and submissions.claim(db, key, listing.id, node.clock()):
@@ -129,7 +129,7 @@ def choose_new(
 
 def create_at_api(
     node: Node, db: Session, identities: list[str], name: str, before: Container[str]
-) -> Listing:
+) -> AgentListing:
     """Commit, then create an agent. `before` holds the ids that the API listed until now."""
     assert node.backend
     db.commit()
@@ -145,7 +145,7 @@ def create_at_api(
     return listing
 
 
-def confirm_new(node: Node, db: Session, user_id: str, listing: Listing) -> Choice:
+def confirm_new(node: Node, db: Session, user_id: str, listing: AgentListing) -> Choice:
     """Wait until the operator's API names the user as the owner of an agent it has just made."""
     gives_up_at = time.monotonic() + CATCH_UP
     while time.monotonic() < gives_up_at:  # /owners may read a replica that is behind /create
@@ -160,7 +160,7 @@ def confirm_new(node: Node, db: Session, user_id: str, listing: Listing) -> Choi
     )
 
 
-def _list(node: Node, db: Session, user_id: str) -> list[Listing]:
+def _list(node: Node, db: Session, user_id: str) -> list[AgentListing]:
     if node.backend is None:
         return []
     identities = _identities(db, user_id)
@@ -174,7 +174,9 @@ def _identities(db: Session, user_id: str) -> list[str]:
     return names
 
 
-def _confirm(node: Node, db: Session, user_id: str, source: SourceKind, listing: Listing) -> Choice:
+def _confirm(
+    node: Node, db: Session, user_id: str, source: SourceKind, listing: AgentListing
+) -> Choice:
     known = find_ownership(db, user_id, listing.id)
     known_id = known and known.id
     if _adopt(node, db, user_id, source, listing) != known_id:
@@ -183,7 +185,7 @@ def _confirm(node: Node, db: Session, user_id: str, source: SourceKind, listing:
     return Choice(user_id, listing.id)
 
 
-def _adopt(node: Node, db: Session, user_id: str, source: SourceKind, listing: Listing) -> int:
+def _adopt(node: Node, db: Session, user_id: str, source: SourceKind, listing: AgentListing) -> int:
     db.commit()
     with node.source_calls:
         answers, asked_at = recheck.confirm(node, source, [listing.id])

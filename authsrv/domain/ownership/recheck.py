@@ -16,12 +16,12 @@ from authsrv.core.events import Actor, record
 from authsrv.core.node import Node
 from authsrv.domain.agents.agents import was_made_here
 from authsrv.domain.agents.freshness import who_answers_for
-from authsrv.domain.agents.models import Agent, Ownership, SourceKind, Standing
+from authsrv.domain.agents.models import Agent, Ownership, OwnershipStatus, SourceKind
 from authsrv.domain.connections import notices
-from authsrv.domain.connections.revoke import Ended
+from authsrv.domain.connections.revoke import EndedConnection
 from authsrv.domain.ownership import statuses
 from authsrv.domain.ownership.answers import NO_REPLY, Owners
-from authsrv.domain.ownership.statuses import Holding
+from authsrv.domain.ownership.statuses import OwnershipRow
 
 log = logging.getLogger(__name__)
 
@@ -71,7 +71,9 @@ def seems_broken(node: Node, source: SourceKind, since: datetime | None = None) 
         return statuses.disowns_many(db, source, since or now - _RECENT, now)
 
 
-def _check(node: Node, source: SourceKind, holdings: Sequence[Holding]) -> Counter[Standing | None]:
+def _check(
+    node: Node, source: SourceKind, holdings: Sequence[OwnershipRow]
+) -> Counter[OwnershipStatus | None]:
     """Ask, store the answers, and count each standing. None is "unknown"."""
     answers, asked_at = ask(node, source, [one.agent_id for one in holdings])
     with node.session.begin() as db:
@@ -86,7 +88,7 @@ def advice(broken: SourceKind) -> str:
     )
 
 
-def end(node: Node, final_ids: Sequence[int], since: datetime) -> list[Ended]:
+def end(node: Node, final_ids: Sequence[int], since: datetime) -> list[EndedConnection]:
     with node.session.begin() as db:
         ended = statuses.settle(db, final_ids, statuses.is_final(since), node.clock())
         notices.ownership_ended(node, db, ended)
@@ -135,7 +137,7 @@ def move_claimed(node: Node, agent_ids: Sequence[str]) -> None:
                 raise Unanswered(node, SourceKind.DATABASE)
 
 
-def report_sale(node: Node, agent_id: str, resource_url: str) -> list[Ended]:
+def report_sale(node: Node, agent_id: str, resource_url: str) -> list[EndedConnection]:
     """Ask now and believe the answer, even "gone", since the operator vouches for a change."""
     source = _source_of(node, agent_id)
     if source is None or (source is SourceKind.DATABASE and node.backend is None):
@@ -186,7 +188,7 @@ class Rechecks:
     THREADS = 8
     MAX_WAITING = 64
     MAX_REMEMBERED = 10_000
-    PATIENCE = 4  # seconds that a request waits; the lookup itself goes on
+    WAIT_SECONDS = 4  # seconds that a request waits; the lookup itself goes on
     BRIEFLY = 0.5  # seconds that the API gets to claim an agent that authsrv made
     DOUBT = 60  # seconds between samples, or each call of a paused agent would cost a whole sample
 
@@ -209,7 +211,7 @@ class Rechecks:
 
     def wait(self, agent_id: str) -> None:
         with self._node.claim_calls if was_made_here(agent_id) else self._node.source_calls:
-            wait([self.start(agent_id)], self.PATIENCE)
+            wait([self.start(agent_id)], self.WAIT_SECONDS)
 
     def close(self) -> None:
         """Drop those not begun: behind a source that hangs, they would hold up the exit."""

@@ -29,9 +29,9 @@ from authsrv.core.database import UtcDateTime, changed
 from authsrv.domain.accounts.models import Identity
 from authsrv.domain.agents.agents import was_made_here
 from authsrv.domain.agents.freshness import answered_before, is_unset
-from authsrv.domain.agents.models import Agent, Ownership, SourceKind, Standing
-from authsrv.domain.connections.models import Connection, Ending, live
-from authsrv.domain.connections.revoke import Ended, end_connections
+from authsrv.domain.agents.models import Agent, Ownership, OwnershipStatus, SourceKind
+from authsrv.domain.connections.models import Connection, EndReason, live
+from authsrv.domain.connections.revoke import EndedConnection, end_connections
 from authsrv.domain.ownership.answers import Owners
 from authsrv.domain.ownership.transfers import move_to_api
 from authsrv.domain.writes.approvals import cancel_open_requests
@@ -41,10 +41,13 @@ LARGE_SHARE = 0.2
 GRACE = timedelta(hours=24)
 SECOND_READING = timedelta(minutes=10)
 
-_ENDINGS = {Standing.DISOWNED: Ending.OWNER_CHANGED, Standing.GONE: Ending.AGENT_GONE}
+_ENDINGS = {
+    OwnershipStatus.DISOWNED: EndReason.OWNER_CHANGED,
+    OwnershipStatus.GONE: EndReason.AGENT_GONE,
+}
 
 
-class Holding(NamedTuple):
+class OwnershipRow(NamedTuple):
     """An ownership, as much of it as a check needs."""
 
     id: int
@@ -55,32 +58,32 @@ class Holding(NamedTuple):
     block: int
 
 
-def holdings(db: Session, source: SourceKind, *where: ColumnElement[bool]) -> list[Holding]:
-    return [Holding._make(row) for row in db.execute(_holdings(source).where(*where))]
+def holdings(db: Session, source: SourceKind, *where: ColumnElement[bool]) -> list[OwnershipRow]:
+    return [OwnershipRow._make(row) for row in db.execute(_holdings(source).where(*where))]
 
 
 def page(
     db: Session,
     source: SourceKind,
     order: Sequence[str],
-    after: Holding | None,
+    after: OwnershipRow | None,
     size: int,
     *where: ColumnElement[bool],
-) -> list[Holding]:
+) -> list[OwnershipRow]:
     """Return the holdings that follow `after`, in the order of the named fields."""
     columns = [getattr(Ownership, name) for name in order]
     rows = _holdings(source).where(*where).order_by(*columns).limit(size)
     if after:
         rows = rows.where(tuple_(*columns) > tuple(getattr(after, name) for name in order))
-    return [Holding._make(row) for row in db.execute(rows)]
+    return [OwnershipRow._make(row) for row in db.execute(rows)]
 
 
 def sample(
     db: Session, source: SourceKind, now: datetime, size: int, *where: ColumnElement[bool]
-) -> list[Holding]:
+) -> list[OwnershipRow]:
     """Of the agents in use. Drawn at random, since a fault may hit only the old or the new."""
     drawn = _holdings(source).where(in_use(now), *where).order_by(func.random()).limit(size)
-    return [Holding._make(row) for row in db.execute(drawn)]
+    return [OwnershipRow._make(row) for row in db.execute(drawn)]
 
 
 def count_holdings(db: Session, source: SourceKind, *where: ColumnElement[bool]) -> int:
@@ -89,11 +92,11 @@ def count_holdings(db: Session, source: SourceKind, *where: ColumnElement[bool])
 
 def count_standings(
     db: Session, source: SourceKind, since: datetime, now: datetime
-) -> Counter[Standing | None]:
+) -> Counter[OwnershipStatus | None]:
     """Count the agents in use. None is "unknown": not answered for since then."""
     stale = ((Ownership.answered_at < since) | is_unset(Ownership.answered_at, now)).label("stale")
     groups = _of(source).with_only_columns(Ownership.standing, stale, func.count())
-    counts: Counter[Standing | None] = Counter()
+    counts: Counter[OwnershipStatus | None] = Counter()
     for standing, unknown, count in db.execute(
         groups.where(in_use(now)).group_by(Ownership.standing, "stale")
     ):
@@ -107,7 +110,9 @@ def disowned_ids(db: Session, source: SourceKind, *where: ColumnElement[bool]) -
 
 
 def is_paused(db: Session, agent_id: str) -> bool:
-    paused = exists().where(Ownership.agent_id == agent_id, Ownership.standing != Standing.OWNER)
+    paused = exists().where(
+        Ownership.agent_id == agent_id, Ownership.standing != OwnershipStatus.OWNER
+    )
     return bool(db.scalar(select(paused)))
 
 
@@ -127,31 +132,34 @@ def is_final(since: datetime) -> ColumnElement[bool]:
     """Select those that an answer since then gave to another owner, or left gone after the day."""
     overdue = Ownership.gone_until <= since - SECOND_READING
     return (Ownership.answered_at >= since) & (
-        (Ownership.standing == Standing.DISOWNED) | (Ownership.standing == Standing.GONE) & overdue
+        (Ownership.standing == OwnershipStatus.DISOWNED)
+        | (Ownership.standing == OwnershipStatus.GONE) & overdue
     )
 
 
-def read_answer(db: Session, holding: Holding, owners: Owners) -> tuple[Standing, str | None]:
+def read_answer(
+    db: Session, holding: OwnershipRow, owners: Owners
+) -> tuple[OwnershipStatus, str | None]:
     """The user's standing, and which of their identities it rests on."""
     if holding.identity in owners.current:
-        return Standing.OWNER, holding.identity
+        return OwnershipStatus.OWNER, holding.identity
     theirs = set(db.scalars(select(Identity.name).where(Identity.user_id == holding.user_id)))
     if also_theirs := theirs & owners.current:  # moved from one of their wallets to another
-        return Standing.OWNER, min(also_theirs)
+        return OwnershipStatus.OWNER, min(also_theirs)
     # An RPC that lags has not yet seen the purchase that another one showed us.
     if theirs & owners.outgoing or owners.final_block < holding.block:
-        return Standing.OUTGOING, holding.identity
-    return Standing.DISOWNED if owners.current else Standing.GONE, holding.identity
+        return OwnershipStatus.OUTGOING, holding.identity
+    return OwnershipStatus.DISOWNED if owners.current else OwnershipStatus.GONE, holding.identity
 
 
 def note_answers(
     db: Session,
     source: SourceKind,
-    asked: Sequence[Holding],
+    asked: Sequence[OwnershipRow],
     answers: Mapping[str, Owners],
     asked_at: datetime,
     now: datetime,
-) -> dict[Holding, Standing | None]:
+) -> dict[OwnershipRow, OwnershipStatus | None]:
     """Store each standing, and return it; None is "unknown" and changes no standing.
 
     With the source `DATABASE`, the answers are the agents API's claims to local agents.
@@ -159,24 +167,24 @@ def note_answers(
     local = source is SourceKind.DATABASE
     if local and (claimed := [key for key, owners in answers.items() if owners.current]):
         move_to_api(db, claimed, now)
-    standings: dict[Holding, Standing | None] = dict.fromkeys(asked)
+    standings: dict[OwnershipRow, OwnershipStatus | None] = dict.fromkeys(asked)
     unclaimed: list[int] = []
-    alike: dict[tuple[Standing, str | None, int | None], list[int]] = defaultdict(list)
+    alike: dict[tuple[OwnershipStatus, str | None, int | None], list[int]] = defaultdict(list)
     for holding in asked:
         owners = answers.get(holding.agent_id)
         if local and not (owners and owners.current):
             # An API that is down, or chokes on our ids, must not stop the agents that we made.
             if owners or was_made_here(holding.agent_id):
-                standings[holding] = Standing.OWNER
+                standings[holding] = OwnershipStatus.OWNER
                 unclaimed.append(holding.id)
         elif owners:
             standing, identity = read_answer(db, holding, owners)
             standings[holding] = standing
             new_identity = identity if identity != holding.identity else None
-            block = owners.block if standing is Standing.OWNER else None
+            block = owners.block if standing is OwnershipStatus.OWNER else None
             alike[standing, new_identity, block].append(holding.id)
 
-    _hold(db, [holding.id for holding in asked])
+    _lock(db, [holding.id for holding in asked])
     # A slow reply to an old question must not overwrite the answer to a newer one.
     stamp = update(Ownership).where(answered_before(asked_at, now))
     stamp = stamp.values(asked_at=asked_at, answered_at=asked_at)
@@ -187,10 +195,10 @@ def note_answers(
         news = {"identity": identity, "block": block}
         rows = stamp.where(Ownership.id.in_(ids)).values(
             standing=standing,
-            gone_until=_gone_until(asked_at, now) if standing is Standing.GONE else None,
+            gone_until=_gone_until(asked_at, now) if standing is OwnershipStatus.GONE else None,
             **{name: value for name, value in news.items() if value is not None},
         )
-        if standing is Standing.OWNER:
+        if standing is OwnershipStatus.OWNER:
             changed(db, rows)
         else:
             paused = rows.returning(Ownership.agent_id, Ownership.user_id)
@@ -207,7 +215,7 @@ def _gone_until(asked_at: datetime, now: datetime) -> ColumnElement[datetime | N
     again, at the next answer that comes from another reading.
     """
     until, last = Ownership.gone_until, Ownership.answered_at
-    starts = (Ownership.standing != Standing.GONE) | until.is_(None) & (
+    starts = (Ownership.standing != OwnershipStatus.GONE) | until.is_(None) & (
         last < asked_at - CLOCK_SKEW
     )
     return case(
@@ -220,7 +228,7 @@ def _gone_until(asked_at: datetime, now: datetime) -> ColumnElement[datetime | N
 
 def note_unanswered(db: Session, ids: Sequence[int], started_at: datetime, now: datetime) -> None:
     """Mark these as done for one sweep, and put them ahead of those that it got answers for."""
-    _hold(db, ids)
+    _lock(db, ids)
     due = (Ownership.asked_at < started_at) | is_unset(Ownership.asked_at, now)
     # An answer that is dated in the future must not count once that time comes.
     last = case((is_unset(Ownership.answered_at, now), None), else_=Ownership.answered_at)
@@ -228,9 +236,11 @@ def note_unanswered(db: Session, ids: Sequence[int], started_at: datetime, now: 
     changed(db, rows.values(asked_at=started_at, answered_at=last))
 
 
-def is_suspect(standings: Counter[Standing | None]) -> bool:
+def is_suspect(standings: Counter[OwnershipStatus | None]) -> bool:
     disowned = sum(standings[standing] for standing in _ENDINGS)
-    return disowned >= MANY and disowned > LARGE_SHARE * (disowned + standings[Standing.OWNER])
+    return disowned >= MANY and disowned > LARGE_SHARE * (
+        disowned + standings[OwnershipStatus.OWNER]
+    )
 
 
 def disowns_many(db: Session, source: SourceKind, since: datetime, now: datetime) -> bool:
@@ -238,22 +248,24 @@ def disowns_many(db: Session, source: SourceKind, since: datetime, now: datetime
     disowned = count_holdings(db, source, is_disowned(), in_use(now))
     if disowned < MANY:
         return False
-    recent = (Ownership.standing == Standing.OWNER) & (Ownership.answered_at >= since)
+    recent = (Ownership.standing == OwnershipStatus.OWNER) & (Ownership.answered_at >= since)
     confirmed = count_holdings(db, source, recent, in_use(now))
-    return is_suspect(Counter({Standing.DISOWNED: disowned, Standing.OWNER: confirmed}))
+    return is_suspect(
+        Counter({OwnershipStatus.DISOWNED: disowned, OwnershipStatus.OWNER: confirmed})
+    )
 
 
 def settle(
     db: Session, ids: Sequence[int], still_lost: ColumnElement[bool], now: datetime
-) -> list[Ended]:
+) -> list[EndedConnection]:
     """End these ownerships and their connections, except any that was confirmed meanwhile."""
-    _hold(db, ids)
+    _lock(db, ids)
     still = delete(Ownership).where(Ownership.id.in_(ids), still_lost)
     lost = db.execute(
         still.returning(Ownership.agent_id, Ownership.user_id, Ownership.standing),
         execution_options={"synchronize_session": False},
     ).all()
-    ended: list[Ended] = []
+    ended: list[EndedConnection] = []
     for standing, ending in _ENDINGS.items():
         if pairs := [(row.agent_id, row.user_id) for row in lost if row.standing is standing]:
             theirs = tuple_(Connection.agent_id, Connection.user_id).in_(pairs)
@@ -263,14 +275,16 @@ def settle(
     return ended
 
 
-def _hold(db: Session, ids: Sequence[int]) -> None:
+def _lock(db: Session, ids: Sequence[int]) -> None:
     """Lock in one order, so that two sweeps cannot deadlock on PostgreSQL."""
     rows = select(Ownership.id).where(Ownership.id.in_(ids)).order_by(Ownership.id)
     db.execute(rows.with_for_update(key_share=True)).all()
 
 
 def _holdings(source: SourceKind) -> Select[*tuple[Any, ...]]:
-    return _of(source).with_only_columns(*(getattr(Ownership, name) for name in Holding._fields))
+    return _of(source).with_only_columns(
+        *(getattr(Ownership, name) for name in OwnershipRow._fields)
+    )
 
 
 def _of(source: SourceKind) -> Select[Ownership]:

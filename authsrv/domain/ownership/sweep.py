@@ -10,13 +10,13 @@ from sqlalchemy import ColumnElement
 from authsrv.core.events import Actor, record
 from authsrv.core.node import Node
 from authsrv.domain.agents.freshness import is_unset, who_answers_for
-from authsrv.domain.agents.models import Ownership, SourceKind, Standing
+from authsrv.domain.agents.models import Ownership, OwnershipStatus, SourceKind
 from authsrv.domain.connections import notices
-from authsrv.domain.connections.models import Ending
-from authsrv.domain.connections.revoke import Ended
+from authsrv.domain.connections.models import EndReason
+from authsrv.domain.connections.revoke import EndedConnection
 from authsrv.domain.ownership import recheck, statuses
 from authsrv.domain.ownership.pacing import ask_in_turn
-from authsrv.domain.ownership.statuses import Holding, in_use
+from authsrv.domain.ownership.statuses import OwnershipRow, in_use
 from authsrv.domain.ownership.transfers import end_unowned
 
 OUTSIDE = (SourceKind.API, SourceKind.REGISTRY)
@@ -41,10 +41,10 @@ class Held:
 class Totals:
     """The last step: the standings of the agents still connected. None is "unknown"."""
 
-    standings: Counter[Standing | None]
+    standings: Counter[OwnershipStatus | None]
 
 
-Step = Checked | Held | Ended | Totals
+Step = Checked | Held | EndedConnection | Totals
 
 
 def count_due(node: Node, started_at: datetime) -> int:
@@ -68,7 +68,7 @@ def sweep(
             db.commit()
     yield from ended
 
-    standings: Counter[Standing | None] = Counter()
+    standings: Counter[OwnershipStatus | None] = Counter()
     for source in OUTSIDE:
         if source in node.sources:
             if dry_run:
@@ -132,10 +132,10 @@ def _settle(node: Node, source: SourceKind, started_at: datetime, force: bool) -
 
 def _rehearse(
     node: Node, source: SourceKind, started_at: datetime, force: bool
-) -> Generator[Step, None, Counter[Standing | None]]:
+) -> Generator[Step, None, Counter[OwnershipStatus | None]]:
     """Check and settle each batch in a transaction that is rolled back."""
-    standings: Counter[Standing | None] = Counter()
-    would_end: list[Ended] = []
+    standings: Counter[OwnershipStatus | None] = Counter()
+    would_end: list[EndedConnection] = []
     for kind in _kinds(node, source):
         due = _due(node, kind, started_at, in_use(started_at))
         with node.session() as db:
@@ -152,15 +152,17 @@ def _rehearse(
         yield Held(source)
     else:
         yield from would_end
-        gone = {(one.agent_id, one.user_id) for one in would_end if one.ending is Ending.AGENT_GONE}
-        standings[Standing.GONE] -= len(gone)
-        del standings[Standing.DISOWNED]
+        gone = {
+            (one.agent_id, one.user_id) for one in would_end if one.ending is EndReason.AGENT_GONE
+        }
+        standings[OwnershipStatus.GONE] -= len(gone)
+        del standings[OwnershipStatus.DISOWNED]
     return standings
 
 
 def _due(
     node: Node, kind: SourceKind, started_at: datetime, which: ColumnElement[bool]
-) -> Iterator[Holding]:
+) -> Iterator[OwnershipRow]:
     """Yield those never asked about, and then those last asked about before the run, in order."""
     size = node.sources[who_answers_for(kind)].batch_size
     for order in (["id"], ["asked_at", "id"]):

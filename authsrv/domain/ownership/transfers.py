@@ -9,19 +9,21 @@ from sqlalchemy.orm import Session
 from authsrv.core.database import changed, lock
 from authsrv.core.errors import NotFound, Refusal
 from authsrv.core.events import Actor, record
-from authsrv.domain.accounts.users import hold_user
-from authsrv.domain.agents.agents import hold_our_agent
+from authsrv.domain.accounts.users import lock_user
+from authsrv.domain.agents.agents import lock_local_agent
 from authsrv.domain.agents.models import Agent, Ownership, SourceKind
-from authsrv.domain.connections.models import Connection, Ending
-from authsrv.domain.connections.revoke import Ended, end_connections
+from authsrv.domain.connections.models import Connection, EndReason
+from authsrv.domain.connections.revoke import EndedConnection, end_connections
 
 
-def transfer_agent(db: Session, agent_id: str, user_id: str, now: datetime) -> Sequence[Ended]:
-    hold_user(db, user_id)
+def transfer_agent(
+    db: Session, agent_id: str, user_id: str, now: datetime
+) -> Sequence[EndedConnection]:
+    lock_user(db, user_id)
     agent = lock(db, Agent, Agent.id == agent_id)
     if agent is None:
         raise NotFound(f"No agent has the id {agent_id}. See `authsrv agent list`.")
-    if not agent.is_ours:
+    if not agent.is_local:
         raise Refusal(f"Its owner is recorded in the {agent.source.label}. Transfer it there.")
     owner_id = db.scalar(select(Ownership.user_id).where(Ownership.agent_id == agent_id))
     if owner_id == user_id:
@@ -38,7 +40,7 @@ def transfer_agent(db: Session, agent_id: str, user_id: str, now: datetime) -> S
         agent_id=agent_id,
         to=user_id,
     )
-    return end_connections(db, Ending.OWNER_CHANGED, now, Connection.agent_id == agent_id)
+    return end_connections(db, EndReason.OWNER_CHANGED, now, Connection.agent_id == agent_id)
 
 
 def move_to_api(db: Session, agent_ids: Sequence[str], now: datetime) -> None:
@@ -51,14 +53,14 @@ def move_to_api(db: Session, agent_ids: Sequence[str], now: datetime) -> None:
 
 
 def archive_agent(db: Session, user_id: str, agent_id: str, now: datetime) -> Agent:
-    agent = hold_our_agent(db, user_id, agent_id)
+    agent = lock_local_agent(db, user_id, agent_id)
     agent.archived_at = agent.archived_at or now
     record(db, "agent.archived", Actor.USER, now, user_id=user_id, agent_id=agent_id)
-    end_connections(db, Ending.AGENT_ARCHIVED, now, Connection.agent_id == agent_id)
+    end_connections(db, EndReason.AGENT_ARCHIVED, now, Connection.agent_id == agent_id)
     return agent
 
 
-def end_unowned(db: Session, now: datetime) -> Sequence[Ended]:
+def end_unowned(db: Session, now: datetime) -> Sequence[EndedConnection]:
     """End connections whose ownership was changed behind our back, by SQL or by a restore."""
     owned = exists().where(
         Ownership.agent_id == Connection.agent_id, Ownership.user_id == Connection.user_id
@@ -67,4 +69,4 @@ def end_unowned(db: Session, now: datetime) -> Sequence[Ended]:
     # Look first: an UPDATE that scans every connection would hold SQLite's one write lock.
     if not db.scalar(unowned.limit(1)):
         return []
-    return end_connections(db, Ending.OWNER_CHANGED, now, ~owned)
+    return end_connections(db, EndReason.OWNER_CHANGED, now, ~owned)

@@ -80,15 +80,15 @@ def get_resource(db: Session, url: str) -> Resource:
     raise NotFound(f"{wanted} is not registered. See `authsrv resource list`.")
 
 
-def could_mean(requested: str, url: str) -> bool:
+def matches_resource(requested: str, url: str) -> bool:
     """Whether a `resource` parameter can name this URL: in full, or by its bare origin."""
     return canonical_url(requested) in (url, origin(urlsplit(url)))
 
 
-def single_out(resources: list[Resource], requested: str | None) -> Resource:
+def resolve_resource(resources: list[Resource], requested: str | None) -> Resource:
     if requested:
         exact = [resource for resource in resources if resource.url == canonical_url(requested)]
-        resources = exact or [r for r in resources if could_mean(requested, r.url)]
+        resources = exact or [r for r in resources if matches_resource(requested, r.url)]
     if len(resources) > 1:
         raise InvalidTarget("More than one server could be meant. Send its full URL as resource.")
     if not resources:
@@ -96,7 +96,7 @@ def single_out(resources: list[Resource], requested: str | None) -> Resource:
     return resources[0]
 
 
-def single_out_by_request(resources: list[Resource], host: str, path: str) -> Resource | None:
+def resolve_by_request(resources: list[Resource], host: str, path: str) -> Resource | None:
     """The resource whose metadata is asked for: by path, and by host where that helps."""
     host, path = re.sub(r":(80|443)$", "", host.lower()), path.strip("/")
     at_path = [r for r in resources if unquote(urlsplit(r.url).path).strip("/") == path]

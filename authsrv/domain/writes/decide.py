@@ -21,7 +21,13 @@ from authsrv.core.secrets import derived_secret, digest, new_id
 from authsrv.domain.agents.freshness import why_unconfirmed
 from authsrv.domain.agents.models import Ownership, SourceKind
 from authsrv.domain.connections.models import Connection
-from authsrv.domain.connections.validation import BEARERS, Grant, Verdict, find_grants, judge
+from authsrv.domain.connections.validation import (
+    BEARERS,
+    TokenContext,
+    Validity,
+    find_tokens,
+    validate_token,
+)
 from authsrv.domain.resources.models import Confirm
 from authsrv.domain.writes import attempts, ledger, policy, queries, replies
 from authsrv.domain.writes.messages import Decision, Refused, Run, WriteRequest
@@ -36,7 +42,7 @@ MAX_WAITING = 200
 
 def decide(
     db: Session,
-    grant: Grant,
+    context: TokenContext,
     call: WriteRequest,
     clock: Clock,
     issuer: str,
@@ -44,21 +50,21 @@ def decide(
     sources: Container[SourceKind],
 ) -> Decision:
     """The caller has checked that the token is for the resource that asks."""
-    owned = (Ownership.agent_id == grant.agent_id) & (Ownership.user_id == grant.user_id)
+    owned = (Ownership.agent_id == context.agent_id) & (Ownership.user_id == context.user_id)
     ownership = lock(db, Ownership, owned)
-    connection = lock(db, Connection, Connection.id == grant.connection_id)
+    connection = lock(db, Connection, Connection.id == context.connection_id)
     now = clock()  # a confirmation can expire while this waits for the locks
     # Validate the token again: under these locks, no revocation can come before our commit.
-    held = find_grants(db.connection(), [grant.digest]).get(grant.digest)
-    verdict = held and judge(
-        held, BEARERS, grant.resource_id, now, confirmed_within=CONFIRMED_WITHIN, sources=sources
+    held = find_tokens(db.connection(), [context.digest]).get(context.digest)
+    validity = held and validate_token(
+        held, BEARERS, context.resource_id, now, confirmed_within=CONFIRMED_WITHIN, sources=sources
     )
-    if held and verdict is Verdict.UNCONFIRMED:
+    if held and validity is Validity.UNCONFIRMED:
         raise Unavailable(
             "The agent's owner cannot be confirmed just now. Nothing ran.",
             cause=why_unconfirmed(held.source, held.standing, sources),
         )
-    if verdict is not Verdict.VALID or ownership is None or connection is None:
+    if validity is not Validity.VALID or ownership is None or connection is None:
         return replies.INVALID_TOKEN
     draft = _draft(connection, call, now)
     decision = _Decider(db, connection, ownership, call, draft, now, issuer, secret_key).decide()

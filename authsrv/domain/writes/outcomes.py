@@ -7,7 +7,7 @@ from sqlalchemy.orm import Session
 from authsrv.core.database import lock
 from authsrv.core.errors import NotFound
 from authsrv.core.events import Actor
-from authsrv.domain.agents.models import Agent, Ownership, Standing
+from authsrv.domain.agents.models import Agent, Ownership, OwnershipStatus
 from authsrv.domain.resources.models import Confirm
 from authsrv.domain.writes import attempts, ledger
 from authsrv.domain.writes.approvals import lock_write, reject
@@ -60,7 +60,11 @@ def report_undispatched(db: Session, resource_id: str, attempt_id: str, now: dat
     ledger.release(db, write)
     move(db, write, Move.RELEASED, Actor.APP, now)
     write.amount = attempt.shown_amount
-    if write.confirm is Confirm.NEVER or not ownership or ownership.standing is not Standing.OWNER:
+    if (
+        write.confirm is Confirm.NEVER
+        or not ownership
+        or ownership.standing is not OwnershipStatus.OWNER
+    ):
         move(db, write, Move.CANCELLED, Actor.SYSTEM, now)
     # The app may have repeated the call meanwhile. What became of that repeat stands.
     elif (twin := recent_twin(db, write, now)) and twin.created_at > started_at:

@@ -15,7 +15,7 @@ from authsrv.core.errors import Refusal
 from authsrv.domain.connections.exchange import why_invalid
 from authsrv.domain.connections.introspection import CONFIRMED_WITHIN, Unconfirmed, UnknownResource
 from authsrv.domain.connections.models import TokenKind
-from authsrv.domain.connections.validation import Grant, Verdict, find_grant, judge
+from authsrv.domain.connections.validation import TokenContext, Validity, find_token, validate_token
 from authsrv.domain.resources.models import Resource
 from authsrv.domain.resources.resources import authenticate_resource
 from authsrv.web import access_log
@@ -103,7 +103,7 @@ class InvalidToken(Refusal):
         super().__init__(message, cause=cause)
 
 
-def _authenticate(caller: Caller) -> Resource | Grant | None:
+def _authenticate(caller: Caller) -> Resource | TokenContext | None:
     sent = read_authorization(request.headers.get("Authorization"))
     if caller is Caller.BOOTSTRAP:
         return _bootstrap(sent.token or "" if sent and sent.type == "bearer" else "")
@@ -118,26 +118,26 @@ def _authenticate(caller: Caller) -> Resource | Grant | None:
     return resource
 
 
-def _bootstrap(token: str, *, rechecked: bool = False) -> Grant:
-    grant = find_grant(db(), token)
-    if grant is None:
+def _bootstrap(token: str, *, rechecked: bool = False) -> TokenContext:
+    context = find_token(db(), token)
+    if context is None:
         raise InvalidToken("The bearer token is missing or unknown.")
-    access_log.identify(connection_id=grant.connection_id)
+    access_log.identify(connection_id=context.connection_id)
     kinds = {TokenKind.BOOTSTRAP}
-    match judge(
-        grant,
+    match validate_token(
+        context,
         kinds,
-        grant.resource_id,
+        context.resource_id,
         now(),
         confirmed_within=CONFIRMED_WITHIN,
         sources=node().sources,
     ):
-        case Verdict.VALID:
-            return grant
-        case Verdict.DEAD:
-            raise InvalidToken(why_invalid(grant, now()))
+        case Validity.VALID:
+            return context
+        case Validity.INVALID:
+            raise InvalidToken(why_invalid(context, now()))
     if rechecked:
-        raise Unconfirmed(grant.agent_id)
+        raise Unconfirmed(context.agent_id)
     db().commit()
-    rechecks().wait(grant.agent_id)
+    rechecks().wait(context.agent_id)
     return _bootstrap(token, rechecked=True)

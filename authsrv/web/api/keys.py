@@ -9,20 +9,25 @@ from sqlalchemy import ColumnElement, select
 from authsrv.core.database import lock
 from authsrv.core.errors import Forbidden, NotFound, Refusal
 from authsrv.core.events import Actor
-from authsrv.core.rate_limits import Budget
-from authsrv.domain.accounts.users import hold_user
-from authsrv.domain.agents.agents import hold_ownership
+from authsrv.core.rate_limits import RateLimit
+from authsrv.domain.accounts.users import lock_user
+from authsrv.domain.agents.agents import lock_ownership
 from authsrv.domain.connections import notices
-from authsrv.domain.connections.issue import BOOTSTRAP_LIFETIME, Terms, lock_resource, mint_key
+from authsrv.domain.connections.issue import (
+    BOOTSTRAP_LIFETIME,
+    ConnectionParams,
+    lock_resource,
+    mint_key,
+)
 from authsrv.domain.connections.limits import limits_of
-from authsrv.domain.connections.models import Connection, Credential, Ending, live
+from authsrv.domain.connections.models import Connection, Credential, EndReason, live
 from authsrv.domain.connections.revoke import end_connections
-from authsrv.domain.connections.validation import Grant
+from authsrv.domain.connections.validation import TokenContext
 from authsrv.web.api.endpoint import Body, Caller, InvalidToken, endpoint
 from authsrv.web.context import db, node, now
 
 # Each key mails its owner, and revoking makes room for another.
-MINTS = Budget("keys from this bootstrap token", 20, BOOTSTRAP_LIFETIME)
+MINTS = RateLimit("keys from this bootstrap token", 20, BOOTSTRAP_LIFETIME)
 
 
 class NewKey(Body):
@@ -49,11 +54,11 @@ class Keys(Body):
 
 
 @endpoint("POST", "/keys", Caller.BOOTSTRAP, 201)
-def create_key(caller: Grant, body: NewKey) -> Key:
+def create_key(caller: TokenContext, body: NewKey) -> Key:
     """Make a key for the bootstrap token's agent."""
-    hold_user(db(), caller.user_id)
+    lock_user(db(), caller.user_id)
     lock_resource(db(), caller.resource_id)
-    hold_ownership(db(), caller.user_id, caller.agent_id)
+    lock_ownership(db(), caller.user_id, caller.agent_id)
     bootstrap = lock(db(), Connection, Connection.id == caller.connection_id, live(now()))
     if bootstrap is None:
         raise InvalidToken
@@ -70,31 +75,31 @@ def create_key(caller: Grant, body: NewKey) -> Key:
     expires_at = now() + timedelta(seconds=body.expires_in) if body.expires_in else None
     ends = filter(None, [expires_at, bootstrap.keys_expire_at])
     limits = replace(limits_of(bootstrap), expires_at=min(ends, default=None))
-    terms = Terms(
+    params = ConnectionParams(
         caller.user_id, bootstrap.identity, caller.agent_id, resource, scope, limits, Actor.APP
     )
-    connection, key = mint_key(db(), terms, body.label, now())
+    connection, key = mint_key(db(), params, body.label, now())
     notices.connected(node(), db(), connection)
     return _describe(connection, key)
 
 
 @endpoint("GET", "/keys", Caller.BOOTSTRAP)
-def list_keys(caller: Grant) -> Keys:
+def list_keys(caller: TokenContext) -> Keys:
     """List the agent's live keys."""
     keys = db().scalars(select(Connection).where(*_keys_of(caller)).order_by(Connection.created_at))
     return Keys(keys=[_describe(key) for key in keys])
 
 
 @endpoint("DELETE", "/keys/<key_id>", Caller.BOOTSTRAP)
-def revoke_key(caller: Grant, key_id: str) -> None:
+def revoke_key(caller: TokenContext, key_id: str) -> None:
     """Revoke one of the agent's keys."""
     if not end_connections(
-        db(), Ending.REVOKED_BY_APP, now(), Connection.id == key_id, *_keys_of(caller)
+        db(), EndReason.REVOKED_BY_APP, now(), Connection.id == key_id, *_keys_of(caller)
     ):
         raise NotFound("This agent has no such key.")
 
 
-def _keys_of(bootstrap: Grant) -> list[ColumnElement[bool]]:
+def _keys_of(bootstrap: TokenContext) -> list[ColumnElement[bool]]:
     return [
         Connection.credential == Credential.KEY,
         Connection.agent_id == bootstrap.agent_id,

@@ -3,20 +3,20 @@
 from datetime import timedelta
 
 from authsrv.core.errors import Forbidden
-from authsrv.core.rate_limits import Budget, Payer
+from authsrv.core.rate_limits import Payer, RateLimit
 from authsrv.domain.accounts import verification
 from authsrv.domain.accounts.challenges import LIFETIME, Challenge
 from authsrv.domain.accounts.users import Proof
 from authsrv.domain.connections.issue import BOOTSTRAP_LIFETIME
 from authsrv.domain.keys import onboarding
 from authsrv.domain.resources.models import Resource
-from authsrv.domain.resources.resources import all_resources, single_out
+from authsrv.domain.resources.resources import all_resources, resolve_resource
 from authsrv.web.api.endpoint import Body, Caller, endpoint
 from authsrv.web.client_ip import payer, relayed
 from authsrv.web.context import db, node, now
 
-STARTS = Budget("onboarding requests", 60, timedelta(hours=1))
-STARTS_BY_RESOURCE = Budget("onboarding requests", 60, timedelta(minutes=1))
+STARTS = RateLimit("onboarding requests", 60, timedelta(hours=1))
+STARTS_BY_RESOURCE = RateLimit("onboarding requests", 60, timedelta(minutes=1))
 
 
 class Start(Body):
@@ -83,8 +83,8 @@ def complete_email_onboarding(caller: Resource | None, body: EmailAnswer) -> Onb
 def start_wallet_onboarding(caller: Resource | None, body: WalletStart) -> Started:
     """Write a message that says what signing it grants."""
     asked = _begin(caller, body)
-    budget, charged = _rate_limit(caller, body)
-    budget.spend(db(), charged, now())
+    rate_limit, charged = _rate_limit(caller, body)
+    rate_limit.spend(db(), charged, now())
     challenge = verification.write_message(node(), db(), asked, body.address, body.chain_id)
     return Started(challenge_id=challenge.id, message=challenge.expected)
 
@@ -99,7 +99,7 @@ def complete_wallet_onboarding(caller: Resource | None, body: WalletAnswer) -> O
     )
 
 
-def _rate_limit(caller: Resource | None, body: Start) -> tuple[Budget, Payer]:
+def _rate_limit(caller: Resource | None, body: Start) -> tuple[RateLimit, Payer]:
     if caller:  # it calls for all its users, from one address
         return STARTS_BY_RESOURCE, relayed(body.caller_address or "", caller.id)
     return STARTS, payer()
@@ -111,7 +111,9 @@ def _begin(caller: Resource | None, body: Start) -> verification.Request:
     ]
     if not offering:
         raise Forbidden(onboarding.NOT_OFFERED)
-    return onboarding.request_for(node(), single_out(offering, body.resource), body.agent_name)
+    return onboarding.request_for(
+        node(), resolve_resource(offering, body.resource), body.agent_name
+    )
 
 
 def _complete(proof: Proof, challenge: Challenge) -> Onboarded:

@@ -4,7 +4,7 @@ from typing import Literal
 
 from pydantic import Field
 
-from authsrv.domain.connections.validation import BEARERS, Verdict, find_grant, judge
+from authsrv.domain.connections.validation import BEARERS, Validity, find_token, validate_token
 from authsrv.domain.resources.models import Resource
 from authsrv.domain.writes import outcomes
 from authsrv.domain.writes.decide import RECHECK_AFTER, decide
@@ -38,16 +38,18 @@ def declare_writes(caller: Resource, body: Declaration) -> None:
 @endpoint("POST", "/writes", Caller.RESOURCE)
 def ask_to_write(caller: Resource, body: WriteRequest) -> Decision:
     """Decide one write. Run it only if `status` is `run`."""
-    grant = find_grant(db(), body.token)
-    verdict = grant and judge(
-        grant, BEARERS, caller.id, now(), confirmed_within=RECHECK_AFTER, sources=node().sources
+    context = find_token(db(), body.token)
+    validity = context and validate_token(
+        context, BEARERS, caller.id, now(), confirmed_within=RECHECK_AFTER, sources=node().sources
     )
-    if grant is None or verdict is Verdict.DEAD:
+    if context is None or validity is Validity.INVALID:
         return INVALID_TOKEN
-    if verdict is Verdict.UNCONFIRMED:
+    if validity is Validity.UNCONFIRMED:
         db().commit()
-        rechecks().wait(grant.agent_id)
-    return decide(db(), grant, body, now, node().settings.issuer, node().secret_key, node().sources)
+        rechecks().wait(context.agent_id)
+    return decide(
+        db(), context, body, now, node().settings.issuer, node().secret_key, node().sources
+    )
 
 
 @endpoint("POST", "/writes/<write_id>/outcome", Caller.RESOURCE)

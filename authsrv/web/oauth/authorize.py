@@ -10,7 +10,7 @@ from flask.typing import ResponseReturnValue
 from werkzeug.datastructures import Headers
 
 from authsrv.core.errors import Refusal
-from authsrv.core.rate_limits import Budget
+from authsrv.core.rate_limits import RateLimit
 from authsrv.core.secrets import digest, new_id
 from authsrv.domain.clients.fetching import current_client
 from authsrv.domain.clients.models import Client
@@ -18,7 +18,7 @@ from authsrv.domain.clients.redirects import destination, is_on_device, is_regis
 from authsrv.domain.connections import authorizations
 from authsrv.domain.connections.models import Authorization
 from authsrv.domain.resources.models import Resource
-from authsrv.domain.resources.resources import InvalidTarget, all_resources, single_out
+from authsrv.domain.resources.resources import InvalidTarget, all_resources, resolve_resource
 from authsrv.web import access_log
 from authsrv.web.client_ip import limit
 from authsrv.web.context import db, node, now
@@ -28,7 +28,7 @@ from authsrv.web.session import browser, public
 
 blueprint = Blueprint("authorize", __name__)
 
-REQUESTS = Budget("sign-in requests", 600, timedelta(minutes=1))
+REQUESTS = RateLimit("sign-in requests", 600, timedelta(minutes=1))
 MAX_STATE = 4096
 
 
@@ -129,7 +129,7 @@ def _code_challenge(query: Mapping[str, str]) -> str:
 def _resource(sent: list[str]) -> Resource:
     """RFC 8707 §2 lets the parameter be repeated, but a token works at one server only."""
     registered = all_resources(db())
-    named = {single_out(registered, url) for url in set(sent) - {""} or {""}}
+    named = {resolve_resource(registered, url) for url in set(sent) - {""} or {""}}
     if len(named) > 1:
         raise InvalidTarget("The app must ask for one server at a time.")
     return named.pop()

@@ -18,7 +18,7 @@ from authsrv.domain.clients.assertions import (
 from authsrv.domain.clients.fetching import check_signature
 from authsrv.domain.clients.models import Client
 from authsrv.domain.connections.exchange import InvalidGrant
-from authsrv.domain.connections.validation import Grant, find_grant
+from authsrv.domain.connections.validation import TokenContext, find_token
 from authsrv.web import access_log
 from authsrv.web.context import db, node, now
 
@@ -28,7 +28,7 @@ _CLIENT = select(Client.public, Client.secret_digest, Client.blocked_at).where(
 )
 
 
-def authenticated_grant(parameter: str) -> Grant:
+def authenticated_token(parameter: str) -> TokenContext:
     """Authenticate the client that sent a code or token as `parameter`, and return its grant.
 
     Another client's token gets the same reply as an unknown one: it spends and ends nothing. Any
@@ -52,11 +52,11 @@ def authenticated_grant(parameter: str) -> Grant:
     client_id, secret = names.pop(), basic_secret or form.get("client_secret")
 
     if not (secret or assertion):  # most apps: the grant tells all that is needed of the client
-        grant = find_grant(db(), token)
-        is_own = grant and grant.client_id == client_id
-        if grant and is_own and grant.client_is_public and not grant.client_blocked_at:
-            access_log.identify(client_id=client_id, connection_id=grant.connection_id)
-            return grant
+        context = find_token(db(), token)
+        is_own = context and context.client_id == client_id
+        if context and is_own and context.client_is_public and not context.client_blocked_at:
+            access_log.identify(client_id=client_id, connection_id=context.connection_id)
+            return context
 
     client = db().connection().execute(_CLIENT, {"id": client_id}).first()
     if client is None:  # what was sent is not logged, since it may be a misplaced secret
@@ -74,18 +74,18 @@ def authenticated_grant(parameter: str) -> Grant:
             raise InvalidClient("The client secret is wrong.")
     elif not client.public:
         raise InvalidClient("This client must authenticate.")
-    return _own_grant(token, parameter, client_id)
+    return _own_token(token, parameter, client_id)
 
 
-def _own_grant(token: str, parameter: str, client_id: str) -> Grant:
+def _own_token(token: str, parameter: str, client_id: str) -> TokenContext:
     if not token:
         raise Refusal(f"{parameter} is missing.")
-    if (grant := find_grant(db(), token)) is None:
+    if (context := find_token(db(), token)) is None:
         raise InvalidGrant(f"The {parameter} is unknown, or expired long ago.")
-    access_log.identify(connection_id=grant.connection_id)
-    if grant.client_id != client_id:
-        raise InvalidGrant(f"The {parameter} was issued to {grant.client_id or 'no client'}.")
-    return grant
+    access_log.identify(connection_id=context.connection_id)
+    if context.client_id != client_id:
+        raise InvalidGrant(f"The {parameter} was issued to {context.client_id or 'no client'}.")
+    return context
 
 
 def _basic() -> tuple[str, str]:

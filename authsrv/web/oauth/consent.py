@@ -10,7 +10,7 @@ from authsrv.domain.connections import authorizations, notices
 from authsrv.domain.connections.limits import carried_limits, daily_limits_of
 from authsrv.domain.connections.models import Authorization, Connection
 from authsrv.domain.ownership import picker
-from authsrv.web.connection_form import hold_terms, read_agent, read_new_limits
+from authsrv.web.connection_form import lock_params, read_agent, read_new_limits
 from authsrv.web.context import db, node, now
 from authsrv.web.forms import posted_from
 from authsrv.web.oauth.authorize import ToApp, answer_url
@@ -90,9 +90,9 @@ def _approve(authorization: Authorization, code: str) -> Connection:
         require_fresh()
     choice = read_agent()
 
-    authorizations.hold_client(db(), authorization, now())
-    terms, before = hold_terms(choice, resource, scope.name, limits, replaced)
-    connection = authorizations.approve(db(), authorization, terms, code, now())
+    authorizations.lock_client(db(), authorization, now())
+    params, before = lock_params(choice, resource, scope.name, limits, replaced)
+    connection = authorizations.approve(db(), authorization, params, code, now())
     notices.connected(node(), db(), connection, before)
     return connection
 

@@ -11,14 +11,14 @@ from authlib.oauth2.rfc6749.responses import JsonResponse
 from authlib.oauth2.rfc7636.challenge import CODE_VERIFIER_PATTERN, compare_s256_code_challenge
 from flask import request
 
-from authsrv.core.database import in_turn
+from authsrv.core.database import sqlite_write_queue
 from authsrv.core.errors import Refusal
 from authsrv.domain.connections import exchange
 from authsrv.domain.connections.exchange import InvalidGrant, Replayed, Tokens
 from authsrv.domain.connections.models import TokenKind
-from authsrv.domain.resources.resources import InvalidTarget, could_mean
+from authsrv.domain.resources.resources import InvalidTarget, matches_resource
 from authsrv.web.context import db, now
-from authsrv.web.oauth.client_auth import authenticated_grant
+from authsrv.web.oauth.client_auth import authenticated_token
 
 
 class _Grant(BaseGrant[Any, Any], TokenEndpointMixin[Any, Any]):
@@ -26,15 +26,15 @@ class _Grant(BaseGrant[Any, Any], TokenEndpointMixin[Any, Any]):
     KIND: TokenKind
 
     def validate_token_request(self) -> None:
-        self.grant = grant = authenticated_grant(self.PARAMETER)
-        if grant.kind is not self.KIND:
-            raise InvalidGrant(f"The {self.PARAMETER} is a token of the kind {grant.kind}.")
+        self.context = context = authenticated_token(self.PARAMETER)
+        if context.kind is not self.KIND:
+            raise InvalidGrant(f"The {self.PARAMETER} is a token of the kind {context.kind}.")
         for resource in set(request.form.getlist("resource")) - {""}:
-            if not could_mean(resource, grant.resource_url):
+            if not matches_resource(resource, context.resource_url):
                 raise InvalidTarget("This grant is for another resource.")
 
     def create_token_response(self) -> JsonResponse:
-        with in_turn(db()):
+        with sqlite_write_queue(db()):
             try:
                 tokens = self.trade()
             except Replayed:
@@ -42,13 +42,13 @@ class _Grant(BaseGrant[Any, Any], TokenEndpointMixin[Any, Any]):
                 raise
             db().commit()
         expires_at = tokens.issued_at + exchange.ACCESS_LIFETIME
-        lasts = min(expires_at, self.grant.ends_at or expires_at) - now()
+        lasts = min(expires_at, self.context.ends_at or expires_at) - now()
         body = {
             "access_token": tokens.access,
             "token_type": "Bearer",
             "expires_in": round(lasts.total_seconds()),
             "refresh_token": tokens.refresh,
-            "scope": self.grant.scopes,  # the connection's, whatever was asked
+            "scope": self.context.scopes,  # the connection's, whatever was asked
         }
         return JsonResponse(body, headers=self.TOKEN_RESPONSE_HEADER)
 
@@ -62,7 +62,7 @@ class CodeGrant(_Grant):
     KIND = TokenKind.CODE
 
     def trade(self) -> Tokens:
-        authorization = exchange.authorization_behind(db(), self.grant)
+        authorization = exchange.authorization_behind(db(), self.context)
         if not (verifier := request.form.get("code_verifier")):
             raise Refusal("code_verifier is missing.")
         if not (
@@ -73,7 +73,7 @@ class CodeGrant(_Grant):
         # OAuth 2.1 lets it be left out, since PKCE binds the code.
         if request.form.get("redirect_uri", "") not in ("", authorization.redirect_uri):
             raise InvalidGrant("The redirect_uri is not the one that was sent to /authorize.")
-        return exchange.redeem(db(), self.grant, authorization, now())
+        return exchange.redeem(db(), self.context, authorization, now())
 
 
 class RefreshGrant(_Grant):
@@ -82,4 +82,4 @@ class RefreshGrant(_Grant):
     KIND = TokenKind.REFRESH
 
     def trade(self) -> Tokens:
-        return exchange.refresh(db(), request.form[self.PARAMETER], self.grant, now())
+        return exchange.refresh(db(), request.form[self.PARAMETER], self.context, now())

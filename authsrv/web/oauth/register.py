@@ -5,7 +5,7 @@ from typing import Any
 
 from flask import request
 
-from authsrv.core.rate_limits import Budget
+from authsrv.core.rate_limits import RateLimit
 from authsrv.domain.clients.client_metadata import parse_metadata
 from authsrv.domain.clients.models import ClientKind
 from authsrv.domain.clients.registration import auth_method, register
@@ -16,16 +16,16 @@ blueprint = MachineBlueprint("register", __name__)
 
 # High, because a hosted app registers for all its users from a few addresses.
 REGISTRATIONS = (
-    Budget("registrations", 600, timedelta(minutes=1)),
-    Budget("registrations", 50_000, timedelta(days=1)),
+    RateLimit("registrations", 600, timedelta(minutes=1)),
+    RateLimit("registrations", 50_000, timedelta(days=1)),
 )
 
 
 @blueprint.post("/register")
 def register_client() -> tuple[dict[str, Any], int]:
     metadata = parse_metadata(request.get_data())
-    for budget in REGISTRATIONS:
-        limit(budget)
+    for rate_limit in REGISTRATIONS:
+        limit(rate_limit)
     client, secret = register(db(), metadata, ClientKind.REGISTERED, now())
     db().commit()
     reply = {

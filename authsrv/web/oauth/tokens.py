@@ -11,12 +11,12 @@ from authsrv.core.database import OUTAGES
 from authsrv.core.errors import Refusal
 from authsrv.domain.connections import introspection
 from authsrv.domain.connections.exchange import InvalidGrant
-from authsrv.domain.connections.models import Connection, Ending, TokenKind
+from authsrv.domain.connections.models import Connection, EndReason, TokenKind
 from authsrv.domain.connections.revoke import end_connections
 from authsrv.web import access_log
 from authsrv.web.context import MachineBlueprint, db, node, now, rechecks
 from authsrv.web.forms import check_single
-from authsrv.web.oauth.client_auth import authenticated_grant
+from authsrv.web.oauth.client_auth import authenticated_token
 from authsrv.web.oauth.grants import CodeGrant, RefreshGrant
 
 blueprint = MachineBlueprint("tokens", __name__)
@@ -47,13 +47,15 @@ def revoke() -> dict[str, Any]:
     """Either token ends its whole connection. An unknown one, or another client's, ends nothing."""
     _check_form("token")
     try:
-        grant = authenticated_grant("token")
+        context = authenticated_token("token")
     except InvalidGrant as refusal:  # RFC 7009 §2.2: the reply is 200 all the same
         access_log.refused(refusal)
         return {}
     # Not a code: whoever intercepted one could end the connection without the PKCE verifier.
-    if grant.kind is not TokenKind.CODE:
-        end_connections(db(), Ending.REVOKED_BY_APP, now(), Connection.id == grant.connection_id)
+    if context.kind is not TokenKind.CODE:
+        end_connections(
+            db(), EndReason.REVOKED_BY_APP, now(), Connection.id == context.connection_id
+        )
         db().commit()
     return {}
 

@@ -67,7 +67,7 @@ def secure() -> ResponseReturnValue:
 @blueprint.get("/delete")
 def delete_page() -> ResponseReturnValue:
     agents = [held.agent for held in ownerships_of(db(), me().user_id)]
-    active = [agent for agent in agents if agent.is_ours and not agent.archived_at]
+    active = [agent for agent in agents if agent.is_local and not agent.archived_at]
     return render_template("portal/delete.html", active=active)
 
 

@@ -8,13 +8,13 @@ from flask.typing import ResponseReturnValue
 
 from authsrv.core.errors import Refusal
 from authsrv.core.events import history_of
-from authsrv.domain.accounts.sessions import hold_session
+from authsrv.domain.accounts.sessions import lock_session
 from authsrv.domain.admin.cleanup import commit_and_clean_up
 from authsrv.domain.agents.agents import find_ownership, ownerships_of
 from authsrv.domain.connections import manage, notices
 from authsrv.domain.connections.limit_fields import sentences
 from authsrv.domain.connections.limits import limits_of
-from authsrv.domain.connections.models import Connection, Ending, live
+from authsrv.domain.connections.models import Connection, EndReason, live
 from authsrv.domain.connections.revoke import end_connections, revoke_in_bulk
 from authsrv.domain.resources.resources import all_resources
 from authsrv.domain.writes.approvals import count_waiting
@@ -70,7 +70,7 @@ def show(connection_id: str) -> ResponseReturnValue:
 @posted_from(show)
 def change_scope(connection_id: str) -> ResponseReturnValue:
     connection = _mine(connection_id)
-    hold_session(db(), me())
+    lock_session(db(), me())
     scope, seen = request.form.get("scope", ""), request.form.get(f"{SEEN}scope")
     if manage.change_scope(db(), connection, scope, seen, now(), fresh=is_fresh()):
         notices.raised(node(), db(), connection)
@@ -84,7 +84,7 @@ def change_scope(connection_id: str) -> ResponseReturnValue:
 @posted_from(show)
 def change_limits(connection_id: str) -> ResponseReturnValue:
     connection = _mine(connection_id)
-    hold_session(db(), me())
+    lock_session(db(), me())
     resource = connection.resource
     typed, seen = read_limits(resource, connection.allowed_tools or ()), read_seen(resource)
     merged = manage.change_limits(db(), connection, typed, seen, now(), fresh=is_fresh())
@@ -96,7 +96,7 @@ def change_limits(connection_id: str) -> ResponseReturnValue:
 @blueprint.post("/connections/<connection_id>/revoke")
 def revoke(connection_id: str) -> ResponseReturnValue:
     connection = _mine(connection_id)
-    end_connections(db(), Ending.REVOKED, now(), Connection.id == connection.id, live(now()))
+    end_connections(db(), EndReason.REVOKED, now(), Connection.id == connection.id, live(now()))
     return _back_to_list(f"“{connection.label}” no longer has access.")
 
 
@@ -105,13 +105,13 @@ def revoke_many() -> ResponseReturnValue:
     user_id = me().user_id
     if agent_id := request.form.get("agent_id"):
         which = Connection.user_id == user_id, Connection.agent_id == agent_id, live(now())
-        count = len(end_connections(db(), Ending.REVOKED, now(), *which))
+        count = len(end_connections(db(), EndReason.REVOKED, now(), *which))
     elif "all" in request.form:
-        hold_session(db(), me())
+        lock_session(db(), me())
         count = sum(manage.count_by_agent(db(), user_id, now()).values())
         expired = Connection.user_id == user_id, Connection.expires_at <= now()
-        end_connections(db(), Ending.EXPIRED, now(), *expired)  # so that they keep that reason
-        revoke_in_bulk(db(), Ending.REVOKED, now(), user_id=user_id)
+        end_connections(db(), EndReason.EXPIRED, now(), *expired)  # so that they keep that reason
+        revoke_in_bulk(db(), EndReason.REVOKED, now(), user_id=user_id)
         commit_and_clean_up(db(), user_id)
     else:
         raise Refusal("Choose an agent, or all connections.")

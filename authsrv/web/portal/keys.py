@@ -7,7 +7,7 @@ from flask.typing import ResponseReturnValue
 
 from authsrv.core.database import lock
 from authsrv.core.errors import Refusal
-from authsrv.domain.accounts.sessions import hold_session
+from authsrv.domain.accounts.sessions import lock_session
 from authsrv.domain.connections import notices
 from authsrv.domain.connections.issue import BOOTSTRAP_LABEL, mint_bootstrap, mint_key, parse_label
 from authsrv.domain.connections.limit_fields import Limits
@@ -18,7 +18,7 @@ from authsrv.domain.ownership import picker
 from authsrv.domain.resources.models import Resource
 from authsrv.domain.resources.resources import all_resources
 from authsrv.domain.resources.scopes import SETUP
-from authsrv.web.connection_form import hold_terms, read_agent, read_limits, read_new_limits
+from authsrv.web.connection_form import lock_params, read_agent, read_limits, read_new_limits
 from authsrv.web.context import db, node, now
 from authsrv.web.forms import done, posted_from
 from authsrv.web.once import create_once
@@ -56,21 +56,21 @@ def bootstrap() -> ResponseReturnValue:
 def _make_key(resource: Resource) -> tuple[Connection, str, Limits]:
     scope = resource.scopes.get(request.form.get("scope") or resource.scopes.lowest.name).name
     label, limits = parse_label(request.form.get("label", "")), read_new_limits(resource, scope)
-    terms, before = hold_terms(read_agent(), resource, scope, limits)
-    return *mint_key(db(), terms, label, now()), before
+    params, before = lock_params(read_agent(), resource, scope, limits)
+    return *mint_key(db(), params, label, now()), before
 
 
 def _make_bootstrap_token(resource: Resource) -> tuple[Connection, str, Limits]:
     label = parse_label(request.form.get("label", "").strip() or BOOTSTRAP_LABEL)
     limits, choice = read_new_limits(resource, SETUP), read_agent()
-    hold_session(db(), me())
+    lock_session(db(), me())
     # Held, so that a higher ceiling either is seen here or finds this token and ends it.
     lock(db(), Resource, Resource.id == resource.id)
     shown = request.form.get("ceiling", resource.scopes.lowest.name)
     if not resource.scopes.covers(shown, resource.bootstrap_ceiling):
         raise Refusal("A bootstrap token can now do more than this page said. Check and try again.")
-    terms, before = hold_terms(choice, resource, SETUP, limits)
-    return *mint_bootstrap(db(), terms, now(), label=label), before
+    params, before = lock_params(choice, resource, SETUP, limits)
+    return *mint_bootstrap(db(), params, now(), label=label), before
 
 
 def _chosen(resources: list[Resource]) -> Resource | None:

@@ -61,7 +61,7 @@ def finish(intent: Intent, proof: Proof) -> None:
 
 
 def _link(proof: Proof) -> None:
-    sessions.hold_session(db(), me())
+    sessions.lock_session(db(), me())
     if added := users.link(db(), me().user_id, proof, now()):
         notices.linked(node(), db(), me().user_id, proof)
     _remember(me().user_id, proof)
@@ -71,9 +71,9 @@ def _link(proof: Proof) -> None:
 
 def _sign_in(proof: Proof, confirming: bool) -> None:
     earlier = signed_in()
-    is_new = not users.holder_of(db(), proof.identity)
-    would_join = users.holder_of(db(), proof.vouches_for) if is_new and proof.vouches_for else None
-    user = users.reach_account(db(), proof, now(), sign_up=node().settings.allow_signup)
+    is_new = not users.user_id_of(db(), proof.identity)
+    would_join = users.user_id_of(db(), proof.vouches_for) if is_new and proof.vouches_for else None
+    user = users.get_or_create_user(db(), proof, now(), sign_up=node().settings.allow_signup)
     if earlier:
         # Or someone who offers the method that they meant to link would land in a new account.
         if confirming and user.id != earlier.user_id:

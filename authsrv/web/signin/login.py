@@ -6,9 +6,9 @@ from datetime import timedelta
 from flask import Blueprint, redirect, render_template, request, session, url_for
 from flask.typing import ResponseReturnValue
 
-from authsrv.core.rate_limits import Budget
+from authsrv.core.rate_limits import RateLimit
 from authsrv.domain.accounts import verification
-from authsrv.domain.accounts.challenges import Lapsed, Method, find_challenge
+from authsrv.domain.accounts.challenges import InvalidChallenge, Method, find_challenge
 from authsrv.domain.accounts.models import BrowserSession
 from authsrv.domain.accounts.sessions import end_sessions
 from authsrv.web import access_log
@@ -20,7 +20,7 @@ from authsrv.web.signin.intent import finish, read_intent
 
 blueprint = Blueprint("signin", __name__)
 
-CODES = Budget("codes from your network", 200, timedelta(hours=1))
+CODES = RateLimit("codes from your network", 200, timedelta(hours=1))
 
 
 @blueprint.get("/login")
@@ -54,7 +54,7 @@ def code_page(challenge_id: str) -> ResponseReturnValue:
     intent = read_intent()
     try:
         challenge = find_challenge(db(), challenge_id, Method.EMAIL, intent.binding, now())
-    except Lapsed as refusal:
+    except InvalidChallenge as refusal:
         access_log.refused(refusal)
         return render_template("signin/lapsed.html", intent=intent), 400
     return render_template(

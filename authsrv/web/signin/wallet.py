@@ -5,7 +5,7 @@ from datetime import timedelta
 from flask import Blueprint
 from pydantic import BaseModel
 
-from authsrv.core.rate_limits import Budget
+from authsrv.core.rate_limits import RateLimit
 from authsrv.domain.accounts import verification
 from authsrv.web.client_ip import limit
 from authsrv.web.context import db, node
@@ -15,7 +15,7 @@ from authsrv.web.signin.intent import finish, read_intent
 
 blueprint = Blueprint("wallet", __name__, url_prefix="/login/wallet")
 
-CHALLENGES = Budget("wallet sign-ins", 120, timedelta(minutes=1))
+CHALLENGES = RateLimit("wallet sign-ins", 120, timedelta(minutes=1))
 
 
 class Wallet(BaseModel):

@@ -9,7 +9,13 @@ from authsrv.core.database import open_engine
 from authsrv.core.errors import Forbidden, Refusal
 from authsrv.domain.accounts import users
 from authsrv.domain.accounts.models import Identity, User
-from authsrv.domain.accounts.users import MAX_IDENTITIES, Proof, holder_of, link, reach_account
+from authsrv.domain.accounts.users import (
+    MAX_IDENTITIES,
+    Proof,
+    get_or_create_user,
+    link,
+    user_id_of,
+)
 from tests.support.site import in_parallel
 
 NOW = datetime(2030, 1, 1, tzinfo=UTC)
@@ -26,7 +32,7 @@ def session(database_url):
 def reach(session):
     def reach(proof, sign_up=True):
         with session.begin() as db:
-            return reach_account(db, proof, NOW, sign_up=sign_up).id
+            return get_or_create_user(db, proof, NOW, sign_up=sign_up).id
 
     return reach
 
@@ -128,7 +134,7 @@ def test_of_parallel_links_of_one_identity_one_wins(session, reach, try_link):
         won = in_parallel(*(lambda o=owner, p=prize: try_link(o, p) for owner in owners))
         assert won.count(True) == 1
         with session() as db:
-            assert holder_of(db, prize.identity) == owners[won.index(True)]
+            assert user_id_of(db, prize.identity) == owners[won.index(True)]
 
 
 def test_an_account_has_a_limit_of_methods(reach, try_link):

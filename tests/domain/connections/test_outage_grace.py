@@ -2,14 +2,14 @@
 
 import pytest
 
-from authsrv.core.heartbeat import Presence
+from authsrv.core.heartbeat import Heartbeat
 from tests.support.marks import sqlite_only
 from tests.support.site import in_parallel
 
 
 @pytest.fixture
 def worker(site):
-    presence = Presence(site.node)
+    presence = Heartbeat(site.node)
     presence.announce()
     return presence
 
@@ -35,7 +35,7 @@ def test_a_retry_after_an_outage_keeps_the_connection(site, worker, retry, outag
         worker.withdraw()
     site.clock.advance(minutes=3)
     if outage != "no heartbeat yet":
-        run(site, worker if outage == "database" else Presence(site.node), seconds=30)
+        run(site, worker if outage == "database" else Heartbeat(site.node), seconds=30)
     reply = retry()
     assert reply.status_code == 200
     assert site.resource.accepts(reply.json()["access_token"])
@@ -44,7 +44,7 @@ def test_a_retry_after_an_outage_keeps_the_connection(site, worker, retry, outag
 def test_outages_add_up_and_the_time_between_them_counts(site, worker, retry):
     for _ in range(3):
         site.clock.advance(minutes=5)
-        in_parallel(Presence(site.node).announce, Presence(site.node).announce)
+        in_parallel(Heartbeat(site.node).announce, Heartbeat(site.node).announce)
         run(site, worker, seconds=30)
     assert retry().status_code == 200
     run(site, worker, seconds=90)
@@ -66,7 +66,7 @@ def test_no_more_than_an_hour_is_forgiven(site, worker, retry):
 @sqlite_only
 def test_it_is_no_outage_while_another_node_runs(site, worker, retry):
     worker.withdraw()
-    run(site, Presence(site.node), seconds=180)
+    run(site, Heartbeat(site.node), seconds=180)
     assert retry().status_code == 400
 
 

@@ -5,7 +5,7 @@ import pytest
 from authsrv.core import batches
 from authsrv.domain.connections.models import Token
 from authsrv.domain.keys import key_import
-from authsrv.domain.keys.import_batches import ImportTerms
+from authsrv.domain.keys.import_batches import ImportParams
 from authsrv.domain.keys.key_file import read_key_file
 from authsrv.domain.resources.models import Confirm
 from authsrv.domain.resources.scopes import DEFAULT_SCOPES
@@ -56,7 +56,7 @@ def test_it_loses_the_race_with_removing_the_server(site, rows, monkeypatch, sto
 
 
 def test_a_removal_that_meets_a_batch_under_way_ends_its_keys(site, rows):
-    terms = ImportTerms(site.resource.client_id, Confirm.SITE, None)
+    terms = ImportParams(site.resource.client_id, Confirm.SITE, None)
     read = read_key_file("key,agent_id,owner\n" + ",".join(rows[0]), DEFAULT_SCOPES, "mcp:read")
     race(
         lambda: key_import.import_keys(site.node, read, terms),

@@ -1,8 +1,8 @@
 import pytest
 
 from authsrv.core.errors import Refusal, Unavailable
-from authsrv.domain.ownership.agents_api import Backend
-from authsrv.domain.ownership.answers import GONE, Listing, Owners
+from authsrv.domain.ownership.agents_api import AgentsApi
+from authsrv.domain.ownership.answers import GONE, AgentListing, Owners
 from tests.support.backend import ExampleBackend
 
 ADA, BOB = "email:ada@example.com", "email:bob@example.com"
@@ -27,7 +27,7 @@ def api(server):
 
 @pytest.fixture
 def source(api):
-    return Backend(api.url, api.token)
+    return AgentsApi(api.url, api.token)
 
 
 def assert_nothing_is_decided(source):
@@ -42,7 +42,7 @@ def test_a_created_agent_is_listed_for_its_owner_only(source):
     created = source.create([BOB], "Borealis")
     assert created.name == "Borealis"
     assert source.list([BOB, "google:7"]) == [created]
-    assert source.list([ADA]) == [Listing("1", "Atlas")]
+    assert source.list([ADA]) == [AgentListing("1", "Atlas")]
     assert source.list(["google:7"]) == []
     assert source.owners([created.id]) == {created.id: owned_by(BOB)}
 
@@ -65,7 +65,7 @@ def test_a_batch_is_one_call(api, source):
     ("suffix", "path"), [("/", "/owners"), ("/v1/", "/v1/owners"), ("/v1?a=b", "/v1/owners")]
 )
 def test_calls_go_under_the_configured_path(api, suffix, path):
-    Backend(api.url + suffix, api.token).owners(["1"])
+    AgentsApi(api.url + suffix, api.token).owners(["1"])
     assert api.calls == {path: 1}
 
 
@@ -98,11 +98,11 @@ def test_a_backend_that_is_down_decides_nothing_and_may_come_back(api, source, c
 def test_a_slow_backend_decides_nothing(monkeypatch):
     monkeypatch.setattr("authsrv.domain.ownership.agents_api.SECONDS", 0.1)
     with ExampleBackend() as own, own.slow():
-        assert_nothing_is_decided(Backend(own.url, own.token))
+        assert_nothing_is_decided(AgentsApi(own.url, own.token))
 
 
 def test_a_wrong_token_decides_nothing_and_is_not_logged(api, caplog):
-    assert_nothing_is_decided(Backend(api.url, "wrong-token"))
+    assert_nothing_is_decided(AgentsApi(api.url, "wrong-token"))
     assert "HTTP 401" in caplog.text
     assert "wrong-token" not in caplog.text
 
@@ -150,11 +150,11 @@ def test_no_other_message_is_shown(api, source, message, status):
 @pytest.mark.parametrize(
     ("entry", "listing"),
     [
-        ({"id": 0, "name": "Atlas"}, Listing("0", "Atlas")),
-        ({"id": 2**70, "name": "Atlas"}, Listing("1180591620717411303424", "Atlas")),
-        ({"id": "A/b", "name": " At\u202elas\n\x00II\ud83d"}, Listing("A/b", "Atlas II")),
-        ({"id": "1", "name": "x" * 61}, Listing("1", "x" * 59 + "…")),
-        ({"id": "1", "name": None}, Listing("1", "Agent 1")),
+        ({"id": 0, "name": "Atlas"}, AgentListing("0", "Atlas")),
+        ({"id": 2**70, "name": "Atlas"}, AgentListing("1180591620717411303424", "Atlas")),
+        ({"id": "A/b", "name": " At\u202elas\n\x00II\ud83d"}, AgentListing("A/b", "Atlas II")),
+        ({"id": "1", "name": "x" * 61}, AgentListing("1", "x" * 59 + "…")),
+        ({"id": "1", "name": None}, AgentListing("1", "Agent 1")),
     ],
 )
 def test_ids_may_be_numbers_and_names_are_made_fit_to_show(api, source, entry, listing):
@@ -174,6 +174,6 @@ def test_an_unusable_id_is_never_guessed_at(api, source, bad):
 @pytest.mark.parametrize("reserved", ["eip155:1:0xabc:7", "EIP155:1:0xabc:7"])
 def test_the_backend_cannot_pass_an_agent_off_as_a_registrys(api, source, reserved):
     api.put(reserved, ADA)
-    assert source.list([ADA]) == [Listing("1", "Atlas")]
+    assert source.list([ADA]) == [AgentListing("1", "Atlas")]
     with api.answering({"id": reserved, "name": "Atlas"}), pytest.raises(Unavailable):
         source.create([ADA], "Atlas")

@@ -2,8 +2,8 @@
 
 from collections import Counter
 
-from authsrv.domain.agents.models import Standing
-from authsrv.domain.ownership.agents_api import Backend
+from authsrv.domain.agents.models import OwnershipStatus
+from authsrv.domain.ownership.agents_api import AgentsApi
 from authsrv.domain.ownership.statuses import is_suspect
 from authsrv.domain.ownership.sweep import Checked, Held, sweep
 from authsrv.server.jobs import run_if_due
@@ -14,7 +14,12 @@ from tests.support.marks import sqlite_only
 
 def test_a_large_share_is_at_least_ten_agents_and_over_a_fifth():
     def suspect(sold, gone, kept):
-        counts = {Standing.DISOWNED: sold, Standing.GONE: gone, Standing.OWNER: kept, None: 1000}
+        counts = {
+            OwnershipStatus.DISOWNED: sold,
+            OwnershipStatus.GONE: gone,
+            OwnershipStatus.OWNER: kept,
+            None: 1000,
+        }
         return is_suspect(Counter(counts))
 
     assert not suspect(9, 0, 0)
@@ -44,7 +49,7 @@ def test_the_sweep_pauses_them_until_the_source_recovers(api, make_site, caplog)
 
 
 def test_introspection_that_finds_them_one_by_one_ends_none(api, make_site, monkeypatch, caplog):
-    monkeypatch.setattr(Backend, "batch_size", 12)
+    monkeypatch.setattr(AgentsApi, "batch_size", 12)
     site = api.open_to_crowd(make_site, 30)
     backup = dict(api.agents)
     api.sell_to_stranger(*backup)
@@ -60,7 +65,7 @@ def test_introspection_that_finds_them_one_by_one_ends_none(api, make_site, monk
 
 
 def test_a_fault_that_spares_the_oldest_agents_is_seen_too(api, make_site, monkeypatch):
-    monkeypatch.setattr(Backend, "batch_size", 40)
+    monkeypatch.setattr(AgentsApi, "batch_size", 40)
     site = api.open_to_crowd(make_site, 120)
     for number in range(40, 120):
         api.sell_to_stranger(agent_of(number))
@@ -81,16 +86,18 @@ def test_nothing_ends_while_the_source_cannot_be_cross_checked(api, make_site, m
     site = api.open_to_crowd(make_site, 30)
     api.sell_to_stranger(agent_of(0))
     site.clock.advance(minutes=60)
-    real = Backend.owners
+    real = AgentsApi.owners
     with monkeypatch.context() as patch:
-        patch.setattr(Backend, "owners", lambda me, ids, _: real(me, ids) if len(ids) == 1 else {})
+        patch.setattr(
+            AgentsApi, "owners", lambda me, ids, _: real(me, ids) if len(ids) == 1 else {}
+        )
         assert state(site, key_of(0)) == "paused"
     site.clock.advance(minutes=1)
     assert state(site, key_of(0)) == "ended"
 
 
 def test_a_source_that_is_broken_for_part_of_a_sweep_ends_nothing(api, make_site, monkeypatch):
-    monkeypatch.setattr(Backend, "batch_size", 10)
+    monkeypatch.setattr(AgentsApi, "batch_size", 10)
     site = api.open_to_crowd(make_site, 60)
     backup = dict(api.agents)
 

@@ -2,14 +2,14 @@ import pytest
 
 from authsrv.core.chain import Chains
 from authsrv.core.errors import Refusal
-from authsrv.domain.ownership.answers import GONE, Listing, Owners
-from authsrv.domain.ownership.erc721 import DEPTH, Registry
+from authsrv.domain.ownership.answers import GONE, AgentListing, Owners
+from authsrv.domain.ownership.erc721 import DEPTH, Erc721Registry
 from tests.support.chain import CHAIN_ID, anvil, calldata, overriding, rpc_server
 from tests.support.programs import free_port
 
 ADA, BOB, EVE = ("0x" + pair * 20 for pair in ("ad", "b0", "ee"))
 NAME = "eip155:8453:0x" + "ab" * 20
-OFFLINE = Registry(NAME, Chains({}))
+OFFLINE = Erc721Registry(NAME, Chains({}))
 
 
 @pytest.fixture(scope="module")
@@ -33,7 +33,7 @@ def identities(*addresses):
 
 def owners(name, url, token=0):
     agent_id = f"{name}:{token}"
-    return Registry(name, Chains({CHAIN_ID: url})).owners([agent_id]).get(agent_id, "unknown")
+    return Erc721Registry(name, Chains({CHAIN_ID: url})).owners([agent_id]).get(agent_id, "unknown")
 
 
 def owners_in(contract, token=0):
@@ -118,7 +118,7 @@ def test_an_address_without_a_contract_is_unknown(chain):
 def test_an_rpc_that_is_down_or_serves_another_chain_is_unknown(chain, agents):
     assert owners(agents.name, f"http://127.0.0.1:{free_port()}") == "unknown"
     name = f"eip155:1:{agents.address}"
-    assert Registry(name, Chains({1: chain.url})).owners([f"{name}:0"]) == {}
+    assert Erc721Registry(name, Chains({1: chain.url})).owners([f"{name}:0"]) == {}
 
 
 @pytest.mark.parametrize("result", ["0x", "0x" + "00" * 32, "0x" + "ff" * 32, BOB, None])
@@ -141,7 +141,7 @@ def test_a_sale_is_unknown_while_earlier_blocks_cannot_be_read(chain, agents):
 
 def test_a_full_batch_takes_a_few_requests_and_leaves_out_foreign_ids(chain):
     agents, requests = chain.erc721(), []
-    tokens = [*range(Registry.batch_size - 1), 2**256 - 1]
+    tokens = [*range(Erc721Registry.batch_size - 1), 2**256 - 1]
     holders = {token: f"0x{place:040x}" for place, token in enumerate(tokens, 1)}
     for token, holder in holders.items():
         agents.mint(holder, token)
@@ -149,7 +149,7 @@ def test_a_full_batch_takes_a_few_requests_and_leaves_out_foreign_ids(chain):
     ids = [f"{NAME}:0", "7", agents.agent_id("x"), *map(agents.agent_id, tokens)]
 
     with rpc_server(lambda payload: requests.append(payload) or chain.relay(payload)) as url:
-        found = Registry(agents.name, Chains({CHAIN_ID: url})).owners(ids)
+        found = Erc721Registry(agents.name, Chains({CHAIN_ID: url})).owners(ids)
     assert found == {agents.agent_id(t): Owners(identities(h)) for t, h in holders.items()}
     assert len(requests) == 4
 
@@ -158,13 +158,15 @@ def test_a_full_batch_takes_a_few_requests_and_leaves_out_foreign_ids(chain):
     "typed", ["7", "#7", " # 7\n", "007", "＃７", "Agent #7", f"{NAME}:7", f" {NAME.upper()}:7 "]
 )
 def test_an_agent_is_listed_however_its_id_is_typed(typed):
-    assert OFFLINE.listing(typed) == Listing(f"{NAME}:7", "Agent #7")
+    assert OFFLINE.listing(typed) == AgentListing(f"{NAME}:7", "Agent #7")
 
 
 def test_ids_run_from_zero_to_the_largest_uint256():
-    assert OFFLINE.listing(" 0 ") == Listing(f"{NAME}:0", "Agent #0")
+    assert OFFLINE.listing(" 0 ") == AgentListing(f"{NAME}:0", "Agent #0")
     largest = 2**256 - 1
-    assert OFFLINE.listing(str(largest)) == Listing(f"{NAME}:{largest}", "Agent #11579208…29639935")
+    assert OFFLINE.listing(str(largest)) == AgentListing(
+        f"{NAME}:{largest}", "Agent #11579208…29639935"
+    )
 
 
 @pytest.mark.parametrize(

@@ -6,8 +6,8 @@ from email.utils import format_datetime
 import pytest
 
 from authsrv.domain.ownership import pacing
-from authsrv.domain.ownership.agents_api import Backend
-from authsrv.domain.ownership.erc721 import Registry
+from authsrv.domain.ownership.agents_api import AgentsApi
+from authsrv.domain.ownership.erc721 import Erc721Registry
 from authsrv.server.jobs import run_if_due
 from tests.support.chain import rpc_server
 from tests.support.crowd import agent_of, key_of
@@ -73,7 +73,7 @@ def test_a_back_off_begun_under_a_wrong_clock_ends_when_it_comes_back(api, site,
 
 
 def test_a_sweep_leaves_a_failing_api_and_the_next_one_goes_on_from_there(api, site, monkeypatch):
-    monkeypatch.setattr(Backend, "batch_size", 2)
+    monkeypatch.setattr(AgentsApi, "batch_size", 2)
     with api.answering(status=500):
         assert run_if_due(site.node, "sweep")
     assert api.calls == {"/owners": 3}
@@ -112,7 +112,7 @@ def test_every_agent_is_reached_through_an_rpc_that_rations_calls(
     on_chain, make_site, monkeypatch, allowed, seconds, sweeps
 ):
     rpc = Rationed(on_chain.chain)
-    monkeypatch.setattr(Registry, "batch_size", 4)
+    monkeypatch.setattr(Erc721Registry, "batch_size", 4)
     with rpc_server(rpc) as url:
         site = on_chain.open(make_site, rpc_urls={on_chain.chain.id: url}, clock=StoppedClock())
         wallet, keys = on_chain.ada.wallet, [old_key() for _ in range(12)]

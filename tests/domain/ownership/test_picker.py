@@ -3,7 +3,7 @@
 import pytest
 
 from authsrv.domain.ownership import picker
-from authsrv.domain.ownership.agents_api import Backend
+from authsrv.domain.ownership.agents_api import AgentsApi
 from authsrv.domain.ownership.answers import GONE
 from tests.support.actors import words
 from tests.support.chain import Key
@@ -69,14 +69,14 @@ def test_consent_waits_out_an_outage_of_the_operators_api(api, make_site):
 @sqlite_only
 def test_a_backend_that_is_slow_to_know_its_new_agent_is_waited_for(api, make_site, monkeypatch):
     site = api.open(make_site)
-    real, lagging = Backend.owners, [{}, GONE]
+    real, lagging = AgentsApi.owners, [{}, GONE]
 
     def owners(backend, ids, expected):
         if not lagging:
             return real(backend, ids, expected)
         return dict.fromkeys(ids, GONE) if lagging.pop() is GONE else {}
 
-    monkeypatch.setattr(Backend, "owners", owners)
+    monkeypatch.setattr(AgentsApi, "owners", owners)
     assert state(site, api.ada.create_key(agent_name="Borealis")) == "active"
 
     lagging += [GONE] * 1000

@@ -5,7 +5,7 @@ from functools import partial
 
 from sqlalchemy import select
 
-from authsrv.domain.accounts.users import holder_of
+from authsrv.domain.accounts.users import user_id_of
 from authsrv.domain.agents.models import Ownership
 from authsrv.domain.connections.models import Connection
 from authsrv.domain.ownership.transfers import transfer_agent
@@ -27,7 +27,7 @@ def test_a_transfer_racing_with_consent_leaves_the_old_owner_nothing(ours, make_
         for _ in range(after):  # so that it lands at a different point of the consent each time
             live_connections(site)
         with site.node.session.begin() as db:
-            transfer_agent(db, ours.agent_id, holder_of(db, f"email:{to.email}"), site.clock())
+            transfer_agent(db, ours.agent_id, user_id_of(db, f"email:{to.email}"), site.clock())
 
     for turn in range(12):
         seller, buyer = people[turn % 2], people[1 - turn % 2]
@@ -43,7 +43,7 @@ def test_transfers_at_once_leave_one_owner(ours, make_site):
 
     def transfer(to):
         with site.node.session.begin() as db:
-            transfer_agent(db, ours.agent_id, holder_of(db, f"email:{to.email}"), site.clock())
+            transfer_agent(db, ours.agent_id, user_id_of(db, f"email:{to.email}"), site.clock())
 
     in_parallel(*(partial(transfer, buyer) for buyer in buyers))
     with site.node.session() as db:

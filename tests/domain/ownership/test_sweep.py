@@ -5,9 +5,9 @@ import pytest
 from sqlalchemy import select, update
 
 from authsrv.core.events import Event
-from authsrv.domain.agents.models import Ownership, Standing
+from authsrv.domain.agents.models import Ownership, OwnershipStatus
 from authsrv.domain.connections.models import Connection
-from authsrv.domain.ownership.agents_api import Backend
+from authsrv.domain.ownership.agents_api import AgentsApi
 from authsrv.domain.ownership.sweep import sweep
 from authsrv.server.jobs import run_if_due
 from tests.support.crowd import agent_of, key_of
@@ -19,14 +19,14 @@ from tests.support.site import in_parallel
 @pytest.fixture
 def asked(monkeypatch):
     """The batches put to the operator's API, which hold ten agents each."""
-    batches, real = [], Backend.owners
+    batches, real = [], AgentsApi.owners
 
     def owners(backend, ids, expected):
         batches.append(ids)
         return real(backend, ids, expected)
 
-    monkeypatch.setattr(Backend, "owners", owners)
-    monkeypatch.setattr(Backend, "batch_size", 10)
+    monkeypatch.setattr(AgentsApi, "owners", owners)
+    monkeypatch.setattr(AgentsApi, "batch_size", 10)
     return batches
 
 
@@ -58,7 +58,7 @@ def test_a_source_that_hangs_is_left_and_the_next_sweep_starts_with_the_rest(
 ):
     site = api.open_to_crowd(make_site, 40)
     with monkeypatch.context() as patch:
-        patch.setattr(Backend, "owners", lambda *_: site.clock.advance(seconds=40) or {})
+        patch.setattr(AgentsApi, "owners", lambda *_: site.clock.advance(seconds=40) or {})
         assert run_if_due(site.node, "sweep")
     assert "could not confirm the owners of 40 agents" in caplog.text
     site.clock.advance(minutes=20)
@@ -70,7 +70,7 @@ def test_a_dry_run_leaves_a_source_that_hangs_too(api, make_site, asked, monkeyp
     site = api.open_to_crowd(make_site, 40)
     site.clock.advance(minutes=1)
     hanging = Mock(side_effect=lambda *_: site.clock.advance(seconds=40) or {})
-    monkeypatch.setattr(Backend, "owners", hanging)
+    monkeypatch.setattr(AgentsApi, "owners", hanging)
     *_, totals = sweep(site.node, site.clock(), dry_run=True)
     assert (hanging.call_count, totals.standings) == (2, {None: 40})
 
@@ -99,7 +99,7 @@ def test_sweeps_at_once_end_and_announce_each_connection_once(api, make_site, as
     nodes = [make_site(clock=site.clock, **api.settings).node for _ in range(3)]
     runs = in_parallel(*(partial(list, sweep(node, site.clock())) for node in nodes))
 
-    assert all(run[-1].standings[Standing.OWNER] == 90 for run in runs)
+    assert all(run[-1].standings[OwnershipStatus.OWNER] == 90 for run in runs)
     assert endings(site) == {"owner_changed": 10}
     with site.node.session() as db:
         assert len(db.scalars(select(Event).filter_by(kind="connection.ended")).all()) == 10

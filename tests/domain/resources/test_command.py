@@ -2,7 +2,7 @@
 
 import json
 
-from authsrv.core.heartbeat import Presence
+from authsrv.core.heartbeat import Heartbeat
 from tests.support.actors import Resource, answer_in, words
 from tests.support.clients import error_in, tokens_in
 from tests.support.marks import sqlite_only
@@ -38,7 +38,7 @@ def test_with_no_issuer_set_it_prints_that_of_the_running_server(site):
 
     del site.environment["AUTHSRV_ISSUER"]
     assert printed() == "http://127.0.0.1:8000"
-    Presence(site.node).announce()
+    Heartbeat(site.node).announce()
     assert printed() == site.issuer != "http://127.0.0.1:8000"
 
 

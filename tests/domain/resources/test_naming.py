@@ -3,7 +3,7 @@
 import pytest
 
 from authsrv.domain.resources.models import Resource
-from authsrv.domain.resources.resources import InvalidTarget, single_out, single_out_by_request
+from authsrv.domain.resources.resources import InvalidTarget, resolve_by_request, resolve_resource
 from authsrv.domain.resources.scopes import DEFAULT_SCOPES
 
 URLS = [
@@ -30,7 +30,7 @@ RESOURCES = [Resource(url=url) for url in URLS]
     ],
 )
 def test_each_spelling_names_its_resource(requested, meant):
-    assert single_out(RESOURCES, requested).url == meant
+    assert resolve_resource(RESOURCES, requested).url == meant
 
 
 @pytest.mark.parametrize(
@@ -44,7 +44,7 @@ def test_each_spelling_names_its_resource(requested, meant):
 )
 def test_what_names_no_resource_or_two_is_an_invalid_target(requested):
     with pytest.raises(InvalidTarget):
-        single_out(RESOURCES, requested)
+        resolve_resource(RESOURCES, requested)
 
 
 @pytest.mark.parametrize(
@@ -61,7 +61,7 @@ def test_what_names_no_resource_or_two_is_an_invalid_target(requested):
     ],
 )
 def test_host_and_path_single_out_a_resources_metadata(host, path, meant):
-    found = single_out_by_request(RESOURCES, host, path)
+    found = resolve_by_request(RESOURCES, host, path)
     assert (found and found.url) == meant
 
 

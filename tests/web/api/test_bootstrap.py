@@ -2,13 +2,13 @@
 
 import re
 
-from authsrv.domain.accounts.users import hold_user
+from authsrv.domain.accounts.users import lock_user
 from tests.support.backend import ExampleBackend
 from tests.support.keys import claims, enable_onboarding, keys_api, onboard, refusal, unended
 from tests.support.marks import sqlite_only
 from tests.support.site import in_parallel
 
-DEAD = (401, "invalid_token")
+INVALID = (401, "invalid_token")
 
 
 def test_it_makes_lists_and_revokes_keys_for_its_agent(site):
@@ -30,7 +30,7 @@ def test_it_makes_lists_and_revokes_keys_for_its_agent(site):
     assert keys_api(site, token, "GET").json()["keys"] == [second]
 
     site.clock.advance(minutes=15)
-    assert refusal(keys_api(site, token)) == DEAD
+    assert refusal(keys_api(site, token)) == INVALID
     assert site.resource.accepts(key["agent_api_key"])
     site.clock.advance(minutes=45)
     assert not site.resource.accepts(key["agent_api_key"])
@@ -45,7 +45,7 @@ def test_no_key_is_made_above_the_onboarding_scope_that_the_owner_was_told(site,
     enable_onboarding(site)
     assert refusal(keys_api(site, token, scope="mcp:trade")) == (403, "insufficient_scope")
     enable_onboarding(site, "--scope", "mcp:trade")
-    assert refusal(keys_api(site, token, scope="mcp:trade")) == DEAD
+    assert refusal(keys_api(site, token, scope="mcp:trade")) == INVALID
     assert site.resource.accepts(key)
     stale = ada.post("/keys/bootstrap", agent_id=agent_id, ceiling="mcp:read")
     assert (stale.status_code, "btp-" in stale.text) == (400, False)
@@ -79,11 +79,11 @@ def test_no_other_credential_reaches_the_keys(site, ada, app):
     tokens = [key, connected.access, connected.refresh, app.get_code(ada), "btp-unknown", "a=b"]
     for method, path in calls:
         for token in tokens:
-            assert refusal(keys_api(site, token, method, path)) == DEAD
-        assert refusal(site.resource.api(f"/keys{path}", method)) == DEAD
+            assert refusal(keys_api(site, token, method, path)) == INVALID
+        assert refusal(site.resource.api(f"/keys{path}", method)) == INVALID
         garbled = {b"Authorization": b"Basic \xe9"}
-        assert refusal(site.http.request(method, f"/api/v1/keys{path}", headers=garbled)) == DEAD
-        assert refusal(ada.http.request(method, f"/api/v1/keys{path}")) == DEAD
+        assert refusal(site.http.request(method, f"/api/v1/keys{path}", headers=garbled)) == INVALID
+        assert refusal(ada.http.request(method, f"/api/v1/keys{path}")) == INVALID
 
     stranger = site.person()
     stranger.http.headers["Authorization"] = f"Bearer {key}"
@@ -117,12 +117,12 @@ def test_a_request_that_a_transfer_overtakes_makes_no_key(site, ada, app, monkey
 
     def after_a_transfer(*arguments):  # by now the token has been judged good
         assert site.cli("agent", "transfer", agent_id, "--to", "bob@example.com").exit_code == 0
-        return hold_user(*arguments)
+        return lock_user(*arguments)
 
-    monkeypatch.setattr("authsrv.web.api.keys.hold_user", after_a_transfer)
+    monkeypatch.setattr("authsrv.web.api.keys.lock_user", after_a_transfer)
     assert keys_api(site, token).status_code == 404
     assert unended(site) == []
-    assert refusal(keys_api(site, token)) == DEAD
+    assert refusal(keys_api(site, token)) == INVALID
 
 
 def test_a_request_that_a_revocation_overtakes_makes_no_key(site, ada, app, monkeypatch):
@@ -130,10 +130,10 @@ def test_a_request_that_a_revocation_overtakes_makes_no_key(site, ada, app, monk
 
     def after_a_revocation(*arguments):
         in_parallel(lambda: site.resource.api("/connections/revoke", token=token))
-        return hold_user(*arguments)
+        return lock_user(*arguments)
 
-    monkeypatch.setattr("authsrv.web.api.keys.hold_user", after_a_revocation)
-    assert refusal(keys_api(site, token)) == DEAD
+    monkeypatch.setattr("authsrv.web.api.keys.lock_user", after_a_revocation)
+    assert refusal(keys_api(site, token)) == INVALID
     assert unended(site) == ["Chat"]
 
 
@@ -152,7 +152,7 @@ def test_it_works_for_an_agent_of_the_operators_api_until_that_is_sold(make_site
         assert claims(site, keys_api(site, token).json()["agent_api_key"])["agent_id"] == "a1"
         backend.put("a1", "email:bob@example.com")
         site.resource.api("/agents/a1/recheck")
-        assert refusal(keys_api(site, token)) == DEAD
+        assert refusal(keys_api(site, token)) == INVALID
 
 
 def test_malformed_requests_make_no_key(site, ada, app):

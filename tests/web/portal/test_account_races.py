@@ -91,7 +91,7 @@ def test_securing_ends_an_approval_that_is_under_way(site, ada, app):
     approval, _ = race(
         lambda: phone.approve(consent),
         lambda: ada.post("/account/secure"),
-        after="authsrv.web.connection_form.hold_session",
+        after="authsrv.web.connection_form.lock_session",
     )
     assert "code" in answer_in(approval)
     assert site.records("user", "connections", ADA) == []
@@ -102,7 +102,7 @@ def test_disabling_ends_a_sign_in_that_is_under_way(site, ada):
     race(
         await_code(phone, ada.email),
         lambda: site.cli("user", "disable", ADA),
-        after="authsrv.domain.accounts.users.reach_account",
+        after="authsrv.domain.accounts.users.get_or_create_user",
     )
     site.cli("user", "enable", ADA)
     assert not is_signed_in(phone)

@@ -3,7 +3,7 @@ from datetime import timedelta
 
 from sqlalchemy import insert, select
 
-from authsrv.domain.connections.models import Connection, Ending
+from authsrv.domain.connections.models import Connection, EndReason
 from authsrv.domain.connections.revoke import end_connections
 from authsrv.web.portal.paging import SIZE
 from tests.support.actors import App, words
@@ -12,22 +12,22 @@ from tests.support.pages import pinned_app
 from tests.support.statements import statements_of
 
 REASONS = {
-    Ending.REVOKED: "You revoked it.",
-    Ending.REVOKED_BY_APP: "gave up its access",
-    Ending.REVOKED_BY_OPERATOR: "authsrv revoked it.",
-    Ending.REPLACED: "You replaced it",
-    Ending.EXPIRED: "It expired.",
-    Ending.CODE_REPLAYED: "code was used twice",
-    Ending.REFRESH_REPLAYED: "refresh token was used again",
-    Ending.OWNER_CHANGED: "changed owner",
-    Ending.AGENT_GONE: "no longer exists",
-    Ending.AGENT_ARCHIVED: "You archived the agent.",
-    Ending.IDENTITY_UNLINKED: "You unlinked",
-    Ending.ACCOUNT_SECURED: "You secured your account.",
-    Ending.ACCOUNT_DISABLED: "was disabled",
-    Ending.ACCOUNT_DELETED: "was deleted",
-    Ending.CLIENT_BLOCKED: "blocked this app",
-    Ending.RESOURCE_REMOVED: "server was removed",
+    EndReason.REVOKED: "You revoked it.",
+    EndReason.REVOKED_BY_APP: "gave up its access",
+    EndReason.REVOKED_BY_OPERATOR: "authsrv revoked it.",
+    EndReason.REPLACED: "You replaced it",
+    EndReason.EXPIRED: "It expired.",
+    EndReason.CODE_REPLAYED: "code was used twice",
+    EndReason.REFRESH_REPLAYED: "refresh token was used again",
+    EndReason.OWNER_CHANGED: "changed owner",
+    EndReason.AGENT_GONE: "no longer exists",
+    EndReason.AGENT_ARCHIVED: "You archived the agent.",
+    EndReason.IDENTITY_UNLINKED: "You unlinked",
+    EndReason.ACCOUNT_SECURED: "You secured your account.",
+    EndReason.ACCOUNT_DISABLED: "was disabled",
+    EndReason.ACCOUNT_DELETED: "was deleted",
+    EndReason.CLIENT_BLOCKED: "blocked this app",
+    EndReason.RESOURCE_REMOVED: "server was removed",
 }
 
 
@@ -147,7 +147,7 @@ def test_access_is_lowered_and_raised_from_the_list(site, ada, app):
 
 @sqlite_only
 def test_every_ending_has_its_reason_in_the_list_and_in_the_history(site, ada, app):
-    for ending in Ending:
+    for ending in EndReason:
         connected = app.connect(ada, agent_name=ending.name)
         with site.node.session.begin() as db:
             end_connections(db, ending, site.clock(), Connection.id == connected.id)
