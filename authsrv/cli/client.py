@@ -6,7 +6,7 @@ from sqlalchemy import select
 from authsrv.cli.console import json_option, print_records, to_json, transaction
 from authsrv.cli.files import TEXT_FILE, read_text
 from authsrv.cli.revoking import run_revocation
-from authsrv.core.events import Actor, record
+from authsrv.core.events import Actor, EventKind, record
 from authsrv.core.text import parse_name
 from authsrv.domain.admin.operator import block_client, unblock_client, unpin_client
 from authsrv.domain.clients.client_metadata import parse_metadata
@@ -52,7 +52,7 @@ def add(
             added, secret = register(
                 db, parse_metadata(to_json(fields).encode()), ClientKind.OPERATOR, now
             )
-        record(db, "client.added", Actor.OPERATOR, now, client_id=added.id)
+        record(db, EventKind.CLIENT_ADDED, Actor.OPERATOR, now, client_id=added.id)
     credentials = {"client_id": added.id, **({"client_secret": secret} if secret else {})}
     lines = "\n".join(f"{field}: {value}" for field, value in credentials.items())
     click.echo(to_json(credentials, 2) if as_json else lines)

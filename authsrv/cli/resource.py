@@ -9,7 +9,7 @@ from sqlalchemy.orm import Session
 from authsrv.cli.console import json_option, print_records, to_json, transaction
 from authsrv.cli.files import TEXT_FILE, read_text
 from authsrv.cli.revoking import run_revocation
-from authsrv.core.events import Actor, record
+from authsrv.core.events import Actor, EventKind, record
 from authsrv.core.heartbeat import SILENCE, Worker
 from authsrv.core.money import amount_text, parse_amount
 from authsrv.core.settings import Settings, load_settings
@@ -97,7 +97,7 @@ def onboarding(
             offer_onboarding(db, found, scope, Confirm(confirm), limit, now)
             record(
                 db,
-                "resource.onboarding_enabled",
+                EventKind.RESOURCE_ONBOARDING_ENABLED,
                 Actor.OPERATOR,
                 now,
                 resource=found.url,

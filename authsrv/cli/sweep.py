@@ -9,6 +9,7 @@ from authsrv.domain.agents.models import OwnershipStatus, SourceKind
 from authsrv.domain.connections.revoke import EndedConnection
 from authsrv.domain.ownership import sweep as job
 from authsrv.domain.ownership.recheck import advice
+from authsrv.domain.ownership.sources import sources_of
 from authsrv.server.jobs import run_if_due
 
 
@@ -26,7 +27,7 @@ def sweep(dry_run: bool, force: bool, as_json: bool) -> None:
     ended: list[EndedConnection] = []
     held: list[SourceKind] = []
     columns = (*Progress.get_default_columns(), MofNCompleteColumn())
-    with Progress(*columns, console=Console(stderr=True), disable=not node.sources) as progress:
+    with Progress(*columns, console=Console(stderr=True), disable=not sources_of(node)) as progress:
         task = progress.add_task("Asking sources", total=job.count_due(node, started_at))
         for step in job.sweep(node, started_at, force=force, dry_run=dry_run):
             match step:
@@ -62,7 +63,7 @@ def sweep(dry_run: bool, force: bool, as_json: bool) -> None:
         click.echo(f"{'Would end' if dry_run else 'EndedConnection'} {count_connections(ended)}.")
         if records:
             print_records(records, as_json=False, none="")
-        if node.sources or counts:
+        if sources_of(node) or counts:
             click.echo(
                 "Owners: "
                 + ", ".join(f"{n} {name.replace('_', ' ')}" for name, n in totals.items())

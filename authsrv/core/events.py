@@ -17,6 +17,52 @@ class Actor(StrEnum):
     SYSTEM = "system"
 
 
+class EventKind(StrEnum):
+    AGENT_ARCHIVED = "agent.archived"
+    AGENT_CREATED = "agent.created"
+    AGENT_MOVED = "agent.moved"
+    AGENT_RENAMED = "agent.renamed"
+    AGENT_RESTORED = "agent.restored"
+    AGENT_SALE_REPORTED = "agent.sale_reported"
+    AGENT_TRANSFERRED = "agent.transferred"
+    CLIENT_ADDED = "client.added"
+    CLIENT_BLOCKED = "client.blocked"
+    CLIENT_UNBLOCKED = "client.unblocked"
+    CLIENT_UNPINNED = "client.unpinned"
+    CONNECTION_ENDED = "connection.ended"
+    CONNECTION_LIMITED = "connection.limited"
+    CONNECTION_LOWERED = "connection.lowered"
+    CONNECTION_OPENED = "connection.opened"
+    CONNECTION_RAISED = "connection.raised"
+    EVERYONE_REVOKED = "everyone.revoked"
+    IDENTITY_LINKED = "identity.linked"
+    IDENTITY_UNLINKED = "identity.unlinked"
+    KEYS_IMPORTED = "keys.imported"
+    RESOURCE_ADDED = "resource.added"
+    RESOURCE_ONBOARDING_DISABLED = "resource.onboarding_disabled"
+    RESOURCE_ONBOARDING_ENABLED = "resource.onboarding_enabled"
+    RESOURCE_REMOVED = "resource.removed"
+    RESOURCE_ROTATED = "resource.rotated"
+    SWEEP_FORCED = "sweep.forced"
+    USER_DELETED = "user.deleted"
+    USER_DISABLED = "user.disabled"
+    USER_ENABLED = "user.enabled"
+    USER_REVOKED = "user.revoked"
+    USER_SECURED = "user.secured"
+    USER_SIGNED_IN = "user.signed_in"
+    WRITE_APPROVED = "write.approved"
+    WRITE_ASKED = "write.asked"
+    WRITE_CANCELLED = "write.cancelled"
+    WRITE_FAILED = "write.failed"
+    WRITE_NOT_RUN = "write.not_run"
+    WRITE_REFUSED = "write.refused"
+    WRITE_REJECTED = "write.rejected"
+    WRITE_RELEASED = "write.released"
+    WRITE_STARTED = "write.started"
+    WRITE_SUCCEEDED = "write.succeeded"
+    WRITE_SUPERSEDED = "write.superseded"
+
+
 class Event(Base):
     __tablename__ = "events"
     __table_args__ = (
@@ -37,7 +83,7 @@ class Event(Base):
 
 def record(
     db: Session,
-    kind: str,
+    kind: EventKind,
     actor: Actor,
     now: datetime,
     *,

@@ -1,7 +1,9 @@
 """One running authsrv: its settings, and what it uses to reach everything else."""
 
+from collections.abc import Callable
 from email.utils import formataddr
 from functools import cached_property
+from typing import Any, TypeVar, cast
 from urllib.parse import urlsplit
 
 from sqlalchemy import event
@@ -14,13 +16,10 @@ from authsrv.core.database import open_engine
 from authsrv.core.mail import Mailer
 from authsrv.core.migrations import prepare
 from authsrv.core.settings import Settings
-from authsrv.domain.agents.models import SourceKind
-from authsrv.domain.connections.usage import UsageTracker
-from authsrv.domain.ownership.agents_api import AgentsApi
-from authsrv.domain.ownership.answers import Source
-from authsrv.domain.ownership.erc721 import Erc721Registry
 
 OUTBOX = "outbox"
+
+T = TypeVar("T")
 
 
 class Node:
@@ -40,7 +39,6 @@ class Node:
         self.session = sessionmaker(self.engine, expire_on_commit=False)
         event.listen(self.session, "after_commit", self._send_outbox)
         event.listen(self.session, "after_rollback", lambda db: db.info.pop(OUTBOX, None))
-        self.usage = UsageTracker()
 
         self.mailer = make_mailer(settings)
         self.prints_codes = self.mailer is None and (demo or settings.on_loopback)
@@ -48,16 +46,7 @@ class Node:
         self.chains = Chains(
             {chain: str(url) for chain, url in settings.rpc_urls.items()}, clock=clock
         )
-        self.backend: AgentsApi | None = None
-        self.registry: Erc721Registry | None = None
-        self.sources: dict[SourceKind, Source] = {}
-        if settings.agents_url and settings.agents_token:
-            self.backend = AgentsApi(settings.agents_url, settings.agents_token, clock)
-            self.sources[SourceKind.API] = self.backend
-        if settings.agent_registry:
-            self.registry = Erc721Registry(settings.agent_registry, self.chains)
-            self.sources[SourceKind.REGISTRY] = self.registry
-
+        self._shared: dict[object, Any] = {}
         self.source_calls = Bulkhead()
         self.claim_calls = Bulkhead()
         self.wallet_calls = Bulkhead()
@@ -74,9 +63,11 @@ class Node:
     def url(self, path: str) -> str:
         return self.settings.issuer + path
 
-    def flush_usage(self) -> None:
-        with self.session.begin() as db:
-            self.usage.flush(db, self.clock())
+    def shared(self, make: Callable[["Node"], T]) -> T:
+        """Return this node's one result of `make`: a feature's own client, cache or pool."""
+        if make not in self._shared:
+            self._shared.setdefault(make, make(self))
+        return cast("T", self._shared[make])
 
     def close(self) -> None:
         if self.mailer:

@@ -48,7 +48,7 @@ class Front:
         self.app = create_app(node)
         self._threads = ThreadPoolExecutor(THREADS, "flask")
         self._in_flask = 0
-        self._rechecks: Rechecks = self.app.extensions["rechecks"]
+        self._rechecks = node.shared(Rechecks)
         self._lookups = Lookups(node.database_url)
         self._runner = Scheduler(node, run_jobs=run_jobs)
 

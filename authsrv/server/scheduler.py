@@ -9,6 +9,7 @@ from functools import partial
 from authsrv.core.database import OUTAGES, statement_timeout
 from authsrv.core.heartbeat import Heartbeat
 from authsrv.core.node import Node
+from authsrv.domain.connections.usage import UsageTracker
 from authsrv.server.jobs import JOBS, run_if_due
 
 log = logging.getLogger(__name__)
@@ -22,7 +23,7 @@ class Scheduler:
     def __init__(self, node: Node, *, run_jobs: bool) -> None:
         self._node = node
         self._stopping = threading.Event()
-        self._threads = [self._thread("usage", node.flush_usage, FLUSH_SECONDS)]
+        self._threads = [self._thread("usage", node.shared(UsageTracker).commit, FLUSH_SECONDS)]
         self._presence = Heartbeat(node)
         if run_jobs:
             self._threads.append(self._thread("presence", self._presence.announce, POLL_SECONDS))
@@ -40,7 +41,7 @@ class Scheduler:
         for thread in self._threads:
             thread.join(deadline - time.monotonic())
         with statement_timeout(2):
-            _attempt("usage", self._node.flush_usage)
+            _attempt("usage", self._node.shared(UsageTracker).commit)
             _attempt("presence", self._presence.withdraw)
 
     def _thread(self, name: str, work: Callable[[], object], seconds: float) -> threading.Thread:

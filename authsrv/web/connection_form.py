@@ -19,6 +19,7 @@ from authsrv.domain.connections.limit_fields import PUBLIC_NAMES, LimitFields, L
 from authsrv.domain.connections.limits import check_limits
 from authsrv.domain.connections.models import Connection
 from authsrv.domain.ownership import picker
+from authsrv.domain.ownership.sources import sources_of
 from authsrv.domain.resources.models import Resource
 from authsrv.web.context import db, node, now
 from authsrv.web.forms import SEEN
@@ -34,7 +35,7 @@ def read_agent() -> picker.Choice:
             raise Refusal("Choose an agent.")
         case "new":
             return choose_new_agent()
-        case "registry" if node().registry:
+        case "registry" if sources_of(node()).registry:
             return picker.choose_from_registry(node(), db(), user_id, form.get("registry_id", ""))
         case agent_id:
             return picker.choose(node(), db(), user_id, str(agent_id))

@@ -9,7 +9,6 @@ from sqlalchemy.orm import Session
 
 from authsrv.core.database import OUTAGES, STATEMENT_TIMEOUT
 from authsrv.core.node import Node
-from authsrv.domain.ownership.recheck import Rechecks
 
 DATABASE_SECONDS = 5
 
@@ -19,17 +18,13 @@ class MachineBlueprint(Blueprint):
 
 
 def install(app: Flask, node: Node) -> None:
-    app.extensions.update(node=node, rechecks=Rechecks(node))
+    app.extensions["node"] = node
     app.before_request(_set_statement_timeout)
     app.teardown_appcontext(_close_db)
 
 
 def node() -> Node:
     return cast("Node", current_app.extensions["node"])
-
-
-def rechecks() -> Rechecks:
-    return cast("Rechecks", current_app.extensions["rechecks"])
 
 
 def now() -> datetime:

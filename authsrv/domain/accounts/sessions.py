@@ -7,7 +7,7 @@ from sqlalchemy.orm import Session
 
 from authsrv.core.database import changed, upsert
 from authsrv.core.errors import Forbidden
-from authsrv.core.events import Actor, record
+from authsrv.core.events import Actor, EventKind, record
 from authsrv.core.revocations import survives_revoke_all
 from authsrv.core.secrets import digest, new_id, new_secret
 from authsrv.domain.accounts.models import BrowserSession, KnownBrowser
@@ -51,7 +51,15 @@ def start_session(db: Session, user_id: str, identity: str, user_agent: str, now
             expires_at=now + LIFETIME,
         )
     )
-    record(db, "user.signed_in", Actor.USER, now, user_id=user_id, identity=identity, device=device)
+    record(
+        db,
+        EventKind.USER_SIGNED_IN,
+        Actor.USER,
+        now,
+        user_id=user_id,
+        identity=identity,
+        device=device,
+    )
     return secret
 
 

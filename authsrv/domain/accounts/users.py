@@ -8,7 +8,7 @@ from sqlalchemy.orm import Session
 
 from authsrv.core.database import changed, lock, upsert
 from authsrv.core.errors import Forbidden, NotFound, Refusal
-from authsrv.core.events import Actor, record
+from authsrv.core.events import Actor, EventKind, record
 from authsrv.core.revocations import lock_revoke_all
 from authsrv.core.secrets import new_id
 from authsrv.domain.accounts.identities import parse_identity
@@ -120,7 +120,7 @@ def _attach(db: Session, user_id: str, proof: Proof, now: datetime) -> bool:
         return False
     if len(identities_of(db, user_id)) > MAX_IDENTITIES:
         raise Refusal(f"An account can have {MAX_IDENTITIES} sign-in methods. Unlink one first.")
-    record(db, "identity.linked", Actor.USER, now, user_id=user_id, identity=proof.identity)
+    record(db, EventKind.IDENTITY_LINKED, Actor.USER, now, user_id=user_id, identity=proof.identity)
     return True
 
 

@@ -7,7 +7,7 @@ from sqlalchemy.orm import Session
 
 from authsrv.core.database import changed, lock
 from authsrv.core.errors import NotFound, Refusal
-from authsrv.core.events import Actor, record
+from authsrv.core.events import Actor, EventKind, record
 from authsrv.core.revocations import Revocation, lock_revoke_all
 from authsrv.domain.accounts.challenges import Challenge
 from authsrv.domain.accounts.models import BrowserSession, Erasure, Identity, User
@@ -51,7 +51,7 @@ def unlink(
         changed(db, naming_it.values(identity=remaining))
     changed(db, delete(Identity).where(Identity.name == identity))
     forget_browsers(db, user_id, but=browser)
-    record(db, "identity.unlinked", Actor.USER, now, user_id=user_id, identity=identity)
+    record(db, EventKind.IDENTITY_UNLINKED, Actor.USER, now, user_id=user_id, identity=identity)
 
 
 def secure_account(db: Session, session: BrowserSession, browser: str, now: datetime) -> None:
@@ -61,32 +61,32 @@ def secure_account(db: Session, session: BrowserSession, browser: str, now: date
     end_sessions(db, user_id, BrowserSession.id != session.id)
     forget_browsers(db, user_id, but=browser)
     revoke_in_bulk(db, EndReason.ACCOUNT_SECURED, now, user_id=user_id)
-    record(db, "user.secured", Actor.USER, now, user_id=user_id)
+    record(db, EventKind.USER_SECURED, Actor.USER, now, user_id=user_id)
     commit_and_clean_up(db, user_id)
 
 
 def revoke_user(db: Session, user: User, now: datetime) -> Revocation:
     lock(db, User, User.id == user.id)
-    record(db, "user.revoked", Actor.OPERATOR, now, user_id=user.id)
+    record(db, EventKind.USER_REVOKED, Actor.OPERATOR, now, user_id=user.id)
     return revoke_in_bulk(db, EndReason.REVOKED_BY_OPERATOR, now, user_id=user.id)
 
 
 def disable_user(db: Session, user: User, now: datetime) -> Revocation:
     revocation = _shut(db, user.id, EndReason.ACCOUNT_DISABLED, now)
-    record(db, "user.disabled", Actor.OPERATOR, now, user_id=user.id)
+    record(db, EventKind.USER_DISABLED, Actor.OPERATOR, now, user_id=user.id)
     return revocation
 
 
 def enable_user(db: Session, user: User, now: datetime) -> None:
     undeleted = update(User).where(User.id == user.id, User.deleted_at.is_(None))
     changed(db, undeleted.values(disabled_at=None))
-    record(db, "user.enabled", Actor.OPERATOR, now, user_id=user.id)
+    record(db, EventKind.USER_ENABLED, Actor.OPERATOR, now, user_id=user.id)
 
 
 def revoke_everyone(db: Session, now: datetime) -> Revocation:
     changed(db, delete(Challenge))  # they last minutes, so there are few
     lock_revoke_all(db, shared=False)
-    record(db, "everyone.revoked", Actor.OPERATOR, now)
+    record(db, EventKind.EVERYONE_REVOKED, Actor.OPERATOR, now)
     return revoke_in_bulk(db, EndReason.REVOKED_BY_OPERATOR, now)
 
 
@@ -104,7 +104,7 @@ def delete_account(db: Session, session: BrowserSession, now: datetime) -> None:
     for model in (DailyLimit, Identity):
         changed(db, delete(model).where(model.user_id == user_id))
     changed(db, update(User).where(User.id == user_id).values(deleted_at=now))
-    record(db, "user.deleted", Actor.USER, now, user_id=user_id)
+    record(db, EventKind.USER_DELETED, Actor.USER, now, user_id=user_id)
     db.add(Erasure(user_id=user_id))
     commit_and_clean_up(db, user_id)
 

@@ -7,7 +7,16 @@ from sqlalchemy import ColumnElement
 from sqlalchemy.orm import InstrumentedAttribute
 
 from authsrv.core.clock import CLOCK_SKEW
+from authsrv.core.node import Node
 from authsrv.domain.agents.models import Ownership, OwnershipStatus, SourceKind
+
+
+def configured_sources(node: Node) -> Container[SourceKind]:
+    named = {
+        SourceKind.API: node.settings.agents_url,
+        SourceKind.REGISTRY: node.settings.agent_registry,
+    }
+    return {kind for kind, setting in named.items() if setting}
 
 
 def who_answers_for(source: SourceKind) -> SourceKind:

@@ -17,7 +17,6 @@ from authsrv.domain.clients import documents
 from authsrv.domain.clients.assertions import InvalidClient, UnknownClient, is_signed_by
 from authsrv.domain.clients.client_metadata import InvalidMetadata, parse_metadata, public_keys
 from authsrv.domain.clients.models import Client, ClientKind
-from authsrv.domain.connections.validation import find_token
 
 log = logging.getLogger(__name__)
 
@@ -56,8 +55,10 @@ def current_client(node: Node, db: Session, client_id: str) -> Client | None:
     return client
 
 
-def check_signature(node: Node, db: Session, client_id: str, assertion: str, token: str) -> None:
-    """`token` is the code or token that came with the assertion."""
+def check_signature(
+    node: Node, db: Session, client_id: str, assertion: str, user_id: str | None
+) -> None:
+    """`user_id` is set if a code or token of this client came with the assertion."""
     if (client := db.get(Client, client_id)) is None:
         raise UnknownClient
     fetched_at = client.jwks_fetched_at if client.jwks_uri else client.fetched_at
@@ -65,9 +66,10 @@ def check_signature(node: Node, db: Session, client_id: str, assertion: str, tok
     signed = is_signed_by(assertion, client.jwks)
     # A public client needs no key at all, so an old one cannot weaken it: it never waits for this.
     settled = signed and (client.public or age < KEYS_FRESH_FOR)
-    if not settled and (payer := _payer_for_keys(db, client, token)):
+    # Anyone can forge an assertion, so only a holder of this client's token causes a fetch.
+    if not settled and user_id and (client.jwks_uri or client.kind is ClientKind.DOCUMENT):
         try:
-            _fetch_keys(node, db, client, payer)
+            _fetch_keys(node, db, client, Relayed(f"{client.id} {user_id}", client.id))
             signed = is_signed_by(assertion, client.jwks)
         except Refusal:
             if not (signed and age < documents.USABLE_FOR):
@@ -75,14 +77,6 @@ def check_signature(node: Node, db: Session, client_id: str, assertion: str, tok
                 raise Unavailable("The client's keys cannot be read just now. Try again.") from None
     if not signed:
         raise InvalidClient("The assertion is not signed by a key that the client published.")
-
-
-def _payer_for_keys(db: Session, client: Client, token: str) -> Payer | None:
-    """Anyone can forge an assertion, so only a holder of this client's token causes a fetch."""
-    published = client.jwks_uri or client.kind is ClientKind.DOCUMENT
-    if published and (context := find_token(db, token)) and context.client_id == client.id:
-        return Relayed(f"{client.id} {context.user_id}", client.id)
-    return None
 
 
 def _fetch_keys(node: Node, db: Session, client: Client, payer: Payer) -> None:

@@ -12,8 +12,9 @@ from authsrv.core.authorization_header import read_authorization
 from authsrv.core.errors import Refusal, Unavailable
 from authsrv.core.node import Node
 from authsrv.core.secrets import digest, matches
-from authsrv.domain.agents.freshness import why_unconfirmed
+from authsrv.domain.agents.freshness import configured_sources, why_unconfirmed
 from authsrv.domain.clients.assertions import InvalidClient
+from authsrv.domain.connections.usage import UsageTracker
 from authsrv.domain.connections.validation import (
     BEARERS,
     TokenContext,
@@ -102,19 +103,20 @@ def answer(node: Node, query: Query, found: Found) -> dict[str, Any]:
     context, now = found.context, node.clock()
     if context is None:
         return {"active": False}
+    sources = node.shared(configured_sources)
     validity = validate_token(
         context,
         BEARERS,
         query.resource_id,
         now,
         confirmed_within=CONFIRMED_WITHIN,
-        sources=node.sources,
+        sources=sources,
     )
     if validity is Validity.INVALID:
         return {"active": False}
-    node.usage.note(context, now)
+    node.shared(UsageTracker).note(context, now)
     if validity is Validity.UNCONFIRMED:
-        cause = why_unconfirmed(context.source, context.standing, node.sources)
+        cause = why_unconfirmed(context.source, context.standing, sources)
         raise Unconfirmed(context.agent_id, cause)
     claims = {
         "active": True,

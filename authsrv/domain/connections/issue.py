@@ -8,7 +8,7 @@ from sqlalchemy.orm import Session
 
 from authsrv.core.database import lock
 from authsrv.core.errors import Refusal
-from authsrv.core.events import Actor
+from authsrv.core.events import Actor, EventKind
 from authsrv.core.secrets import digest, new_id, new_secret
 from authsrv.core.text import parse_name
 from authsrv.domain.accounts.users import lock_user
@@ -117,7 +117,7 @@ def open_connection(
     apply_limits(db, connection, ownership, merged, now, fresh=params.fresh)
     db.add(connection)
     db.flush()
-    record_access(db, "connection.opened", params.actor, connection, ownership, now)
+    record_access(db, EventKind.CONNECTION_OPENED, params.actor, connection, ownership, now)
     return connection
 
 

@@ -15,7 +15,7 @@ from sqlalchemy.orm import Session
 
 from authsrv.core.database import upsert
 from authsrv.core.errors import Refusal
-from authsrv.core.events import Actor, record
+from authsrv.core.events import Actor, EventKind, record
 from authsrv.core.money import amount_text
 from authsrv.domain.accounts.sessions import NeedsFreshSignIn
 from authsrv.domain.agents.models import DailyLimit, Ownership
@@ -143,7 +143,7 @@ def daily_limits_of(db: Session, user_id: str) -> dict[str, Decimal | None]:
 
 def record_access(
     db: Session,
-    kind: str,
+    kind: EventKind,
     actor: Actor,
     connection: Connection,
     ownership: Ownership,

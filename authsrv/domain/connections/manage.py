@@ -7,7 +7,7 @@ from sqlalchemy.orm import Session
 
 from authsrv.core.database import lock
 from authsrv.core.errors import NotFound, Refusal
-from authsrv.core.events import Actor
+from authsrv.core.events import Actor, EventKind
 from authsrv.domain.accounts.sessions import NeedsFreshSignIn
 from authsrv.domain.agents.agents import lock_ownership
 from authsrv.domain.agents.models import Ownership
@@ -64,7 +64,7 @@ def change_scope(
         raise NeedsFreshSignIn
     if scope != connection.scope:
         connection.scope = scope
-        kind = "connection.raised" if raised else "connection.lowered"
+        kind = EventKind.CONNECTION_RAISED if raised else EventKind.CONNECTION_LOWERED
         record_access(db, kind, Actor.USER, connection, ownership, now)
     return raised
 
@@ -83,7 +83,7 @@ def change_limits(
     merged = merge_limits(current, typed.over(current), seen)
     apply_limits(db, connection, ownership, merged, now, fresh=fresh)
     if merged.limits != current:
-        record_access(db, "connection.limited", Actor.USER, connection, ownership, now)
+        record_access(db, EventKind.CONNECTION_LIMITED, Actor.USER, connection, ownership, now)
     return merged
 
 

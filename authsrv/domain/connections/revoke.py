@@ -7,7 +7,7 @@ from typing import NamedTuple
 from sqlalchemy import ColumnElement, and_, select, update
 from sqlalchemy.orm import Session
 
-from authsrv.core.events import Actor, record
+from authsrv.core.events import Actor, EventKind, record
 from authsrv.core.revocations import Revocation
 from authsrv.domain.agents.models import Agent
 from authsrv.domain.connections.models import Connection, EndReason
@@ -93,7 +93,7 @@ def end_connections(
     for one in ended:
         record(
             db,
-            "connection.ended",
+            EventKind.CONNECTION_ENDED,
             _ACTORS.get(ending, Actor.SYSTEM),
             now,
             user_id=one.user_id,

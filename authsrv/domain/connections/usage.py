@@ -9,6 +9,7 @@ from sqlalchemy import case, select, update
 from sqlalchemy.orm import Session
 
 from authsrv.core.database import changed
+from authsrv.core.node import Node
 from authsrv.domain.connections.models import Connection
 from authsrv.domain.connections.validation import TokenContext
 
@@ -19,7 +20,8 @@ _BATCH = 1000
 class UsageTracker:
     """A note that is lost or skipped is made again at the connection's next use."""
 
-    def __init__(self) -> None:
+    def __init__(self, node: Node) -> None:
+        self._node = node
         self._lock = threading.Lock()
         self._generations: dict[str, int] = {}
 
@@ -32,7 +34,11 @@ class UsageTracker:
             seen = self._generations.get(context.connection_id, 0)
             self._generations[context.connection_id] = max(seen, context.generation)
 
-    def flush(self, db: Session, now: datetime) -> None:
+    def commit(self) -> None:
+        with self._node.session.begin() as db:
+            self._write(db, self._node.clock())
+
+    def _write(self, db: Session, now: datetime) -> None:
         with self._lock:
             noted, self._generations = self._generations, {}
         by_generation = defaultdict(list)

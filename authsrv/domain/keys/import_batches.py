@@ -18,7 +18,7 @@ from authsrv.core.batches import among
 from authsrv.core.clock import CLOCK_SKEW
 from authsrv.core.database import Base, changed
 from authsrv.core.errors import Refusal
-from authsrv.core.events import Actor, Event
+from authsrv.core.events import Actor, Event, EventKind
 from authsrv.core.money import amount_text
 from authsrv.core.secrets import new_id
 from authsrv.domain.accounts.models import Identity, User
@@ -220,7 +220,7 @@ class _Plan:
         label = identity.rpartition(":")[2]
         self._insert(User, id=user_id, created_at=self.now)
         self._insert(Identity, name=identity, user_id=user_id, label=label, created_at=self.now)
-        self._record("identity.linked", user_id, None, None, identity=identity)
+        self._record(EventKind.IDENTITY_LINKED, user_id, None, None, identity=identity)
         return user_id
 
     def _own(self, row: Row, user_id: str) -> None:
@@ -267,7 +267,7 @@ class _Plan:
             self.agent_counts[user_id] += 1
             if self.agent_counts[user_id] > MAX_AGENTS:
                 raise Refusal(f"An account can have {MAX_AGENTS} agents.")
-            self._record("agent.created", user_id, row.agent_id, None)
+            self._record(EventKind.AGENT_CREATED, user_id, row.agent_id, None)
         self.agents[row.agent_id] = (source, None)
         name = row.agent_name or f"Agent {row.agent_id}"[:60]
         self._insert(Agent, id=row.agent_id, source=source, name=name, created_at=self.now)
@@ -298,7 +298,7 @@ class _Plan:
         )
         self._insert(ImportedKey, digest=row.digest)
         self._record(
-            "connection.opened",
+            EventKind.CONNECTION_OPENED,
             user_id,
             row.agent_id,
             connection_id,
@@ -312,7 +312,7 @@ class _Plan:
 
     def _record(
         self,
-        kind: str,
+        kind: EventKind,
         user_id: str,
         agent_id: str | None,
         connection_id: str | None,

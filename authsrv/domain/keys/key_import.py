@@ -11,7 +11,7 @@ from authsrv.core import batches
 from authsrv.core.batches import among
 from authsrv.core.database import OUTAGES, reason_for
 from authsrv.core.errors import Refusal
-from authsrv.core.events import Actor, record
+from authsrv.core.events import Actor, EventKind, record
 from authsrv.core.money import amount_text
 from authsrv.core.node import Node
 from authsrv.domain.agents.models import Agent, SourceKind
@@ -26,6 +26,7 @@ from authsrv.domain.keys.key_file import BadLines, Row, each_line
 from authsrv.domain.ownership import recheck
 from authsrv.domain.ownership.answers import Owners
 from authsrv.domain.ownership.pacing import ask_in_turn
+from authsrv.domain.ownership.sources import sources_of
 from authsrv.domain.resources.models import Confirm, Resource
 
 
@@ -55,7 +56,7 @@ def import_keys(node: Node, rows: Sequence[Row], params: ImportParams) -> Import
 def _record_import(node: Node, db: Session, params: ImportParams, total: Imported) -> None:
     record(
         db,
-        "keys.imported",
+        EventKind.KEYS_IMPORTED,
         Actor.OPERATOR,
         node.clock(),
         resource=db.get_one(Resource, params.resource_id).url,
@@ -79,9 +80,9 @@ def _causes(error: Exception) -> Sequence[str]:
 def _spelt_as_stored(node: Node, row: Row) -> Row:
     if not row.agent_id.lower().startswith("eip155:"):
         return row
-    if node.registry is None:
+    if (registry := sources_of(node).registry) is None:
         raise Refusal("The agent_id is a registry's, and AUTHSRV_AGENT_REGISTRY is not set.")
-    listing = node.registry.listing(row.agent_id)
+    listing = registry.listing(row.agent_id)
     return replace(row, agent_id=listing.id, agent_name=listing.name)
 
 
@@ -97,7 +98,7 @@ def _ask_sources(node: Node, rows: Sequence[Row]) -> dict[str, ConfirmedOwner]:
     vouched = {agent_id: ConfirmedOwner(kind) for agent_id, kind in zip(lines, kinds, strict=True)}
     owners: dict[str, Owners] = {}
     one_row_each = {row.agent_id: row for row in rows}.values()
-    for kind in node.sources:
+    for kind in sources_of(node):
         its_own = [row for row in one_row_each if vouched[row.agent_id].source is kind]
         for _, answers, asked_at in ask_in_turn(node, kind, its_own, lambda row: row.owner):
             owners |= answers
@@ -124,9 +125,9 @@ def _ask_sources(node: Node, rows: Sequence[Row]) -> dict[str, ConfirmedOwner]:
 def _source_of_new(node: Node, agent_id: str) -> SourceKind:
     if agent_id.startswith("eip155:"):
         return SourceKind.REGISTRY
-    if node.backend:
+    if sources_of(node).agents_api:
         return SourceKind.API
     # Created in our database, a registry's agent would keep its keys after a sale.
-    if node.registry and agent_id.lstrip("#").isdecimal():
-        raise Refusal(f"Write a registry's agent in full, as {node.registry.name}:<number>.")
+    if (registry := sources_of(node).registry) and agent_id.lstrip("#").isdecimal():
+        raise Refusal(f"Write a registry's agent in full, as {registry.name}:<number>.")
     return SourceKind.DATABASE

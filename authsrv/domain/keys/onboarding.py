@@ -34,6 +34,7 @@ from authsrv.domain.connections.models import Connection, Credential, EndReason,
 from authsrv.domain.connections.revoke import end_connections
 from authsrv.domain.ownership import picker
 from authsrv.domain.ownership.answers import AgentListing
+from authsrv.domain.ownership.sources import sources_of
 from authsrv.domain.resources.models import Confirm, Resource
 from authsrv.domain.resources.resources import enable_onboarding
 
@@ -117,7 +118,7 @@ def _new_agent(node: Node, db: Session, proof: Proof, challenge: Challenge) -> p
     def account() -> str:
         return get_or_create_user(db, proof, node.clock(), sign_up=node.settings.allow_signup).id
 
-    if node.backend is None:
+    if sources_of(node).agents_api is None:
         return picker.choose_new(node, db, account(), challenge.context["agent_name"])
     db.commit()  # the challenge is spent, so no other request works on it
     # A trial, so that no agent is made for an account that is disabled or may not sign up.
@@ -131,13 +132,14 @@ def _create_once(
     node: Node, db: Session, identities: list[str], challenge: Challenge
 ) -> AgentListing:
     """Have the API make the agent. The challenge records each step, for a retry to go on from."""
-    assert node.backend
+    api = sources_of(node).agents_api
+    assert api
     context = challenge.context
     if made := context.get("agent"):
         return AgentListing(*made)
     db.commit()  # hold no transaction while the API takes its time
     with node.source_calls:
-        owned = node.backend.list(identities)
+        owned = api.list(identities)
     name, listing = context["agent_name"], None
     if "owned_before" in context:  # an earlier try called /create, whose reply may have been lost
         since = (one for one in owned if one.id not in context["owned_before"])

@@ -11,6 +11,7 @@ from authsrv.domain.agents.freshness import who_answers_for
 from authsrv.domain.agents.models import SourceKind
 from authsrv.domain.ownership import recheck
 from authsrv.domain.ownership.answers import NO_REPLY, Owners
+from authsrv.domain.ownership.sources import sources_of
 
 SILENCE = timedelta(minutes=1)
 
@@ -31,7 +32,7 @@ def ask_in_turn(
     Agents that a rate limit turned away keep their place, and are asked about in smaller batches.
     This stops early if the source fails several batches in a row, or is silent for a minute.
     """
-    source = node.sources[who_answers_for(kind)]
+    source = sources_of(node)[who_answers_for(kind)]
     rest, size = iter(items), source.batch_size
     again: list[Item] = []
     failures, waited, heard_at = 0, 0.0, node.clock()

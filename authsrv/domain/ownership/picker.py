@@ -13,7 +13,6 @@ from authsrv.core.node import Node
 from authsrv.domain.accounts.users import identities_of
 from authsrv.domain.agents.agents import (
     NotYours,
-    adopt_agent,
     create_agent,
     find_ownership,
     ownerships_of,
@@ -22,7 +21,9 @@ from authsrv.domain.agents.agents import (
 from authsrv.domain.agents.models import Agent, SourceKind
 from authsrv.domain.connections import submissions
 from authsrv.domain.ownership import recheck
+from authsrv.domain.ownership.adoption import adopt_agent
 from authsrv.domain.ownership.answers import AgentListing
+from authsrv.domain.ownership.sources import sources_of
 
 CATCH_UP = 3.0  # seconds that the operator's API gets to know an agent that it has just made
 
@@ -76,14 +77,14 @@ def options(node: Node, db: Session, user_id: str) -> Options:
 
 def choose(node: Node, db: Session, user_id: str, agent_id: str) -> Choice:
     agent = db.get(Agent, agent_id)
-    if agent and agent.is_local and node.backend:
+    if agent and agent.is_local and sources_of(node).agents_api:
         db.commit()
         with node.source_calls:
             recheck.move_claimed(node, [agent_id])
         db.refresh(agent)
     if agent and agent.is_local:
         return Choice(user_id, agent_id)  # checked under lock when the connection opens
-    if node.registry and agent_id.startswith("eip155:"):
+    if sources_of(node).registry and agent_id.startswith("eip155:"):
         return choose_from_registry(node, db, user_id, agent_id)
     for listing in _list(node, db, user_id):
         if listing.id == agent_id:
@@ -92,9 +93,9 @@ def choose(node: Node, db: Session, user_id: str, agent_id: str) -> Choice:
 
 
 def choose_from_registry(node: Node, db: Session, user_id: str, typed: str) -> Choice:
-    if node.registry is None:
+    if (registry := sources_of(node).registry) is None:
         raise NotYours("no registry is configured")
-    listing = node.registry.listing(typed)
+    listing = registry.listing(typed)
     try:
         return _confirm(node, db, user_id, SourceKind.REGISTRY, listing)
     except NotYours as refusal:
@@ -114,7 +115,7 @@ def choose_new(
             "New agents cannot be created here.", cause="AUTHSRV_ALLOW_AGENT_CREATION is off"
         )
     name = parse_agent_name(name)
-    if node.backend is None:
+    if sources_of(node).agents_api is None:
         return Choice(user_id, new_name=name)
     key = f"agent {name} for {form_key}"
     if form_key and (made := submissions.created_by(db, key)):
@@ -131,10 +132,11 @@ def create_at_api(
     node: Node, db: Session, identities: list[str], name: str, before: Container[str]
 ) -> AgentListing:
     """Commit, then create an agent. `before` holds the ids that the API listed until now."""
-    assert node.backend
+    api = sources_of(node).agents_api
+    assert api
     db.commit()
     with node.source_calls:
-        listing = node.backend.create(identities, name)
+        listing = api.create(identities, name)
     # Some backends answer a repeat with the agent they have. Onboarding must not get a key to it.
     known = db.get(Agent, listing.id)
     if known or listing.id in before:
@@ -161,11 +163,11 @@ def confirm_new(node: Node, db: Session, user_id: str, listing: AgentListing) ->
 
 
 def _list(node: Node, db: Session, user_id: str) -> list[AgentListing]:
-    if node.backend is None:
+    if (api := sources_of(node).agents_api) is None:
         return []
     identities = _identities(db, user_id)
     with node.source_calls:
-        return node.backend.list(identities)
+        return api.list(identities)
 
 
 def _identities(db: Session, user_id: str) -> list[str]:

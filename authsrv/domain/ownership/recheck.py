@@ -3,24 +3,28 @@
 import logging
 import threading
 from collections import Counter
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Collection, Container, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from datetime import datetime, timedelta
 from functools import lru_cache
 
 from sqlalchemy import select
+from sqlalchemy.orm import Session
 
 from authsrv.core.backoff import Backoff
 from authsrv.core.errors import Unavailable
-from authsrv.core.events import Actor, record
+from authsrv.core.events import Actor, EventKind, record
 from authsrv.core.node import Node
 from authsrv.domain.agents.agents import was_made_here
 from authsrv.domain.agents.freshness import who_answers_for
 from authsrv.domain.agents.models import Agent, Ownership, OwnershipStatus, SourceKind
 from authsrv.domain.connections import notices
+from authsrv.domain.connections.models import TokenKind
 from authsrv.domain.connections.revoke import EndedConnection
+from authsrv.domain.connections.validation import TokenContext, Validity, find_token, validate_token
 from authsrv.domain.ownership import statuses
 from authsrv.domain.ownership.answers import NO_REPLY, Owners
+from authsrv.domain.ownership.sources import sources_of
 from authsrv.domain.ownership.statuses import OwnershipRow
 
 log = logging.getLogger(__name__)
@@ -32,7 +36,9 @@ _RECENT = timedelta(hours=1)
 class Unanswered(Unavailable):
     def __init__(self, node: Node, source: SourceKind) -> None:
         asked = who_answers_for(source)
-        fault = "did not say who owns the agent" if asked in node.sources else "is not configured"
+        fault = (
+            "did not say who owns the agent" if asked in sources_of(node) else "is not configured"
+        )
         super().__init__(
             "We could not confirm who owns this agent. Try again in a moment.",
             cause=f"the {asked.label} {fault}",
@@ -44,15 +50,15 @@ def ask(
 ) -> tuple[Mapping[str, Owners], datetime]:
     """The answers, and the time they hold for. A source no longer configured knows nothing."""
     asked_at, ids = node.clock(), list(dict.fromkeys(agent_ids))
-    if source is SourceKind.DATABASE and node.backend:
-        return node.backend.claims(ids), asked_at
-    known = node.sources.get(source)
+    if source is SourceKind.DATABASE and (api := sources_of(node).agents_api):
+        return api.claims(ids), asked_at
+    known = sources_of(node).get(source)
     return known.owners(ids, expected) if known else NO_REPLY, asked_at
 
 
 def seems_broken(node: Node, source: SourceKind, since: datetime | None = None) -> bool:
     """Earlier answers cannot show that a source has just broken, so ask it about a sample too."""
-    now, size = node.clock(), node.sources[source].batch_size
+    now, size = node.clock(), sources_of(node)[source].batch_size
     if source is SourceKind.API:
         # An API that was only just configured has no agents to sample until some have moved to it.
         with node.session() as db:
@@ -125,10 +131,10 @@ def confirm(
 
 def move_claimed(node: Node, agent_ids: Sequence[str]) -> None:
     """Move those of these agents that are local to the agents API, if it names an owner."""
-    if node.backend is None:
+    if (api := sources_of(node).agents_api) is None:
         return
     local = select(Agent.id).where(Agent.source == SourceKind.DATABASE)
-    for at in range(0, len(agent_ids), size := node.backend.batch_size):
+    for at in range(0, len(agent_ids), size := api.batch_size):
         with node.session() as db:
             ids = db.scalars(local.where(Agent.id.in_(agent_ids[at : at + size]))).all()
         if ids:
@@ -140,7 +146,7 @@ def move_claimed(node: Node, agent_ids: Sequence[str]) -> None:
 def report_sale(node: Node, agent_id: str, resource_url: str) -> list[EndedConnection]:
     """Ask now and believe the answer, even "gone", since the operator vouches for a change."""
     source = _source_of(node, agent_id)
-    if source is None or (source is SourceKind.DATABASE and node.backend is None):
+    if source is None or (source is SourceKind.DATABASE and sources_of(node).agents_api is None):
         return []
     answers, asked_at = ask(node, source, [agent_id])
     if agent_id not in answers:
@@ -153,7 +159,7 @@ def report_sale(node: Node, agent_id: str, resource_url: str) -> list[EndedConne
         notices.ownership_ended(node, db, ended)
         record(
             db,
-            "agent.sale_reported",
+            EventKind.AGENT_SALE_REPORTED,
             Actor.OPERATOR,
             now,
             agent_id=agent_id,
@@ -175,6 +181,36 @@ class _Lane:
         self.pool = ThreadPoolExecutor(Rechecks.THREADS, "recheck")
         self.running: dict[str, Future[None]] = {}
         self.backoff = {kind: Backoff(node.clock, TRIES) for kind in SourceKind}
+
+
+def validate_with_recheck(
+    node: Node,
+    db: Session,
+    token: str,
+    kinds: Collection[TokenKind],
+    within: timedelta,
+    resource_id: str | None = None,
+) -> tuple[TokenContext | None, Validity]:
+    """Validate a token. If its owner was not confirmed `within`, commit, ask, and look again."""
+
+    def validate() -> tuple[TokenContext | None, Validity]:
+        if (context := find_token(db, token)) is None:
+            return None, Validity.INVALID
+        return context, validate_token(
+            context,
+            kinds,
+            resource_id or context.resource_id,
+            node.clock(),
+            confirmed_within=within,
+            sources=sources_of(node),
+        )
+
+    context, validity = validate()
+    if context and validity is Validity.UNCONFIRMED:
+        db.commit()
+        node.shared(Rechecks).wait(context.agent_id)
+        return validate()
+    return context, validity
 
 
 class Rechecks:
@@ -237,8 +273,8 @@ class Rechecks:
         answers, asked_at = NO_REPLY, node.clock()
         optional = source is SourceKind.DATABASE and was_made_here(agent_id)
         if not (of_source := self._lane(agent_id).backoff[source]).seconds_left():
-            if optional and node.backend:
-                answers = node.backend.claims([agent_id], self.BRIEFLY)
+            if optional and (api := sources_of(node).agents_api):
+                answers = api.claims([agent_id], self.BRIEFLY)
             else:
                 answers, asked_at = ask(node, source, [agent_id])
             if answers is NO_REPLY:

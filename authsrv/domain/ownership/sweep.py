@@ -7,7 +7,7 @@ from datetime import datetime
 
 from sqlalchemy import ColumnElement
 
-from authsrv.core.events import Actor, record
+from authsrv.core.events import Actor, EventKind, record
 from authsrv.core.node import Node
 from authsrv.domain.agents.freshness import is_unset, who_answers_for
 from authsrv.domain.agents.models import Ownership, OwnershipStatus, SourceKind
@@ -16,6 +16,7 @@ from authsrv.domain.connections.models import EndReason
 from authsrv.domain.connections.revoke import EndedConnection
 from authsrv.domain.ownership import recheck, statuses
 from authsrv.domain.ownership.pacing import ask_in_turn
+from authsrv.domain.ownership.sources import sources_of
 from authsrv.domain.ownership.statuses import OwnershipRow, in_use
 from authsrv.domain.ownership.transfers import end_unowned
 
@@ -70,7 +71,7 @@ def sweep(
 
     standings: Counter[OwnershipStatus | None] = Counter()
     for source in OUTSIDE:
-        if source in node.sources:
+        if source in sources_of(node):
             if dry_run:
                 standings += yield from _rehearse(node, source, started_at, force)
                 continue
@@ -86,7 +87,7 @@ def sweep(
 
 def _kinds(node: Node, source: SourceKind) -> list[SourceKind]:
     """Return the kinds of agent that a source is asked about."""
-    with_local = source is SourceKind.API and node.backend
+    with_local = source is SourceKind.API and sources_of(node).agents_api
     return [source, SourceKind.DATABASE] if with_local else [source]
 
 
@@ -120,7 +121,7 @@ def _settle(node: Node, source: SourceKind, started_at: datetime, force: bool) -
         with node.session.begin() as db:
             record(
                 db,
-                "sweep.forced",
+                EventKind.SWEEP_FORCED,
                 Actor.OPERATOR,
                 node.clock(),
                 source=source,
@@ -164,7 +165,7 @@ def _due(
     node: Node, kind: SourceKind, started_at: datetime, which: ColumnElement[bool]
 ) -> Iterator[OwnershipRow]:
     """Yield those never asked about, and then those last asked about before the run, in order."""
-    size = node.sources[who_answers_for(kind)].batch_size
+    size = sources_of(node)[who_answers_for(kind)].batch_size
     for order in (["id"], ["asked_at", "id"]):
         last = None
         while True:

@@ -8,7 +8,7 @@ from sqlalchemy.orm import Session
 
 from authsrv.core.database import changed, lock
 from authsrv.core.errors import NotFound, Refusal
-from authsrv.core.events import Actor, record
+from authsrv.core.events import Actor, EventKind, record
 from authsrv.domain.accounts.users import lock_user
 from authsrv.domain.agents.agents import lock_local_agent
 from authsrv.domain.agents.models import Agent, Ownership, SourceKind
@@ -33,7 +33,7 @@ def transfer_agent(
     agent.archived_at = agent.onboarded_at = None  # the old owner's history
     record(
         db,
-        "agent.transferred",
+        EventKind.AGENT_TRANSFERRED,
         Actor.OPERATOR,
         now,
         user_id=owner_id,
@@ -49,13 +49,15 @@ def move_to_api(db: Session, agent_ids: Sequence[str], now: datetime) -> None:
     db.execute(select(Agent.id).where(*local).order_by(Agent.id).with_for_update(key_share=True))
     moved = update(Agent).where(*local).values(source=SourceKind.API, archived_at=None)
     for agent_id in db.scalars(moved.returning(Agent.id)).all():
-        record(db, "agent.moved", Actor.SYSTEM, now, agent_id=agent_id, source=SourceKind.API)
+        record(
+            db, EventKind.AGENT_MOVED, Actor.SYSTEM, now, agent_id=agent_id, source=SourceKind.API
+        )
 
 
 def archive_agent(db: Session, user_id: str, agent_id: str, now: datetime) -> Agent:
     agent = lock_local_agent(db, user_id, agent_id)
     agent.archived_at = agent.archived_at or now
-    record(db, "agent.archived", Actor.USER, now, user_id=user_id, agent_id=agent_id)
+    record(db, EventKind.AGENT_ARCHIVED, Actor.USER, now, user_id=user_id, agent_id=agent_id)
     end_connections(db, EndReason.AGENT_ARCHIVED, now, Connection.agent_id == agent_id)
     return agent
 

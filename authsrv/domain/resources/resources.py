@@ -9,7 +9,7 @@ from sqlalchemy import select
 from sqlalchemy.orm import Session
 
 from authsrv.core.errors import NotFound, Refusal
-from authsrv.core.events import Actor, record
+from authsrv.core.events import Actor, EventKind, record
 from authsrv.core.secrets import digest, matches, new_id, new_secret
 from authsrv.core.text import parse_name
 from authsrv.core.urls import origin, split_secure_url
@@ -51,7 +51,7 @@ def add_resource(
     )
     secret = rotate_secret(resource)
     db.add(resource)
-    record(db, "resource.added", Actor.OPERATOR, now, resource=url)
+    record(db, EventKind.RESOURCE_ADDED, Actor.OPERATOR, now, resource=url)
     return resource, secret
 
 

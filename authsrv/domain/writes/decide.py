@@ -5,7 +5,6 @@ daily limit and the reservation are one step, on every node.
 """
 
 import json
-from collections.abc import Container
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 from decimal import Decimal
@@ -13,13 +12,13 @@ from decimal import Decimal
 from sqlalchemy import select
 from sqlalchemy.orm import Session
 
-from authsrv.core.clock import Clock
 from authsrv.core.database import lock
 from authsrv.core.errors import TooMany, Unavailable
-from authsrv.core.events import Actor
+from authsrv.core.events import Actor, EventKind
+from authsrv.core.node import Node
 from authsrv.core.secrets import derived_secret, digest, new_id
-from authsrv.domain.agents.freshness import why_unconfirmed
-from authsrv.domain.agents.models import Ownership, SourceKind
+from authsrv.domain.agents.freshness import configured_sources, why_unconfirmed
+from authsrv.domain.agents.models import Ownership
 from authsrv.domain.connections.models import Connection
 from authsrv.domain.connections.validation import (
     BEARERS,
@@ -30,9 +29,10 @@ from authsrv.domain.connections.validation import (
 )
 from authsrv.domain.resources.models import Confirm
 from authsrv.domain.writes import attempts, ledger, policy, queries, replies
-from authsrv.domain.writes.messages import Decision, Refused, Run, WriteRequest
+from authsrv.domain.writes.messages import WriteRequest
 from authsrv.domain.writes.models import Attempt, Write, WriteState
 from authsrv.domain.writes.states import LIFETIME, OPEN, Move, move, record_write, state_of
+from authsrv.guard.decisions import Decision, Refused, Run
 
 CONFIRMED_WITHIN = timedelta(minutes=1)
 RECHECK_AFTER = timedelta(seconds=50)  # early, so that the answer outlasts a wait for the locks
@@ -40,20 +40,13 @@ DRIFT = Decimal("1.01")  # a confirmation covers the amount that was shown, time
 MAX_WAITING = 200
 
 
-def decide(
-    db: Session,
-    context: TokenContext,
-    call: WriteRequest,
-    clock: Clock,
-    issuer: str,
-    secret_key: str,
-    sources: Container[SourceKind],
-) -> Decision:
+def decide(node: Node, db: Session, context: TokenContext, call: WriteRequest) -> Decision:
     """The caller has checked that the token is for the resource that asks."""
     owned = (Ownership.agent_id == context.agent_id) & (Ownership.user_id == context.user_id)
     ownership = lock(db, Ownership, owned)
     connection = lock(db, Connection, Connection.id == context.connection_id)
-    now = clock()  # a confirmation can expire while this waits for the locks
+    sources = node.shared(configured_sources)
+    now = node.clock()  # a confirmation can expire while this waits for the locks
     # Validate the token again: under these locks, no revocation can come before our commit.
     held = find_tokens(db.connection(), [context.digest]).get(context.digest)
     validity = held and validate_token(
@@ -67,24 +60,29 @@ def decide(
     if validity is not Validity.VALID or ownership is None or connection is None:
         return replies.INVALID_TOKEN
     draft = _draft(connection, call, now)
-    decision = _Decider(db, connection, ownership, call, draft, now, issuer, secret_key).decide()
+    decision = _Decider(node, db, connection, ownership, call, draft, now).decide()
     if isinstance(decision, Refused):
         record_write(
-            db, "refused", Actor.APP, draft, now, code=decision.code, reason=decision.message
+            db,
+            EventKind.WRITE_REFUSED,
+            Actor.APP,
+            draft,
+            now,
+            code=decision.code,
+            reason=decision.message,
         )
     return decision
 
 
 @dataclass(frozen=True)
 class _Decider:
+    node: Node
     db: Session
     connection: Connection
     ownership: Ownership
     call: WriteRequest
     draft: Write  # the call as a row, which is stored only if it meets no open request
     now: datetime
-    issuer: str
-    secret_key: str
 
     def decide(self) -> Decision:
         call, draft = self.call, self.draft
@@ -154,15 +152,19 @@ class _Decider:
         if request.approved_at or said_yes_in_chat or request.confirm is Confirm.NEVER:
             return self._start(request)
         # Derived, so that a repeat can be given the same token although only its digest is stored.
-        token = derived_secret("ct", self.secret_key.encode(), request.id)
+        token = derived_secret("ct", self.node.secret_key.encode(), request.id)
         if request is presented:
             token = self.call.confirmation_token or token
         request.token_digest = digest(token)
         if request is draft:
             self.db.add(draft)
-            record_write(self.db, "asked", Actor.APP, draft, self.now, confirm=draft.confirm)
+            record_write(
+                self.db, EventKind.WRITE_ASKED, Actor.APP, draft, self.now, confirm=draft.confirm
+            )
         earlier = queries.recent_twin(self.db, request, self.now)
-        return replies.confirmation_required(request, token, earlier, self.issuer, self.now)
+        return replies.confirmation_required(
+            request, token, earlier, self.node.settings.issuer, self.now
+        )
 
     def _start(self, write: Write) -> Decision:
         if not attempts.claim(self.db, write, self.call.attempt_id, self.now):

@@ -1,11 +1,10 @@
-"""What an MCP server asks before a write, and the four decisions that it can get."""
+"""What an MCP server asks before a write. The answers are in `authsrv.guard.decisions`."""
 
 import json
-from datetime import datetime
 from decimal import Decimal
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field
+from pydantic import AfterValidator, BaseModel, Field
 
 from authsrv.core.money import MAX_AMOUNT, countable
 from authsrv.core.text import one_line
@@ -26,14 +25,9 @@ Name = Annotated[str, Field(pattern=r"^[!-~]{1,128}$")]
 Line = Annotated[str, Field(min_length=1, max_length=300), AfterValidator(one_line)]
 Amount = Annotated[Decimal, Field(ge=0, le=MAX_AMOUNT), AfterValidator(countable)]
 AttemptId = Annotated[str, Field(pattern=r"^[!-~]{16,128}$")]
-Outcome = Literal["running", "unknown", "succeeded", "failed", "not_run"]
 
 
-class _Message(BaseModel):
-    model_config = ConfigDict(use_attribute_docstrings=True)
-
-
-class WriteRequest(_Message, extra="forbid"):
+class WriteRequest(BaseModel, extra="forbid", use_attribute_docstrings=True):
     token: str = Field(repr=False)
     """The credential that the call came with."""
     tool: Name
@@ -53,52 +47,3 @@ class WriteRequest(_Message, extra="forbid"):
     """Random, and new for each call that the server receives. It makes asking safe to repeat."""
     continues: AttemptId | None = None
     """The attempt whose tool asked the client the question that this call answers."""
-
-
-class Run(_Message):
-    """The amount is reserved. Run the tool once, then report its outcome."""
-
-    status: Literal["run"] = "run"
-    write_id: str
-
-
-class EarlierWrite(_Message):
-    write_id: str
-    outcome: Outcome
-    detail: str | None = None
-    started_at: datetime
-
-
-class ConfirmationRequired(_Message):
-    status: Literal["confirm"] = "confirm"
-    code: Literal["CONFIRMATION_REQUIRED"] = "CONFIRMATION_REQUIRED"
-    message: str
-    write_id: str
-    summary: str
-    amount_usd: str | None = None
-    confirmation_token: str
-    confirm: Literal["site", "chat"]
-    approval_url: str | None = None
-    expires_at: datetime
-    earlier: EarlierWrite | None = None
-    """An identical call that started in the last 10 minutes. Its reply may have been lost."""
-
-
-class Refused(_Message):
-    status: Literal["refused"] = "refused"
-    code: str
-    message: str
-    remaining_usd: str | None = None
-    retry_at: datetime | None = None
-
-
-class AlreadyRan(_Message):
-    status: Literal["repeat"] = "repeat"
-    code: Literal["ALREADY_RAN"] = "ALREADY_RAN"
-    message: str
-    write_id: str
-    outcome: Outcome
-    detail: str | None = None
-
-
-Decision = Run | ConfirmationRequired | Refused | AlreadyRan

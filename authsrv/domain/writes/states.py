@@ -8,7 +8,7 @@ from sqlalchemy.orm import Session
 
 from authsrv.core.clock import CLOCK_SKEW
 from authsrv.core.errors import Refusal
-from authsrv.core.events import Actor, record
+from authsrv.core.events import Actor, EventKind, record
 from authsrv.core.money import amount_text
 from authsrv.domain.writes.models import Write
 from authsrv.domain.writes.models import WriteState as S
@@ -101,15 +101,15 @@ def move(db: Session, write: Write, how: Move, actor: Actor, now: datetime) -> N
             write.started_at = write.attempt_id = None
         case _:
             detail = {"note": write.detail}
-    record_write(db, how, actor, write, now, **detail)
+    record_write(db, EventKind(f"write.{how}"), actor, write, now, **detail)
 
 
 def record_write(
-    db: Session, kind: str, actor: Actor, write: Write, now: datetime, **detail: object
+    db: Session, kind: EventKind, actor: Actor, write: Write, now: datetime, **detail: object
 ) -> None:
     record(
         db,
-        f"write.{kind}",
+        kind,
         actor,
         now,
         user_id=write.user_id,

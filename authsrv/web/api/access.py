@@ -1,8 +1,6 @@
 """What an MCP server can do to end access."""
 
-from authsrv.domain.connections.models import Connection, EndReason
-from authsrv.domain.connections.revoke import end_connections
-from authsrv.domain.connections.validation import BEARERS, find_token
+from authsrv.domain.admin.resource_calls import revoke_token
 from authsrv.domain.ownership.recheck import report_sale
 from authsrv.domain.resources.models import Resource
 from authsrv.web.api.endpoint import Body, Caller, endpoint
@@ -21,11 +19,7 @@ class Rechecked(Body):
 @endpoint("POST", "/connections/revoke", Caller.RESOURCE)
 def revoke_connection(caller: Resource, body: Presented) -> None:
     """End the connection of a token that was presented to this resource."""
-    context = find_token(db(), body.token)
-    if context and context.kind in BEARERS and context.resource_id == caller.id:
-        end_connections(
-            db(), EndReason.REVOKED_BY_APP, now(), Connection.id == context.connection_id
-        )
+    revoke_token(db(), caller.id, body.token, now())
 
 
 @endpoint("POST", "/agents/<anything:agent_id>/recheck", Caller.RESOURCE)

@@ -15,11 +15,12 @@ from authsrv.core.errors import Refusal
 from authsrv.domain.connections.exchange import why_invalid
 from authsrv.domain.connections.introspection import CONFIRMED_WITHIN, Unconfirmed, UnknownResource
 from authsrv.domain.connections.models import TokenKind
-from authsrv.domain.connections.validation import TokenContext, Validity, find_token, validate_token
+from authsrv.domain.connections.validation import TokenContext, Validity
+from authsrv.domain.ownership.recheck import validate_with_recheck
 from authsrv.domain.resources.models import Resource
 from authsrv.domain.resources.resources import authenticate_resource
 from authsrv.web import access_log
-from authsrv.web.context import MachineBlueprint, db, node, now, rechecks
+from authsrv.web.context import MachineBlueprint, db, node, now
 from authsrv.web.forms import json_body
 
 blueprint = MachineBlueprint("api", __name__, url_prefix="/api/v1")
@@ -118,26 +119,14 @@ def _authenticate(caller: Caller) -> Resource | TokenContext | None:
     return resource
 
 
-def _bootstrap(token: str, *, rechecked: bool = False) -> TokenContext:
-    context = find_token(db(), token)
+def _bootstrap(token: str) -> TokenContext:
+    kinds = {TokenKind.BOOTSTRAP}
+    context, validity = validate_with_recheck(node(), db(), token, kinds, CONFIRMED_WITHIN)
     if context is None:
         raise InvalidToken("The bearer token is missing or unknown.")
     access_log.identify(connection_id=context.connection_id)
-    kinds = {TokenKind.BOOTSTRAP}
-    match validate_token(
-        context,
-        kinds,
-        context.resource_id,
-        now(),
-        confirmed_within=CONFIRMED_WITHIN,
-        sources=node().sources,
-    ):
-        case Validity.VALID:
-            return context
-        case Validity.INVALID:
-            raise InvalidToken(why_invalid(context, now()))
-    if rechecked:
+    if validity is Validity.INVALID:
+        raise InvalidToken(why_invalid(context, now()))
+    if validity is Validity.UNCONFIRMED:
         raise Unconfirmed(context.agent_id)
-    db().commit()
-    rechecks().wait(context.agent_id)
-    return _bootstrap(token, rechecked=True)
+    return context

@@ -1,17 +1,14 @@
 """An MCP server asks before each write, and says how it went."""
 
-from typing import Literal
-
 from pydantic import Field
 
-from authsrv.domain.connections.validation import BEARERS, Validity, find_token, validate_token
+from authsrv.domain.admin import resource_calls
 from authsrv.domain.resources.models import Resource
 from authsrv.domain.writes import outcomes
-from authsrv.domain.writes.decide import RECHECK_AFTER, decide
-from authsrv.domain.writes.messages import AttemptId, Decision, Line, Name, WriteRequest
-from authsrv.domain.writes.replies import INVALID_TOKEN
+from authsrv.domain.writes.messages import AttemptId, Line, Name, WriteRequest
+from authsrv.guard.decisions import Decision, ReportedOutcome
 from authsrv.web.api.endpoint import Body, Caller, endpoint
-from authsrv.web.context import db, node, now, rechecks
+from authsrv.web.context import db, node, now
 
 
 class Declaration(Body):
@@ -20,7 +17,7 @@ class Declaration(Body):
 
 
 class Report(Body):
-    outcome: Literal["succeeded", "failed", "not_run", "declined"]
+    outcome: ReportedOutcome
     """Only `not_run` releases the amount. `declined`: the person said no to a form in the chat."""
     detail: Line | None = None
 
@@ -38,18 +35,7 @@ def declare_writes(caller: Resource, body: Declaration) -> None:
 @endpoint("POST", "/writes", Caller.RESOURCE)
 def ask_to_write(caller: Resource, body: WriteRequest) -> Decision:
     """Decide one write. Run it only if `status` is `run`."""
-    context = find_token(db(), body.token)
-    validity = context and validate_token(
-        context, BEARERS, caller.id, now(), confirmed_within=RECHECK_AFTER, sources=node().sources
-    )
-    if context is None or validity is Validity.INVALID:
-        return INVALID_TOKEN
-    if validity is Validity.UNCONFIRMED:
-        db().commit()
-        rechecks().wait(context.agent_id)
-    return decide(
-        db(), context, body, now, node().settings.issuer, node().secret_key, node().sources
-    )
+    return resource_calls.ask_to_write(node(), db(), caller.id, body)
 
 
 @endpoint("POST", "/writes/<write_id>/outcome", Caller.RESOURCE)

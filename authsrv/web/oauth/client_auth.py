@@ -65,7 +65,9 @@ def authenticated_token(parameter: str) -> TokenContext:
     if client.blocked_at:
         raise UnknownClient("The client is blocked.")
     if assertion and claims:
-        check_signature(node(), db(), client_id, assertion, token)
+        context = find_token(db(), token)
+        user_id = context.user_id if context and context.client_id == client_id else None
+        check_signature(node(), db(), client_id, assertion, user_id)
         audiences = {node().url(path) for path in ("", "/", "/token", request.path)}
         spend_assertion(db(), claims, audiences, now())
         db().commit()

@@ -13,8 +13,10 @@ from authsrv.domain.connections import introspection
 from authsrv.domain.connections.exchange import InvalidGrant
 from authsrv.domain.connections.models import Connection, EndReason, TokenKind
 from authsrv.domain.connections.revoke import end_connections
+from authsrv.domain.connections.usage import UsageTracker
+from authsrv.domain.ownership.recheck import Rechecks
 from authsrv.web import access_log
-from authsrv.web.context import MachineBlueprint, db, node, now, rechecks
+from authsrv.web.context import MachineBlueprint, db, node, now
 from authsrv.web.forms import check_single
 from authsrv.web.oauth.client_auth import authenticated_token
 from authsrv.web.oauth.grants import CodeGrant, RefreshGrant
@@ -73,10 +75,10 @@ def introspect() -> dict[str, Any]:
     try:
         claims = attempt()
     except introspection.Unconfirmed as unconfirmed:
-        rechecks().wait(unconfirmed.agent_id)
+        node().shared(Rechecks).wait(unconfirmed.agent_id)
         claims = attempt()
     with suppress(*OUTAGES):  # no job runner flushes for a plain WSGI server
-        node().flush_usage()
+        node().shared(UsageTracker).commit()
     return claims
 
 

@@ -7,6 +7,7 @@ import pytest
 from authsrv.core.events import Event
 from authsrv.domain.admin.prune import prune
 from authsrv.domain.connections.models import Connection
+from authsrv.domain.connections.usage import UsageTracker
 from tests.support.accounts import is_signed_in
 from tests.support.bulk import count
 from tests.support.keys import unended
@@ -60,5 +61,5 @@ def test_a_last_use_in_the_future_is_corrected_by_the_next_use(site, ada):
     for days in (402, -402):
         site.clock.advance(days=days)
         assert site.resource.accepts(key)
-        site.node.flush_usage()
+        site.node.shared(UsageTracker).commit()
     assert count(site, Connection, Connection.last_used_at < site.clock() + timedelta(hours=1))

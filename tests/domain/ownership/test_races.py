@@ -8,6 +8,7 @@ from sqlalchemy import select
 from authsrv.domain.accounts.users import user_id_of
 from authsrv.domain.agents.models import Ownership
 from authsrv.domain.connections.models import Connection
+from authsrv.domain.ownership.sources import sources_of
 from authsrv.domain.ownership.transfers import transfer_agent
 from authsrv.server.jobs import run_if_due
 from tests.support.markets import endings, late_answer, state
@@ -58,7 +59,10 @@ def test_a_sale_reported_while_consent_waits_for_the_source_is_not_missed(api, m
         if connected_before:
             api.key()
         page = app.authorize(ada)
-        with ThreadPoolExecutor() as pool, late_answer(site.node.backend) as answered:
+        with (
+            ThreadPoolExecutor() as pool,
+            late_answer(sources_of(site.node).agents_api) as answered,
+        ):
             consent = pool.submit(ada.approve, page, agent_id=api.agent_id)
             answered()
             api.put(api.agent_id, "email:bob@example.com")
@@ -71,7 +75,7 @@ def test_a_late_answer_does_not_undo_a_newer_one(api, make_site):
     site = api.open(make_site)
     key = api.key()
     api.remove(api.agent_id)
-    with ThreadPoolExecutor() as pool, late_answer(site.node.backend) as answered:
+    with ThreadPoolExecutor() as pool, late_answer(sources_of(site.node).agents_api) as answered:
         report = pool.submit(api.report_sale)
         answered()
         api.sell(api.ada)
@@ -86,7 +90,7 @@ def test_a_late_answer_about_the_seller_does_not_touch_the_buyer(api, make_site)
     bob = api.bob()
     api.sell(bob)
     site.clock.advance(seconds=30)  # the sweep's node runs a little ahead of Bob's
-    with ThreadPoolExecutor() as pool, late_answer(site.node.backend) as answered:
+    with ThreadPoolExecutor() as pool, late_answer(sources_of(site.node).agents_api) as answered:
         sweep = pool.submit(run_if_due, site.node, "sweep")
         answered()
         site.clock.advance(seconds=-30)

@@ -9,6 +9,7 @@ import pytest
 
 from authsrv.domain.ownership import agents_api
 from authsrv.domain.ownership.recheck import Rechecks
+from authsrv.domain.ownership.sources import sources_of
 from authsrv.server.front import Front
 from authsrv.server.jobs import run_if_due
 from tests.support.actors import words
@@ -60,10 +61,10 @@ def test_waiting_requests_share_one_lookup_and_delay_no_other_token(
     assert state(site, key_of(1)) == "active"
     api.calls.clear()
     waiting, start = [], Rechecks.start
-    monkeypatch.setattr(Rechecks, "PATIENCE", 30)
+    monkeypatch.setattr(Rechecks, "WAIT_SECONDS", 30)
     monkeypatch.setattr(Rechecks, "start", lambda *given: (start(*given), waiting.append(1))[0])
 
-    with ThreadPoolExecutor(12) as pool, late_answer(site.node.backend):
+    with ThreadPoolExecutor(12) as pool, late_answer(sources_of(site.node).agents_api):
         stale = [pool.submit(state, site, key_of(0)) for _ in range(12)]
         eventually(lambda: len(waiting) == 12)
         assert state(site, key_of(1)) == "active"
@@ -78,8 +79,8 @@ def test_a_request_stops_waiting_but_its_lookup_goes_on(api, make_site, listen, 
     site = api.open_to_crowd(make_site, 1, listen=listen)
     site.clock.advance(minutes=60)
     api.sell_to_stranger(agent_of(0))
-    monkeypatch.setattr(Rechecks, "PATIENCE", 0.05)
-    with late_answer(site.node.backend):
+    monkeypatch.setattr(Rechecks, "WAIT_SECONDS", 0.05)
+    with late_answer(sources_of(site.node).agents_api):
         assert state(site, key_of(0)) == "paused"
     assert eventually(lambda: endings(site)) == {"owner_changed": 1}
     site.mailbox.wait_for("user0@example.com", "has a new owner")
@@ -89,9 +90,11 @@ def test_a_request_stops_waiting_but_its_lookup_goes_on(api, make_site, listen, 
 def test_a_worker_that_stops_drops_the_lookups_it_has_not_begun(api, make_site, monkeypatch):
     site = api.open_to_crowd(make_site, crowd := Rechecks.THREADS + 1)
     front, released = Front(site.node, run_jobs=False), threading.Event()
-    monkeypatch.setattr(site.node.backend, "owners", lambda *_: released.wait(30) and {})
+    monkeypatch.setattr(
+        sources_of(site.node).agents_api, "owners", lambda *_: released.wait(30) and {}
+    )
     front.start()
-    *_, queued = [front.app.extensions["rechecks"].start(agent_of(n)) for n in range(crowd)]
+    *_, queued = [front.node.shared(Rechecks).start(agent_of(n)) for n in range(crowd)]
     front.stop()
     released.set()
     assert queued.cancelled()

@@ -5,6 +5,7 @@ from functools import partial
 import pytest
 
 from authsrv.domain.ownership import picker
+from authsrv.domain.ownership.sources import sources_of
 from tests.support.actors import answer_in, words
 from tests.support.backend import ExampleBackend
 from tests.support.clients import tokens_in
@@ -111,7 +112,7 @@ def test_a_reload_goes_on_with_the_agent_that_the_api_was_slow_to_confirm(make_s
         site = make_site(agents_url=backend.url, agents_token=backend.token)
         submit = key_form(site.sign_in("ada@example.com"))
         with monkeypatch.context() as patch:
-            patch.setattr(site.node.backend, "owners", lambda *_: {})
+            patch.setattr(sources_of(site.node).agents_api, "owners", lambda *_: {})
             assert submit(agent_id="new", agent_name="Zed").status_code == 503
         assert 'id="secret"' in submit(agent_id="new", agent_name="Zed").text
         assert (len(backend.agents), backend.calls["/create"]) == (1, 1)

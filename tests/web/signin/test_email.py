@@ -29,8 +29,8 @@ def tabs_of(person, count):
 
 def test_a_pasted_address_and_code_make_the_account_and_resume_the_flow(site, app):
     person = site.person()
-    login = app.authorize(person)
-    page = person.post(login.url, email=" Ada Lovelace <ADA@Example.com> ")
+    form = app.authorize(person)
+    page = person.post(form.url, email=" Ada Lovelace <ADA@Example.com> ")
     code = code_in(site.mailbox.wait_for(ADA))
     assert accounts(site) == []
     assert code not in everything_stored(site)
