@@ -27,7 +27,7 @@ _EXECUTION_FAILED = re.compile(r"revert|out ?of ?gas|invalid ?opcode|vm executio
 
 
 @dataclass(frozen=True)
-class Call:
+class EthCall:
     to: str | None  # None runs `data` as a contract's constructor
     data: bytes
     block: int | None = None  # None is the head
@@ -40,7 +40,7 @@ class Reverted:
     data: bytes
 
 
-Answer = bytes | Reverted | None  # None: the RPC failed, which says nothing about the contract
+CallResult = bytes | Reverted | None  # None: the RPC failed, which says nothing about the contract
 
 
 class Chains:
@@ -84,9 +84,9 @@ class Rpc:
             raise self._failure(f"gave no result for {method}")
         return int(result, 16)
 
-    def call(self, calls: Sequence[Call]) -> list[Answer]:
+    def call(self, calls: Sequence[EthCall]) -> list[CallResult]:
         """An answer to each call, in order, in the largest batches that the RPC takes."""
-        answers: list[Answer] = []
+        answers: list[CallResult] = []
         sizes = list(_BATCH_SIZES)
         while batch := calls[len(answers) : len(answers) + sizes[0]]:
             try:
@@ -98,7 +98,7 @@ class Rpc:
                     break
         return answers + [None] * (len(calls) - len(answers))
 
-    def _call_batch(self, calls: Sequence[Call]) -> list[Answer]:
+    def _call_batch(self, calls: Sequence[EthCall]) -> list[CallResult]:
         answers = [_answer(reply) for reply in self._send("eth_call", [_params(c) for c in calls])]
         if all(answer is None for answer in answers):
             raise self._failure("gave no result for eth_call")
@@ -139,7 +139,7 @@ class Rpc:
         return Unavailable(f"The RPC for chain {self.chain_id} {what}.")
 
 
-def _params(call: Call) -> list[Any]:
+def _params(call: EthCall) -> list[Any]:
     transaction = {"data": "0x" + call.data.hex(), "gas": hex(GAS)}
     if call.to:
         transaction["to"] = call.to
@@ -152,7 +152,7 @@ def _is_rate_limit(reply: dict[str, Any]) -> bool:
     return isinstance(error, dict) and error.get("code") == 429
 
 
-def _answer(reply: dict[str, Any]) -> Answer:
+def _answer(reply: dict[str, Any]) -> CallResult:
     error = reply.get("error")
     if error is None:
         return _unhex(reply.get("result"))

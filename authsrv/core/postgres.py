@@ -25,7 +25,7 @@ _SERVER_SETTINGS = (
 )
 
 
-class Connection(psycopg.Connection[Any]):
+class PostgresConnection(psycopg.Connection[Any]):
     statement_timeout: Callable[[], float | None]
     local_settings: Sequence[str] = ()  # behind a pooler, the commands that start each transaction
 
@@ -62,7 +62,7 @@ class Connection(psycopg.Connection[Any]):
 class _AutocommitCursor(psycopg.ClientCursor[Any]):
     """Sends the settings and a statement as one message, which PostgreSQL runs as a transaction."""
 
-    connection: Connection
+    connection: PostgresConnection
 
     def execute(self, query: Any, params: Any = None, **options: Any) -> Self:
         # Introspection reads this way, and is planned anew each time. Its joins are written in
@@ -71,9 +71,11 @@ class _AutocommitCursor(psycopg.ClientCursor[Any]):
         return super().execute(";".join(commands), params).set_result(-1)
 
 
-def connect(timeout: Callable[[], float | None], *args: Any, **options: Any) -> Connection:
+def connect(timeout: Callable[[], float | None], *args: Any, **options: Any) -> PostgresConnection:
     """`timeout` gives the seconds that the server has for the current statement, or None."""
-    connection = Connection.connect(*args, **{**_CLIENT_OPTIONS, **options}, autocommit=True)
+    connection = PostgresConnection.connect(
+        *args, **{**_CLIENT_OPTIONS, **options}, autocommit=True
+    )
     connection.statement_timeout = timeout
     settings = list(_SERVER_SETTINGS)
     # This frees the locks of a node that is frozen. Commands get no idle timeout, because their
@@ -89,7 +91,7 @@ def connect(timeout: Callable[[], float | None], *args: Any, **options: Any) -> 
     return connection
 
 
-def _is_pooled(connection: Connection) -> bool:
+def _is_pooled(connection: PostgresConnection) -> bool:
     """A pooler greets its client with a made-up process id, since no one process will serve it."""
     serving = connection.execute("SELECT pg_backend_pid()", prepare=False).fetchone()
     return serving != (connection.info.backend_pid,)

@@ -23,7 +23,7 @@ def free_bytes(engine: sa.Engine) -> int | None:
     return shutil.disk_usage(Path(str(engine.url.database)).resolve().parent).free
 
 
-def find_write_fault(engine: sa.Engine) -> str | None:
+def probe_write(engine: sa.Engine) -> str | None:
     """Commit a write that needs new space and changes no data. Return why it failed, if it did."""
     if (free := free_bytes(engine)) is not None and free < MIN_FREE_BYTES:
         return f"its disk is full, with {free // 1_000_000} MB left"
@@ -51,3 +51,6 @@ def _grow_postgres(connection: sa.Connection) -> None:
     connection.exec_driver_sql("UPDATE alembic_version SET version_num = version_num")
     if connection.scalar(sa.text("SELECT has_database_privilege(current_database(), 'TEMP')")):
         connection.exec_driver_sql("CREATE TEMPORARY TABLE probe ON COMMIT DROP AS SELECT 1")
+
+
+find_write_fault = probe_write  # old name

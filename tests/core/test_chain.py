@@ -2,7 +2,7 @@ import threading
 
 import pytest
 
-from authsrv.core.chain import Call, Chains, Reverted
+from authsrv.core.chain import Chains, EthCall, Reverted
 from authsrv.core.errors import Unavailable
 from tests.support.chain import CHAIN_ID, anvil, calldata, overriding, rpc_server
 from tests.support.programs import free_port
@@ -63,7 +63,12 @@ def test_an_unreachable_rpc_is_named_by_its_host_alone():
 
 def test_results_and_reverts_come_back_in_order(chain):
     reverter = chain.deploy("Reverter", ["bytes"], [b"no"])
-    calls = [Call(ECHO, b"a"), Call(reverter, b""), Call(ECHO, b"b", 10**9), Call(ECHO, b"c")]
+    calls = [
+        EthCall(ECHO, b"a"),
+        EthCall(reverter, b""),
+        EthCall(ECHO, b"b", 10**9),
+        EthCall(ECHO, b"c"),
+    ]
 
     def backwards(payload):
         reply = chain.relay(payload)
@@ -90,7 +95,7 @@ def test_results_and_reverts_come_back_in_order(chain):
 )
 def test_a_revert_is_told_from_a_failing_node(chain, error, answer):
     with answering_calls(chain, {"error": error}) as url:
-        assert call(url, Call(ECHO, b"")) == [answer]
+        assert call(url, EthCall(ECHO, b"")) == [answer]
 
 
 @pytest.mark.parametrize(
@@ -98,7 +103,7 @@ def test_a_revert_is_told_from_a_failing_node(chain, error, answer):
 )
 def test_a_malformed_or_huge_result_is_no_answer(chain, result):
     with answering_calls(chain, {"result": result}) as url:
-        assert call(url, Call(ECHO, b"")) == [None]
+        assert call(url, EthCall(ECHO, b"")) == [None]
 
 
 def test_a_url_that_a_contract_names_is_not_fetched(chain):
@@ -107,7 +112,7 @@ def test_a_url_that_a_contract_names_is_not_fetched(chain):
         error = "OffchainLookup(address,string[],bytes,bytes4,bytes)"
         lookup = calldata(error, ECHO, [gateway], b"", b"abcd", b"")
         contract = chain.deploy("Reverter", ["bytes"], [lookup])
-        assert call(chain.url, Call(contract, b"")) == [Reverted(lookup)]
+        assert call(chain.url, EthCall(contract, b"")) == [Reverted(lookup)]
     assert not fetched
 
 
@@ -129,7 +134,7 @@ def test_batches_shrink_to_what_the_rpc_takes(chain, cap, refuse):
 
     inputs = [bytes([number]) for number in range(23)]
     with rpc_server(capped) as url:
-        assert call(url, *(Call(ECHO, data) for data in inputs)) == inputs
+        assert call(url, *(EthCall(ECHO, data) for data in inputs)) == inputs
 
 
 def test_an_overloaded_rpc_is_not_asked_once_for_each_call(chain, caplog):
@@ -140,7 +145,7 @@ def test_an_overloaded_rpc_is_not_asked_once_for_each_call(chain, caplog):
         return chain.relay(payload) if len(requests) == 1 else (429, b"")
 
     with rpc_server(overloaded) as url:
-        assert call(f"{url}/s3cret", *[Call(ECHO, b"")] * 100) == [None] * 100
+        assert call(f"{url}/s3cret", *[EthCall(ECHO, b"")] * 100) == [None] * 100
     assert len(requests) == 2
     assert "HTTP 429" in caplog.text
     assert "s3cret" not in caplog.text
@@ -157,7 +162,7 @@ def test_one_deadline_covers_every_request_and_keeps_the_answers_so_far(chain):
         return chain.relay(payload)
 
     with rpc_server(stalling) as url:
-        answers = call(url, *[Call(ECHO, b"a")] * 100, seconds=1)
+        answers = call(url, *[EthCall(ECHO, b"a")] * 100, seconds=1)
         released.set()
     assert answers == [b"a"] * 50 + [None] * 50
     assert len(requests) == 3

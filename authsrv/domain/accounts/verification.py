@@ -28,7 +28,7 @@ from authsrv.domain.accounts.users import Proof
 
 
 @dataclass(frozen=True)
-class Request:
+class ChallengeRequest:
     """What a challenge is for, and the words that tell its reader so."""
 
     binding: Binding
@@ -40,7 +40,7 @@ class Request:
 def send_code(
     node: Node,
     db: Session,
-    request: Request,
+    request: ChallengeRequest,
     typed: str,
     rate_limit: RateLimit,
     payer: Payer,
@@ -96,7 +96,7 @@ def _site_of(network: str) -> str:
     return str(ip_network(network).supernet(new_prefix=48)) if "/" in network else network
 
 
-def check_code(
+def redeem_code(
     node: Node, db: Session, challenge_id: str, binding: Binding, typed: str
 ) -> tuple[Proof, Challenge]:
     """Spend the challenge, leaving the commit to the caller. A wrong try is committed here."""
@@ -119,7 +119,7 @@ def check_code(
 
 
 def write_message(
-    node: Node, db: Session, request: Request, address: str, chain_id: int
+    node: Node, db: Session, request: ChallengeRequest, address: str, chain_id: int
 ) -> Challenge:
     now = node.clock()
     message = wallet_signatures.write_message(
@@ -138,7 +138,7 @@ def write_message(
     return challenge
 
 
-def check_signature(
+def redeem_signature(
     node: Node, db: Session, challenge_id: str, binding: Binding, signature: str
 ) -> tuple[Proof, Challenge]:
     """Spend the challenge, leaving the commit to the caller."""
@@ -151,3 +151,8 @@ def check_signature(
     )
     spend(db, Challenge.id == challenge.id, now)
     return Proof(identity), challenge
+
+
+Request = ChallengeRequest  # old name
+check_code = redeem_code  # old name
+check_signature = redeem_signature  # old name

@@ -10,7 +10,7 @@ from datetime import datetime
 from urllib.parse import urlsplit
 
 from authsrv.core.bulkhead import Bulkhead
-from authsrv.core.chain import Call, Chains, Reverted
+from authsrv.core.chain import Chains, EthCall, Reverted
 from authsrv.core.errors import Refusal, Unavailable
 from authsrv.core.text import compact
 
@@ -118,7 +118,7 @@ def _ask_contract(message: str, signed: bytes, address: str, chain_id: int, chai
         raise Refusal(f"{_WRONG_SIGNATURE} Check the account chosen in your wallet and try again.")
 
 
-def _validation(message: str, signed: bytes, address: str) -> tuple[Call, bytes]:
+def _validation(message: str, signed: bytes, address: str) -> tuple[EthCall, bytes]:
     """The call that checks a smart wallet's signature, and how its answer starts if it is good."""
     from eth_abi.abi import encode
     from eth_account.messages import defunct_hash_message
@@ -130,10 +130,10 @@ def _validation(message: str, signed: bytes, address: str) -> tuple[Call, bytes]
         # Only for wrapped signatures: given a bare one, the validator lets anyone be address zero.
         validator = bytes.fromhex(EIP6492_VALIDATOR_BYTECODE.removeprefix("0x"))
         arguments = encode(["address", "bytes32", "bytes"], [address, digest, signed])
-        return Call(None, validator + arguments), b"\x01"
+        return EthCall(None, validator + arguments), b"\x01"
     arguments = encode(["bytes32", "bytes"], [digest, signed])
     # The whole word, or a contract that echoes its input would seem to say yes.
-    return Call(address, _IS_VALID_SIGNATURE + arguments), _IS_VALID_SIGNATURE.ljust(32, b"\0")
+    return EthCall(address, _IS_VALID_SIGNATURE + arguments), _IS_VALID_SIGNATURE.ljust(32, b"\0")
 
 
 def _smart_wallet_advice(chains: Chains) -> str:

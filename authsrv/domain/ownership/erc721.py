@@ -4,7 +4,7 @@ import logging
 import re
 from collections.abc import Container, Mapping, Sequence
 
-from authsrv.core.chain import Answer, Call, Chains, Reverted, Rpc
+from authsrv.core.chain import CallResult, Chains, EthCall, Reverted, Rpc
 from authsrv.core.errors import Refusal, Unavailable
 from authsrv.core.text import compact
 from authsrv.domain.ownership.answers import NO_REPLY, AgentListing, Owners
@@ -86,14 +86,14 @@ class Erc721Registry:
     ) -> dict[str, list[_Holders]]:
         """Who held each token at each block."""
         calls = [
-            Call(self.contract, _OWNER_OF + token.to_bytes(32), block)
+            EthCall(self.contract, _OWNER_OF + token.to_bytes(32), block)
             for token in tokens.values()
             for block in blocks
         ]
         answers = iter(rpc.call(calls))
         return {key: [self._read(next(answers), block) for block in blocks] for key in tokens}
 
-    def _read(self, answer: Answer, block: int | None) -> _Holders:
+    def _read(self, answer: CallResult, block: int | None) -> _Holders:
         if isinstance(answer, Reverted):
             return frozenset() if _means_no_token(answer.data) else None
         if answer == b"" and block is not None:

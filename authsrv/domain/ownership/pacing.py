@@ -24,7 +24,7 @@ class AboutAgent(Protocol):
 Item = TypeVar("Item", bound=AboutAgent)
 
 
-def ask_in_turn(
+def ask_in_batches(
     node: Node, kind: SourceKind, items: Iterable[Item], owner_of: Callable[[Item], str | None]
 ) -> Iterator[tuple[list[Item], Mapping[str, Owners], datetime]]:
     """Yield each batch with its answers and their time, and an empty one after each wait.
@@ -58,3 +58,6 @@ def ask_in_turn(
         yield batch, answers, asked_at
         if failures >= recheck.TRIES or node.clock() - heard_at > SILENCE:
             return
+
+
+ask_in_turn = ask_in_batches  # old name

@@ -54,7 +54,7 @@ class Choice:
         return self.agent_id or create_agent(db, self.user_id, self.new_name, now).agent_id
 
 
-def options(node: Node, db: Session, user_id: str) -> Options:
+def refresh_options(node: Node, db: Session, user_id: str) -> Options:
     known = {held.agent_id: held.agent for held in ownerships_of(db, user_id)}
     onboarded = {agent.id for agent in known.values() if agent.onboarded_at}
     agents = [
@@ -63,7 +63,7 @@ def options(node: Node, db: Session, user_id: str) -> Options:
         if not agent.archived_at and agent.source is not SourceKind.API
     ]
     try:
-        listed = _list(node, db, user_id)
+        listed = _fetch_listings(node, db, user_id)
     except Unavailable:
         return Options(agents, complete=False)
     for one in listed:  # only /list tells of a rename
@@ -86,9 +86,9 @@ def choose(node: Node, db: Session, user_id: str, agent_id: str) -> Choice:
         return Choice(user_id, agent_id)  # checked under lock when the connection opens
     if sources_of(node).registry and agent_id.startswith("eip155:"):
         return choose_from_registry(node, db, user_id, agent_id)
-    for listing in _list(node, db, user_id):
+    for listing in _fetch_listings(node, db, user_id):
         if listing.id == agent_id:
-            return _confirm(node, db, user_id, SourceKind.API, listing)
+            return _confirm_and_adopt(node, db, user_id, SourceKind.API, listing)
     raise NotYours("the agent is not local, and no agents API lists it for the user")
 
 
@@ -97,7 +97,7 @@ def choose_from_registry(node: Node, db: Session, user_id: str, typed: str) -> C
         raise NotYours("no registry is configured")
     listing = registry.listing(typed)
     try:
-        return _confirm(node, db, user_id, SourceKind.REGISTRY, listing)
+        return _confirm_and_adopt(node, db, user_id, SourceKind.REGISTRY, listing)
     except NotYours as refusal:
         raise Refusal(
             f"{listing.name} is not owned by a wallet that is linked to your account. Check the"
@@ -120,7 +120,7 @@ def choose_new(
     key = f"agent {name} for {form_key}"
     if form_key and (made := submissions.created_by(db, key)):
         return confirm_new(node, db, user_id, AgentListing(made, name))
-    before = {listing.id for listing in _list(node, db, user_id)}
+    before = {listing.id for listing in _fetch_listings(node, db, user_id)}
     listing = create_at_api(node, db, _identities(db, user_id), name, before)
     if form_key and submissions.claim(db, key, listing.id, node.clock()):
         submissions.finish(db, key, listing.id, listing.id, node.clock())
@@ -152,7 +152,7 @@ def confirm_new(node: Node, db: Session, user_id: str, listing: AgentListing) ->
     gives_up_at = time.monotonic() + CATCH_UP
     while time.monotonic() < gives_up_at:  # /owners may read a replica that is behind /create
         with suppress(NotYours, Unavailable):
-            return _confirm(node, db, user_id, SourceKind.API, listing)
+            return _confirm_and_adopt(node, db, user_id, SourceKind.API, listing)
         db.rollback()
         with node.source_calls:
             time.sleep(CATCH_UP / 10)
@@ -162,7 +162,7 @@ def confirm_new(node: Node, db: Session, user_id: str, listing: AgentListing) ->
     )
 
 
-def _list(node: Node, db: Session, user_id: str) -> list[AgentListing]:
+def _fetch_listings(node: Node, db: Session, user_id: str) -> list[AgentListing]:
     if (api := sources_of(node).agents_api) is None:
         return []
     identities = _identities(db, user_id)
@@ -176,18 +176,20 @@ def _identities(db: Session, user_id: str) -> list[str]:
     return names
 
 
-def _confirm(
+def _confirm_and_adopt(
     node: Node, db: Session, user_id: str, source: SourceKind, listing: AgentListing
 ) -> Choice:
     known = find_ownership(db, user_id, listing.id)
     known_id = known and known.id
-    if _adopt(node, db, user_id, source, listing) != known_id:
+    if _ask_and_adopt(node, db, user_id, source, listing) != known_id:
         # A sale that was reported while we asked found no row to end. From now on it would.
-        _adopt(node, db, user_id, source, listing)
+        _ask_and_adopt(node, db, user_id, source, listing)
     return Choice(user_id, listing.id)
 
 
-def _adopt(node: Node, db: Session, user_id: str, source: SourceKind, listing: AgentListing) -> int:
+def _ask_and_adopt(
+    node: Node, db: Session, user_id: str, source: SourceKind, listing: AgentListing
+) -> int:
     db.commit()
     with node.source_calls:
         answers, asked_at = recheck.confirm(node, source, [listing.id])
@@ -196,3 +198,6 @@ def _adopt(node: Node, db: Session, user_id: str, source: SourceKind, listing: A
     ownership = adopt_agent(db, user_id, source, listing, owners, asked_at, node.clock())
     db.commit()
     return ownership.id
+
+
+options = refresh_options  # old name

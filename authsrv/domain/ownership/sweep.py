@@ -15,7 +15,7 @@ from authsrv.domain.connections import notices
 from authsrv.domain.connections.models import EndReason
 from authsrv.domain.connections.revoke import EndedConnection
 from authsrv.domain.ownership import recheck, statuses
-from authsrv.domain.ownership.pacing import ask_in_turn
+from authsrv.domain.ownership.pacing import ask_in_batches
 from authsrv.domain.ownership.sources import sources_of
 from authsrv.domain.ownership.statuses import OwnershipRow, in_use
 from authsrv.domain.ownership.transfers import end_unowned
@@ -32,7 +32,7 @@ class Checked:
 
 
 @dataclass(frozen=True)
-class Held:
+class SuspectSource:
     """A source may be broken, so the agents that it disowns were paused instead of ended."""
 
     source: SourceKind
@@ -42,10 +42,10 @@ class Held:
 class Totals:
     """The last step: the standings of the agents still connected. None is "unknown"."""
 
-    standings: Counter[OwnershipStatus | None]
+    counts: Counter[OwnershipStatus | None]
 
 
-Step = Checked | Held | EndedConnection | Totals
+Step = Checked | SuspectSource | EndedConnection | Totals
 
 
 def count_due(node: Node, started_at: datetime) -> int:
@@ -95,7 +95,7 @@ def _check(
     node: Node, kind: SourceKind, started_at: datetime, which: ColumnElement[bool]
 ) -> Iterator[int]:
     due = _due(node, kind, started_at, which)
-    for batch, answers, asked_at in ask_in_turn(node, kind, due, lambda one: one.identity):
+    for batch, answers, asked_at in ask_in_batches(node, kind, due, lambda one: one.identity):
         if batch:
             with node.session.begin() as db:
                 now = node.clock()
@@ -115,7 +115,7 @@ def _settle(node: Node, source: SourceKind, started_at: datetime, force: bool) -
         disowned = statuses.count_holdings(db, source, statuses.is_disowned())
         final = statuses.disowned_ids(db, source, statuses.is_final(again_at))
     if disowned and not force and recheck.seems_broken(node, source, started_at):
-        yield Held(source)
+        yield SuspectSource(source)
         return
     if force and final:
         with node.session.begin() as db:
@@ -141,7 +141,7 @@ def _rehearse(
         due = _due(node, kind, started_at, in_use(started_at))
         with node.session() as db:
             standings[None] += statuses.count_holdings(db, kind, in_use(started_at))
-        for batch, answers, asked_at in ask_in_turn(node, kind, due, lambda one: one.identity):
+        for batch, answers, asked_at in ask_in_batches(node, kind, due, lambda one: one.identity):
             with node.session() as db:
                 noted = statuses.note_answers(db, kind, batch, answers, asked_at, node.clock())
                 ids = [one.id for one in batch]
@@ -150,7 +150,7 @@ def _rehearse(
             standings.update(noted.values())
             yield Checked(len(noted))
     if statuses.is_suspect(standings) and not force:
-        yield Held(source)
+        yield SuspectSource(source)
     else:
         yield from would_end
         gone = {
@@ -179,3 +179,7 @@ def _due(
                 break
             yield from page
             last = page[-1]
+
+
+Held = SuspectSource  # old name
+Totals.standings = property(lambda self: self.counts)  # type: ignore[attr-defined]  # old name

@@ -11,7 +11,7 @@ from sqlalchemy.orm import Session
 
 from authsrv.core.database import changed, upsert
 from authsrv.core.secrets import digest
-from authsrv.domain.writes.models import Attempt, Write
+from authsrv.domain.writes.models import Write, WriteAttempt
 
 
 def key(resource_id: str, attempt_id: str) -> bytes:
@@ -29,5 +29,5 @@ def claim(db: Session, write: Write, attempt_id: str | None, now: datetime) -> b
 
 
 def insert(db: Session, attempt_key: bytes, now: datetime, **values: object) -> bool:
-    row = upsert(db, Attempt).values(id=attempt_key, created_at=now, **values)
+    row = upsert(db, WriteAttempt).values(id=attempt_key, created_at=now, **values)
     return bool(changed(db, row.on_conflict_do_nothing()))

@@ -28,10 +28,10 @@ from authsrv.domain.connections.validation import (
     validate_token,
 )
 from authsrv.domain.resources.models import Confirm
-from authsrv.domain.writes import attempts, ledger, policy, queries, replies
-from authsrv.domain.writes.messages import WriteRequest
-from authsrv.domain.writes.models import Attempt, Write, WriteState
+from authsrv.domain.writes import attempts, ledger, limit_checks, queries, replies
+from authsrv.domain.writes.models import Write, WriteAttempt, WriteState
 from authsrv.domain.writes.states import LIFETIME, OPEN, Move, move, record_write, state_of
+from authsrv.domain.writes.write_request import WriteRequest
 from authsrv.guard.decisions import Decision, Refused, Run
 
 CONFIRMED_WITHIN = timedelta(minutes=1)
@@ -104,7 +104,9 @@ class _Decider:
         if presented and self._family_was_rejected(presented):
             return replies.REJECTED
 
-        allowed = policy.check_connection(self.connection, call) or policy.check_daily_limit(
+        allowed = limit_checks.check_connection(
+            self.connection, call
+        ) or limit_checks.check_daily_limit(
             self.db, self.connection, self.ownership, call, self.now
         )
         if isinstance(allowed, Refused):
@@ -114,14 +116,14 @@ class _Decider:
             return self._start(draft)
         return self._meet_or_ask(presented)
 
-    def _resume(self, attempt: Attempt | None, wrong: Refused) -> Decision:
+    def _resume(self, attempt: WriteAttempt | None, wrong: Refused) -> Decision:
         """Go on with a running write: its server lost our reply, or its client has answered."""
         write = self.db.get(Write, attempt.write_id) if attempt and attempt.write_id else None
         if not (attempt and write and self._is_this_call(write)):
             return wrong
         if write.attempt_id != attempt.id or state_of(write, self.now) is not WriteState.RUNNING:
             return replies.already_ran(write, self.now)
-        if refused := policy.check_connection(self.connection, self.call):
+        if refused := limit_checks.check_connection(self.connection, self.call):
             return refused
         if wrong is replies.WRONG_CONTINUATION:
             if self._costs_more_than(write):
@@ -175,9 +177,11 @@ class _Decider:
         self.db.add(write)
         return Run(write_id=write.id)
 
-    def _attempt(self, attempt_id: str | None) -> Attempt | None:
+    def _attempt(self, attempt_id: str | None) -> WriteAttempt | None:
         resource_id = self.connection.resource_id
-        return self.db.get(Attempt, attempts.key(resource_id, attempt_id)) if attempt_id else None
+        return (
+            self.db.get(WriteAttempt, attempts.key(resource_id, attempt_id)) if attempt_id else None
+        )
 
     def _started_already(self) -> Write | None:
         draft, first = self.draft, None

@@ -82,7 +82,7 @@ class Write(Base):
     connection: Mapped[Connection] = relationship(lazy="select")
 
 
-class Attempt(Base):
+class WriteAttempt(Base):
     """One call that an MCP server received, and for which it was told to run a write."""
 
     __tablename__ = "write_attempts"
@@ -92,3 +92,6 @@ class Attempt(Base):
     continues_id: Mapped[bytes | None]  # the attempt that asked the question which this one answers
     shown_amount: Mapped[Decimal | None]  # the request's amount, which a release puts back
     created_at: Mapped[datetime] = mapped_column(index=True)
+
+
+Attempt = WriteAttempt  # old name

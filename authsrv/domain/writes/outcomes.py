@@ -11,7 +11,7 @@ from authsrv.domain.agents.models import Agent, Ownership, OwnershipStatus
 from authsrv.domain.resources.models import Confirm
 from authsrv.domain.writes import attempts, ledger
 from authsrv.domain.writes.approvals import lock_write, reject
-from authsrv.domain.writes.models import Attempt, Write, WriteState
+from authsrv.domain.writes.models import Write, WriteAttempt, WriteState
 from authsrv.domain.writes.queries import recent_twin, was_rejected
 from authsrv.domain.writes.states import Conflict, Move, move
 
@@ -40,7 +40,7 @@ def report_undispatched(db: Session, resource_id: str, attempt_id: str, now: dat
     key = attempts.key(resource_id, attempt_id)
     if attempts.insert(db, key, now):
         return
-    attempt = db.get_one(Attempt, key)
+    attempt = db.get_one(WriteAttempt, key)
     if not attempt.write_id or (write := db.get(Write, attempt.write_id)) is None:
         return
     ownership = _lock_ledger(db, write)

@@ -11,7 +11,7 @@ from authsrv.domain.agents.models import Ownership
 from authsrv.domain.connections.models import Connection
 from authsrv.domain.resources.models import Confirm
 from authsrv.domain.writes.ledger import correct_dates, freed_by, spent_today
-from authsrv.domain.writes.messages import WriteRequest
+from authsrv.domain.writes.write_request import WriteRequest
 from authsrv.guard.decisions import Refused
 
 

@@ -1,0 +1,49 @@
+"""What an MCP server asks before a write. The answers are in `authsrv.guard.decisions`."""
+
+import json
+from decimal import Decimal
+from typing import Annotated, Any
+
+from pydantic import AfterValidator, BaseModel, Field
+
+from authsrv.core.money import MAX_AMOUNT, countable
+from authsrv.core.text import one_line
+
+
+def _finite(arguments: dict[str, Any]) -> dict[str, Any]:
+    json.dumps(arguments, allow_nan=False)
+    return arguments
+
+
+def _not_blank(text: str) -> str:
+    if not text:
+        raise ValueError("the owner needs something to read")
+    return text
+
+
+Name = Annotated[str, Field(pattern=r"^[!-~]{1,128}$")]
+Line = Annotated[str, Field(min_length=1, max_length=300), AfterValidator(one_line)]
+Amount = Annotated[Decimal, Field(ge=0, le=MAX_AMOUNT), AfterValidator(countable)]
+AttemptId = Annotated[str, Field(pattern=r"^[!-~]{16,128}$")]
+
+
+class WriteRequest(BaseModel, extra="forbid", use_attribute_docstrings=True):
+    token: str = Field(repr=False)
+    """The credential that the call came with."""
+    tool: Name
+    action: Name | None = None
+    """For a tool that dispatches on a name. Limits then go by this."""
+    scope: Name | None = None
+    """The scope that the call needs. By default, any that writes."""
+    arguments: Annotated[dict[str, Any], AfterValidator(_finite)]
+    summary: Annotated[Line, AfterValidator(_not_blank)]
+    amount_usd: Amount | None
+    """From the server's own pricing. Null is "unknown", and always needs approval on the site."""
+    exit: bool = False
+    """It closes a position: over the daily limit it goes to approval instead of being refused."""
+    confirmation_token: str | None = None
+    idempotency_key: Annotated[str, Field(pattern=r"^[ -~]{1,200}$")] | None = None
+    attempt_id: AttemptId | None = None
+    """Random, and new for each call that the server receives. It makes asking safe to repeat."""
+    continues: AttemptId | None = None
+    """The attempt whose tool asked the client the question that this call answers."""
