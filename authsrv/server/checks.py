@@ -25,7 +25,7 @@ from authsrv.core.migrations import require_current
 from authsrv.core.node import make_mailer
 from authsrv.core.secrets import new_secret
 from authsrv.core.settings import Settings, SettingsError, load_settings
-from authsrv.core.storage import find_write_fault
+from authsrv.core.storage import probe_write
 from authsrv.core.text import one_line
 from authsrv.core.urls import origin
 from authsrv.domain.agents.models import Agent, Ownership, SourceKind
@@ -88,7 +88,7 @@ def run_checks() -> Iterator[Finding]:
 
 
 def _database(engine: Engine, revision: str) -> Finding:
-    if fault := find_write_fault(engine):
+    if fault := probe_write(engine):
         fix = "Free some space, or set AUTHSRV_DATABASE_URL to a primary that may be written to."
         return Finding("database", False, f"It cannot be written to: {fault}.", fix)
     return Finding("database", True, f"{engine.name}, at revision {revision}.")

@@ -8,7 +8,7 @@ from datetime import datetime, timedelta
 from authsrv.core.node import Node
 from authsrv.domain.admin.prune import prune
 from authsrv.domain.ownership.recheck import advice
-from authsrv.domain.ownership.sweep import Held, Totals, sweep
+from authsrv.domain.ownership.sweep import SuspectSource, Totals, sweep
 from authsrv.server.leases import LEASE, LeaseLost, take_lease
 
 log = logging.getLogger(__name__)
@@ -16,9 +16,9 @@ log = logging.getLogger(__name__)
 
 def _sweep(node: Node, started_at: datetime) -> Iterator[object]:
     for step in sweep(node, started_at):
-        if isinstance(step, Held):
+        if isinstance(step, SuspectSource):
             log.error("%s", advice(step.source))
-        elif isinstance(step, Totals) and (unknown := step.standings[None]):
+        elif isinstance(step, Totals) and (unknown := step.counts[None]):
             log.warning("The sweep could not confirm the owners of %d agents", unknown)
         yield step
 

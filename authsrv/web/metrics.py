@@ -17,7 +17,7 @@ from authsrv.core.database import OUTAGES
 from authsrv.core.errors import Refusal
 from authsrv.core.heartbeat import disagreements
 from authsrv.core.secrets import digest, matches
-from authsrv.core.storage import find_write_fault, free_bytes
+from authsrv.core.storage import free_bytes, probe_write
 from authsrv.domain.agents.models import Ownership, OwnershipStatus
 from authsrv.domain.ownership.statuses import in_use
 from authsrv.web.context import MachineBlueprint, db, node, now
@@ -71,7 +71,7 @@ class _Stored:
         yield GaugeMetricFamily(
             "authsrv_database_writable",
             "Whether the database took a write",
-            up and not find_write_fault(node().engine),
+            up and not probe_write(node().engine),
         )
         if (free := free_bytes(node().engine)) is not None:
             yield GaugeMetricFamily("authsrv_disk_free_bytes", "Space left on SQLite's disk", free)

@@ -68,7 +68,7 @@ def code_page(challenge_id: str) -> ResponseReturnValue:
 def check_code(challenge_id: str) -> ResponseReturnValue:
     intent = read_intent()
     code = request.form.get("code", "")
-    proof, _ = verification.check_code(node(), db(), challenge_id, intent.binding, code)
+    proof, _ = verification.redeem_code(node(), db(), challenge_id, intent.binding, code)
     finish(intent, proof)
     return redirect(intent.next, 303)
 

@@ -41,7 +41,7 @@ def challenge() -> dict[str, str]:
 @public
 def verify() -> dict[str, str]:
     signed, intent = json_body(Signed), read_intent()
-    proof, _ = verification.check_signature(
+    proof, _ = verification.redeem_signature(
         node(), db(), signed.challenge_id, intent.binding, signed.signature
     )
     finish(intent, proof)
