@@ -33,7 +33,7 @@ def sweep(dry_run: bool, force: bool, as_json: bool) -> None:
             match step:
                 case job.Checked(count):
                     progress.advance(task, count)
-                case job.Held(source):
+                case job.SuspectSource(source):
                     held.append(source)
                 case job.Totals(standings):
                     counts = standings
@@ -60,7 +60,7 @@ def sweep(dry_run: bool, force: bool, as_json: bool) -> None:
     if as_json:
         click.echo(to_json({**totals, "held": held, "dry_run": dry_run, "ended": records}, 2))
     else:
-        click.echo(f"{'Would end' if dry_run else 'EndedConnection'} {count_connections(ended)}.")
+        click.echo(f"{'Would end' if dry_run else 'Ended'} {count_connections(ended)}.")
         if records:
             print_records(records, as_json=False, none="")
         if sources_of(node) or counts:

@@ -19,7 +19,7 @@ from authsrv.domain.clients.models import Client, ClientKind, SpentAssertion
 from authsrv.domain.connections.models import Authorization, Connection, EndReason, Token
 from authsrv.domain.connections.revoke import end_connections
 from authsrv.domain.connections.submissions import Submission
-from authsrv.domain.writes.models import Attempt, Write
+from authsrv.domain.writes.models import Write, WriteAttempt
 
 EVIDENCE = timedelta(hours=1)  # lets a late replay or a late reload be told from a stranger's guess
 ATTEMPTS = timedelta(days=2)
@@ -57,7 +57,7 @@ def _retention(now: datetime, history: timedelta) -> list[tuple[type[Base], Colu
         (SpentAssertion, SpentAssertion.expires_at < now - EVIDENCE),
         (Authorization, Authorization.expires_at < now - EVIDENCE),
         (Token, Token.expires_at < now - EVIDENCE),
-        (Attempt, Attempt.created_at < now - ATTEMPTS),
+        (WriteAttempt, WriteAttempt.created_at < now - ATTEMPTS),
         (Client, never_approved),
         (Event, Event.at < now - history),
         (Write, Write.created_at < now - history),

@@ -24,7 +24,7 @@ from authsrv.core.secrets import new_id
 from authsrv.domain.accounts.models import Identity, User
 from authsrv.domain.agents.agents import MAX_AGENTS
 from authsrv.domain.agents.models import Agent, DailyLimit, Ownership, OwnershipStatus, SourceKind
-from authsrv.domain.connections.issue import MAX_KEYS, lock_resource
+from authsrv.domain.connections.issue import lock_resource
 from authsrv.domain.connections.limits import Limits, merge_limits, store_daily_limits
 from authsrv.domain.connections.models import (
     Connection,
@@ -35,6 +35,7 @@ from authsrv.domain.connections.models import (
     live,
 )
 from authsrv.domain.keys.key_file import Row, each_line
+from authsrv.domain.keys.minting import MAX_KEYS
 from authsrv.domain.resources.models import Confirm
 
 _INSERT_ORDER = (User, Identity, Agent, Ownership, Connection, Token, ImportedKey, Event)

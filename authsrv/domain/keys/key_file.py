@@ -16,7 +16,7 @@ from authsrv.core.errors import Refusal
 from authsrv.core.secrets import digest
 from authsrv.domain.accounts.identities import parse_identity
 from authsrv.domain.agents.agents import parse_agent_name
-from authsrv.domain.connections.issue import parse_label
+from authsrv.domain.keys.minting import parse_label
 from authsrv.domain.ownership.agents_api import MAX_ID
 from authsrv.domain.resources.scopes import Scopes
 

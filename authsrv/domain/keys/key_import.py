@@ -25,7 +25,7 @@ from authsrv.domain.keys.import_batches import (
 from authsrv.domain.keys.key_file import BadLines, Row, each_line
 from authsrv.domain.ownership import recheck
 from authsrv.domain.ownership.answers import Owners
-from authsrv.domain.ownership.pacing import ask_in_turn
+from authsrv.domain.ownership.pacing import ask_in_batches
 from authsrv.domain.ownership.sources import sources_of
 from authsrv.domain.resources.models import Confirm, Resource
 
@@ -100,7 +100,7 @@ def _ask_sources(node: Node, rows: Sequence[Row]) -> dict[str, ConfirmedOwner]:
     one_row_each = {row.agent_id: row for row in rows}.values()
     for kind in sources_of(node):
         its_own = [row for row in one_row_each if vouched[row.agent_id].source is kind]
-        for _, answers, asked_at in ask_in_turn(node, kind, its_own, lambda row: row.owner):
+        for _, answers, asked_at in ask_in_batches(node, kind, its_own, lambda row: row.owner):
             owners |= answers
             vouched |= {
                 key: ConfirmedOwner(kind, asked_at, one.block) for key, one in answers.items()

@@ -5,12 +5,12 @@ The proof may pass through a model, so it opens no session and reaches no agent 
 
 import re
 import secrets
-from dataclasses import dataclass
 from datetime import datetime
 from decimal import Decimal
 
 from sqlalchemy.orm import Session
 
+from authsrv.core.bodies import Body
 from authsrv.core.database import lock
 from authsrv.core.errors import Forbidden, Unavailable
 from authsrv.core.events import Actor
@@ -28,10 +28,11 @@ from authsrv.domain.accounts.users import Proof, get_or_create_user, identities_
 from authsrv.domain.agents.agents import parse_agent_name
 from authsrv.domain.agents.models import Agent
 from authsrv.domain.connections import notices
-from authsrv.domain.connections.issue import ConnectionParams, mint_bootstrap, mint_key
+from authsrv.domain.connections.issue import ConnectionParams
 from authsrv.domain.connections.limits import Limits
 from authsrv.domain.connections.models import Connection, Credential, EndReason, live
 from authsrv.domain.connections.revoke import end_connections
+from authsrv.domain.keys.minting import BOOTSTRAP_LIFETIME, mint_bootstrap, mint_key
 from authsrv.domain.ownership import picker
 from authsrv.domain.ownership.answers import AgentListing
 from authsrv.domain.ownership.sources import sources_of
@@ -42,11 +43,14 @@ BINDING = Binding(Purpose.ONBOARD)
 NOT_OFFERED = "This server does not offer onboarding. Sign in with a browser instead."
 
 
-@dataclass(frozen=True)
-class Onboarded:
-    connection: Connection
-    key: str
+class Onboarded(Body):
+    agent_id: str
+    agent_name: str
+    agent_api_key: str
+    """Given once."""
+    scope: str
     bootstrap_token: str
+    bootstrap_expires_in: int = int(BOOTSTRAP_LIFETIME.total_seconds())
 
 
 def offer_onboarding(
@@ -67,12 +71,16 @@ def offer_onboarding(
         end_connections(db, EndReason.REVOKED_BY_OPERATOR, now, bootstrap, *theirs)
 
 
-def request_for(node: Node, resource: Resource, agent_name: str | None) -> verification.Request:
+def request_for(
+    node: Node, resource: Resource, agent_name: str | None
+) -> verification.ChallengeRequest:
     # An operator's API may refuse a second agent of the same name.
     name = parse_agent_name((agent_name or "").strip() or f"Agent {secrets.token_hex(3)}")
     statement = _statement(node, resource)
     context = {"resource_id": resource.id, "agent_name": name, "statement": statement}
-    return verification.Request(BINDING, "Your code to create an agent", statement, context)
+    return verification.ChallengeRequest(
+        BINDING, "Your code to create an agent", statement, context
+    )
 
 
 def complete(node: Node, db: Session, proof: Proof, challenge: Challenge) -> Onboarded:
@@ -106,10 +114,16 @@ def complete(node: Node, db: Session, proof: Proof, challenge: Challenge) -> Onb
     )
     connection, key = mint_key(db, params, "Onboarding key", now)
     _, bootstrap_token = mint_bootstrap(db, params, now, limits.confirm)
-    db.get_one(Agent, agent_id).onboarded_at = now
+    connection.agent.onboarded_at = now
     notices.onboarded(node, db, connection)
     db.commit()
-    return Onboarded(connection, key, bootstrap_token)
+    return Onboarded(
+        agent_id=agent_id,
+        agent_name=connection.agent.name,
+        agent_api_key=key,
+        scope=connection.scope,
+        bootstrap_token=bootstrap_token,
+    )
 
 
 def _new_agent(node: Node, db: Session, proof: Proof, challenge: Challenge) -> picker.Choice:

@@ -1,9 +1,9 @@
 """What an MCP server can do to end access."""
 
-from authsrv.domain.admin.resource_calls import revoke_token
-from authsrv.domain.ownership.recheck import report_sale
+from authsrv.core.bodies import Body
+from authsrv.domain.admin import resource_calls
 from authsrv.domain.resources.models import Resource
-from authsrv.web.api.endpoint import Body, Caller, endpoint
+from authsrv.web.api.endpoint import Auth, endpoint
 from authsrv.web.context import db, node, now
 
 
@@ -16,17 +16,14 @@ class Rechecked(Body):
     """How many connections this ended."""
 
 
-@endpoint("POST", "/connections/revoke", Caller.RESOURCE)
+@endpoint("POST", "/connections/revoke", Auth.RESOURCE)
 def revoke_connection(caller: Resource, body: Presented) -> None:
     """End the connection of a token that was presented to this resource."""
-    revoke_token(db(), caller.id, body.token, now())
+    resource_calls.revoke_token(db(), caller.id, body.token, now())
 
 
-@endpoint("POST", "/agents/<anything:agent_id>/recheck", Caller.RESOURCE)
+@endpoint("POST", "/agents/<anything:agent_id>/recheck", Auth.RESOURCE)
 def recheck_agent(caller: Resource, agent_id: str) -> Rechecked:
     """Ask the agent's source who owns it now, so that a sale takes effect at once."""
-    db().commit()
-    # A registry's ids are stored in lower case; its contract is often written in mixed case.
-    agent_id = agent_id.lower() if agent_id.startswith("eip155:") else agent_id
-    with node().source_calls:
-        return Rechecked(ended=len(report_sale(node(), agent_id, caller.url)))
+    db().commit()  # hold no transaction while the source answers
+    return Rechecked(ended=resource_calls.recheck_agent(node(), caller, agent_id))

@@ -7,15 +7,15 @@ from enum import Enum
 from typing import Any, TypeVar, get_type_hints
 
 from flask import Response, request
-from pydantic import BaseModel, ConfigDict, TypeAdapter
+from pydantic import BaseModel, TypeAdapter
 from werkzeug.routing import PathConverter
 
 from authsrv.core.authorization_header import read_authorization
-from authsrv.core.errors import Refusal
 from authsrv.domain.connections.exchange import why_invalid
 from authsrv.domain.connections.introspection import CONFIRMED_WITHIN, Unconfirmed, UnknownResource
 from authsrv.domain.connections.models import TokenKind
 from authsrv.domain.connections.validation import TokenContext, Validity
+from authsrv.domain.keys.bootstrap import InvalidToken
 from authsrv.domain.ownership.recheck import validate_with_recheck
 from authsrv.domain.resources.models import Resource
 from authsrv.domain.resources.resources import authenticate_resource
@@ -27,7 +27,7 @@ blueprint = MachineBlueprint("api", __name__, url_prefix="/api/v1")
 
 
 class _Anything(PathConverter):
-    """An id from elsewhere may even begin with a slash, which `path` would redirect away."""
+    """Like `path`, but also matches an external id that begins with a slash."""
 
     regex = ".+?"
     part_isolating = False
@@ -38,22 +38,19 @@ blueprint.record_once(lambda state: state.app.url_map.converters.update(anything
 Handler = TypeVar("Handler", bound=Callable[..., Any])
 
 
-class Body(BaseModel):
-    # A misspelt field, such as an amount, must not pass for one that was left out.
-    model_config = ConfigDict(extra="forbid", use_attribute_docstrings=True)
+class Auth(Enum):
+    """The credentials that an endpoint requires."""
 
-
-class Caller(Enum):
     RESOURCE = "resource"
     BOOTSTRAP = "bootstrap"
-    ANYONE = "anyone"  # a resource may still name itself
+    ANYONE = "anyone"  # none, but a resource may send its own
 
 
 @dataclass(frozen=True)
 class Endpoint:
     method: str
     path: str
-    caller: Caller
+    auth: Auth
     status: int
     handler: Callable[..., Any]
     body: type[BaseModel] | None
@@ -67,21 +64,19 @@ class Endpoint:
 ENDPOINTS: list[Endpoint] = []
 
 
-def endpoint(
-    method: str, path: str, caller: Caller, status: int = 200
-) -> Callable[[Handler], Handler]:
-    """The handler gets `caller` and, if it takes one, `body`. Its annotations are its schema."""
+def endpoint(method: str, path: str, auth: Auth, status: int = 200) -> Callable[[Handler], Handler]:
+    """Route to a handler that takes `caller` and perhaps `body`. Its types are the schema."""
 
     def register(handler: Handler) -> Handler:
         hints = get_type_hints(handler, include_extras=True)
         reply = None if hints["return"] is type(None) else TypeAdapter(hints["return"])
         declared = Endpoint(
-            method, path, caller, status if reply else 204, handler, hints.get("body"), reply
+            method, path, auth, status if reply else 204, handler, hints.get("body"), reply
         )
         ENDPOINTS.append(declared)
 
         def view(**arguments: Any) -> Response:
-            arguments["caller"] = _authenticate(caller)
+            arguments["caller"] = _authenticate(auth)
             if declared.body:
                 arguments["body"] = json_body(declared.body)
             result = handler(**arguments)
@@ -95,22 +90,13 @@ def endpoint(
     return register
 
 
-class InvalidToken(Refusal):
-    status = 401
-    code = "invalid_token"
-
-    def __init__(self, cause: str = "The bootstrap token has just ended.") -> None:
-        message = "Send a live bootstrap token as the bearer. No other token works here."
-        super().__init__(message, cause=cause)
-
-
-def _authenticate(caller: Caller) -> Resource | TokenContext | None:
+def _authenticate(auth: Auth) -> Resource | TokenContext | None:
     sent = read_authorization(request.headers.get("Authorization"))
-    if caller is Caller.BOOTSTRAP:
+    if auth is Auth.BOOTSTRAP:
         return _bootstrap(sent.token or "" if sent and sent.type == "bearer" else "")
     if sent and sent.type == "basic":
         resource = authenticate_resource(db(), sent.username or "", sent.password or "")
-    elif caller is Caller.ANYONE:
+    elif auth is Auth.ANYONE:
         return None
     else:
         resource = None

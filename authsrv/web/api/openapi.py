@@ -6,7 +6,7 @@ from typing import Any
 from pydantic import BaseModel, TypeAdapter
 from pydantic.json_schema import GenerateJsonSchema, JsonSchemaMode
 
-from authsrv.web.api.endpoint import ENDPOINTS, Caller, Endpoint, blueprint
+from authsrv.web.api.endpoint import ENDPOINTS, Auth, Endpoint, blueprint
 from authsrv.web.context import node
 
 
@@ -17,7 +17,7 @@ class Error(BaseModel):
 
 class _Schemas(GenerateJsonSchema):
     def field_is_required(self, field: Any, total: bool) -> bool:
-        """A reply leaves out only what is None, so a field with another default is always there."""
+        """Replies omit only None, so mark a reply field with any other default as required."""
         always = self.mode == "serialization" and field["schema"].get("default") is not None
         return always or super().field_is_required(field, total)
 
@@ -58,8 +58,8 @@ def document() -> dict[str, Any]:
 
 def _operation(one: Endpoint, content: dict[tuple[str, JsonSchemaMode], Any]) -> dict[str, Any]:
     name = one.handler.__name__
-    anyone = one.caller is Caller.ANYONE
-    security: list[Any] = [{}, {"resource": []}] if anyone else [{one.caller.value: []}]
+    anyone = one.auth is Auth.ANYONE
+    security: list[Any] = [{}, {"resource": []}] if anyone else [{one.auth.value: []}]
     operation: dict[str, Any] = {
         "operationId": name,
         "summary": one.handler.__doc__,

@@ -2,12 +2,13 @@
 
 from pydantic import Field
 
+from authsrv.core.bodies import Body
 from authsrv.domain.admin import resource_calls
 from authsrv.domain.resources.models import Resource
 from authsrv.domain.writes import outcomes
-from authsrv.domain.writes.messages import AttemptId, Line, Name, WriteRequest
+from authsrv.domain.writes.write_request import AttemptId, Line, Name, WriteRequest
 from authsrv.guard.decisions import Decision, ReportedOutcome
-from authsrv.web.api.endpoint import Body, Caller, endpoint
+from authsrv.web.api.endpoint import Auth, endpoint
 from authsrv.web.context import db, node, now
 
 
@@ -26,25 +27,25 @@ class Undispatched(Body):
     attempt_id: AttemptId
 
 
-@endpoint("PUT", "/writes/declaration", Caller.RESOURCE)
+@endpoint("PUT", "/writes/declaration", Auth.RESOURCE)
 def declare_writes(caller: Resource, body: Declaration) -> None:
     """Declare that this server asks before every write. Only then do pages offer limits."""
-    caller.write_tools = sorted(set(body.tools))
+    resource_calls.declare_writes(caller, body.tools)
 
 
-@endpoint("POST", "/writes", Caller.RESOURCE)
+@endpoint("POST", "/writes", Auth.RESOURCE)
 def ask_to_write(caller: Resource, body: WriteRequest) -> Decision:
     """Decide one write. Run it only if `status` is `run`."""
     return resource_calls.ask_to_write(node(), db(), caller.id, body)
 
 
-@endpoint("POST", "/writes/<write_id>/outcome", Caller.RESOURCE)
+@endpoint("POST", "/writes/<write_id>/outcome", Auth.RESOURCE)
 def report_outcome(caller: Resource, write_id: str, body: Report) -> None:
     """Say how a write went. Until then, and after a crash, its amount stays counted."""
     outcomes.report_outcome(db(), caller.id, write_id, body.outcome, body.detail, now())
 
 
-@endpoint("POST", "/writes/undispatched", Caller.RESOURCE)
+@endpoint("POST", "/writes/undispatched", Auth.RESOURCE)
 def report_undispatched(caller: Resource, body: Undispatched) -> None:
     """Say that the tool was not dispatched under this attempt, and never will be."""
     outcomes.report_undispatched(db(), caller.id, body.attempt_id, now())

@@ -35,7 +35,7 @@ def page(authorization_id: str) -> ResponseReturnValue:
         requested=authorization.resource.scopes.get(authorization.requested_scope),
         earlier=earlier,
         carried=carried_limits(earlier) if earlier and earlier.is_live(now()) else None,
-        options=picker.options(node(), db(), me().user_id),
+        options=picker.refresh_options(node(), db(), me().user_id),
         daily_limits=daily_limits_of(db(), me().user_id),
     )
 

@@ -20,7 +20,7 @@ def index() -> ResponseReturnValue:
     user_id = me().user_id
     return render_template(
         "portal/agents.html",
-        options=picker.options(node(), db(), user_id),
+        options=picker.refresh_options(node(), db(), user_id),
         archived=[
             held.agent for held in agents.ownerships_of(db(), user_id) if held.agent.archived_at
         ],

@@ -9,11 +9,11 @@ from authsrv.core.database import lock
 from authsrv.core.errors import Refusal
 from authsrv.domain.accounts.sessions import lock_session
 from authsrv.domain.connections import notices
-from authsrv.domain.connections.issue import BOOTSTRAP_LABEL, mint_bootstrap, mint_key, parse_label
 from authsrv.domain.connections.limit_fields import Limits
 from authsrv.domain.connections.limits import daily_limits_of, stored_limits
 from authsrv.domain.connections.manage import get_connection
 from authsrv.domain.connections.models import Connection
+from authsrv.domain.keys.minting import BOOTSTRAP_LABEL, mint_bootstrap, mint_key, parse_label
 from authsrv.domain.ownership import picker
 from authsrv.domain.resources.models import Resource
 from authsrv.domain.resources.resources import all_resources
@@ -36,7 +36,7 @@ def new() -> ResponseReturnValue:
         "portal/key_form.html",
         resources=resources,
         resource=_chosen(resources),
-        options=picker.options(node(), db(), me().user_id),
+        options=picker.refresh_options(node(), db(), me().user_id),
         daily_limits=daily_limits_of(db(), me().user_id),
     )
 

@@ -35,12 +35,12 @@ class Intent:
             raise Forbidden("Sign in before you link another method.")
         return Binding(Purpose.LINK, f"{browser()} {me().id}")
 
-    def begin(self) -> verification.Request:
+    def begin(self) -> verification.ChallengeRequest:
         binding = self.binding
         if not self.linking:
-            return verification.Request(binding, "Your sign-in code", _SIGN_IN)
+            return verification.ChallengeRequest(binding, "Your sign-in code", _SIGN_IN)
         require_fresh()
-        return verification.Request(binding, "Your code to link this address", _LINK)
+        return verification.ChallengeRequest(binding, "Your code to link this address", _LINK)
 
 
 _SIGN_IN = "Sign in to manage your agents and the apps connected to them. This moves no funds."

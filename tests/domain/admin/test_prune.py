@@ -9,7 +9,7 @@ from authsrv.core.database import Base
 from authsrv.domain.admin import prune as pruning
 from authsrv.domain.clients.models import Client, SpentAssertion
 from authsrv.domain.connections.submissions import Submission
-from authsrv.domain.writes.models import Attempt
+from authsrv.domain.writes.models import WriteAttempt
 from authsrv.server.jobs import run_if_due
 from tests.support.bulk import prune_up_to_now
 from tests.support.crowd import key_of
@@ -50,7 +50,7 @@ def test_short_lived_rows_go_when_they_expire(site, ada, app):
 
 def test_a_writes_attempt_is_kept_for_two_days(site):
     with site.node.session.begin() as db:
-        db.add(Attempt(id=b"attempt", created_at=site.clock()))
+        db.add(WriteAttempt(id=b"attempt", created_at=site.clock()))
     assert pruned(site, hours=47)["write_attempts"] == 1
     assert pruned(site, hours=2)["write_attempts"] == 0
 

@@ -119,7 +119,7 @@ def test_a_request_that_a_transfer_overtakes_makes_no_key(site, ada, app, monkey
         assert site.cli("agent", "transfer", agent_id, "--to", "bob@example.com").exit_code == 0
         return lock_user(*arguments)
 
-    monkeypatch.setattr("authsrv.web.api.keys.lock_user", after_a_transfer)
+    monkeypatch.setattr("authsrv.domain.keys.bootstrap.lock_user", after_a_transfer)
     assert keys_api(site, token).status_code == 404
     assert unended(site) == []
     assert refusal(keys_api(site, token)) == INVALID
@@ -132,7 +132,7 @@ def test_a_request_that_a_revocation_overtakes_makes_no_key(site, ada, app, monk
         in_parallel(lambda: site.resource.api("/connections/revoke", token=token))
         return lock_user(*arguments)
 
-    monkeypatch.setattr("authsrv.web.api.keys.lock_user", after_a_revocation)
+    monkeypatch.setattr("authsrv.domain.keys.bootstrap.lock_user", after_a_revocation)
     assert refusal(keys_api(site, token)) == INVALID
     assert unended(site) == ["Chat"]
 

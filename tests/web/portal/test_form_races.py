@@ -87,12 +87,18 @@ def test_parallel_posts_make_one_agent_at_the_operators_api(make_site):
 @pytest.mark.parametrize("way", ["key", "bootstrap", "consent", "api"])
 def test_nothing_is_left_live_for_a_server_that_is_removed_meanwhile(site, ada, app, way):
     agent_id = claims(site, ada.create_key())["agent_id"]
-    listed, found = "portal.keys.all_resources", "connections.authorizations.find_authorization"
+    listed, found = (
+        "web.portal.keys.all_resources",
+        "domain.connections.authorizations.find_authorization",
+    )
     make, step = {
         "key": (key_form(ada), listed),
         "bootstrap": (key_form(ada, "Create bootstrap token"), listed),
         "consent": (partial(ada.approve, app.authorize(ada), agent_id=agent_id), found),
-        "api": (partial(keys_api, site, ada.create_bootstrap_token(agent_id)), "api.keys.mint_key"),
+        "api": (
+            partial(keys_api, site, ada.create_bootstrap_token(agent_id)),
+            "domain.keys.bootstrap.mint_key",
+        ),
     }[way]
     reply, removal = race(
         make,

@@ -133,7 +133,7 @@ def test_a_refused_form_makes_neither_key_nor_agent(site, ada):
 
 
 def test_the_cap_on_keys_holds_in_parallel(site, ada, monkeypatch):
-    monkeypatch.setattr("authsrv.domain.connections.issue.MAX_KEYS", 3)
+    monkeypatch.setattr("authsrv.domain.keys.minting.MAX_KEYS", 3)
     form = {"label": "More", "agent_id": claims(site, ada.create_key())["agent_id"]}
     replies = in_parallel(*[lambda: ada.post("/keys/new", **form)] * 6)
     assert sorted(reply.status_code for reply in replies) == [200] * 2 + [400] * 4

@@ -1,0 +1,125 @@
+"""What the holder of a bootstrap token can do: make, list and revoke its agent's keys."""
+
+from dataclasses import replace
+from datetime import datetime, timedelta
+
+from pydantic import Field
+from sqlalchemy import ColumnElement, select
+from sqlalchemy.orm import Session
+
+from authsrv.core.bodies import Body
+from authsrv.core.database import lock
+from authsrv.core.errors import Forbidden, NotFound, Refusal
+from authsrv.core.events import Actor
+from authsrv.core.node import Node
+from authsrv.core.rate_limits import RateLimit
+from authsrv.domain.accounts.users import lock_user
+from authsrv.domain.agents.agents import lock_ownership
+from authsrv.domain.connections import notices
+from authsrv.domain.connections.issue import ConnectionParams, lock_resource
+from authsrv.domain.connections.limits import limits_of
+from authsrv.domain.connections.models import Connection, Credential, EndReason, live
+from authsrv.domain.connections.revoke import end_connections
+from authsrv.domain.connections.validation import TokenContext
+from authsrv.domain.keys.minting import BOOTSTRAP_LIFETIME, mint_key
+
+# Each new key mails the owner. The cap on keys is not enough, since revoking one frees a place.
+MINTS = RateLimit("keys from this bootstrap token", 20, BOOTSTRAP_LIFETIME)
+
+
+class InvalidToken(Refusal):
+    status = 401
+    code = "invalid_token"
+
+    def __init__(self, cause: str = "The bootstrap token has just ended.") -> None:
+        message = "Send a live bootstrap token as the bearer. No other token works here."
+        super().__init__(message, cause=cause)
+
+
+class NewKey(Body):
+    label: str = "Key"
+    scope: str | None = None
+    """The lowest by default, and never above the resource's onboarding scope."""
+    expires_in: int | None = Field(None, gt=0, le=10**9)
+    """Seconds. The key never outlasts a last day that was set with the bootstrap token."""
+
+
+class Key(Body):
+    id: str
+    label: str
+    scope: str
+    ends_with: str | None = None
+    created_at: datetime
+    expires_at: datetime | None = None
+    agent_api_key: str | None = None
+    """Given once, when the key is made."""
+
+
+class Keys(Body):
+    keys: list[Key]
+
+
+def create_key(node: Node, db: Session, caller: TokenContext, body: NewKey) -> Key:
+    """Make a key for the bootstrap token's agent, and notify its owner."""
+    lock_user(db, caller.user_id)
+    lock_resource(db, caller.resource_id)
+    lock_ownership(db, caller.user_id, caller.agent_id)
+    now = node.clock()
+    bootstrap = lock(db, Connection, Connection.id == caller.connection_id, live(now))
+    if bootstrap is None:
+        raise InvalidToken
+    MINTS.spend(db, bootstrap.id, now)
+    resource = bootstrap.resource
+    scope, ceiling = body.scope or resource.scopes.lowest.name, resource.bootstrap_ceiling
+    if scope not in resource.scopes.names:
+        names = ", ".join(resource.scopes.implied_by(ceiling))
+        raise Refusal(f"The scope must be one of {names}.", code="invalid_scope")
+    if not resource.scopes.covers(ceiling, scope):
+        raise Forbidden(
+            f"A bootstrap token can make keys up to {ceiling}.", code="insufficient_scope"
+        )
+    expires_at = now + timedelta(seconds=body.expires_in) if body.expires_in else None
+    ends = filter(None, [expires_at, bootstrap.keys_expire_at])
+    limits = replace(limits_of(bootstrap), expires_at=min(ends, default=None))
+    params = ConnectionParams(
+        caller.user_id, bootstrap.identity, caller.agent_id, resource, scope, limits, Actor.APP
+    )
+    connection, key = mint_key(db, params, body.label, now)
+    notices.connected(node, db, connection)
+    return _describe(connection, key)
+
+
+def list_keys(db: Session, caller: TokenContext, now: datetime) -> Keys:
+    keys = db.scalars(
+        select(Connection).where(*_keys_of(caller, now)).order_by(Connection.created_at)
+    )
+    return Keys(keys=[_describe(key) for key in keys])
+
+
+def revoke_key(db: Session, caller: TokenContext, key_id: str, now: datetime) -> None:
+    if not end_connections(
+        db, EndReason.REVOKED_BY_APP, now, Connection.id == key_id, *_keys_of(caller, now)
+    ):
+        raise NotFound("This agent has no such key.")
+
+
+def _keys_of(bootstrap: TokenContext, now: datetime) -> list[ColumnElement[bool]]:
+    return [
+        Connection.credential == Credential.KEY,
+        Connection.agent_id == bootstrap.agent_id,
+        Connection.user_id == bootstrap.user_id,
+        Connection.resource_id == bootstrap.resource_id,
+        live(now),
+    ]
+
+
+def _describe(connection: Connection, key: str | None = None) -> Key:
+    return Key(
+        id=connection.id,
+        label=connection.label,
+        scope=connection.scope,
+        ends_with=connection.hint,
+        created_at=connection.created_at,
+        expires_at=connection.expires_at,
+        agent_api_key=key,
+    )
