@@ -1,1 +1,4 @@
-"""Settings, database, clock, secrets, mail, outbound requests and the event record."""
+"""What every feature needs: settings, the database, the clock, mail, outbound HTTP and events.
+
+Start at `node.py`, which ties these together, and then read `database.py` and `errors.py`.
+"""

@@ -1,4 +1,4 @@
-"""Leaving an outside service alone for a while: after failures, or because it asks us to."""
+"""Pausing requests to an outside service after it fails, or when it asks us to wait."""
 
 import threading
 from contextlib import suppress
@@ -15,7 +15,7 @@ _FORGET_AFTER = timedelta(minutes=1)
 
 
 class Backoff:
-    """A delay that starts at a second once `tries` in a row have failed, and then doubles."""
+    """A delay that starts at one second after `tries` failures in a row, and then doubles."""
 
     def __init__(self, clock: Clock, tries: int = 1) -> None:
         self._clock, self._tries = clock, tries
@@ -31,7 +31,7 @@ class Backoff:
     def failed(self, at_least: float = 0) -> None:
         with self._lock:
             now = self._since = self._catch_up()
-            if self._until <= now:  # requests that were under way together fail as one
+            if self._until <= now:  # concurrent requests that fail count as one failure
                 self._failures += 1
             doublings = min(self._failures - self._tries, 10)
             delay = min(2**doublings, MAX_DELAY) if doublings >= 0 else 0
@@ -42,7 +42,7 @@ class Backoff:
             self._failures = 0
 
     def _catch_up(self) -> datetime:
-        """Return the time. Forget failures that are old, or that a wrong clock put ahead of it."""
+        """Return the time, after forgetting failures that are old or are dated in the future."""
         now = self._clock()
         if not self._since - CLOCK_SKEW <= now <= self._until + _FORGET_AFTER:
             self._failures, self._since, self._until = 0, now, now
@@ -50,7 +50,7 @@ class Backoff:
 
 
 class Throttle(Backoff):
-    """Posts to one service, and sends nothing while a 429 or a `Retry-After` is in force."""
+    """A client for one service, which sends nothing while a 429 or `Retry-After` is in force."""
 
     def post_json(self, url: str, payload: object, **options: Any) -> Reply:
         if seconds := self.seconds_left():
@@ -64,7 +64,7 @@ class Throttle(Backoff):
         return reply
 
     def _retry_after(self, reply: Reply) -> float:
-        """Read seconds or a date (RFC 9110, section 10.2.3). Anything else gives 0."""
+        """Return the seconds that `Retry-After` asks for (RFC 9110 §10.2.3), or else 0."""
         text, seconds = reply.headers.get("Retry-After", "").strip(), 0.0
         with suppress(ValueError, OverflowError):
             if text.isdecimal():

@@ -37,21 +37,21 @@ def among(
     column: InstrumentedAttribute[Any],
     values: Collection[Any],
 ) -> Iterator[Any]:
-    """Yield the rows of `query` whose `column` has one of any number of values."""
+    """Yield the rows of `query` whose `column` is in `values`, querying one batch at a time."""
     listed = list(values)
     for at in range(0, len(listed), SIZE):
         yield from db.execute(query.where(column.in_(listed[at : at + SIZE])))
 
 
 def next_keys(db: Session, query: sa.Select[Any]) -> list[Any]:
-    """Find a batch before changing it: a SQLite write holds the lock for as long as it searches."""
+    """Return the next batch's keys. Searching inside an UPDATE would hold SQLite's write lock."""
     return list(db.scalars(query.limit(SIZE)))
 
 
 def delete_in_batches(
     db: Session, model: type[Base], which: sa.ColumnElement[bool]
 ) -> Iterator[int]:
-    """Yield the size of each batch after its commit."""
+    """Delete the matching rows, committing each batch and yielding the number that it deleted."""
     key = sa.inspect(model).primary_key
     while keys := db.execute(sa.select(*key).where(which).limit(SIZE)).all():
         found = key[0].in_([one for (one,) in keys]) if len(key) == 1 else sa.tuple_(*key).in_(keys)

@@ -8,7 +8,7 @@ WIDTH = 16
 
 
 class Bulkhead:
-    """When a mail server or a chain hangs, threads must be left for /token and for revoking."""
+    """Refuses a call when too many are waiting, so a hung service cannot take every thread."""
 
     def __init__(self) -> None:
         self._places = threading.BoundedSemaphore(WIDTH)

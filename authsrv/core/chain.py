@@ -21,7 +21,7 @@ from authsrv.core.fetch import FetchError
 log = logging.getLogger(__name__)
 
 GAS = 3_000_000  # room to deploy a smart wallet and check a passkey's signature in it
-_BATCH_SIZES = (50, 10, 3, 1)  # RPCs cap batches, and no two say so alike
+_BATCH_SIZES = (50, 10, 3, 1)  # RPCs limit batch size, and each reports it differently
 _MAX_REPLY_BYTES = 256 * 1024
 _EXECUTION_FAILED = re.compile(r"revert|out ?of ?gas|invalid ?opcode|vm execution error", re.I)
 
@@ -30,17 +30,17 @@ _EXECUTION_FAILED = re.compile(r"revert|out ?of ?gas|invalid ?opcode|vm executio
 class EthCall:
     to: str | None  # None runs `data` as a contract's constructor
     data: bytes
-    block: int | None = None  # None is the head
+    block: int | None = None  # None means the newest block
 
 
 @dataclass(frozen=True)
 class Reverted:
-    """The chain ran the call, and the contract said no or ran out of gas."""
+    """The result of a call that the contract rejected, or that ran out of gas."""
 
     data: bytes
 
 
-CallResult = bytes | Reverted | None  # None: the RPC failed, which says nothing about the contract
+CallResult = bytes | Reverted | None  # None means that the RPC itself failed
 
 
 class Chains:
@@ -53,7 +53,7 @@ class Chains:
         self.throttles: dict[int, Throttle] = defaultdict(lambda: Throttle(clock))
 
     def connect(self, chain_id: int) -> "Rpc":
-        """Begin one piece of work, all of whose requests share a deadline."""
+        """Return a client for the chain. All the requests made through it share one deadline."""
         if chain_id not in self._urls:
             raise Unavailable(f"AUTHSRV_RPC_URLS has no RPC for chain {chain_id}.")
         deadline = time.monotonic() + self._seconds
@@ -85,12 +85,15 @@ class Rpc:
         return int(result, 16)
 
     def call(self, calls: Sequence[EthCall]) -> list[CallResult]:
-        """An answer to each call, in order, in the largest batches that the RPC takes."""
+        """Return each call's result, in order. If the RPC refuses a batch, try smaller ones."""
         answers: list[CallResult] = []
         sizes = list(_BATCH_SIZES)
         while batch := calls[len(answers) : len(answers) + sizes[0]]:
             try:
-                answers += self._call_batch(batch)
+                results = [*map(_result, self._send("eth_call", [*map(_params, batch)]))]
+                if all(result is None for result in results):
+                    raise self._failure("gave no result for eth_call")
+                answers += results
             except Unavailable as error:
                 sizes = [size for size in sizes if size < len(batch)]
                 if not sizes or self.throttle.seconds_left():
@@ -98,14 +101,8 @@ class Rpc:
                     break
         return answers + [None] * (len(calls) - len(answers))
 
-    def _call_batch(self, calls: Sequence[EthCall]) -> list[CallResult]:
-        answers = [_answer(reply) for reply in self._send("eth_call", [_params(c) for c in calls])]
-        if all(answer is None for answer in answers):
-            raise self._failure("gave no result for eth_call")
-        return answers
-
     def _send(self, method: str, params: Sequence[list[Any]]) -> list[dict[str, Any]]:
-        """One reply for each list of parameters. A lone request is not sent as a batch."""
+        """Call `method` once for each list of parameters, and return the replies in order."""
         batch = [
             {"jsonrpc": "2.0", "id": number, "method": method, "params": each}
             for number, each in enumerate(params, 1)
@@ -147,12 +144,12 @@ def _params(call: EthCall) -> list[Any]:
 
 
 def _is_rate_limit(reply: dict[str, Any]) -> bool:
-    """Some RPCs answer a batch with HTTP 200, and put the 429 in each reply that is over."""
+    """Return whether a reply is a 429. Some RPCs put these inside a batch that has HTTP 200."""
     error = reply.get("error")
     return isinstance(error, dict) and error.get("code") == 429
 
 
-def _answer(reply: dict[str, Any]) -> CallResult:
+def _result(reply: dict[str, Any]) -> CallResult:
     error = reply.get("error")
     if error is None:
         return _unhex(reply.get("result"))

@@ -31,7 +31,7 @@ OUTAGES = (
 )
 
 # The seconds that PostgreSQL has to answer one statement. Requests allow it far fewer.
-STATEMENT_TIMEOUT: ContextVar[float | None] = ContextVar("patience", default=120)
+STATEMENT_TIMEOUT: ContextVar[float | None] = ContextVar("statement_timeout", default=120)
 
 
 @contextmanager
@@ -44,7 +44,7 @@ def statement_timeout(seconds: float | None) -> Iterator[None]:
 
 
 def reason_for(error: Exception) -> str:
-    """The driver's first line. The lines after it may quote a row."""
+    """Return the first line of the driver's error. Later lines may quote private data."""
     return " ".join(str(getattr(error, "orig", error)).partition("\n")[0].split())
 
 
@@ -56,7 +56,7 @@ class UtcDateTime(sa.TypeDecorator[datetime]):
         return value and value.astimezone(UTC)
 
     def result_processor(self, dialect: sa.Dialect, coltype: object) -> Callable[[Any], Any]:
-        """One call in place of the decorator's three: an introspection reads eleven of these."""
+        """Convert in one step, not SQLAlchemy's three: each introspection reads eleven dates."""
         if dialect.name == "sqlite":
             return lambda text: text and datetime.fromisoformat(text + "Z")
         return lambda moment: moment and moment.astimezone(UTC)
@@ -75,7 +75,7 @@ class Money(sa.TypeDecorator[Decimal]):
         return None if value is None else Decimal(value).scaleb(-6)
 
 
-Serial = sa.BigInteger().with_variant(sa.Integer(), "sqlite")  # SQLite counts only INTEGER keys
+Serial = sa.BigInteger().with_variant(sa.Integer(), "sqlite")  # SQLite numbers only INTEGER keys
 
 
 class Base(DeclarativeBase):
@@ -146,7 +146,7 @@ def _require_recent_sqlite() -> None:
 
 
 class _SqliteWithHints(SQLiteCompiler):
-    """SQLAlchemy's own leaves out what `with_hint` is given."""
+    """A compiler that emits `with_hint` text, which SQLAlchemy's SQLite compiler drops."""
 
     def get_from_hint_text(self, table: sa.FromClause, text: str | None) -> str | None:
         return text
@@ -163,9 +163,9 @@ _SQLITE_WRITERS = threading.Lock()
 
 @contextmanager
 def sqlite_write_queue(db: Session) -> Iterator[None]:
-    """Queue a frequent write. SQLite's own writers sleep and try again, and some starve.
+    """Make this process's threads take turns to write, because SQLite's own retries are unfair.
 
-    Only for speed: whoever has waited a second goes ahead, and meets the database's lock.
+    The queue is only for speed. After a second, a thread goes ahead and waits on SQLite's lock.
     """
     queued = db.get_bind().dialect.name == "sqlite" and _SQLITE_WRITERS.acquire(timeout=1)
     try:
@@ -176,18 +176,18 @@ def sqlite_write_queue(db: Session) -> Iterator[None]:
 
 
 def upsert(db: Session, model: type[Base]) -> postgresql.Insert | sqlite.Insert:
-    """An INSERT that takes `on_conflict_do_nothing` and `on_conflict_do_update`."""
+    """Return an INSERT that supports `on_conflict_do_nothing` and `on_conflict_do_update`."""
     return (sqlite if db.get_bind().dialect.name == "sqlite" else postgresql).insert(model)  # type: ignore[no-any-return]
 
 
 def changed(db: Session, statement: sa.Insert | sa.Update | sa.Delete) -> int:
-    """Run a conditional write and count the rows it took."""
+    """Run an INSERT, UPDATE or DELETE, and return the number of rows that it affected."""
     options = {"synchronize_session": False, "preserve_rowcount": True}
     return cast("sa.CursorResult[Any]", db.execute(statement, execution_options=options)).rowcount
 
 
 def lock(db: Session, model: type[Model], *where: sa.ColumnElement[bool]) -> Model | None:
-    """Hold a row until the commit and read it afresh. SQLite has no FOR UPDATE, so write to it."""
+    """Lock a row until the commit, and reload it. It uses UPDATE, as SQLite has no FOR UPDATE."""
     key = sa.inspect(model).primary_key[0]
     if not changed(db, sa.update(model).where(*where).values({key: key})):
         return None

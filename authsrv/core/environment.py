@@ -12,7 +12,7 @@ from pathlib import Path
 
 from dotenv.parser import parse_stream
 
-# An MCP server may share our environment.
+# These are the guard's settings. They are ignored, as an MCP server may share our environment.
 _GUARD_NAMES = ("resource", "client_id", "client_secret", "internal_url")
 # Kubernetes sets these for each service whose name is, or starts with, "authsrv".
 _KUBERNETES = re.compile(
@@ -23,18 +23,18 @@ _SECRET = re.compile(r"secret|token|^(database|smtp)_url")
 
 
 class SettingsError(Exception):
-    """One line that names the setting at fault."""
+    """A configuration mistake. Its message is one line that names the setting at fault."""
 
 
 def read_variables(known: Collection[str]) -> dict[str, str]:
-    """Return the settings that are given, by their names in `known`. The environment wins."""
+    """Return the `known` settings that are set. The environment overrides `.env`."""
     given = {}
     for variable, value in [*dict(_read_env_file()).items(), *os.environ.items()]:
         prefix, _, name = variable.lower().partition("_")
         if prefix != "authsrv" or not value:
             continue
         if name in known:
-            # Inside a secret, `${x}` is just text. Anywhere else someone expected a shell.
+            # A secret may contain `${x}`. In other settings, it is a variable left unexpanded.
             find = _VARIABLE.fullmatch if _SECRET.search(name) else _VARIABLE.search
             if find(value):
                 raise SettingsError(f"{variable}: ${{…}} is not expanded. Write the value out.")

@@ -1,4 +1,4 @@
-"""The ways a request can fail on purpose. The web layer turns each into a page or JSON."""
+"""The errors that are raised on purpose. The web layer turns each into a page or JSON."""
 
 
 class Refusal(Exception):
@@ -24,7 +24,7 @@ class Forbidden(Refusal):
 
 
 class NotFound(Refusal):
-    """A record is missing or is someone else's: the two must read the same."""
+    """A record is missing or is someone else's. The caller must not be able to tell which."""
 
     status = 404
     code = "not_found"

@@ -32,7 +32,7 @@ _NOT_PUBLIC = [ip_network(n) for n in ("192.0.0.0/24", "192.88.99.0/24", "2002::
 
 
 class FetchError(Exception):
-    """No reply was had. The text names at most the host, since the rest of a URL may hold a key."""
+    """A request got no usable reply. The message names only the host, as a URL may hold a key."""
 
 
 @dataclass(frozen=True)
@@ -136,7 +136,7 @@ def _left(deadline: float) -> float:
 
 
 def _resolve(host: str, deadline: float) -> list[str]:
-    """The system's resolver cannot be interrupted, so a slow lookup is left to end by itself."""
+    """Look up the host's addresses on another thread, because the resolver has no timeout."""
     found: Future[list[str]] = Future()
 
     def look_up() -> None:
@@ -151,7 +151,7 @@ def _resolve(host: str, deadline: float) -> list[str]:
 
 
 def _connect(addresses: list[str], port: int, deadline: float) -> socket.socket:
-    """Dial by number: a second lookup of the name could give an address that was never checked."""
+    """Connect by IP address. A second DNS lookup could give an address that was never checked."""
     for address in addresses[:-1]:
         try:
             return socket.create_connection((address, port), _left(deadline) / 2)
@@ -166,7 +166,7 @@ def _tls() -> ssl.SSLContext:
 
 
 class _Wire(io.RawIOBase):
-    """The reading side of a socket, with a budget of time and bytes for all reads together."""
+    """A socket reader with one deadline and one size limit for all of its reads together."""
 
     def __init__(self, sock: socket.socket, deadline: float, max_bytes: int) -> None:
         self._sock, self._deadline, self._bytes_left = sock, deadline, max_bytes

@@ -16,11 +16,11 @@ from authsrv.core.uptime import record_heartbeat
 
 log = logging.getLogger(__name__)
 
-SILENCE = timedelta(minutes=1)  # after which a worker counts as gone
+SILENCE = timedelta(minutes=1)  # a worker that is silent for this long counts as stopped
 
 
 class Worker(Base):
-    """Only those that run are compared, so changing a setting everywhere leaves no alarm."""
+    """A running worker. Only these are compared, so a setting changed everywhere logs no error."""
 
     __tablename__ = "workers"
 
@@ -45,7 +45,7 @@ class Heartbeat:
     def __init__(self, node: Node) -> None:
         self._node = node
         self._id = new_id("wrk")
-        self._said: list[str] = []
+        self._logged: list[str] = []
 
     def announce(self) -> None:
         settings, now = self._node.settings, self._node.clock()
@@ -60,12 +60,12 @@ class Heartbeat:
             db.execute(row.on_conflict_do_update(index_elements=[Worker.id], set_=mine))
             record_heartbeat(db, now)
             found = disagreements(db, settings, now)
-        if found != self._said:
+        if found != self._logged:
             for fault in found:
                 log.error("%s. Sign-ins will fail until every node has the same.", fault)
             if not found:
                 log.info("Every node has the same secret key and issuer again.")
-        self._said = found
+        self._logged = found
 
     def withdraw(self) -> None:
         crashed = Worker.seen_at < self._node.clock() - SILENCE

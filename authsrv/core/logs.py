@@ -14,11 +14,11 @@ _EXPLAINING = ("error", "cause", "client_id", "connection_id")  # the fields tha
 
 
 def configure(level: int = logging.INFO) -> None:
-    """Other libraries stay at WARNING: below it they log URLs and tokens."""
+    """Set up logging. Other libraries stay at WARNING, as below that they log URLs and tokens."""
     handler = logging.StreamHandler()
     handler.setFormatter(PlainLines() if sys.stderr.isatty() else JsonLines())
     logging.basicConfig(level=logging.WARNING, handlers=[handler])
-    for name in ("authsrv", "uvicorn.error"):  # the second tells of workers that die
+    for name in ("authsrv", "uvicorn.error"):  # uvicorn's logger reports dead workers
         logging.getLogger(name).setLevel(level)
 
 
@@ -54,11 +54,11 @@ class PlainLines(logging.Formatter):
 
 
 def _message(record: logging.LogRecord) -> str:
-    return record.getMessage().partition("\n")[0]  # libraries go on to quote values
+    return record.getMessage().partition("\n")[0]  # libraries quote values on later lines
 
 
 def _traceback(record: logging.LogRecord) -> list[str]:
-    """Where each exception was raised, and its type. Its text may quote a secret."""
+    """Return each exception's type and stack, but not its message, which may quote a secret."""
     lines: list[str] = []
     error = record.exc_info[1] if record.exc_info else None
     for _ in range(5):  # a chain of causes can loop

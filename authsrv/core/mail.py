@@ -39,13 +39,13 @@ class Mailer:
             self._deliver(to, subject, body)
 
     def send_later(self, to: str, subject: str, body: str) -> None:
-        """Send without waiting. A failure is logged and goes no further."""
+        """Queue a mail to be sent in the background. A failure is logged, and is not retried."""
 
         def deliver() -> None:
             try:
                 self._deliver(to, subject, body)
             except Unavailable:
-                if self._closing:  # or each mail in the queue would add its time-out to the exit
+                if self._closing:  # drop the queue, or each mail's timeout would delay the exit
                     self._background.shutdown(wait=False, cancel_futures=True)
 
         self._background.submit(deliver)
@@ -119,7 +119,7 @@ def _text(reply: bytes | str) -> str:
 
 
 def _blames_recipient(code: int, reply: bytes) -> bool:
-    """Whether a refusal at RCPT is about the recipient, and not our sender, login or relay."""
+    """Return whether a RCPT error is about the recipient, and not our sender, login or relay."""
     text = redact(_text(reply)).lower()
     if re.search(r"\b(sender|from|relaying|authenticat\w+)\b", text):
         return False

@@ -42,7 +42,7 @@ def prepare(engine: sa.Engine, *, migrate: bool) -> str:
 
 
 def require_current(connection: sa.Connection) -> str | None:
-    """Return the revision, or None for an empty database. Refuse that of any other release."""
+    """Return the revision, or None if the database is empty. Raise if it is another release's."""
     found = revision_of(connection)
     if found not in (None, REVISIONS[-1]):
         raise SettingsError(
@@ -80,7 +80,7 @@ def schema_transaction(connection: sa.Connection) -> Iterator[None]:
 
 
 def revision_of(connection: sa.Connection) -> str | None:
-    """None for an empty database. One that a newer program wrote is refused."""
+    """Return the schema's revision, or None if there is none. Raise if it is a newer release's."""
     if not sa.inspect(connection).has_table("alembic_version"):
         return None
     found: str | None = connection.scalar(sa.text("SELECT version_num FROM alembic_version"))
@@ -107,7 +107,7 @@ def _dangling_rows(connection: sa.Connection) -> Counter[str]:
 
 
 def _use_wal(connection: sa.Connection) -> None:
-    """At every start, since a restored copy may have lost it. No busy timeout covers the change."""
+    """Turn on WAL, which a restored copy may lack. SQLite does not wait for this lock, so retry."""
     for tries_left in range(100, -1, -1):
         try:
             connection.exec_driver_sql("PRAGMA journal_mode = WAL").all()

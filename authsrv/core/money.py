@@ -19,7 +19,7 @@ _TYPED = re.compile(
 
 
 def parse_amount(text: str) -> Decimal:
-    """`250`, `$1,000.50`, `1 000,50` and `1.000,50 USD` are clear. `1.000` is not."""
+    """Parse a typed amount, such as `$1,000.50` or `1 000,50`. Refuse the ambiguous `1.000`."""
     typed = _CURRENCY.sub("", unicodedata.normalize("NFKC", one_line(text)))
     if typed.startswith(("-", "\u2212")):
         raise Refusal("An amount cannot be negative.")
@@ -40,7 +40,7 @@ def parse_amount(text: str) -> Decimal:
 
 
 def countable(amount: Decimal) -> Decimal:
-    """To the millionth that is stored, rounded so that a limit is never undercounted."""
+    """Round an amount up to the millionth that is stored, so spending is never undercounted."""
     return amount.quantize(_SMALLEST, ROUND_UP).copy_abs()
 
 
@@ -49,12 +49,12 @@ def amount_text(amount: Decimal) -> str: ...
 @overload
 def amount_text(amount: Decimal | None) -> str | None: ...
 def amount_text(amount: Decimal | None) -> str | None:
-    """For JSON and form fields: `1000.50`."""
+    """Format an amount for JSON and form fields, as in `1000.50`."""
     return None if amount is None else f"{_trimmed(amount):f}"
 
 
 def dollars(amount: Decimal | str) -> str:
-    """For people: `$1,000.50`."""
+    """Format an amount for people to read, as in `$1,000.50`."""
     return f"${_trimmed(Decimal(amount)):,f}"
 
 

@@ -1,4 +1,4 @@
-"""One running authsrv: its settings, and what it uses to reach everything else."""
+"""A node is one running authsrv: its settings, clock, database, mailer and chain clients."""
 
 from collections.abc import Callable
 from email.utils import formataddr
@@ -64,7 +64,7 @@ class Node:
         return self.settings.issuer + path
 
     def shared(self, make: Callable[["Node"], T]) -> T:
-        """Return this node's one result of `make`: a feature's own client, cache or pool."""
+        """Return `make(self)`, built once for this node. Features keep clients and caches here."""
         if make not in self._shared:
             self._shared.setdefault(make, make(self))
         return cast("T", self._shared[make])

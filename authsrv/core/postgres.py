@@ -30,7 +30,7 @@ class PostgresConnection(psycopg.Connection[Any]):
     local_settings: Sequence[str] = ()  # behind a pooler, the commands that start each transaction
 
     def wait(self, gen: Any, interval: float = 0.1, timeout: float | None = None) -> Any:
-        """No setting of libpq's bounds a query, and a frozen server enforces none of its own."""
+        """Wait for a query with our own timeout. libpq has none, and the server may be frozen."""
         try:
             return super().wait(gen, interval, timeout or self.statement_timeout())
         except psycopg.errors._WaitTimeout:
@@ -60,7 +60,7 @@ class PostgresConnection(psycopg.Connection[Any]):
 
 
 class _AutocommitCursor(psycopg.ClientCursor[Any]):
-    """Sends the settings and a statement as one message, which PostgreSQL runs as a transaction."""
+    """A cursor that sends the settings with each statement, so they share its transaction."""
 
     connection: PostgresConnection
 
@@ -72,7 +72,7 @@ class _AutocommitCursor(psycopg.ClientCursor[Any]):
 
 
 def connect(timeout: Callable[[], float | None], *args: Any, **options: Any) -> PostgresConnection:
-    """`timeout` gives the seconds that the server has for the current statement, or None."""
+    """Open a connection. `timeout()` gives the seconds allowed for each statement, or None."""
     connection = PostgresConnection.connect(
         *args, **{**_CLIENT_OPTIONS, **options}, autocommit=True
     )
@@ -92,6 +92,6 @@ def connect(timeout: Callable[[], float | None], *args: Any, **options: Any) -> 
 
 
 def _is_pooled(connection: PostgresConnection) -> bool:
-    """A pooler greets its client with a made-up process id, since no one process will serve it."""
+    """Detect a pooler, which reports a process id that differs from the real backend's."""
     serving = connection.execute("SELECT pg_backend_pid()", prepare=False).fetchone()
     return serving != (connection.info.backend_pid,)

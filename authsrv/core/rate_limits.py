@@ -16,7 +16,7 @@ from authsrv.core.database import Base, changed
 from authsrv.core.errors import TooMany
 from authsrv.core.secrets import digest
 
-RELAY_FACTOR = 100  # a relay may pass on this many callers' worth of requests
+RELAY_FACTOR = 100  # a relay's limit is this many times that of a single caller
 _CLOCK_SKEW = timedelta(minutes=1)
 
 
@@ -50,7 +50,7 @@ _COUNT = {
 
 @dataclass(frozen=True)
 class Relayed:
-    """A subject that we know only from a relay, such as a proxy, which also has a ceiling."""
+    """A caller that is known only through a relay, such as a proxy. Both of them are limited."""
 
     subject: str
     relay: str
@@ -65,7 +65,7 @@ def subject_of(payer: Payer) -> str:
 
 @dataclass(frozen=True)
 class RateLimit:
-    """At most `limit` of something for each subject, in a window that opens at its first use."""
+    """Allows each caller `limit` uses in a time window that starts at the caller's first use."""
 
     things: str
     limit: int

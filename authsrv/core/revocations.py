@@ -1,7 +1,7 @@
 """Ending any number of connections or browser sessions by inserting one row.
 
 Each connection and session is stamped with the newest revocation that existed when it was made. A
-later revocation that matches it ends it at once. `lifecycle.cleanup` then updates the matched rows
+later revocation that matches it ends it at once. `admin.cleanup` then updates the matched rows
 in batches, and deletes the revocation last, so this table is almost always empty. The order comes
 from the ids and not from a clock, which could be wrong.
 """
@@ -17,7 +17,7 @@ _LOCK_ID = 0x7265766F6B65  # "revoke"
 
 
 class Revocation(Base):
-    """It names one user, client or resource. If it names none, it also signs everyone out."""
+    """Revokes one user's, client's or resource's connections, or if it names none, all access."""
 
     __tablename__ = "revocations"
     __table_args__ = ({"sqlite_autoincrement": True},)  # an id must never be used again
@@ -35,7 +35,7 @@ class Revocation(Base):
 
 
 class Revocable:
-    """The stamp, for each table whose rows a revocation can end."""
+    """A mixin that records the newest revocation at the time when a row was created."""
 
     made_after_revocation: Mapped[int] = mapped_column(
         Serial,

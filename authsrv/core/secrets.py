@@ -15,7 +15,7 @@ def new_secret(prefix: str) -> str:
 
 
 def derived_secret(prefix: str, salt: bytes, source: str) -> str:
-    """A secret that can be made again, but only by someone who has both salt and source."""
+    """Return a secret that can be computed again, but only from both the salt and the source."""
     mac = hmac.digest(salt, f"{prefix}:{source}".encode(), "sha256")
     return f"{prefix}-{base64.urlsafe_b64encode(mac).decode().rstrip('=')}"
 

@@ -160,9 +160,9 @@ class Settings(BaseModel):
         if self.database_url:
             return self.database_url
         folder = self._data_folder()
-        for ending in ("", "-wal", "-shm"):  # a restored backup may be readable by everyone
+        for suffix in ("", "-wal", "-shm"):  # a restored backup may be readable by everyone
             with suppress(OSError):
-                path = folder / f"authsrv.db{ending}"
+                path = folder / f"authsrv.db{suffix}"
                 path.chmod(path.stat().st_mode & 0o700)
         return f"sqlite:///{quote(str(folder))}/authsrv.db"
 
@@ -183,7 +183,7 @@ class Settings(BaseModel):
         return key
 
     def _data_folder(self) -> Path:
-        """Create the folder as private. One that exists may be shared, so it is left as it is."""
+        """Return the data folder, creating it as private. An existing one keeps its permissions."""
         folder = self.data_dir.expanduser().resolve()
         try:
             folder.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -193,7 +193,7 @@ class Settings(BaseModel):
 
 
 def _write_once(path: Path, text: str) -> None:
-    """A link appears whole or not at all, so processes that start together read the same text."""
+    """Create the file atomically unless it exists, so that racing processes read the same text."""
     with tempfile.NamedTemporaryFile(dir=path.parent, buffering=0) as draft:
         draft.write(text.encode())
         os.fsync(draft.fileno())

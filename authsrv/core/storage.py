@@ -1,4 +1,4 @@
-"""Finding out whether the database would take a write. It may answer reads when it would not."""
+"""Checking that the database accepts writes. A full or read-only one still serves reads."""
 
 import shutil
 from pathlib import Path
@@ -41,13 +41,13 @@ def probe_write(engine: sa.Engine) -> str | None:
 
 
 def _grow_sqlite(connection: sa.Connection) -> None:
-    """Write more pages than a revocation does. One page may still fit where that would not."""
+    """Write more pages than a revocation does, since a nearly full disk may still fit one."""
     for value in ("version_num || printf('%32768s', '')", "rtrim(version_num)"):
         connection.exec_driver_sql(f"UPDATE alembic_version SET version_num = {value}")  # noqa: S608
 
 
 def _grow_postgres(connection: sa.Connection) -> None:
-    """An update fits in its row's page on a full disk, but a new table needs a new file."""
+    """Update a row and create a table. On a full disk, only creating the table would fail."""
     connection.exec_driver_sql("UPDATE alembic_version SET version_num = version_num")
     if connection.scalar(sa.text("SELECT has_database_privilege(current_database(), 'TEMP')")):
         connection.exec_driver_sql("CREATE TEMPORARY TABLE probe ON COMMIT DROP AS SELECT 1")

@@ -18,7 +18,7 @@ def one_line(text: str) -> str:
 
 
 def compact(text: str) -> str:
-    """A pasted address or code, without white space, invisible marks or full-width forms."""
+    """Return pasted text without white space, invisible marks or full-width forms."""
     plain = unicodedata.normalize("NFKC", text)
     return "".join(c for c in plain if not c.isspace() and unicodedata.category(c) != "Cf")
 

@@ -8,11 +8,11 @@ from sqlalchemy.orm import Mapped, Session, mapped_column
 from authsrv.core.database import Base, Serial, UtcDateTime, changed
 
 MIN_OUTAGE = timedelta(seconds=40)  # workers beat every 15 seconds, and one beat may be missed
-KEPT = 100  # more spans than an hour can hold; a count, so that a wrong clock deletes nothing
+KEPT = 100  # rows kept, over an hour's worth; pruning by age would trust a wrong clock
 
 
 class Uptime(Base):
-    """A span in which some worker reached the database. Spans that begin together may overlap."""
+    """A period in which some worker was running and reached the database. Periods may overlap."""
 
     __tablename__ = "uptimes"
 
@@ -32,9 +32,9 @@ def record_heartbeat(db: Session, now: datetime) -> None:
 
 
 def downtime(db: Session, since: datetime, now: datetime) -> timedelta:
-    """Return how long no worker ran between `since`, when authsrv was answering, and now.
+    """Return how long authsrv was down between `since`, when it was known to be up, and now.
 
-    Heartbeats that ended well before `since` show nothing: a WSGI server sends none.
+    With no recent heartbeats the result is zero, because a WSGI server sends none.
     """
     recent = select(Uptime.started_at, Uptime.seen_at).where(
         Uptime.seen_at >= since - MIN_OUTAGE, Uptime.started_at <= now

@@ -10,7 +10,7 @@ _DEFAULT_PORTS = {"http": 80, "https": 443}
 
 
 def split_url(url: str) -> SplitResult:
-    """Raises ValueError, whose text completes the sentence "The URL …"."""
+    """Parse a URL strictly, or raise a ValueError whose text completes "The URL …"."""
     if not _URL_CHARACTERS.fullmatch(url):
         raise ValueError(
             "must be 1 to 1000 ASCII characters, without spaces, wildcards or a fragment"
@@ -41,6 +41,6 @@ def split_secure_url(url: str) -> SplitResult:
 
 
 def origin(parts: SplitResult) -> str:
-    """Scheme and host in lower case, without a default port."""
+    """Return the URL's scheme, host and port in lower case, leaving out a default port."""
     authority = parts.netloc.lower().removesuffix(f":{_DEFAULT_PORTS[parts.scheme]}")
     return f"{parts.scheme}://{authority}"

@@ -1,1 +1,4 @@
-"""Users, the identities that prove them, and their signed-in browsers."""
+"""Users, the identities that they sign in with, and their signed-in browsers.
+
+Start at `verification.py`, which proves an email address or a wallet, and then read `users.py`.
+"""

@@ -1,4 +1,4 @@
-"""A challenge: one email code or wallet message, good once, for one purpose and one holder."""
+"""A challenge is an email code or a message to sign. It works once, for one purpose and browser."""
 
 from dataclasses import dataclass
 from datetime import datetime, timedelta
@@ -42,7 +42,7 @@ class Binding:
 class Challenge(Base):
     __tablename__ = "challenges"
 
-    id: Mapped[str] = mapped_column(primary_key=True)
+    id: Mapped[str] = mapped_column(primary_key=True, default=lambda: new_id("chl"))
     method: Mapped[Method]
     binding: Mapped[bytes]
     address: Mapped[str] = mapped_column(index=True)
@@ -64,28 +64,6 @@ class InvalidChallenge(Refusal):
         )
 
 
-def open_challenge(
-    db: Session,
-    method: Method,
-    binding: Binding,
-    address: str,
-    expected: str,
-    context: dict[str, Any],
-    now: datetime,
-) -> Challenge:
-    challenge = Challenge(
-        id=new_id("chl"),
-        method=method,
-        binding=binding.digest,
-        address=address,
-        expected=expected,
-        context=context,
-        expires_at=now + LIFETIME,
-    )
-    db.add(challenge)
-    return challenge
-
-
 def find_challenge(
     db: Session, challenge_id: str, method: Method, binding: Binding, now: datetime
 ) -> Challenge:
@@ -103,7 +81,7 @@ def find_challenge(
 
 
 def count_try(db: Session, which: ColumnElement[bool], now: datetime) -> list[str]:
-    """Use up one try and return what is expected. Commit it before judging the answer."""
+    """Count a try and return the expected values. Commit even if the try is wrong."""
     tried = update(Challenge).where(which, _answerable(now)).values(tries=Challenge.tries + 1)
     expected = list(db.scalars(tried.returning(Challenge.expected)))
     if not expected:
@@ -118,7 +96,7 @@ def spend(db: Session, which: ColumnElement[bool], now: datetime) -> None:
 
 
 def unspend(db: Session, challenge_id: str) -> None:
-    """Let a right answer be sent again, at the cost of no try, when an outage has stopped it."""
+    """Undo `spend` and refund the try, so that a user who met an outage can send it again."""
     spent = update(Challenge).where(Challenge.id == challenge_id)
     changed(db, spent.values(spent_at=None, tries=Challenge.tries - 1))
 

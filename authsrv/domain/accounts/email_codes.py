@@ -7,12 +7,12 @@ from datetime import timedelta
 from authsrv.core.errors import Refusal
 from authsrv.core.rate_limits import RateLimit
 
-# These bound the guessing of an address's codes, from however many networks.
+# These limit the codes sent to one address, and so the guesses, from all networks together.
 RATE_LIMITS = (
     RateLimit("codes for this address", 10, timedelta(hours=1)),
     RateLimit("codes for this address", 30, timedelta(days=1)),
 )
-# One network's part of those. Two of its windows can overlap one above, so it is at most half.
+# These limit a single network. Two of its windows can overlap one above, so each is at most half.
 SHARES = (
     RateLimit("unused codes for this address", 5, timedelta(hours=1)),
     RateLimit("unused codes for this address", 10, timedelta(days=1)),
@@ -24,7 +24,7 @@ def new_code() -> str:
 
 
 def parse_code(text: str) -> str:
-    """A code as typed or pasted: in any script's digits, with anything else around them."""
+    """Return the eight digits in typed or pasted text, ignoring everything else in it."""
     digits = "".join(filter(str.isdecimal, text))
     if len(digits) != 8:
         raise Refusal("Enter the 8 digits from the email.", code="invalid_code")
@@ -32,5 +32,5 @@ def parse_code(text: str) -> str:
 
 
 def seal(secret_key: str, address: str, code: str) -> str:
-    """A code is too short for a plain digest: a copy of the database would give it away."""
+    """Return a code's keyed HMAC. A plain hash of eight digits could be reversed by guessing."""
     return hmac.new(secret_key.encode(), f"code/{address}/{code}".encode(), "sha256").hexdigest()

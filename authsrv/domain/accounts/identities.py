@@ -1,4 +1,4 @@
-"""How identities are spelled: one spelling each, whoever typed or sent it."""
+"""Parsing identities into one canonical spelling, so that they can be compared as strings."""
 
 import re
 import unicodedata
@@ -13,7 +13,7 @@ _GOOGLE_SUB = re.compile(r"[!-~]{1,255}")
 
 
 def parse_email(text: str) -> str:
-    """An address as typed or pasted: `Ada <Ada@Example.com>` and `mailto:` links included."""
+    """Return a typed address in canonical form. `Ada <a@example.com>` and `mailto:` work too."""
     typed = one_line(unicodedata.normalize("NFKC", text[:1000])).rstrip(".,;")
     if wrapped := re.fullmatch(r'[^<>]*<([^<>]*)>|"([^"]*)"', typed):
         typed = (wrapped[1] or wrapped[2] or "").strip()
@@ -34,7 +34,7 @@ def parse_email(text: str) -> str:
 
 
 def parse_identity(text: str) -> str:
-    """`email:ada@example.com`, `google:<sub>`, `wallet:0x…` or `wallet:<chain id>:0x…`."""
+    """Normalize `email:<address>`, `google:<sub>`, `wallet:0x…` or `wallet:<chain id>:0x…`."""
     kind, _, value = text.strip().partition(":")
     match kind.lower():
         case "email":

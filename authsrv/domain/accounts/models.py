@@ -8,7 +8,7 @@ from authsrv.core.revocations import Revocable
 
 
 class User(Base):
-    """An account. A deleted one stays as a bare, disabled id, because its agents must."""
+    """An account. A deleted one remains as a disabled id, because its agents are never deleted."""
 
     __tablename__ = "users"
     __table_args__ = (Index("ix_users_grant", "id", "disabled_at"),)
@@ -33,7 +33,7 @@ class Identity(Base):
 
     name: Mapped[str] = mapped_column(primary_key=True)
     user_id: Mapped[str] = mapped_column(ForeignKey("users.id"), index=True)
-    label: Mapped[str]  # what pages call it: a Google `sub` means nothing to its owner
+    label: Mapped[str]  # shown on pages, since a Google `sub` means nothing to its owner
     created_at: Mapped[datetime]
 
     @property
@@ -56,7 +56,7 @@ class BrowserSession(Revocable, Base):
 
 
 class KnownBrowser(Revocable, Base):
-    """A browser that has proved an address, and so has its own budget of codes for it."""
+    """A browser that has proved an email address, and so has its own rate limit for codes."""
 
     __tablename__ = "known_browsers"
 

@@ -1,4 +1,4 @@
-"""Signed-in browsers. The cookie holds a secret; all else is here, so ending one is final."""
+"""Browser sessions. The cookie holds only a secret, so deleting the row signs the browser out."""
 
 from datetime import datetime, timedelta
 
@@ -17,7 +17,7 @@ LIFETIME = timedelta(days=14)
 FRESH_FOR = timedelta(minutes=10)
 BROWSER_MEMORY = timedelta(days=400)
 
-# In order: most browsers also claim to be the ones after them.
+# The order matters: most browsers' User-Agent also names the browsers listed after them.
 _BROWSERS = {
     "Edg": "Edge",
     "OPR": "Opera",
@@ -39,34 +39,17 @@ class NeedsFreshSignIn(Forbidden):
 
 def start_session(db: Session, user_id: str, identity: str, user_agent: str, now: datetime) -> str:
     secret = new_secret("bs")
-    device = _describe(user_agent)
-    db.add(
-        BrowserSession(
-            id=new_id("ses"),
-            digest=digest(secret),
-            user_id=user_id,
-            identity=identity,
-            device=device,
-            signed_in_at=now,
-            expires_at=now + LIFETIME,
-        )
-    )
-    record(
-        db,
-        EventKind.USER_SIGNED_IN,
-        Actor.USER,
-        now,
-        user_id=user_id,
-        identity=identity,
-        device=device,
-    )
+    about = {"user_id": user_id, "identity": identity, "device": _describe(user_agent)}
+    times = {"signed_in_at": now, "expires_at": now + LIFETIME}
+    db.add(BrowserSession(id=new_id("ses"), digest=digest(secret), **about, **times))
+    record(db, EventKind.USER_SIGNED_IN, Actor.USER, now, **about)
     return secret
 
 
 def find_session(db: Session, secret: str, now: datetime) -> BrowserSession | None:
     live = _UNREVOKED.where(BrowserSession.expires_at > now)
     if session := db.scalar(live.where(BrowserSession.digest == digest(secret))):
-        db.expunge(session)  # or a rollback would have it read again, when it may have ended
+        db.expunge(session)  # otherwise a rollback would reload a row that may be gone
     return session
 
 
@@ -77,7 +60,7 @@ def sessions_of(db: Session, user_id: str, now: datetime) -> list[BrowserSession
 
 
 def lock_session(db: Session, session: BrowserSession) -> None:
-    """Keep a session alive until the commit: a request under way must not outlive its ending."""
+    """Check that the session is still signed in, and block its sign-out until the commit."""
     lock_user(db, session.user_id)
     this = _UNREVOKED.where(BrowserSession.id == session.id)
     identity = db.scalar(this.with_only_columns(BrowserSession.identity))
@@ -103,7 +86,7 @@ def knows_browser(db: Session, browser: str, address: str) -> bool:
 
 
 def forget_browsers(db: Session, user_id: str, *, but: str | None = None) -> None:
-    """Forget the user's browsers. One may stay known, for the addresses that the account has."""
+    """Forget the user's known browsers, except `but` for the addresses that are still linked."""
     addresses = [one.name.partition(":")[2] for one in identities_of(db, user_id)]
     kept = KnownBrowser.key.in_([_browser_key(but, address) for address in addresses if but])
     changed(db, delete(KnownBrowser).where(KnownBrowser.user_id == user_id, ~kept))

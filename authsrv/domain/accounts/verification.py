@@ -2,6 +2,7 @@
 
 import hmac
 from dataclasses import dataclass, field
+from datetime import datetime
 from ipaddress import ip_network
 from typing import Any
 
@@ -10,18 +11,8 @@ from sqlalchemy.orm import Session
 from authsrv.core.errors import Forbidden, Refusal, Unavailable
 from authsrv.core.node import Node
 from authsrv.core.rate_limits import Payer, RateLimit, subject_of
-from authsrv.domain.accounts import email_codes, wallet_signatures
-from authsrv.domain.accounts.challenges import (
-    LIFETIME,
-    Binding,
-    Challenge,
-    Method,
-    Purpose,
-    count_try,
-    find_challenge,
-    open_challenge,
-    spend,
-)
+from authsrv.domain.accounts import challenges, email_codes, wallet_signatures
+from authsrv.domain.accounts.challenges import LIFETIME, Binding, Challenge, Method, Purpose
 from authsrv.domain.accounts.identities import parse_email
 from authsrv.domain.accounts.sessions import knows_browser
 from authsrv.domain.accounts.users import Proof
@@ -29,7 +20,7 @@ from authsrv.domain.accounts.users import Proof
 
 @dataclass(frozen=True)
 class ChallengeRequest:
-    """What a challenge is for, and the words that tell its reader so."""
+    """The purpose of a new challenge, and the text that explains it to the user."""
 
     binding: Binding
     subject: str
@@ -46,14 +37,14 @@ def send_code(
     payer: Payer,
     browser: str | None = None,
 ) -> Challenge:
-    """Mail a code. `budget` limits the codes that `payer` asks for, to whatever address."""
+    """Commit a challenge and mail its code. `rate_limit` caps all the codes for one `payer`."""
     if not node.offers_email:
         raise Forbidden("Email is not set up here. Use another method.")
     address, code, now = parse_email(typed), email_codes.new_code(), node.clock()
     context = request.context
     charges: list[tuple[RateLimit, Payer]]
     if browser and knows_browser(db, browser, address):
-        # Its limits are its own, since a stranger may share both the address and the network.
+        # A known browser has its own limits, so a stranger on its network cannot use them up.
         charges = [(one, f"{address} {browser}") for one in email_codes.RATE_LIMITS]
     else:
         # Onboarding has counters of its own, since a relay may hide who is asking.
@@ -66,8 +57,8 @@ def send_code(
     for one, charged in charges:
         one.spend(db, charged, now)
     sealed = email_codes.seal(node.secret_key, address, code)
-    challenge = open_challenge(db, Method.EMAIL, request.binding, address, sealed, context, now)
-    db.commit()
+    challenge = Challenge(method=Method.EMAIL, address=address, expected=sealed, context=context)
+    _commit_challenge(db, challenge, request.binding, now)
 
     subject = f"{node.settings.service_name}: {request.subject}"
     if node.mailer is None:
@@ -99,19 +90,19 @@ def _site_of(network: str) -> str:
 def redeem_code(
     node: Node, db: Session, challenge_id: str, binding: Binding, typed: str
 ) -> tuple[Proof, Challenge]:
-    """Spend the challenge, leaving the commit to the caller. A wrong try is committed here."""
+    """Check a code and mark it used, for the caller to commit. A wrong try is committed here."""
     now = node.clock()
-    challenge = find_challenge(db, challenge_id, Method.EMAIL, binding, now)
+    challenge = challenges.find_challenge(db, challenge_id, Method.EMAIL, binding, now)
     sealed = email_codes.seal(node.secret_key, challenge.address, email_codes.parse_code(typed))
     which = Challenge.id == challenge.id
-    if binding.holder:  # after "send again", the code of either mail will do; a try costs both
+    if binding.holder:  # after "send again" either code works, and a try counts for both
         which = (Challenge.binding == binding.digest) & (Challenge.address == challenge.address)
-    expected = count_try(db, which, now)
+    expected = challenges.count_try(db, which, now)
     if not any(hmac.compare_digest(sealed, one) for one in expected):
         db.commit()
         raise Refusal("That code is not right. Check the email and try again.", code="invalid_code")
-    spend(db, which, now)
-    if share := challenge.context.get("share"):  # whoever asked was no stranger
+    challenges.spend(db, which, now)
+    if share := challenge.context.get("share"):  # the address's owner asked, so refund them
         for rate_limit in email_codes.SHARES:
             rate_limit.refund(db, share)
         challenge.context = {**challenge.context, "share": None}
@@ -131,25 +122,31 @@ def write_message(
         expires_at=now + LIFETIME,
     )
     signer = message.splitlines()[1].lower()  # EIP-4361 puts the address on the second line
-    challenge = open_challenge(
-        db, Method.WALLET, request.binding, signer, message, request.context, now
+    challenge = Challenge(
+        method=Method.WALLET, address=signer, expected=message, context=request.context
     )
-    db.commit()
+    _commit_challenge(db, challenge, request.binding, now)
     return challenge
+
+
+def _commit_challenge(db: Session, challenge: Challenge, binding: Binding, now: datetime) -> None:
+    challenge.binding, challenge.expires_at = binding.digest, now + LIFETIME
+    db.add(challenge)
+    db.commit()
 
 
 def redeem_signature(
     node: Node, db: Session, challenge_id: str, binding: Binding, signature: str
 ) -> tuple[Proof, Challenge]:
-    """Spend the challenge, leaving the commit to the caller."""
+    """Commit a try, then check the signature and mark it used, for the caller to commit."""
     now = node.clock()
-    challenge = find_challenge(db, challenge_id, Method.WALLET, binding, now)
-    count_try(db, Challenge.id == challenge.id, now)
+    challenge = challenges.find_challenge(db, challenge_id, Method.WALLET, binding, now)
+    challenges.count_try(db, Challenge.id == challenge.id, now)
     db.commit()
     identity = wallet_signatures.verify(
         challenge.expected, signature, node.chains, now, node.wallet_calls
     )
-    spend(db, Challenge.id == challenge.id, now)
+    challenges.spend(db, Challenge.id == challenge.id, now)
     return Proof(identity), challenge
 
 

@@ -1,4 +1,4 @@
-"""Sign-In with Ethereum (EIP-4361): the message we write, and whose signature of it came back.
+"""Sign-In with Ethereum (EIP-4361): writing the message to sign, and verifying its signature.
 
 `siwe` and the libraries under it are slow to import, so each function imports what it needs.
 """
@@ -42,7 +42,7 @@ def write_message(
     issued_at: datetime,
     expires_at: datetime,
 ) -> str:
-    """The text to sign. EIP-4361 holds `statement` to one line of ASCII without double quotes."""
+    """Return the text to sign. `statement` must be one line of ASCII without double quotes."""
     digits = compact(address).lower().removeprefix("0x")
     if not re.fullmatch(r"[0-9a-f]{40}", digits):
         raise Refusal("Check the wallet address: it is 0x and 40 hexadecimal digits.")
@@ -69,7 +69,7 @@ def write_message(
 def verify(
     message: str, signature: str, chains: Chains, now: datetime, rpc_calls: Bulkhead | None = None
 ) -> str:
-    """The identity that signed `message`, which must be our stored copy and never the caller's."""
+    """Return the identity that signed `message`, which must be our stored copy of the text."""
     signed = _parse_signature(signature)
 
     import siwe
@@ -78,7 +78,7 @@ def verify(
     address, chain_id = parsed.address.lower(), parsed.chain_id
     try:
         # We wrote the domain, URI, chain and nonce, so there is nothing to compare them with.
-        # The key comes first because an EIP-7702 account has both a key and code.
+        # Try an ordinary key first, because an EIP-7702 account has both a key and code.
         parsed.verify("0x" + signed.hex(), timestamp=now)
     except siwe.ExpiredMessage:
         raise Refusal("That request to sign has expired. Try again.") from None
@@ -119,7 +119,7 @@ def _ask_contract(message: str, signed: bytes, address: str, chain_id: int, chai
 
 
 def _validation(message: str, signed: bytes, address: str) -> tuple[EthCall, bytes]:
-    """The call that checks a smart wallet's signature, and how its answer starts if it is good."""
+    """Return the call that checks a smart wallet's signature, and the prefix of a valid result."""
     from eth_abi.abi import encode
     from eth_account.messages import defunct_hash_message
     from siwe import is_eip6492_signature
@@ -132,7 +132,7 @@ def _validation(message: str, signed: bytes, address: str) -> tuple[EthCall, byt
         arguments = encode(["address", "bytes32", "bytes"], [address, digest, signed])
         return EthCall(None, validator + arguments), b"\x01"
     arguments = encode(["bytes32", "bytes"], [digest, signed])
-    # The whole word, or a contract that echoes its input would seem to say yes.
+    # Expect all 32 bytes, or a contract that echoes its input would seem to accept.
     return EthCall(address, _IS_VALID_SIGNATURE + arguments), _IS_VALID_SIGNATURE.ljust(32, b"\0")
 
 

@@ -20,45 +20,45 @@ def configured_sources(node: Node) -> Container[SourceKind]:
 
 
 def who_answers_for(source: SourceKind) -> SourceKind:
-    """The agents API is asked about local agents too, since they move to it once it knows them."""
+    """Return the source to ask. For a local agent it is the agents API, which may take it over."""
     return SourceKind.API if source is SourceKind.DATABASE else source
 
 
 def is_confirmed(
     source: SourceKind,
-    standing: OwnershipStatus,
+    status: OwnershipStatus,
     answered_at: datetime | None,
     now: datetime,
     within: timedelta,
     sources: Container[SourceKind],
 ) -> bool:
-    """Whether an ownership holds without asking again, on a node that has these sources."""
+    """Return whether the owner was confirmed recently enough to skip asking the source again."""
     if who_answers_for(source) not in sources:
         return source is SourceKind.DATABASE
     return (
-        standing is OwnershipStatus.OWNER
+        status is OwnershipStatus.OWNER
         and answered_at is not None
         and -CLOCK_SKEW <= now - answered_at < within
     )
 
 
 def why_unconfirmed(
-    source: SourceKind, standing: OwnershipStatus | None, sources: Container[SourceKind]
+    source: SourceKind, status: OwnershipStatus | None, sources: Container[SourceKind]
 ) -> str:
-    """The private cause of a 503, for the log."""
+    """Explain, for the log, why an agent's owner could not be confirmed."""
     asked = who_answers_for(source)
     if asked not in sources:
         return f"the agent belongs to the {asked.label}, which is not in this node's settings"
-    if standing is not OwnershipStatus.OWNER:
-        return f"the agent is paused, as the last answer of the {asked.label} was: {standing}"
+    if status is not OwnershipStatus.OWNER:
+        return f"the agent is paused, as the last answer of the {asked.label} was: {status}"
     return f"the {asked.label} has not answered for the agent within the hour"
 
 
 def is_unset(stamp: InstrumentedAttribute[datetime | None], now: datetime) -> ColumnElement[bool]:
-    """A time in the future was written by a wrong clock, and counts as no time at all."""
+    """Match a timestamp that is null or is in the future, where only a wrong clock could put it."""
     return stamp.is_(None) | (stamp > now + CLOCK_SKEW)
 
 
 def answered_before(asked_at: datetime, now: datetime) -> ColumnElement[bool]:
-    """Select the ownerships whose stored answer gives way to one that was asked for then."""
+    """Match ownerships whose stored answer is no newer than `asked_at`, and so may be replaced."""
     return (Ownership.answered_at <= asked_at) | is_unset(Ownership.answered_at, now)

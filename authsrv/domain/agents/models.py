@@ -19,12 +19,12 @@ class SourceKind(StrEnum):
 
 
 class OwnershipStatus(StrEnum):
-    """What the source last said of an ownership. All but the first pause access."""
+    """What the source last said about an ownership. Every status but `OWNER` pauses access."""
 
     OWNER = "owner"
     OUTGOING = "outgoing"  # sold, but the sale could still be undone
-    DISOWNED = "disowned"  # another owner is named: ended, unless the source seems broken
-    GONE = "gone"  # no owner is named: ended likewise, but only after a day
+    DISOWNED = "disowned"  # the source names another owner, so access will be revoked
+    GONE = "gone"  # the source names no owner, so access will be revoked after a day
 
 
 class Agent(Base):
@@ -46,7 +46,7 @@ class Agent(Base):
 
 
 class DailyLimit(Base):
-    """It outlives the ownership: unlinking, or one wrong answer from a source, must not lift it."""
+    """A user's daily limit for an agent. It is kept if the ownership is lost and regained."""
 
     __tablename__ = "daily_limits"
 
@@ -58,8 +58,8 @@ class DailyLimit(Base):
 class Ownership(Base):
     """A user owns an agent, for as long as this row exists.
 
-    In our database the row is the fact. Elsewhere the owner is an identity and the row is the
-    source's last answer; a source may name identities of several users.
+    For a local agent, this row is the authority. For any other, it caches what the source last
+    said. A source may name identities of several users, and each of them then has a row.
     """
 
     __tablename__ = "ownerships"
@@ -76,10 +76,10 @@ class Ownership(Base):
     user_id: Mapped[str] = mapped_column(ForeignKey("users.id"), index=True)
     identity: Mapped[str | None] = mapped_column(ForeignKey("identities.name"), index=True)
     standing: Mapped[OwnershipStatus] = mapped_column(default=OwnershipStatus.OWNER)
-    # Both hold the time of a question, never of its reply: an answer is as old as its question.
+    # Both hold the time at which a request was sent, since a slow reply may already be out of date.
     asked_at: Mapped[datetime | None]
     answered_at: Mapped[datetime | None]
-    gone_until: Mapped[datetime | None]  # while it is gone: when the day of grace is over
+    gone_until: Mapped[datetime | None]  # the end of the grace period, while the status is GONE
     block: Mapped[int] = mapped_column(BigInteger, default=0)  # where a chain last confirmed it
     # Read-only: `connections.limits` sets it.
     daily_limit: Mapped[Decimal | None] = column_property(

@@ -1,4 +1,4 @@
-"""A browser flow: stored at /authorize, decided once at consent."""
+"""Authorization requests, which are stored at /authorize and decided once on the consent page."""
 
 from datetime import datetime, timedelta
 
@@ -25,7 +25,7 @@ CODE_LIFETIME = timedelta(seconds=60)
 
 
 class AuthorizationOver(Refusal):
-    """The flow can go no further; only the app can begin another."""
+    """The request has expired or was already decided. The app must start a new one."""
 
     status = 410
 
@@ -57,7 +57,7 @@ def check_not_blocked(client: Client) -> None:
 
 
 def site_of(authorization: Authorization) -> str:
-    """What a connection is grouped under, and said to be from."""
+    """Return the site that pages show for this app: its verified domain, or its redirect's host."""
     client, site = authorization.client, destination(authorization.redirect_uri)
     if client.kind is ClientKind.REGISTERED and not is_on_device(site):
         return f"{site} (not verified)"  # anyone can register a redirect to a verified app's host
@@ -71,7 +71,7 @@ def earlier_connection(
     now: datetime,
     *which: ColumnElement[bool],
 ) -> Connection | None:
-    """This app's last connection, a live one if any. Some apps register anew each time."""
+    """Return the app's last connection, live if possible, even if it has since re-registered."""
     client = authorization.client
     same_app = Connection.client_id == client.id
     if client.kind is ClientKind.REGISTERED:
@@ -90,7 +90,7 @@ def earlier_connection(
 
 
 def deny(db: Session, authorization: Authorization, now: datetime) -> None:
-    """Denying twice is the same as denying once."""
+    """Record that the user denied the request. Denying it again changes nothing."""
     unapproved = update(Authorization).where(
         Authorization.id == authorization.id, Authorization.connection_id.is_(None)
     )
@@ -99,7 +99,7 @@ def deny(db: Session, authorization: Authorization, now: datetime) -> None:
 
 
 def lock_client(db: Session, authorization: Authorization, now: datetime) -> None:
-    """Keep the client from being blocked before the commit, and from being pruned ever."""
+    """Lock the client so that it cannot be blocked meanwhile, and mark it never to be pruned."""
     client = lock(db, Client, Client.id == authorization.client_id)
     assert client  # an authorization keeps its client
     check_not_blocked(client)
@@ -109,7 +109,7 @@ def lock_client(db: Session, authorization: Authorization, now: datetime) -> Non
 def approve(
     db: Session, authorization: Authorization, params: ConnectionParams, code: str, now: datetime
 ) -> Connection:
-    """Open the connection that `code` leads to. The caller holds the client."""
+    """Open the connection and store its authorization code. Call `lock_client` first."""
     client = authorization.client
     connection = open_connection(
         db,
@@ -135,7 +135,7 @@ def approve(
 
 
 def renew_code(db: Session, connection_id: str, code: str, now: datetime) -> None:
-    """Let a repeated Allow hand out the same code, unless the app has already redeemed it."""
+    """Extend the code's life when the user presses Allow again. Raise if it was redeemed."""
     usable = update(Token).where(
         Token.digest == digest(code),
         Token.spent_at.is_(None),

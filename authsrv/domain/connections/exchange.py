@@ -1,8 +1,8 @@
-"""Trading a code or a refresh token for tokens, once, however many requests race.
+"""Exchanging a code or a refresh token for new tokens, once, however many requests race.
 
-Apps often refresh from several processes at once, and replies get lost. So the tokens that a
-refresh token is traded for are derived from it and a salt kept in its row: a repeat can be given
-the same tokens although none is stored, and a connection never has a second chain.
+Apps often refresh from several processes at once, and replies get lost. So the new tokens are
+derived from the old refresh token and a salt in its row. A repeated request then gets the same
+tokens although none is stored, and a connection never has two chains of refresh tokens.
 """
 
 import secrets
@@ -25,7 +25,7 @@ REFRESH_LIFETIME = timedelta(days=90)
 REFRESH_GRACE = timedelta(minutes=2)
 MAX_OUTAGE = timedelta(hours=1)  # up to this much downtime does not count against the grace
 CODE_GRACE = timedelta(seconds=2)  # a second redemption this soon is a race, not a theft
-COUNT_EVERY = 10  # refreshes are counted in tens, which spares the other nine a write
+COUNT_EVERY = 10  # only every tenth refresh is counted, which saves nine database writes
 ROTATIONS = RateLimit("refreshes", 120 // COUNT_EVERY, timedelta(minutes=1))
 
 # Built once and run without the ORM, which would take longer than the database does.
@@ -44,7 +44,7 @@ class InvalidGrant(Refusal):
 
 
 class Replayed(InvalidGrant):
-    """The connection was ended. Commit that, although the request fails."""
+    """A spent token was reused, so its connection was revoked. The caller must still commit."""
 
 
 @dataclass(frozen=True)
@@ -64,13 +64,13 @@ def authorization_behind(db: Session, code: TokenContext) -> Authorization:
 
 
 def redeem(db: Session, code: TokenContext, authorization: Authorization, now: datetime) -> Tokens:
-    """The caller has checked the client and the PKCE verifier."""
+    """Exchange a code for tokens. The caller has checked the client and the PKCE verifier."""
     if code.spent_at and now - code.spent_at > CODE_GRACE:
         raise _replayed(db, code, EndReason.CODE_REPLAYED, now)
     _check(code, now)
     if code.spent_at or not _spend(db, code, now):
         raise InvalidGrant("Another request has just redeemed the code.")
-    if authorization.replaces_id:  # only now: a flow that fails must not cost the old connection
+    if authorization.replaces_id:  # revoked only now, so that a failed flow leaves it working
         end_connections(db, EndReason.REPLACED, now, Connection.id == authorization.replaces_id)
     return _issue(db, Tokens(new_secret("at"), new_secret("rt"), now), code)
 
@@ -79,7 +79,7 @@ def refresh(db: Session, token: str, context: TokenContext, now: datetime) -> To
     _check(context, now)
     if context.spent_at is None:
         salt = secrets.token_bytes(32)
-        # It lasts as long as its successor, since the reply may be lost.
+        # The spent token is kept as long as its successor, since our reply may be lost.
         if _spend(db, context, now, salt=salt, expires_at=now + REFRESH_LIFETIME):
             if context.generation % COUNT_EVERY == 0:
                 ROTATIONS.spend(db, context.connection_id, now)
@@ -90,23 +90,22 @@ def refresh(db: Session, token: str, context: TokenContext, now: datetime) -> To
 
 
 def _retry_late(db: Session, token: str, context: TokenContext, now: datetime) -> None:
-    """Tell a retry from a theft, when a spent token comes back after its grace time."""
+    """Handle a spent token that returns after the grace period: allow a retry, revoke a theft."""
     assert context.salt
     assert context.spent_at
     successor = find_token(db, _traded_for(token, context.salt, now).refresh)
     if successor and not successor.spent_at and successor.used_generation <= context.generation:
-        _reopen(db, token, context, now)  # nothing from the rotation was used: its reply was lost
+        _reopen(db, token, context, now)  # the new tokens are unused, so our reply was lost
         return
     if (again := find_token(db, token)) and again.spent_at != context.spent_at:
         return  # a retry that raced this one has opened the grace time meanwhile
-    if now - context.spent_at > REFRESH_GRACE + min(
-        downtime(db, context.spent_at, now), MAX_OUTAGE
-    ):
+    outage = min(downtime(db, context.spent_at, now), MAX_OUTAGE)
+    if now - context.spent_at > REFRESH_GRACE + outage:
         raise _replayed(db, context, EndReason.REFRESH_REPLAYED, now)
 
 
 def _reopen(db: Session, token: str, spent: TokenContext, now: datetime) -> None:
-    """Date a rotation from now, with a new access token and the same refresh token."""
+    """Restart a spent token's grace period, with a new access token and the same successor."""
     assert spent.salt
     if _spend(db, spent, now):
         access = _traded_for(token, spent.salt, now).access
@@ -133,15 +132,13 @@ def _traded_for(token: str, salt: bytes, spent_at: datetime) -> Tokens:
 
 
 def _check(context: TokenContext, now: datetime) -> None:
-    if (
-        validate_token(context, {TokenKind.CODE, TokenKind.REFRESH}, context.resource_id, now)
-        is Validity.INVALID
-    ):
+    kinds = {TokenKind.CODE, TokenKind.REFRESH}
+    if validate_token(context, kinds, context.resource_id, now) is Validity.INVALID:
         raise InvalidGrant(why_invalid(context, now))
 
 
 def why_invalid(context: TokenContext, now: datetime) -> str:
-    """Explain for the log a token that `validate_token` has refused. This decides nothing."""
+    """Explain, for the log, why `validate_token` refused a token."""
     if context.ended_at:
         return f"The connection ended at {context.ended_at:%FT%TZ}."
     if context.expires_at and context.expires_at <= now:
@@ -150,7 +147,7 @@ def why_invalid(context: TokenContext, now: datetime) -> str:
 
 
 def _spend(db: Session, context: TokenContext, now: datetime, **values: object) -> bool:
-    """True for the one request that finds the row as it read it."""
+    """Mark the token spent and return True, unless another request changed it since we read it."""
     as_read = {"wanted": context.digest, "as_read": context.spent_at}
     return bool(db.connection().execute(_SPEND, {**as_read, "spent_at": now, **values}).rowcount)
 
@@ -173,6 +170,6 @@ def _issue(db: Session, tokens: Tokens, parent: TokenContext) -> Tokens:
     return tokens
 
 
-def _replayed(db: Session, context: TokenContext, ending: EndReason, now: datetime) -> Replayed:
-    end_connections(db, ending, now, Connection.id == context.connection_id)
+def _replayed(db: Session, context: TokenContext, reason: EndReason, now: datetime) -> Replayed:
+    end_connections(db, reason, now, Connection.id == context.connection_id)
     return Replayed(f"A spent {context.kind} token was used again, so the connection was ended.")

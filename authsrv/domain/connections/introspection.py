@@ -76,7 +76,7 @@ def read_query(authorization: str | None, body: bytes) -> Query:
 
 
 def look_up(db: sa.Connection, queries: Sequence[Query]) -> list[Found]:
-    """One statement for all the queries, and a second only if some token was not found."""
+    """Fetch every query's token in one statement, and any resources still unknown in a second."""
     contexts = find_tokens(db, {query.token_digest for query in queries})
     secrets = {
         context.resource_id: context.resource_secret_digest
@@ -97,7 +97,7 @@ def look_up(db: sa.Connection, queries: Sequence[Query]) -> list[Found]:
 
 
 def answer(node: Node, query: Query, found: Found) -> dict[str, Any]:
-    """Raises `Unconfirmed`: recheck that agent, look the token up again, and ask once more."""
+    """Return the response. On `Unconfirmed`, recheck the agent's owner and look up again."""
     if not found.authenticated:
         raise UnknownResource(query.resource_id)
     context, now = found.context, node.clock()
@@ -105,12 +105,7 @@ def answer(node: Node, query: Query, found: Found) -> dict[str, Any]:
         return {"active": False}
     sources = node.shared(configured_sources)
     validity = validate_token(
-        context,
-        BEARERS,
-        query.resource_id,
-        now,
-        confirmed_within=CONFIRMED_WITHIN,
-        sources=sources,
+        context, BEARERS, query.resource_id, now, confirmed_within=CONFIRMED_WITHIN, sources=sources
     )
     if validity is Validity.INVALID:
         return {"active": False}

@@ -50,7 +50,7 @@ class EndReason(StrEnum):
 
 
 class Connection(Revocable, Base):
-    """One approval or one key. Once `ended_at` is set it is never cleared."""
+    """The access that one consent or one key gives to an agent. Once ended, it never reopens."""
 
     __tablename__ = "connections"
     __table_args__ = (
@@ -66,13 +66,13 @@ class Connection(Revocable, Base):
     id: Mapped[str] = mapped_column(primary_key=True)
     credential: Mapped[Credential]
     user_id: Mapped[str] = mapped_column(ForeignKey("users.id"))
-    identity: Mapped[str]  # the one that approved
+    identity: Mapped[str]  # the identity that the user approved it with
     agent_id: Mapped[str] = mapped_column(ForeignKey("agents.id"))
-    agent_name: Mapped[str | None]  # kept at the ending: a later owner's name for it is theirs
+    agent_name: Mapped[str | None]  # saved on revocation, to hide a later owner's renaming
     resource_id: Mapped[str] = mapped_column(ForeignKey("resources.id"))
     client_id: Mapped[str | None] = mapped_column(ForeignKey("clients.id"))
     label: Mapped[str]  # the app's name when it was approved, or the key's label
-    site: Mapped[str | None]  # an app's verified domain, or else where its answer went
+    site: Mapped[str | None]  # an app's verified domain, or else its redirect's host
     hint: Mapped[str | None]  # a key's last characters
     scope: Mapped[str]  # the highest one granted
 
@@ -87,7 +87,7 @@ class Connection(Revocable, Base):
     used_generation: Mapped[int] = mapped_column(default=0)  # of the newest access token seen
     ended_at: Mapped[datetime | None]
     ending: Mapped[EndReason | None]
-    if TYPE_CHECKING:  # mapped below: the same two, but counting a revocation still being recorded
+    if TYPE_CHECKING:  # mapped below: `ended_at` and `ending`, or those of a pending revocation
         closed_at: Mapped[datetime | None]
         closed_because: Mapped[EndReason | None]
 
@@ -97,7 +97,7 @@ class Connection(Revocable, Base):
 
     @property
     def access(self) -> str:
-        """The scope in words."""
+        """Return the scope's label, as pages show it."""
         return self.resource.scopes.label(self.scope)
 
     @property
@@ -138,7 +138,7 @@ def live(now: datetime) -> ColumnElement[bool]:
 
 
 class Token(Base):
-    """A secret that points at a connection. A spent one stays, as evidence of a replay."""
+    """A token's digest and its connection. A spent token is kept so that a replay is detected."""
 
     __tablename__ = "tokens"
     __table_args__ = ({"sqlite_with_rowid": False},)
@@ -154,7 +154,7 @@ class Token(Base):
 
 
 class ImportedKey(Base):
-    """Outlives the key's token, which is pruned, so that an old file cannot revive the key."""
+    """The digest of an imported key, kept for good so that importing again cannot revive it."""
 
     __tablename__ = "imported_keys"
 

@@ -21,7 +21,7 @@ MORE_ACCESS = "A connection was given more access"
 def connected(
     node: Node, db: Session, connection: Connection, before: Limits | None = None
 ) -> None:
-    """`before` has the limits that held until now: the agent's, and a replaced connection's."""
+    """Notify the user of a new connection, listing the limits that differ from `before`."""
     subject = {
         Credential.APP: "An app was connected to your agent",
         Credential.KEY: "A key was made for your agent",
@@ -31,7 +31,7 @@ def connected(
 
 
 def limits_changed(node: Node, db: Session, connection: Connection, merged: MergedLimits) -> None:
-    """Tell of any loosening, and of any change to the daily limit, which other apps share."""
+    """Notify the user if a limit was loosened or the daily limit, which apps share, changed."""
     if merged.loosened or merged.before.daily != merged.limits.daily:
         subject = MORE_ACCESS if merged.loosened else "Your agent's daily limit was changed"
         _about(node, db, connection, subject, _changes(db, connection, merged.before))

@@ -33,7 +33,7 @@ class InProgress(Unavailable):
 
 
 def claim(db: Session, key: str, attempt_id: str, now: datetime) -> bool:
-    """Return whether this attempt is the one that may act on the form."""
+    """Claim the form for this request. Return False if another request already has the claim."""
     values = {"attempt_id": attempt_id, "created_id": None, "expires_at": now + CLAIM_LIFETIME}
     insert = upsert(db, Submission).values(digest=digest(key), **values)
     lapsed = Submission.created_id.is_(None) & (Submission.expires_at <= now)
@@ -49,8 +49,8 @@ def created_by(db: Session, key: str) -> str | None:
 
 def finish(db: Session, key: str, attempt_id: str, created_id: str, now: datetime) -> None:
     """Remember the result for as long as the session that sent the form can last."""
-    ours = update(Submission).filter_by(digest=digest(key), attempt_id=attempt_id)
-    if not changed(db, ours.values(created_id=created_id, expires_at=now + sessions.LIFETIME)):
+    claimed = update(Submission).filter_by(digest=digest(key), attempt_id=attempt_id)
+    if not changed(db, claimed.values(created_id=created_id, expires_at=now + sessions.LIFETIME)):
         raise InProgress("the claim on the form lapsed, and a repeat took it")
 
 

@@ -3,10 +3,8 @@
 import threading
 from collections import defaultdict
 from datetime import datetime, timedelta
-from itertools import islice
 
 from sqlalchemy import case, select, update
-from sqlalchemy.orm import Session
 
 from authsrv.core.database import changed
 from authsrv.core.node import Node
@@ -18,7 +16,7 @@ _BATCH = 1000
 
 
 class UsageTracker:
-    """A note that is lost or skipped is made again at the connection's next use."""
+    """Collects uses in memory until `commit`. If one is lost, the next use records it again."""
 
     def __init__(self, node: Node) -> None:
         self._node = node
@@ -35,22 +33,19 @@ class UsageTracker:
             self._generations[context.connection_id] = max(seen, context.generation)
 
     def commit(self) -> None:
-        with self._node.session.begin() as db:
-            self._write(db, self._node.clock())
-
-    def _write(self, db: Session, now: datetime) -> None:
+        now = self._node.clock()
         with self._lock:
             noted, self._generations = self._generations, {}
         by_generation = defaultdict(list)
         for connection_id, generation in noted.items():
             by_generation[generation].append(connection_id)
-        for generation, connection_ids in by_generation.items():
-            rest = iter(connection_ids)
-            while batch := list(islice(rest, _BATCH)):
-                # Never wait for a row: this must not deadlock with a revocation.
-                free = select(Connection.id).where(Connection.id.in_(batch))
-                free = free.with_for_update(skip_locked=True, key_share=True)
-                used = Connection.used_generation
+        used = Connection.used_generation
+        with self._node.session.begin() as db:
+            for generation, ids in by_generation.items():
                 newest = case((used < generation, generation), else_=used)
-                touched = update(Connection).where(Connection.id.in_(free))
-                changed(db, touched.values(last_used_at=now, used_generation=newest))
+                for at in range(0, len(ids), _BATCH):
+                    # Never wait for a row: this must not deadlock with a revocation.
+                    free = select(Connection.id).where(Connection.id.in_(ids[at : at + _BATCH]))
+                    free = free.with_for_update(skip_locked=True, key_share=True)
+                    touched = update(Connection).where(Connection.id.in_(free))
+                    changed(db, touched.values(last_used_at=now, used_generation=newest))

@@ -1,4 +1,4 @@
-"""Whether a token is good. Introspection, codes, refresh, keys and writes all ask here."""
+"""Deciding whether a token is valid. Introspection, codes, refresh, keys and writes use this."""
 
 from collections.abc import Collection, Container
 from datetime import datetime, timedelta
@@ -108,7 +108,7 @@ _TOKENS = (
         Ownership,
         (Ownership.agent_id == Connection.agent_id) & (Ownership.user_id == Connection.user_id),
     )
-    # These hold every column that is read here. SQLite would take the unique index, then the row.
+    # These indexes cover the query. Without the hints, SQLite would also read each table's row.
     .with_hint(User, "INDEXED BY ix_users_grant", "sqlite")
     .with_hint(Agent, "INDEXED BY ix_agents_grant", "sqlite")
     .with_hint(Ownership, "INDEXED BY ix_ownerships_grant", "sqlite")
@@ -122,7 +122,7 @@ def _tokens_query(slots: int) -> tuple[sa.Executable, list[str]]:
 
 
 def find_tokens(db: sa.Connection, digests: Collection[bytes]) -> dict[bytes, TokenContext]:
-    """Digests repeat up to a power of two, so that a few statements, prepared once, serve all."""
+    """Look up tokens by digest. The list is padded to a power of two to reuse prepared queries."""
     statement, names = _tokens_query(1 << (len(digests) - 1).bit_length())
     rows = db.execute(statement, dict(zip(names, cycle(digests)))).all()
     return {row[0]: TokenContext._make(row) for row in rows}
@@ -136,7 +136,7 @@ def find_token(db: Session, token: str) -> TokenContext | None:
 class Validity(Enum):
     VALID = auto()
     INVALID = auto()
-    UNCONFIRMED = auto()  # the agent's source must be asked; until it answers, a 503
+    UNCONFIRMED = auto()  # the owner must be rechecked; if that fails, reply with a 503
 
 
 def validate_token(
@@ -148,9 +148,10 @@ def validate_token(
     confirmed_within: timedelta | None = None,
     sources: Container[SourceKind] = (),
 ) -> Validity:
-    """The validity rule. Without `confirmed_within`, the last word on ownership stands.
+    """Return whether a token is valid for this resource. This is the only such rule.
 
-    With it, `sources` are the outside sources that this node's settings have.
+    With `confirmed_within`, one of the node's `sources` must have confirmed the owner that
+    recently.
     """
     expires_at = context.expires_at
     if (

@@ -1,4 +1,4 @@
-"""Taking in an agent whose owner an outside source has just named."""
+"""Storing an agent and its ownership when an outside source names a user as its owner."""
 
 from datetime import datetime
 

@@ -19,6 +19,7 @@ SECONDS = 5.0
 MAX_ID = 200
 MAX_NAME = 60
 MAX_MESSAGE = 300
+_Answers = dict[str, object]  # the JSON for each agent's id
 
 
 class AgentsApi:
@@ -30,42 +31,28 @@ class AgentsApi:
         self._headers = {"Authorization": f"Bearer {token}"}
 
     def owners(self, ids: Sequence[str], expected: Container[str] = ()) -> Mapping[str, Owners]:
-        return self._ask(ids, expected, local=False)
+        answers = self._fetch_owners(ids)
+        return NO_REPLY if answers is None else _read_owners(answers, expected)
 
     def claims(self, ids: Sequence[str], seconds: float | None = None) -> Mapping[str, Owners]:
-        """Ask about local agents. One for which the reply names nobody, in any way, is `GONE`."""
-        return self._ask(ids, (), local=True, seconds=seconds)
+        """Ask whether the API has taken over these local agents. Those it has not are `GONE`."""
+        if (answers := self._fetch_owners(ids, seconds)) is None:
+            return NO_REPLY
+        return _read_owners({key: answers.get(key) or None for key in ids}, ())
 
-    def _ask(
-        self,
-        ids: Sequence[str],
-        expected: Container[str],
-        *,
-        local: bool,
-        seconds: float | None = None,
-    ) -> Mapping[str, Owners]:
+    def _fetch_owners(self, ids: Sequence[str], seconds: float | None = None) -> _Answers | None:
         match self._post("owners", {"ids": [*ids]}, seconds):
             case 200, {"owners": dict(answers)}:
-                if local:
-                    answers = {key: answers.get(key) or None for key in ids}
-                read = {key: _owners(answers[key], expected) for key in ids if key in answers}
-                known = {key: owners for key, owners in read.items() if owners is not None}
-                if unread := [key for key in read if key not in known]:
-                    log.warning(
-                        "The agents API named no readable owner for %d agents, such as %r",
-                        len(unread),
-                        unread[0],
-                    )
-                return known
+                return {key: answers[key] for key in ids if key in answers}
             case status, _:
                 _log_unusable("owners", status)
-        return NO_REPLY
+        return None
 
     def list(self, identities: Iterable[str]) -> list[AgentListing]:
         match self._post("list", {"identities": sorted(identities)}):
             case 200, {"agents": [*entries]}:
                 found = [listing for entry in entries if (listing := _listing(entry))]
-                if len(found) == len(entries):  # part of a list would pass for all of it
+                if len(found) == len(entries):  # a partial list would be mistaken for a full one
                     return [*{one.id: one for one in found if not _reserved(one.id)}.values()]
                 _log_unusable("list", 200)
             case status, _:
@@ -94,7 +81,7 @@ class AgentsApi:
     def _post(
         self, call: str, payload: object, seconds: float | None = None
     ) -> tuple[int | None, object]:
-        """The reply's status and its JSON, each None where there is none."""
+        """Post to the API, and return the reply's status and JSON. Either may be None."""
         url = self._url._replace(path=f"{self._url.path.rstrip('/')}/{call}").geturl()
         try:
             reply = self.throttle.post_json(
@@ -114,8 +101,16 @@ def _log_unusable(call: str, status: int | None) -> None:
         log.warning("The agents API's reply to /%s (HTTP %d) is not as documented", call, status)
 
 
+def _read_owners(answers: _Answers, expected: Container[str]) -> dict[str, Owners]:
+    read = {key: _owners(answer, expected) for key, answer in answers.items()}
+    if unread := [key for key, owners in read.items() if owners is None]:
+        message = "The agents API named no readable owner for %d agents, such as %r"
+        log.warning(message, len(unread), unread[0])
+    return {key: owners for key, owners in read.items() if owners is not None}
+
+
 def _owners(answer: object, expected: Container[str]) -> Owners | None:
-    """None is "unknown". An ending cannot be undone, so only a whole, explicit answer counts."""
+    """Parse an agent's owners. Return None if anything is unclear, since revoking is final."""
     match answer:
         case None:
             return GONE
@@ -140,7 +135,7 @@ def _listing(entry: object) -> AgentListing | None:
 
 
 def _reserved(key: str) -> bool:
-    """A resource tells a registry's agents by this prefix, so no other source may use it."""
+    """Return whether an id starts with `eip155:`, which only a registry's agents may use."""
     if reserved := key.strip().lower().startswith("eip155:"):
         log.warning("The agents API may not use the id %r: its prefix is a registry's", key)
     return reserved

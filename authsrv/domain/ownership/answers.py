@@ -1,4 +1,4 @@
-"""The question put to a source of ownership outside our database, and its answers."""
+"""The interface of an outside source of ownership, and the values that it returns."""
 
 from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -13,7 +13,7 @@ class Owners:
     """The identities that own an agent."""
 
     current: frozenset[str]
-    # Owned it so recently that the change may yet be undone, as at the head of a chain.
+    # These owned it until a transfer that may yet be undone, as in a chain's newest blocks.
     # Their access is paused, not ended.
     outgoing: frozenset[str] = frozenset()
     # On a chain: the head that was read, and the newest block that will not be undone.
@@ -22,7 +22,7 @@ class Owners:
 
 
 GONE = Owners(frozenset())
-# What a source that failed as a whole gives. It is empty, so every id is unknown.
+# A source returns this when the whole request failed. It is empty, so every id is unknown.
 NO_REPLY: Mapping[str, Owners] = MappingProxyType({})
 
 
@@ -39,8 +39,9 @@ class Source(Protocol):
     throttle: Throttle
 
     def owners(self, ids: Sequence[str], expected: Container[str] = ()) -> Mapping[str, Owners]:
-        """Answer within seconds and never raise: an id that is left out is "unknown".
+        """Return each agent's owners within seconds. Never raise: leave out any that is unknown.
 
-        `expected` identities are known to be well spelled. Parsing is most of a sweep's work.
+        Identities in `expected` are already canonical. Not parsing them saves most of a sweep's
+        work.
         """
         ...

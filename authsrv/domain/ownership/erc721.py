@@ -1,4 +1,4 @@
-"""An ERC-721 contract as a source of ownership: an agent is a token, and `ownerOf` owns it."""
+"""An ERC-721 contract as a source of ownership. Each agent is a token, owned by its holder."""
 
 import logging
 import re
@@ -43,7 +43,7 @@ class Erc721Registry:
         self.throttle = chains.throttles[self.chain_id]
 
     def listing(self, typed: str) -> AgentListing:
-        """The agent that a person means by `7`, `#7` or its full id. It need not exist."""
+        """Parse `7`, `#7` or a full id into an agent's id and name. The agent need not exist."""
         text = compact(typed).lower()
         if text.startswith("eip155:") and not text.startswith(f"{self.name}:"):
             raise Refusal(f"That is not the id of an agent in this registry, {self.name}.")
@@ -70,10 +70,10 @@ class Erc721Registry:
             return NO_REPLY
 
         deep = max(head - DEPTH, 0)
-        seen = self._holders(rpc, tokens, [None, deep])
+        seen = self._fetch_holders(rpc, tokens, [None, deep])
         # Where a token moved or is missing, someone may have held it only in the blocks between.
         moved = {key: tokens[key] for key, (now, then) in seen.items() if now != then or not now}
-        for agent_id, between in self._holders(rpc, moved, range(deep + 1, head + 1)).items():
+        for agent_id, between in self._fetch_holders(rpc, moved, range(deep + 1, head + 1)).items():
             seen[agent_id] += between
         return {
             agent_id: Owners(now, frozenset().union(*filter(None, before)) - now, head, deep)
@@ -81,10 +81,10 @@ class Erc721Registry:
             if now is not None and None not in before
         } or NO_REPLY
 
-    def _holders(
+    def _fetch_holders(
         self, rpc: Rpc, tokens: Mapping[str, int], blocks: Sequence[int | None]
     ) -> dict[str, list[_Holders]]:
-        """Who held each token at each block."""
+        """Ask the chain who held each token at each of the blocks."""
         calls = [
             EthCall(self.contract, _OWNER_OF + token.to_bytes(32), block)
             for token in tokens.values()
@@ -95,7 +95,8 @@ class Erc721Registry:
 
     def _read(self, answer: CallResult, block: int | None) -> _Holders:
         if isinstance(answer, Reverted):
-            return frozenset() if _means_no_token(answer.data) else None
+            absent = answer.data.startswith(_ERROR_STRING) and _NO_TOKEN_REASONS.search(answer.data)
+            return frozenset() if absent or answer.data[:4] in _NO_TOKEN_ERRORS else None
         if answer == b"" and block is not None:
             return frozenset()  # not deployed yet; at the head, no code means a wrong setting
         if answer and len(answer) == 32 and 0 < int.from_bytes(answer) < 2**160:
@@ -109,9 +110,3 @@ def _token(digits: str) -> int | None:
     if re.fullmatch(r"[0-9]{1,78}", digits) and int(digits) < 2**256:
         return int(digits)
     return None
-
-
-def _means_no_token(revert: bytes) -> bool:
-    if revert.startswith(_ERROR_STRING):
-        return bool(_NO_TOKEN_REASONS.search(revert))
-    return revert[:4] in _NO_TOKEN_ERRORS

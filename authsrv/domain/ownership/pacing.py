@@ -27,7 +27,7 @@ Item = TypeVar("Item", bound=AboutAgent)
 def ask_in_batches(
     node: Node, kind: SourceKind, items: Iterable[Item], owner_of: Callable[[Item], str | None]
 ) -> Iterator[tuple[list[Item], Mapping[str, Owners], datetime]]:
-    """Yield each batch with its answers and their time, and an empty one after each wait.
+    """Yield each batch with its answers and the time of asking. While waiting, yield empty ones.
 
     Agents that a rate limit turned away keep their place, and are asked about in smaller batches.
     This stops early if the source fails several batches in a row, or is silent for a minute.

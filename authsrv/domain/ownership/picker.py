@@ -44,7 +44,7 @@ class Options:
 
 @dataclass(frozen=True)
 class Choice:
-    """An agent that is the user's, or one of ours that is made only if the rest succeeds."""
+    """The agent that a user chose, or the name of a local agent that `take` will create."""
 
     user_id: str
     agent_id: str | None = None
@@ -55,7 +55,8 @@ class Choice:
 
 
 def refresh_options(node: Node, db: Session, user_id: str) -> Options:
-    known = {held.agent_id: held.agent for held in ownerships_of(db, user_id)}
+    """Return the agents to choose from. This asks the agents API, and commits any new names."""
+    known = {owned.agent_id: owned.agent for owned in ownerships_of(db, user_id)}
     onboarded = {agent.id for agent in known.values() if agent.onboarded_at}
     agents = [
         Option(agent.id, agent.name, agent.source, agent.id in onboarded)
@@ -63,16 +64,16 @@ def refresh_options(node: Node, db: Session, user_id: str) -> Options:
         if not agent.archived_at and agent.source is not SourceKind.API
     ]
     try:
-        listed = _fetch_listings(node, db, user_id)
+        listed = _commit_and_list(node, db, user_id)
     except Unavailable:
         return Options(agents, complete=False)
-    for one in listed:  # only /list tells of a rename
+    for one in listed:  # /list is the only call that reports a rename
         if (agent := known.get(one.id)) and agent.source is SourceKind.API:
             agent.name = one.name
     db.commit()
-    theirs = [Option(one.id, one.name, SourceKind.API, one.id in onboarded) for one in listed]
+    from_api = [Option(one.id, one.name, SourceKind.API, one.id in onboarded) for one in listed]
     listed_ids = {one.id for one in listed}  # these may include a local agent that has yet to move
-    return Options(theirs + [one for one in agents if one.id not in listed_ids], complete=True)
+    return Options(from_api + [one for one in agents if one.id not in listed_ids], complete=True)
 
 
 def choose(node: Node, db: Session, user_id: str, agent_id: str) -> Choice:
@@ -86,7 +87,7 @@ def choose(node: Node, db: Session, user_id: str, agent_id: str) -> Choice:
         return Choice(user_id, agent_id)  # checked under lock when the connection opens
     if sources_of(node).registry and agent_id.startswith("eip155:"):
         return choose_from_registry(node, db, user_id, agent_id)
-    for listing in _fetch_listings(node, db, user_id):
+    for listing in _commit_and_list(node, db, user_id):
         if listing.id == agent_id:
             return _confirm_and_adopt(node, db, user_id, SourceKind.API, listing)
     raise NotYours("the agent is not local, and no agents API lists it for the user")
@@ -109,7 +110,7 @@ def choose_from_registry(node: Node, db: Session, user_id: str, typed: str) -> C
 def choose_new(
     node: Node, db: Session, user_id: str, name: str, form_key: str | None = None
 ) -> Choice:
-    """A form that is sent again goes on with the agent that the operator's API made for it."""
+    """Choose a new agent. If the same form is sent twice, the API is asked to create only one."""
     if not node.settings.allow_agent_creation:
         raise Forbidden(
             "New agents cannot be created here.", cause="AUTHSRV_ALLOW_AGENT_CREATION is off"
@@ -120,8 +121,9 @@ def choose_new(
     key = f"agent {name} for {form_key}"
     if form_key and (made := submissions.created_by(db, key)):
         return confirm_new(node, db, user_id, AgentListing(made, name))
-    before = {listing.id for listing in _fetch_listings(node, db, user_id)}
-    listing = create_at_api(node, db, _identities(db, user_id), name, before)
+    before = {listing.id for listing in _commit_and_list(node, db, user_id)}
+    identities = [identity.name for identity in identities_of(db, user_id)]
+    listing = create_at_api(node, db, identities, name, before)
     if form_key and submissions.claim(db, key, listing.id, node.clock()):
         submissions.finish(db, key, listing.id, listing.id, node.clock())
         db.commit()
@@ -162,18 +164,13 @@ def confirm_new(node: Node, db: Session, user_id: str, listing: AgentListing) ->
     )
 
 
-def _fetch_listings(node: Node, db: Session, user_id: str) -> list[AgentListing]:
+def _commit_and_list(node: Node, db: Session, user_id: str) -> list[AgentListing]:
     if (api := sources_of(node).agents_api) is None:
         return []
-    identities = _identities(db, user_id)
+    identities = [identity.name for identity in identities_of(db, user_id)]
+    db.commit()  # hold no transaction open while we wait for the API
     with node.source_calls:
         return api.list(identities)
-
-
-def _identities(db: Session, user_id: str) -> list[str]:
-    names = [identity.name for identity in identities_of(db, user_id)]
-    db.commit()  # hold no transaction while the source takes its time
-    return names
 
 
 def _confirm_and_adopt(
@@ -182,7 +179,7 @@ def _confirm_and_adopt(
     known = find_ownership(db, user_id, listing.id)
     known_id = known and known.id
     if _ask_and_adopt(node, db, user_id, source, listing) != known_id:
-        # A sale that was reported while we asked found no row to end. From now on it would.
+        # A sale reported during the first request had no row to end, so ask again now that it has.
         _ask_and_adopt(node, db, user_id, source, listing)
     return Choice(user_id, listing.id)
 

@@ -7,6 +7,7 @@ from collections.abc import Collection, Container, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from datetime import datetime, timedelta
 from functools import lru_cache
+from typing import Any
 
 from sqlalchemy import select
 from sqlalchemy.orm import Session
@@ -48,7 +49,7 @@ class Unanswered(Unavailable):
 def ask(
     node: Node, source: SourceKind, agent_ids: Sequence[str], expected: Container[str] = ()
 ) -> tuple[Mapping[str, Owners], datetime]:
-    """The answers, and the time they hold for. A source no longer configured knows nothing."""
+    """Ask the source who owns these agents. Return its answers and the time of asking."""
     asked_at, ids = node.clock(), list(dict.fromkeys(agent_ids))
     if source is SourceKind.DATABASE and (api := sources_of(node).agents_api):
         return api.claims(ids), asked_at
@@ -56,8 +57,8 @@ def ask(
     return known.owners(ids, expected) if known else NO_REPLY, asked_at
 
 
-def seems_broken(node: Node, source: SourceKind, since: datetime | None = None) -> bool:
-    """Earlier answers cannot show that a source has just broken, so ask it about a sample too."""
+def probe_is_broken(node: Node, source: SourceKind, since: datetime | None = None) -> bool:
+    """Ask the source about a sample, store the answers, and return whether it seems broken."""
     now, size = node.clock(), sources_of(node)[source].batch_size
     if source is SourceKind.API:
         # An API that was only just configured has no agents to sample until some have moved to it.
@@ -65,25 +66,25 @@ def seems_broken(node: Node, source: SourceKind, since: datetime | None = None) 
             unasked = Ownership.answered_at.is_(None)
             local = statuses.sample(db, SourceKind.DATABASE, now, size, unasked)
         if local:
-            _check(node, SourceKind.DATABASE, local)
+            _ask_and_count(node, SourceKind.DATABASE, local)
     with node.session() as db:
         sample = statuses.sample(db, source, now, size)
     if len(sample) < statuses.MANY:
         return False
-    standings = _check(node, source, sample)
-    if standings[None] == len(sample) or statuses.is_suspect(standings):
+    counts = _ask_and_count(node, source, sample)
+    if counts[None] == len(sample) or statuses.is_suspect(counts):
         return True
     with node.session() as db:
         return statuses.disowns_many(db, source, since or now - _RECENT, now)
 
 
-def _check(
-    node: Node, source: SourceKind, holdings: Sequence[OwnershipRow]
+def _ask_and_count(
+    node: Node, source: SourceKind, ownerships: Sequence[OwnershipRow]
 ) -> Counter[OwnershipStatus | None]:
-    """Ask, store the answers, and count each standing. None is "unknown"."""
-    answers, asked_at = ask(node, source, [one.agent_id for one in holdings])
+    """Ask about these ownerships, commit the answers, and count each status (None is unknown)."""
+    answers, asked_at = ask(node, source, [one.agent_id for one in ownerships])
     with node.session.begin() as db:
-        noted = statuses.note_answers(db, source, holdings, answers, asked_at, node.clock())
+        noted = statuses.note_answers(db, source, ownerships, answers, asked_at, node.clock())
     return Counter(noted.values())
 
 
@@ -108,13 +109,13 @@ def note(
     answers: Mapping[str, Owners],
     asked_at: datetime,
 ) -> Sequence[int]:
-    """Store the answers. Return the ownerships that are now paused and ready to be ended."""
+    """Commit the answers. Return the ids of the ownerships that are now ready to be ended."""
     these, asked = Ownership.agent_id.in_(agent_ids), who_answers_for(source)
     with node.session.begin() as db:
-        holdings = statuses.holdings(db, source, these)
+        ownerships = statuses.find_ownerships(db, source, these)
         if asked is not source:  # a local agent may have moved while we asked
-            holdings += statuses.holdings(db, asked, these)
-        statuses.note_answers(db, source, holdings, answers, asked_at, node.clock())
+            ownerships += statuses.find_ownerships(db, asked, these)
+        statuses.note_answers(db, source, ownerships, answers, asked_at, node.clock())
         return statuses.disowned_ids(db, asked, these, statuses.is_final(asked_at))
 
 
@@ -124,13 +125,13 @@ def confirm(
     """Ask now, and end the access of earlier owners unless the source seems broken."""
     answers, asked_at = ask(node, source, agent_ids)
     final = note(node, source, agent_ids, answers, asked_at)
-    if final and not seems_broken(node, who_answers_for(source)):
+    if final and not probe_is_broken(node, who_answers_for(source)):
         end(node, final, asked_at)
     return answers, asked_at
 
 
 def move_claimed(node: Node, agent_ids: Sequence[str]) -> None:
-    """Move those of these agents that are local to the agents API, if it names an owner."""
+    """Ask the agents API about the local agents among these, and move any that it has claimed."""
     if (api := sources_of(node).agents_api) is None:
         return
     local = select(Agent.id).where(Agent.source == SourceKind.DATABASE)
@@ -144,7 +145,7 @@ def move_claimed(node: Node, agent_ids: Sequence[str]) -> None:
 
 
 def report_sale(node: Node, agent_id: str, resource_url: str) -> list[EndedConnection]:
-    """Ask now and believe the answer, even "gone", since the operator vouches for a change."""
+    """Recheck an agent that the operator says was sold, and revoke without any grace period."""
     source = _source_of(node, agent_id)
     if source is None or (source is SourceKind.DATABASE and sources_of(node).agents_api is None):
         return []
@@ -157,15 +158,8 @@ def report_sale(node: Node, agent_id: str, resource_url: str) -> list[EndedConne
         lost = statuses.disowned_ids(db, who_answers_for(source), Ownership.agent_id == agent_id)
         ended = statuses.settle(db, lost, statuses.is_disowned(), now)
         notices.ownership_ended(node, db, ended)
-        record(
-            db,
-            EventKind.AGENT_SALE_REPORTED,
-            Actor.OPERATOR,
-            now,
-            agent_id=agent_id,
-            resource=resource_url,
-            ended=len(ended),
-        )
+        detail: dict[str, Any] = {"resource": resource_url, "ended": len(ended)}
+        record(db, EventKind.AGENT_SALE_REPORTED, Actor.OPERATOR, now, agent_id=agent_id, **detail)
     return ended
 
 
@@ -191,7 +185,7 @@ def validate_with_recheck(
     within: timedelta,
     resource_id: str | None = None,
 ) -> tuple[TokenContext | None, Validity]:
-    """Validate a token. If its owner was not confirmed `within`, commit, ask, and look again."""
+    """Validate a token. If its owner's last check is too old, commit, recheck and try again."""
 
     def validate() -> tuple[TokenContext | None, Validity]:
         if (context := find_token(db, token)) is None:
@@ -214,25 +208,25 @@ def validate_with_recheck(
 
 
 class Rechecks:
-    """One lookup for an agent however many requests wait on it, on threads of its own.
+    """Rechecks owners in the background. All the requests for one agent share one lookup.
 
-    Tool calls start these lookups, so they back off: for an agent that stays unconfirmed, and for
-    all the agents of a source that fails. Agents that authsrv made go on without an answer, so they
-    have a lane of their own, and never queue behind a source that hangs.
+    Tool calls start these lookups, so they back off if an agent stays unconfirmed or a source
+    fails. Agents that authsrv created keep working without an answer, so they have their own
+    threads and never queue behind a source that hangs.
     """
 
     THREADS = 8
     MAX_WAITING = 64
     MAX_REMEMBERED = 10_000
     WAIT_SECONDS = 4  # seconds that a request waits; the lookup itself goes on
-    BRIEFLY = 0.5  # seconds that the API gets to claim an agent that authsrv made
-    DOUBT = 60  # seconds between samples, or each call of a paused agent would cost a whole sample
+    CLAIM_SECONDS = 0.5  # seconds that the API gets to claim an agent that authsrv made
+    PROBE_INTERVAL = 60  # seconds before a source that seemed broken is sampled again
 
     def __init__(self, node: Node) -> None:
         self._node = node
         self._lock = threading.Lock()
-        self._ours, self._theirs = _Lane(node), _Lane(node)
-        self._doubt = {kind: Backoff(node.clock) for kind in SourceKind}
+        self._local, self._outside = _Lane(node), _Lane(node)
+        self._probe_backoff = {kind: Backoff(node.clock) for kind in SourceKind}
         self._agent_backoff = lru_cache(self.MAX_REMEMBERED)(lambda _: Backoff(node.clock, TRIES))
 
     def start(self, agent_id: str) -> Future[None]:
@@ -250,12 +244,12 @@ class Rechecks:
             wait([self.start(agent_id)], self.WAIT_SECONDS)
 
     def close(self) -> None:
-        """Drop those not begun: behind a source that hangs, they would hold up the exit."""
-        for lane in (self._ours, self._theirs):
+        """Cancel the queued lookups, which would delay the exit if a source is hanging."""
+        for lane in (self._local, self._outside):
             lane.pool.shutdown(wait=False, cancel_futures=True)
 
     def _lane(self, agent_id: str) -> _Lane:
-        return self._ours if was_made_here(agent_id) else self._theirs
+        return self._local if was_made_here(agent_id) else self._outside
 
     def _run(self, agent_id: str) -> None:
         try:
@@ -274,7 +268,7 @@ class Rechecks:
         optional = source is SourceKind.DATABASE and was_made_here(agent_id)
         if not (of_source := self._lane(agent_id).backoff[source]).seconds_left():
             if optional and (api := sources_of(node).agents_api):
-                answers = api.claims([agent_id], self.BRIEFLY)
+                answers = api.claims([agent_id], self.CLAIM_SECONDS)
             else:
                 answers, asked_at = ask(node, source, [agent_id])
             if answers is NO_REPLY:
@@ -284,7 +278,7 @@ class Rechecks:
         elif not optional:
             return
         final = note(node, source, [agent_id], answers, asked_at)
-        if final and not self._doubted(who_answers_for(source)):
+        if final and not self._probe_at_intervals(who_answers_for(source)):
             end(node, final, asked_at)
         with node.session() as db:
             paused = statuses.is_paused(db, agent_id)
@@ -293,10 +287,10 @@ class Rechecks:
         else:
             of_agent.succeeded()
 
-    def _doubted(self, source: SourceKind) -> bool:
-        if self._doubt[source].seconds_left():
+    def _probe_at_intervals(self, source: SourceKind) -> bool:
+        if self._probe_backoff[source].seconds_left():
             return True
-        if broken := seems_broken(self._node, source):
-            self._doubt[source].failed(self.DOUBT)
+        if broken := probe_is_broken(self._node, source):
+            self._probe_backoff[source].failed(self.PROBE_INTERVAL)
             log.error("%s", advice(source))
         return broken

@@ -1,8 +1,8 @@
-"""Acting on what an outside source says about owners.
+"""Storing what an outside source says about owners, and acting on it.
 
-An ending cannot be undone, so it takes two steps. `note_answers` pauses whoever is disowned.
-`settle` then ends their connections, unless so many were disowned that the source is more likely
-broken than right. A source that only says "gone" gets a day to take that back.
+Revoking cannot be undone, so it takes two steps. `note_answers` pauses the access of a user who is
+no longer named as an owner. `settle` then revokes it, unless so many users lost agents that the
+source is probably broken. If the source names no owner at all, it gets a day to correct that.
 """
 
 from collections import Counter, defaultdict
@@ -10,18 +10,8 @@ from collections.abc import Mapping, Sequence
 from datetime import datetime, timedelta
 from typing import Any, NamedTuple
 
-from sqlalchemy import (
-    ColumnElement,
-    Select,
-    case,
-    delete,
-    exists,
-    func,
-    literal,
-    select,
-    tuple_,
-    update,
-)
+import sqlalchemy as sa
+from sqlalchemy import ColumnElement, Select
 from sqlalchemy.orm import Session
 
 from authsrv.core.clock import CLOCK_SKEW
@@ -39,16 +29,16 @@ from authsrv.domain.writes.approvals import cancel_open_requests
 MANY = 10
 LARGE_SHARE = 0.2
 GRACE = timedelta(hours=24)
-SECOND_READING = timedelta(minutes=10)
+SECOND_CHECK_AFTER = timedelta(minutes=10)
 
-_ENDINGS = {
+_END_REASONS = {
     OwnershipStatus.DISOWNED: EndReason.OWNER_CHANGED,
     OwnershipStatus.GONE: EndReason.AGENT_GONE,
 }
 
 
 class OwnershipRow(NamedTuple):
-    """An ownership, as much of it as a check needs."""
+    """The columns of an ownership that a recheck needs."""
 
     id: int
     agent_id: str
@@ -58,8 +48,13 @@ class OwnershipRow(NamedTuple):
     block: int
 
 
-def holdings(db: Session, source: SourceKind, *where: ColumnElement[bool]) -> list[OwnershipRow]:
-    return [OwnershipRow._make(row) for row in db.execute(_holdings(source).where(*where))]
+_ROW = [getattr(Ownership, name) for name in OwnershipRow._fields]
+
+
+def find_ownerships(
+    db: Session, source: SourceKind, *where: ColumnElement[bool]
+) -> list[OwnershipRow]:
+    return [*map(OwnershipRow._make, db.execute(_select(source, *_ROW).where(*where)))]
 
 
 def page(
@@ -70,67 +65,68 @@ def page(
     size: int,
     *where: ColumnElement[bool],
 ) -> list[OwnershipRow]:
-    """Return the holdings that follow `after`, in the order of the named fields."""
+    """Return the ownerships that follow `after`, in the order of the named fields."""
     columns = [getattr(Ownership, name) for name in order]
-    rows = _holdings(source).where(*where).order_by(*columns).limit(size)
+    rows = _select(source, *_ROW).where(*where).order_by(*columns).limit(size)
     if after:
-        rows = rows.where(tuple_(*columns) > tuple(getattr(after, name) for name in order))
-    return [OwnershipRow._make(row) for row in db.execute(rows)]
+        rows = rows.where(sa.tuple_(*columns) > tuple(getattr(after, name) for name in order))
+    return [*map(OwnershipRow._make, db.execute(rows))]
 
 
 def sample(
     db: Session, source: SourceKind, now: datetime, size: int, *where: ColumnElement[bool]
 ) -> list[OwnershipRow]:
-    """Of the agents in use. Drawn at random, since a fault may hit only the old or the new."""
-    drawn = _holdings(source).where(in_use(now), *where).order_by(func.random()).limit(size)
-    return [OwnershipRow._make(row) for row in db.execute(drawn)]
+    """Return a random sample of the ownerships in use, as a fault may hit only old or new ones."""
+    rows = _select(source, *_ROW).where(in_use(now), *where)
+    return [*map(OwnershipRow._make, db.execute(rows.order_by(sa.func.random()).limit(size)))]
 
 
-def count_holdings(db: Session, source: SourceKind, *where: ColumnElement[bool]) -> int:
-    return db.execute(_of(source).with_only_columns(func.count()).where(*where)).scalar_one()
+def count_ownerships(db: Session, source: SourceKind, *where: ColumnElement[bool]) -> int:
+    return int(db.scalar(_select(source, sa.func.count()).where(*where)) or 0)
 
 
-def count_standings(
+def count_by_status(
     db: Session, source: SourceKind, since: datetime, now: datetime
 ) -> Counter[OwnershipStatus | None]:
-    """Count the agents in use. None is "unknown": not answered for since then."""
+    """Count the ownerships in use by status. Those with no answer since `since` count as None."""
     stale = ((Ownership.answered_at < since) | is_unset(Ownership.answered_at, now)).label("stale")
-    groups = _of(source).with_only_columns(Ownership.standing, stale, func.count())
+    groups = _select(source, Ownership.standing, stale, sa.func.count()).where(in_use(now))
     counts: Counter[OwnershipStatus | None] = Counter()
-    for standing, unknown, count in db.execute(
-        groups.where(in_use(now)).group_by(Ownership.standing, "stale")
-    ):
-        counts[None if unknown else standing] += count
+    for status, unknown, count in db.execute(groups.group_by(Ownership.standing, "stale")):
+        counts[None if unknown else status] += count
     return counts
 
 
 def disowned_ids(db: Session, source: SourceKind, *where: ColumnElement[bool]) -> Sequence[int]:
-    ids = _of(source).with_only_columns(Ownership.id).where(is_disowned(), *where)
-    return db.scalars(ids).all()
+    return db.scalars(_select(source, Ownership.id).where(is_disowned(), *where)).all()
 
 
 def is_paused(db: Session, agent_id: str) -> bool:
-    paused = exists().where(
+    paused = sa.exists().where(
         Ownership.agent_id == agent_id, Ownership.standing != OwnershipStatus.OWNER
     )
-    return bool(db.scalar(select(paused)))
+    return bool(db.scalar(sa.select(paused)))
 
 
 def in_use(now: datetime) -> ColumnElement[bool]:
-    return exists().where(
+    return sa.exists().where(
         Connection.agent_id == Ownership.agent_id,
         Connection.user_id == Ownership.user_id,
         live(now),
     )
 
 
+def is_due(started_at: datetime, now: datetime) -> ColumnElement[bool]:
+    return (Ownership.asked_at < started_at) | is_unset(Ownership.asked_at, now)
+
+
 def is_disowned() -> ColumnElement[bool]:
-    return Ownership.standing.in_(_ENDINGS)
+    return Ownership.standing.in_(_END_REASONS)
 
 
 def is_final(since: datetime) -> ColumnElement[bool]:
-    """Select those that an answer since then gave to another owner, or left gone after the day."""
-    overdue = Ownership.gone_until <= since - SECOND_READING
+    """Match ownerships that, as of `since`, have another owner or are past the grace period."""
+    overdue = Ownership.gone_until <= since - SECOND_CHECK_AFTER
     return (Ownership.answered_at >= since) & (
         (Ownership.standing == OwnershipStatus.DISOWNED)
         | (Ownership.standing == OwnershipStatus.GONE) & overdue
@@ -138,18 +134,18 @@ def is_final(since: datetime) -> ColumnElement[bool]:
 
 
 def read_answer(
-    db: Session, holding: OwnershipRow, owners: Owners
+    db: Session, ownership: OwnershipRow, owners: Owners
 ) -> tuple[OwnershipStatus, str | None]:
-    """The user's standing, and which of their identities it rests on."""
-    if holding.identity in owners.current:
-        return OwnershipStatus.OWNER, holding.identity
-    theirs = set(db.scalars(select(Identity.name).where(Identity.user_id == holding.user_id)))
+    """Return the user's status given these owners, and the identity that it is based on."""
+    if ownership.identity in owners.current:
+        return OwnershipStatus.OWNER, ownership.identity
+    theirs = set(db.scalars(sa.select(Identity.name).where(Identity.user_id == ownership.user_id)))
     if also_theirs := theirs & owners.current:  # moved from one of their wallets to another
         return OwnershipStatus.OWNER, min(also_theirs)
-    # An RPC that lags has not yet seen the purchase that another one showed us.
-    if theirs & owners.outgoing or owners.final_block < holding.block:
-        return OwnershipStatus.OUTGOING, holding.identity
-    return OwnershipStatus.DISOWNED if owners.current else OwnershipStatus.GONE, holding.identity
+    # If the RPC is behind the block at which we saw the purchase, it may only be lagging.
+    if theirs & owners.outgoing or owners.final_block < ownership.block:
+        return OwnershipStatus.OUTGOING, ownership.identity
+    return OwnershipStatus.DISOWNED if owners.current else OwnershipStatus.GONE, ownership.identity
 
 
 def note_answers(
@@ -160,96 +156,94 @@ def note_answers(
     asked_at: datetime,
     now: datetime,
 ) -> dict[OwnershipRow, OwnershipStatus | None]:
-    """Store each standing, and return it; None is "unknown" and changes no standing.
+    """Store and return each ownership's new status. None means unknown, and changes nothing.
 
     With the source `DATABASE`, the answers are the agents API's claims to local agents.
     """
     local = source is SourceKind.DATABASE
     if local and (claimed := [key for key, owners in answers.items() if owners.current]):
         move_to_api(db, claimed, now)
-    standings: dict[OwnershipRow, OwnershipStatus | None] = dict.fromkeys(asked)
+    noted: dict[OwnershipRow, OwnershipStatus | None] = dict.fromkeys(asked)
     unclaimed: list[int] = []
     alike: dict[tuple[OwnershipStatus, str | None, int | None], list[int]] = defaultdict(list)
-    for holding in asked:
-        owners = answers.get(holding.agent_id)
+    for ownership in asked:
+        owners = answers.get(ownership.agent_id)
         if local and not (owners and owners.current):
             # An API that is down, or chokes on our ids, must not stop the agents that we made.
-            if owners or was_made_here(holding.agent_id):
-                standings[holding] = OwnershipStatus.OWNER
-                unclaimed.append(holding.id)
+            if owners or was_made_here(ownership.agent_id):
+                noted[ownership] = OwnershipStatus.OWNER
+                unclaimed.append(ownership.id)
         elif owners:
-            standing, identity = read_answer(db, holding, owners)
-            standings[holding] = standing
-            new_identity = identity if identity != holding.identity else None
-            block = owners.block if standing is OwnershipStatus.OWNER else None
-            alike[standing, new_identity, block].append(holding.id)
+            status, identity = read_answer(db, ownership, owners)
+            noted[ownership] = status
+            new_identity = identity if identity != ownership.identity else None
+            block = owners.block if status is OwnershipStatus.OWNER else None
+            alike[status, new_identity, block].append(ownership.id)
 
-    _lock(db, [holding.id for holding in asked])
-    # A slow reply to an old question must not overwrite the answer to a newer one.
-    stamp = update(Ownership).where(answered_before(asked_at, now))
+    _lock(db, [ownership.id for ownership in asked])
+    # A slow reply to an old request must not overwrite the reply to a newer one.
+    stamp = sa.update(Ownership).where(answered_before(asked_at, now))
     stamp = stamp.values(asked_at=asked_at, answered_at=asked_at)
     if unclaimed:
-        still_local = exists().where(Agent.id == Ownership.agent_id, Agent.source == source)
+        still_local = sa.exists().where(Agent.id == Ownership.agent_id, Agent.source == source)
         changed(db, stamp.where(Ownership.id.in_(unclaimed), still_local))
-    for (standing, identity, block), ids in alike.items():
+    for (status, identity, block), ids in alike.items():
         news = {"identity": identity, "block": block}
         rows = stamp.where(Ownership.id.in_(ids)).values(
-            standing=standing,
-            gone_until=_gone_until(asked_at, now) if standing is OwnershipStatus.GONE else None,
+            standing=status,
+            gone_until=_gone_until(asked_at, now) if status is OwnershipStatus.GONE else None,
             **{name: value for name, value in news.items() if value is not None},
         )
-        if standing is OwnershipStatus.OWNER:
+        if status is OwnershipStatus.OWNER:
             changed(db, rows)
         else:
             paused = rows.returning(Ownership.agent_id, Ownership.user_id)
             for pair in db.execute(paused, execution_options={"synchronize_session": False}).all():
                 cancel_open_requests(db, pair.agent_id, pair.user_id, now)
-    return standings
+    return noted
 
 
 def _gone_until(asked_at: datetime, now: datetime) -> ColumnElement[datetime | None]:
-    """Return the end of the day of grace, for an ownership that the source has just called gone.
+    """Return the SQL for the end of the grace period of an agent that is reported as gone.
 
-    No single reading of the clock can use the day up. The first answer after its end moves the end
-    to that answer, and `is_final` waits for a later one. If the clock has gone back, the day starts
-    again, at the next answer that comes from another reading.
+    One wrong clock reading must not use up the period. So the first answer after its end moves the
+    end to that answer's time, and `is_final` waits for a later answer. If the clock has gone back,
+    the period is cleared, and a later answer starts it again.
     """
     until, last = Ownership.gone_until, Ownership.answered_at
     starts = (Ownership.standing != OwnershipStatus.GONE) | until.is_(None) & (
         last < asked_at - CLOCK_SKEW
     )
-    return case(
+    return sa.case(
         (is_unset(last, now), None),
-        (starts, literal(asked_at + GRACE, UtcDateTime)),
-        ((last < until) & (until < asked_at), literal(asked_at, UtcDateTime)),
+        (starts, sa.literal(asked_at + GRACE, UtcDateTime)),
+        ((last < until) & (until < asked_at), sa.literal(asked_at, UtcDateTime)),
         else_=until,
     )
 
 
 def note_unanswered(db: Session, ids: Sequence[int], started_at: datetime, now: datetime) -> None:
-    """Mark these as done for one sweep, and put them ahead of those that it got answers for."""
+    """Skip these ownerships for the rest of this sweep, and put them first in the next one."""
     _lock(db, ids)
-    due = (Ownership.asked_at < started_at) | is_unset(Ownership.asked_at, now)
     # An answer that is dated in the future must not count once that time comes.
-    last = case((is_unset(Ownership.answered_at, now), None), else_=Ownership.answered_at)
-    rows = update(Ownership).where(Ownership.id.in_(ids), due)
+    last = sa.case((is_unset(Ownership.answered_at, now), None), else_=Ownership.answered_at)
+    rows = sa.update(Ownership).where(Ownership.id.in_(ids), is_due(started_at, now))
     changed(db, rows.values(asked_at=started_at, answered_at=last))
 
 
-def is_suspect(standings: Counter[OwnershipStatus | None]) -> bool:
-    disowned = sum(standings[standing] for standing in _ENDINGS)
-    return disowned >= MANY and disowned > LARGE_SHARE * (
-        disowned + standings[OwnershipStatus.OWNER]
-    )
+def is_suspect(counts: Counter[OwnershipStatus | None]) -> bool:
+    disowned = sum(counts[status] for status in _END_REASONS)
+    total = disowned + counts[OwnershipStatus.OWNER]
+    return disowned >= MANY and disowned > LARGE_SHARE * total
 
 
 def disowns_many(db: Session, source: SourceKind, since: datetime, now: datetime) -> bool:
-    """Weigh everyone who is disowned against those who were confirmed since then."""
-    disowned = count_holdings(db, source, is_disowned(), in_use(now))
+    """Return whether suspiciously many users are disowned, next to those confirmed lately."""
+    disowned = count_ownerships(db, source, is_disowned(), in_use(now))
     if disowned < MANY:
         return False
     recent = (Ownership.standing == OwnershipStatus.OWNER) & (Ownership.answered_at >= since)
-    confirmed = count_holdings(db, source, recent, in_use(now))
+    confirmed = count_ownerships(db, source, recent, in_use(now))
     return is_suspect(
         Counter({OwnershipStatus.DISOWNED: disowned, OwnershipStatus.OWNER: confirmed})
     )
@@ -260,32 +254,26 @@ def settle(
 ) -> list[EndedConnection]:
     """End these ownerships and their connections, except any that was confirmed meanwhile."""
     _lock(db, ids)
-    still = delete(Ownership).where(Ownership.id.in_(ids), still_lost)
+    still = sa.delete(Ownership).where(Ownership.id.in_(ids), still_lost)
     lost = db.execute(
         still.returning(Ownership.agent_id, Ownership.user_id, Ownership.standing),
         execution_options={"synchronize_session": False},
     ).all()
     ended: list[EndedConnection] = []
-    for standing, ending in _ENDINGS.items():
-        if pairs := [(row.agent_id, row.user_id) for row in lost if row.standing is standing]:
-            theirs = tuple_(Connection.agent_id, Connection.user_id).in_(pairs)
+    for status, reason in _END_REASONS.items():
+        if pairs := [(row.agent_id, row.user_id) for row in lost if row.standing is status]:
+            theirs = sa.tuple_(Connection.agent_id, Connection.user_id).in_(pairs)
             # SQLite uses no index for a list of pairs.
             narrowed = Connection.agent_id.in_([agent_id for agent_id, _ in pairs])
-            ended += end_connections(db, ending, now, narrowed, theirs)
+            ended += end_connections(db, reason, now, narrowed, theirs)
     return ended
 
 
 def _lock(db: Session, ids: Sequence[int]) -> None:
     """Lock in one order, so that two sweeps cannot deadlock on PostgreSQL."""
-    rows = select(Ownership.id).where(Ownership.id.in_(ids)).order_by(Ownership.id)
+    rows = sa.select(Ownership.id).where(Ownership.id.in_(ids)).order_by(Ownership.id)
     db.execute(rows.with_for_update(key_share=True)).all()
 
 
-def _holdings(source: SourceKind) -> Select[*tuple[Any, ...]]:
-    return _of(source).with_only_columns(
-        *(getattr(Ownership, name) for name in OwnershipRow._fields)
-    )
-
-
-def _of(source: SourceKind) -> Select[Ownership]:
-    return select(Ownership).join_from(Ownership, Agent).where(Agent.source == source)
+def _select(source: SourceKind, *columns: Any) -> Select[*tuple[Any, ...]]:
+    return sa.select(*columns).join_from(Ownership, Agent).where(Agent.source == source)

@@ -21,12 +21,12 @@ from authsrv.domain.ownership.statuses import OwnershipRow, in_use
 from authsrv.domain.ownership.transfers import end_unowned
 
 OUTSIDE = (SourceKind.API, SourceKind.REGISTRY)
-ENDINGS_AT_ONCE = 200
+REVOKE_BATCH = 200
 
 
 @dataclass(frozen=True)
 class Checked:
-    """One more batch is done."""
+    """A progress report: this many more ownerships have been checked."""
 
     count: int
 
@@ -40,7 +40,7 @@ class SuspectSource:
 
 @dataclass(frozen=True)
 class Totals:
-    """The last step: the standings of the agents still connected. None is "unknown"."""
+    """The last step, which counts the connected agents by status. None means unknown."""
 
     counts: Counter[OwnershipStatus | None]
 
@@ -50,9 +50,9 @@ Step = Checked | SuspectSource | EndedConnection | Totals
 
 def count_due(node: Node, started_at: datetime) -> int:
     kinds = [kind for source in OUTSIDE for kind in _kinds(node, source)]
-    due = (Ownership.asked_at < started_at) | is_unset(Ownership.asked_at, node.clock())
+    due = statuses.is_due(started_at, node.clock())
     with node.session() as db:
-        return sum(statuses.count_holdings(db, kind, due, in_use(started_at)) for kind in kinds)
+        return sum(statuses.count_ownerships(db, kind, due, in_use(started_at)) for kind in kinds)
 
 
 def sweep(
@@ -69,20 +69,20 @@ def sweep(
             db.commit()
     yield from ended
 
-    standings: Counter[OwnershipStatus | None] = Counter()
+    counts: Counter[OwnershipStatus | None] = Counter()
     for source in OUTSIDE:
         if source in sources_of(node):
             if dry_run:
-                standings += yield from _rehearse(node, source, started_at, force)
+                counts += yield from _rehearse(node, source, started_at, force)
                 continue
             for kind in _kinds(node, source):
                 yield from map(Checked, _check(node, kind, started_at, in_use(started_at)))
             yield from _settle(node, source, started_at, force)
-        # Read back, not added up: another sweep may have done part of the work.
+        # The totals come from the database, as another sweep may have done part of the work.
         with node.session() as db:
             for kind in _kinds(node, source):
-                standings += statuses.count_standings(db, kind, started_at, node.clock())
-    yield Totals(standings)
+                counts += statuses.count_by_status(db, kind, started_at, node.clock())
+    yield Totals(counts)
 
 
 def _kinds(node: Node, source: SourceKind) -> list[SourceKind]:
@@ -100,21 +100,21 @@ def _check(
             with node.session.begin() as db:
                 now = node.clock()
                 noted = statuses.note_answers(db, kind, batch, answers, asked_at, now)
-                if unknown := [one.id for one, standing in noted.items() if standing is None]:
+                if unknown := [one.id for one, status in noted.items() if status is None]:
                     statuses.note_unanswered(db, unknown, min(started_at, now), now)
         yield len(batch)
 
 
 def _settle(node: Node, source: SourceKind, started_at: datetime, force: bool) -> Iterator[Step]:
-    """End only what the source disowns a second time: it may have been wrong for part of a run."""
+    """Ask again about disowned users, in case the source erred, and revoke those still disowned."""
     again_at = node.clock()
     for _ in _check(node, source, again_at, statuses.is_disowned()):
         yield Checked(0)
-    # Listed before the source is judged, so that nothing it says afterwards ends unjudged.
+    # List these before testing the source, so that no answer given after the test can revoke.
     with node.session() as db:
-        disowned = statuses.count_holdings(db, source, statuses.is_disowned())
+        disowned = statuses.count_ownerships(db, source, statuses.is_disowned())
         final = statuses.disowned_ids(db, source, statuses.is_final(again_at))
-    if disowned and not force and recheck.seems_broken(node, source, started_at):
+    if disowned and not force and recheck.probe_is_broken(node, source, started_at):
         yield SuspectSource(source)
         return
     if force and final:
@@ -127,44 +127,44 @@ def _settle(node: Node, source: SourceKind, started_at: datetime, force: bool) -
                 source=source,
                 ownerships=len(final),
             )
-    for start in range(0, len(final), ENDINGS_AT_ONCE):
-        yield from recheck.end(node, final[start : start + ENDINGS_AT_ONCE], again_at)
+    for start in range(0, len(final), REVOKE_BATCH):
+        yield from recheck.end(node, final[start : start + REVOKE_BATCH], again_at)
 
 
 def _rehearse(
     node: Node, source: SourceKind, started_at: datetime, force: bool
 ) -> Generator[Step, None, Counter[OwnershipStatus | None]]:
-    """Check and settle each batch in a transaction that is rolled back."""
-    standings: Counter[OwnershipStatus | None] = Counter()
+    """Do a dry run: check and settle each batch in a transaction that is rolled back."""
+    counts: Counter[OwnershipStatus | None] = Counter()
     would_end: list[EndedConnection] = []
     for kind in _kinds(node, source):
         due = _due(node, kind, started_at, in_use(started_at))
         with node.session() as db:
-            standings[None] += statuses.count_holdings(db, kind, in_use(started_at))
+            counts[None] += statuses.count_ownerships(db, kind, in_use(started_at))
         for batch, answers, asked_at in ask_in_batches(node, kind, due, lambda one: one.identity):
             with node.session() as db:
                 noted = statuses.note_answers(db, kind, batch, answers, asked_at, node.clock())
                 ids = [one.id for one in batch]
                 would_end += statuses.settle(db, ids, statuses.is_final(asked_at), asked_at)
-            standings[None] -= len(noted)
-            standings.update(noted.values())
+            counts[None] -= len(noted)
+            counts.update(noted.values())
             yield Checked(len(noted))
-    if statuses.is_suspect(standings) and not force:
+    if statuses.is_suspect(counts) and not force:
         yield SuspectSource(source)
     else:
         yield from would_end
         gone = {
             (one.agent_id, one.user_id) for one in would_end if one.ending is EndReason.AGENT_GONE
         }
-        standings[OwnershipStatus.GONE] -= len(gone)
-        del standings[OwnershipStatus.DISOWNED]
-    return standings
+        counts[OwnershipStatus.GONE] -= len(gone)
+        del counts[OwnershipStatus.DISOWNED]
+    return counts
 
 
 def _due(
     node: Node, kind: SourceKind, started_at: datetime, which: ColumnElement[bool]
 ) -> Iterator[OwnershipRow]:
-    """Yield those never asked about, and then those last asked about before the run, in order."""
+    """Yield the ownerships to check: first those never checked, then the least recently checked."""
     size = sources_of(node)[who_answers_for(kind)].batch_size
     for order in (["id"], ["asked_at", "id"]):
         last = None

@@ -1,4 +1,4 @@
-"""Transferring, archiving and giving up the agents in our database."""
+"""Transferring and archiving local agents, and moving them to the agents API."""
 
 from collections.abc import Sequence
 from datetime import datetime
@@ -31,20 +31,13 @@ def transfer_agent(
     changed(db, delete(Ownership).where(Ownership.agent_id == agent_id))
     db.add(Ownership(agent_id=agent_id, user_id=user_id))
     agent.archived_at = agent.onboarded_at = None  # the old owner's history
-    record(
-        db,
-        EventKind.AGENT_TRANSFERRED,
-        Actor.OPERATOR,
-        now,
-        user_id=owner_id,
-        agent_id=agent_id,
-        to=user_id,
-    )
+    about = {"user_id": owner_id, "agent_id": agent_id, "to": user_id}
+    record(db, EventKind.AGENT_TRANSFERRED, Actor.OPERATOR, now, **about)
     return end_connections(db, EndReason.OWNER_CHANGED, now, Connection.agent_id == agent_id)
 
 
 def move_to_api(db: Session, agent_ids: Sequence[str], now: datetime) -> None:
-    """Make the agents API the source of these local agents, for good. Nothing is archived there."""
+    """Make the agents API the source of these local agents for good, and unarchive them."""
     local = Agent.id.in_(agent_ids), Agent.source == SourceKind.DATABASE
     db.execute(select(Agent.id).where(*local).order_by(Agent.id).with_for_update(key_share=True))
     moved = update(Agent).where(*local).values(source=SourceKind.API, archived_at=None)

@@ -1,4 +1,4 @@
-"""Whether a write may run: its confirmation, the owner's limits, and what was spent.
+"""Deciding whether a write may run, from its confirmation, the owner's limits and past spending.
 
 Start at `states.py`, which has the life of a write, and then read `decide.py`.
 """

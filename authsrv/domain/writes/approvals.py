@@ -1,4 +1,4 @@
-"""Approval requests as their owner sees and answers them."""
+"""Listing, approving and rejecting a user's approval requests."""
 
 from datetime import datetime
 
@@ -36,7 +36,7 @@ def get_request(db: Session, user_id: str, write_id: str) -> Write:
 
 
 def approve(db: Session, write: Write, now: datetime) -> None:
-    """Approving twice changes nothing."""
+    """Approve a request. Approving it again changes nothing."""
     lock_write(db, write)
     if not (write.started_at or write.state is WriteState.APPROVED):
         move(db, write, Move.APPROVED, Actor.USER, now)
@@ -61,7 +61,7 @@ def cancel_open_requests(db: Session, agent_id: str, user_id: str, now: datetime
 
 
 def lock_write(db: Session, write: Write) -> None:
-    """Read the write afresh under its connection's lock, which guards every change to it."""
+    """Lock the write's connection and reload the write. Every change to a write needs this."""
     lock(db, Connection, Connection.id == write.connection_id)
     if not lock(db, Write, Write.id == write.id):  # its account was deleted meanwhile
         raise NotFound("There is no such write.")

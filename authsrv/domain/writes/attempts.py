@@ -1,8 +1,8 @@
-"""Attempt ids, which make it safe for an MCP server to ask again, or to give up asking.
+"""Attempt ids, which make it safe for an MCP server to retry a request, or to give up on it.
 
-The server sends a random id with each call that it receives. If our reply is lost, it asks again
-under that id and gets `run` again. If it gives up, it voids the id, and the write is released.
-Both sides insert the id as a primary key, so a void that overtakes its question still wins.
+The server sends a random id with each call that it receives. If our reply is lost, it retries with
+that id and gets `run` again. If it gives up, it voids the id, and the write is released. Both
+requests insert the id as a primary key, so voiding works even if it arrives first.
 """
 
 from datetime import datetime
@@ -19,7 +19,7 @@ def key(resource_id: str, attempt_id: str) -> bytes:
 
 
 def claim(db: Session, write: Write, attempt_id: str | None, now: datetime) -> bool:
-    """Make this the one attempt that may run the write. False if its id is taken or void."""
+    """Make this the only attempt that may run the write. Return False if its id is used or void."""
     claimed = key(write.connection.resource_id, attempt_id) if attempt_id else None
     before = {"continues_id": write.attempt_id, "shown_amount": write.amount}
     if claimed and not insert(db, claimed, now, write_id=write.id, **before):

@@ -28,7 +28,8 @@ from authsrv.domain.connections.validation import (
     validate_token,
 )
 from authsrv.domain.resources.models import Confirm
-from authsrv.domain.writes import attempts, ledger, limit_checks, queries, replies
+from authsrv.domain.writes import attempts, ledger, queries, replies
+from authsrv.domain.writes.limit_checks import check_connection, check_limits
 from authsrv.domain.writes.models import Write, WriteAttempt, WriteState
 from authsrv.domain.writes.states import LIFETIME, OPEN, Move, move, record_write, state_of
 from authsrv.domain.writes.write_request import WriteRequest
@@ -41,36 +42,34 @@ MAX_WAITING = 200
 
 
 def decide(node: Node, db: Session, context: TokenContext, call: WriteRequest) -> Decision:
-    """The caller has checked that the token is for the resource that asks."""
+    """Decide whether a write runs. The caller has checked that the token is for its resource."""
     owned = (Ownership.agent_id == context.agent_id) & (Ownership.user_id == context.user_id)
     ownership = lock(db, Ownership, owned)
     connection = lock(db, Connection, Connection.id == context.connection_id)
     sources = node.shared(configured_sources)
     now = node.clock()  # a confirmation can expire while this waits for the locks
     # Validate the token again: under these locks, no revocation can come before our commit.
-    held = find_tokens(db.connection(), [context.digest]).get(context.digest)
-    validity = held and validate_token(
-        held, BEARERS, context.resource_id, now, confirmed_within=CONFIRMED_WITHIN, sources=sources
+    current = find_tokens(db.connection(), [context.digest]).get(context.digest)
+    validity = current and validate_token(
+        current,
+        BEARERS,
+        context.resource_id,
+        now,
+        confirmed_within=CONFIRMED_WITHIN,
+        sources=sources,
     )
-    if held and validity is Validity.UNCONFIRMED:
+    if current and validity is Validity.UNCONFIRMED:
         raise Unavailable(
             "The agent's owner cannot be confirmed just now. Nothing ran.",
-            cause=why_unconfirmed(held.source, held.standing, sources),
+            cause=why_unconfirmed(current.source, current.standing, sources),
         )
     if validity is not Validity.VALID or ownership is None or connection is None:
         return replies.INVALID_TOKEN
     draft = _draft(connection, call, now)
     decision = _Decider(node, db, connection, ownership, call, draft, now).decide()
     if isinstance(decision, Refused):
-        record_write(
-            db,
-            EventKind.WRITE_REFUSED,
-            Actor.APP,
-            draft,
-            now,
-            code=decision.code,
-            reason=decision.message,
-        )
+        why = {"code": decision.code, "reason": decision.message}
+        record_write(db, EventKind.WRITE_REFUSED, Actor.APP, draft, now, **why)
     return decision
 
 
@@ -81,7 +80,7 @@ class _Decider:
     connection: Connection
     ownership: Ownership
     call: WriteRequest
-    draft: Write  # the call as a row, which is stored only if it meets no open request
+    draft: Write  # the call as a new row, stored only if no open request matches it
     now: datetime
 
     def decide(self) -> Decision:
@@ -101,29 +100,25 @@ class _Decider:
         if first := self._started_already():
             same = self._is_this_call(first)
             return replies.already_ran(first, self.now) if same else replies.REUSED_KEY
-        if presented and self._family_was_rejected(presented):
+        if presented and self._any_renewal_rejected(presented):
             return replies.REJECTED
 
-        allowed = limit_checks.check_connection(
-            self.connection, call
-        ) or limit_checks.check_daily_limit(
-            self.db, self.connection, self.ownership, call, self.now
-        )
+        allowed = check_limits(self.db, self.connection, self.ownership, call, self.now)
         if isinstance(allowed, Refused):
             return allowed
         draft.confirm, draft.over_limit = allowed.confirm, allowed.over_limit
         if draft.confirm is Confirm.NEVER and not presented:
             return self._start(draft)
-        return self._meet_or_ask(presented)
+        return self._start_or_ask(presented)
 
     def _resume(self, attempt: WriteAttempt | None, wrong: Refused) -> Decision:
-        """Go on with a running write: its server lost our reply, or its client has answered."""
+        """Continue a running write, after a lost reply or when the client sends the tool input."""
         write = self.db.get(Write, attempt.write_id) if attempt and attempt.write_id else None
         if not (attempt and write and self._is_this_call(write)):
             return wrong
         if write.attempt_id != attempt.id or state_of(write, self.now) is not WriteState.RUNNING:
             return replies.already_ran(write, self.now)
-        if refused := limit_checks.check_connection(self.connection, self.call):
+        if refused := check_connection(self.connection, self.call):
             return refused
         if wrong is replies.WRONG_CONTINUATION:
             if self._costs_more_than(write):
@@ -132,18 +127,18 @@ class _Decider:
                 return replies.WRONG_ATTEMPT
         return Run(write_id=write.id)
 
-    def _meet_or_ask(self, presented: Write | None) -> Decision:
-        """Use the request that is open for this call, or else open one."""
+    def _start_or_ask(self, presented: Write | None) -> Decision:
+        """Start the write if its approval request is confirmed. Otherwise open or repeat one."""
         draft, waiting = self.draft, queries.open_requests(self.db, self.connection.id, self.now)
-        twins = [write for write in waiting if self._is_twin(write)]
-        # There is one twin, unless a write was released after its call had been repeated.
-        twins.sort(key=lambda write: (write.approved_at is None, write is not presented))
-        request = next(filter(self._is_covered_by, twins), draft)
+        matching = [write for write in waiting if self._is_same_write(write)]
+        # At most one matches, unless a write was released after its call had been repeated.
+        matching.sort(key=lambda write: (write.approved_at is None, write is not presented))
+        request = next(filter(self._is_covered_by, matching), draft)
         if request is draft:
-            if len(waiting) - len(twins) >= MAX_WAITING:
+            if len(waiting) - len(matching) >= MAX_WAITING:
                 raise TooMany("Too many writes are waiting to be confirmed. Nothing ran.", 60)
-            draft.origin_id = twins[0].origin_id if twins else draft.origin_id
-        for write in twins:
+            draft.origin_id = matching[0].origin_id if matching else draft.origin_id
+        for write in matching:
             if write is not request:
                 move(self.db, write, Move.SUPERSEDED, Actor.APP, self.now)
                 write.origin_id = request.origin_id
@@ -178,10 +173,8 @@ class _Decider:
         return Run(write_id=write.id)
 
     def _attempt(self, attempt_id: str | None) -> WriteAttempt | None:
-        resource_id = self.connection.resource_id
-        return (
-            self.db.get(WriteAttempt, attempts.key(resource_id, attempt_id)) if attempt_id else None
-        )
+        key = attempt_id and attempts.key(self.connection.resource_id, attempt_id)
+        return self.db.get(WriteAttempt, key) if key else None
 
     def _started_already(self) -> Write | None:
         draft, first = self.draft, None
@@ -193,7 +186,7 @@ class _Decider:
             first = queries.find_started(self.db, self.connection.id, same_key)
         return first
 
-    def _family_was_rejected(self, request: Write) -> bool:
+    def _any_renewal_rejected(self, request: Write) -> bool:
         if state_of(request, self.now) in OPEN:  # rejecting a renewal would have closed it too
             return False
         return queries.was_rejected(self.db, request, Write.origin_id == request.origin_id)
@@ -202,8 +195,8 @@ class _Decider:
         draft = self.draft
         return (write.connection_id, write.fingerprint) == (draft.connection_id, draft.fingerprint)
 
-    def _is_twin(self, write: Write) -> bool:
-        """Whether an open request stands for the same intended write as this call."""
+    def _is_same_write(self, write: Write) -> bool:
+        """Return whether an open approval request is for the same intended write as this call."""
         return write.origin_id == self.draft.origin_id or (
             self._is_this_call(write)
             and write.idempotency_key == self.draft.idempotency_key
@@ -211,7 +204,7 @@ class _Decider:
         )
 
     def _is_covered_by(self, request: Write) -> bool:
-        """Whether what the owner was shown is still true of this call."""
+        """Return whether the request that the owner was shown still describes this call."""
         too_weak = self.draft.confirm is Confirm.SITE and request.confirm is not Confirm.SITE
         unwarned = self.draft.over_limit and not request.over_limit
         return not (too_weak or unwarned or self._costs_more_than(request))

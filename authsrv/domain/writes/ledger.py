@@ -61,7 +61,7 @@ def correct_dates(db: Session, ownership: Ownership, now: datetime) -> None:
 
 
 def freed_by(db: Session, ownership: Ownership, amount: Decimal, now: datetime) -> datetime | None:
-    """When `amount` of today's spending will have aged out, if it ever will."""
+    """Return when `amount` of the last 24 hours' spending will stop counting, or None if never."""
     if (first := _first_after(db, ownership, now - DAY)) is None:
         return None
     enough = Write.running_total >= first.total_before + amount
@@ -70,7 +70,7 @@ def freed_by(db: Session, ownership: Ownership, amount: Decimal, now: datetime) 
 
 
 def count(db: Session, write: Write, now: datetime) -> None:
-    """Enter a write that starts now."""
+    """Add a write that starts now to the running totals."""
     if not write.amount:
         return
     if later := _first_after(db, write, now):  # from a node whose clock is ahead
@@ -82,7 +82,7 @@ def count(db: Session, write: Write, now: datetime) -> None:
 
 
 def release(db: Session, write: Write) -> None:
-    """Take out a write that did not run."""
+    """Remove a write that did not run from the running totals."""
     if write.running_total and write.amount:
         later = tuple_(*_OLDEST_FIRST) > (write.started_at, write.running_total)
         _shift(db, write, -write.amount, later)

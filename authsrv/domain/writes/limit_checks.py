@@ -1,4 +1,4 @@
-"""What the owner's limits say about one write."""
+"""Checking one write against its connection's scope and the owner's limits."""
 
 from dataclasses import dataclass
 from datetime import datetime, timedelta
@@ -38,9 +38,11 @@ def check_connection(connection: Connection, call: WriteRequest) -> Refused | No
     return Refused(code="POLICY_BLOCKED", message=message)
 
 
-def check_daily_limit(
+def check_limits(
     db: Session, connection: Connection, ownership: Ownership, call: WriteRequest, now: datetime
 ) -> Allowed | Refused:
+    if refused := check_connection(connection, call):
+        return refused
     amount, limit = call.amount_usd, ownership.daily_limit
     if amount is None or limit is None:
         return Allowed(Confirm.SITE)

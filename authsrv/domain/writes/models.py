@@ -83,13 +83,13 @@ class Write(Base):
 
 
 class WriteAttempt(Base):
-    """One call that an MCP server received, and for which it was told to run a write."""
+    """One tool call that an MCP server received, for which authsrv let it run a write."""
 
     __tablename__ = "write_attempts"
 
     id: Mapped[bytes] = mapped_column(primary_key=True)  # a digest of its resource and its id
     write_id: Mapped[str | None]  # None once the attempt is void
-    continues_id: Mapped[bytes | None]  # the attempt that asked the question which this one answers
+    continues_id: Mapped[bytes | None]  # the earlier attempt, whose tool asked the client for input
     shown_amount: Mapped[Decimal | None]  # the request's amount, which a release puts back
     created_at: Mapped[datetime] = mapped_column(index=True)
 

@@ -51,7 +51,7 @@ def report_undispatched(db: Session, resource_id: str, attempt_id: str, now: dat
     if write.attempt_id != key or write.state is not WriteState.RUNNING:
         raise Conflict("That attempt was dispatched.", cause=f"write {write.id} is {write.state}")
     attempt.write_id = None
-    if attempt.continues_id:  # the tool has run up to its question, which can be answered again
+    if attempt.continues_id:  # the tool is waiting for input, which the client can send again
         write.attempt_id = attempt.continues_id
         return
 
@@ -60,13 +60,10 @@ def report_undispatched(db: Session, resource_id: str, attempt_id: str, now: dat
     ledger.release(db, write)
     move(db, write, Move.RELEASED, Actor.APP, now)
     write.amount = attempt.shown_amount
-    if (
-        write.confirm is Confirm.NEVER
-        or not ownership
-        or ownership.standing is not OwnershipStatus.OWNER
-    ):
+    still_owner = ownership and ownership.standing is OwnershipStatus.OWNER
+    if write.confirm is Confirm.NEVER or not still_owner:
         move(db, write, Move.CANCELLED, Actor.SYSTEM, now)
-    # The app may have repeated the call meanwhile. What became of that repeat stands.
+    # If the app repeated the call meanwhile, the repeat's result applies to this request too.
     elif (twin := recent_twin(db, write, now)) and twin.created_at > started_at:
         move(db, write, Move.SUPERSEDED, Actor.SYSTEM, now)
         write.origin_id = twin.origin_id

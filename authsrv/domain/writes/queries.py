@@ -16,13 +16,13 @@ def find_started(db: Session, connection_id: str, which: ColumnElement[bool]) ->
 
 
 def open_requests(db: Session, connection_id: str, now: datetime) -> list[Write]:
-    """The connection's pending and approved requests, of which there are at most a few hundred."""
+    """Return the connection's pending and approved requests. There are at most a few hundred."""
     mine = select(Write).where(Write.connection_id == connection_id, is_open(now))
     return list(db.scalars(mine.order_by(Write.expires_at.desc())))
 
 
 def recent_twin(db: Session, write: Write, now: datetime) -> Write | None:
-    """The last identical call from the same connection, if it started in the last 10 minutes."""
+    """Return the connection's last identical write, if it started in the last 10 minutes."""
     twins = select(Write).where(
         Write.connection_id == write.connection_id,
         Write.fingerprint == write.fingerprint,
@@ -33,7 +33,7 @@ def recent_twin(db: Session, write: Write, now: datetime) -> Write | None:
 
 
 def was_rejected(db: Session, write: Write, which: ColumnElement[bool]) -> bool:
-    """Whether the owner rejected a request for the same call from the same connection."""
+    """Return whether the owner rejected a request for the same call from the same connection."""
     rejected = exists().where(
         Write.connection_id == write.connection_id,
         Write.fingerprint == write.fingerprint,

@@ -1,4 +1,4 @@
-"""How a write's state is put to the MCP server, and through it to the model."""
+"""The decisions that are sent to the MCP server, with messages written for the model to read."""
 
 from datetime import datetime
 

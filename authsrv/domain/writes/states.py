@@ -1,4 +1,4 @@
-"""The life of a write: one table of moves, which pages, events and replies all read."""
+"""A write's state machine. Pages, events and replies all use its one table of transitions."""
 
 from datetime import datetime, timedelta
 from enum import StrEnum, auto
@@ -20,7 +20,7 @@ OPEN = (S.PENDING, S.APPROVED)
 
 
 class Move(StrEnum):
-    """Each move is recorded as the event `write.<move>`."""
+    """A transition between two states of a write. Each is recorded as the event `write.<move>`."""
 
     APPROVED = auto()
     REJECTED = auto()
@@ -71,7 +71,7 @@ def state_of(write: Write, now: datetime) -> S:
 
 
 def is_open(now: datetime) -> ColumnElement[bool]:
-    """The SQL for a pending or approved request. It does not look at the connection."""
+    """Match pending and approved requests, without checking that their connection is live."""
     return and_(
         Write.started_at.is_(None),
         Write.state.in_(OPEN),
@@ -81,7 +81,7 @@ def is_open(now: datetime) -> ColumnElement[bool]:
 
 
 def move(db: Session, write: Write, how: Move, actor: Actor, now: datetime) -> None:
-    """Make a move and record it. The caller has locked the write's connection."""
+    """Change the write's state and record the event. The caller has locked its connection."""
     allowed, target = MOVES[how]
     if (state := state_of(write, now)) not in allowed:
         message = _TOO_LATE.get(how, "This write has not started, or its outcome is already known.")

@@ -1,4 +1,4 @@
-"""What an MCP server asks before a write. The answers are in `authsrv.guard.decisions`."""
+"""What an MCP server sends before a write. `authsrv.guard.decisions` has the replies."""
 
 import json
 from decimal import Decimal
