@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import partial
 from threading import Barrier, BrokenBarrierError
 
-from authsrv.domain.writes import decide, policy
+from authsrv.domain.writes import decide, limit_checks
 from tests.support.site import in_parallel
 from tests.support.writes import ASK, OVER, Trader, verdict
 
@@ -58,7 +58,7 @@ def test_two_connections_cannot_both_spend_what_is_left(ada, monkeypatch):
     """A burst hits this race only by luck. Here each gives the other time to read the same sum."""
     key = Trader.unattended(ada, "10")
     sibling = Trader.unattended(ada, "10", agent_id=key.agent_id)
-    both_have_read, spent_today = Barrier(2, timeout=0.5), policy.spent_today
+    both_have_read, spent_today = Barrier(2, timeout=0.5), limit_checks.spent_today
 
     def lingering(*arguments):
         spent = spent_today(*arguments)
@@ -66,7 +66,7 @@ def test_two_connections_cannot_both_spend_what_is_left(ada, monkeypatch):
             both_have_read.wait()
         return spent
 
-    monkeypatch.setattr(policy, "spent_today", lingering)
+    monkeypatch.setattr(limit_checks, "spent_today", lingering)
     assert sorted(in_parallel(key.tries, sibling.tries)) == [OVER, "run"]
 
 
