@@ -201,6 +201,7 @@ def test_a_malformed_signature_is_refused(signature):
 
 
 def test_the_ethereum_libraries_load_on_first_use():
-    script = "import sys, authsrv.proofs.signatures, authsrv.agents.registry; print(*sys.modules)"
+    modules = "authsrv.domain.accounts.wallet_signatures, authsrv.domain.ownership.erc721"
+    script = f"import sys, {modules}; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", script], text=True).split()
     assert not [name for name in loaded if name.startswith(("siwe", "web3", "eth_"))]
