@@ -51,6 +51,3 @@ def _grow_postgres(connection: sa.Connection) -> None:
     connection.exec_driver_sql("UPDATE alembic_version SET version_num = version_num")
     if connection.scalar(sa.text("SELECT has_database_privilege(current_database(), 'TEMP')")):
         connection.exec_driver_sql("CREATE TEMPORARY TABLE probe ON COMMIT DROP AS SELECT 1")
-
-
-find_write_fault = probe_write  # old name

@@ -148,8 +148,3 @@ def redeem_signature(
     )
     challenges.spend(db, Challenge.id == challenge.id, now)
     return Proof(identity), challenge
-
-
-Request = ChallengeRequest  # old name
-check_code = redeem_code  # old name
-check_signature = redeem_signature  # old name

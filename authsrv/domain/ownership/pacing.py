@@ -58,6 +58,3 @@ def ask_in_batches(
         yield batch, answers, asked_at
         if failures >= recheck.TRIES or node.clock() - heard_at > SILENCE:
             return
-
-
-ask_in_turn = ask_in_batches  # old name

@@ -195,6 +195,3 @@ def _ask_and_adopt(
     ownership = adopt_agent(db, user_id, source, listing, owners, asked_at, node.clock())
     db.commit()
     return ownership.id
-
-
-options = refresh_options  # old name

@@ -179,7 +179,3 @@ def _due(
                 break
             yield from page
             last = page[-1]
-
-
-Held = SuspectSource  # old name
-Totals.standings = property(lambda self: self.counts)  # type: ignore[attr-defined]  # old name

@@ -92,6 +92,3 @@ class WriteAttempt(Base):
     continues_id: Mapped[bytes | None]  # the earlier attempt, whose tool asked the client for input
     shown_amount: Mapped[Decimal | None]  # the request's amount, which a release puts back
     created_at: Mapped[datetime] = mapped_column(index=True)
-
-
-Attempt = WriteAttempt  # old name
