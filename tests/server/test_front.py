@@ -71,8 +71,8 @@ def test_a_lookup_never_joins_a_query_that_has_started(site, ada, app, monkeypat
 
     monkeypatch.setattr(lookups, "look_up", slow_look_up)
     early, late, impostor = asyncio.run(race())
-    assert early.grant.ended_at is None
-    assert late.grant.ended_at is not None
+    assert early.context.ended_at is None
+    assert late.context.ended_at is not None
     assert (late.authenticated, impostor.authenticated) == (True, False)
     assert batches == [1, 2]
 

@@ -5,6 +5,7 @@ import logging
 
 import httpx2
 
+from authsrv.core.clock import system_clock
 from authsrv.core.heartbeat import Heartbeat
 from authsrv.server.jobs import run_if_due
 from tests.support.marks import postgres_only
@@ -38,8 +39,8 @@ def test_each_step_of_a_flow_may_reach_another_node(make_live_site):
         assert [balanced.resource.accepts(access) for _ in range(2)] == [False, False]
 
         stranger = balanced.person()
-        asked = [stranger.post("/login", email="bob@example.com").status_code for _ in range(11)]
-        assert asked == [200] * 10 + [429]
+        asked = [stranger.post("/login", email="bob@example.com").status_code for _ in range(6)]
+        assert asked == [200] * 5 + [429]
     for node in (one, two):
         assert any(line.get("method") == "POST" for line in log_lines(node))
         assert {line["level"] for line in log_lines(node)} == {"info"}
@@ -53,7 +54,9 @@ def test_one_node_of_several_takes_the_sweep(make_site):
 
 @postgres_only
 def test_a_node_with_another_key_and_issuer_says_so(make_site, make_live_site):
-    Heartbeat(make_site(secret_key=OLD_KEY).node).announce()
+    Heartbeat(
+        make_site(secret_key=OLD_KEY, clock=system_clock).node
+    ).announce()  # as the live one has
     odd = make_live_site(secret_key=NEW_KEY)
     for name in ("AUTHSRV_ISSUER", "AUTHSRV_SECRET_KEY"):
         eventually(lambda name=name: f"{name} differs" in odd.log.read_text())
