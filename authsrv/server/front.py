@@ -9,13 +9,10 @@ import time
 from collections.abc import Awaitable, Callable, Iterable, Mapping, MutableMapping
 from concurrent.futures import ThreadPoolExecutor
 from contextvars import Context
-from io import BytesIO
 from typing import Any
 
-from a2wsgi.wsgi import build_environ
 from pydantic_core import to_json
 from werkzeug.exceptions import HTTPException, RequestEntityTooLarge, RequestTimeout
-from werkzeug.test import run_wsgi_app
 
 from authsrv.app import MAX_BODY, create_app
 from authsrv.core.errors import Refusal, Unavailable
@@ -25,6 +22,7 @@ from authsrv.domain.connections import introspection
 from authsrv.domain.ownership.recheck import Rechecks
 from authsrv.server.lookups import Lookups
 from authsrv.server.scheduler import Scheduler
+from authsrv.server.wsgi import call_wsgi
 from authsrv.web import access_log, health
 from authsrv.web.errors import as_refusal, error_body, error_headers
 
@@ -36,9 +34,8 @@ BODY_SECONDS = 10
 THREADS = 96  # more than all the bulkheads together can hold
 MAX_IN_FLASK = 4 * THREADS  # past this, a caller would give up before its turn came
 
-WHOLE = "authsrv.whole"  # a key of the scope, once all of the request has arrived
+BODY_COMPLETE = "authsrv.body_complete"  # set in the scope once the whole request has arrived
 
-_FRAMING = (b"content-length", b"transfer-encoding")
 _JSON = [(b"content-type", b"application/json"), (b"cache-control", b"no-store")]
 
 
@@ -50,24 +47,24 @@ class Front:
         self._in_flask = 0
         self._rechecks = node.shared(Rechecks)
         self._lookups = Lookups(node.database_url)
-        self._runner = Scheduler(node, run_jobs=run_jobs)
+        self._scheduler = Scheduler(node, run_jobs=run_jobs)
 
     async def __call__(self, scope: Message, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan":
-            await self._live(receive, send)
+            await self._lifespan(receive, send)
         elif scope["type"] == "http":
             await self._serve(scope, receive, send)
 
     def start(self) -> None:
-        self._runner.start()
+        self._scheduler.start()
 
     def stop(self) -> None:
         self._rechecks.close()
-        self._runner.stop()
+        self._scheduler.stop()
         self._lookups.close()
         self.node.close()
 
-    async def _live(self, receive: Receive, send: Send) -> None:
+    async def _lifespan(self, receive: Receive, send: Send) -> None:
         await receive()
         self.start()
         await send({"type": "lifespan.startup.complete"})
@@ -78,13 +75,13 @@ class Front:
     async def _serve(self, scope: Message, receive: Receive, send: Send) -> None:
         started, method, path = time.perf_counter(), scope["method"], scope["path"]
         try:
-            # Most requests come in one piece, and a timer is a twentieth of an introspection.
-            body = await (_read_body if WHOLE in scope else _read_body_in_time)(receive)
+            # A timer adds 5% to an introspection, so skip it if the body has already arrived.
+            body = await (_read_body if BODY_COMPLETE in scope else _read_body_in_time)(receive)
             if body is None:
                 return
             if path == "/introspect" and method == "POST":
                 content = await self._introspect(scope, body)
-            elif path == "/healthz" and method == "GET":  # alive, even with every thread taken
+            elif path == "/healthz" and method == "GET":  # works even if all threads are busy
                 content = health.alive()
             else:
                 await self._to_flask(scope, body, send)
@@ -118,24 +115,18 @@ class Front:
     async def _to_flask(self, scope: Message, body: bytes, send: Send) -> None:
         if self._in_flask >= MAX_IN_FLASK:
             raise Unavailable("The service is busy. Try again in a moment.")
-        # WSGI would read X_Forwarded_For, which a proxy may pass on, as X-Forwarded-For.
-        headers = [(n, v) for n, v in scope["headers"] if n not in _FRAMING and b"_" not in n]
-        headers.append((b"content-length", b"%d" % len(body)))
-        arguments: Any = ({**scope, "headers": headers}, BytesIO(body))
-        environ = dict(build_environ(*arguments))
         self._in_flask += 1
         try:
-            # Buffered: streaming would pass each part of the reply between threads.
-            chunks, status, fields = await asyncio.wrap_future(
-                self._threads.submit(Context().run, run_wsgi_app, self.app, environ, buffered=True)
+            status, fields, content = await asyncio.wrap_future(
+                self._threads.submit(Context().run, call_wsgi, self.app, scope, body)
             )
         finally:
             self._in_flask -= 1
-        await _send(send, int(status[:3]), _encoded(fields), b"".join(chunks))
+        await _send(send, status, _encoded(fields), content)
 
 
 async def _read_body(receive: Receive) -> bytes | None:
-    """None if the caller went away."""
+    """Return the request's body, or None if the caller disconnected."""
     body = bytearray()
     while (message := await receive())["type"] == "http.request":
         body += message.get("body", b"")

@@ -11,7 +11,7 @@ from authsrv.core import logs
 from authsrv.core.errors import Refusal
 from authsrv.core.node import Node
 from authsrv.core.settings import load_settings
-from authsrv.server.front import WHOLE, Front
+from authsrv.server.front import BODY_COMPLETE, Front
 
 MAX_HEAD = 64 * 1024
 
@@ -74,7 +74,7 @@ class CappedProtocol(HttpToolsProtocol):
         if self._head_without_upgrade:
             return
         self._held = 0
-        self.scope[WHOLE] = True  # type: ignore[literal-required]
+        self.scope[BODY_COMPLETE] = True  # type: ignore[literal-required]
         super().on_message_complete()
 
 
