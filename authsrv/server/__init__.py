@@ -1,1 +1,4 @@
-"""The ASGI front, the background job runner and the server process."""
+"""The process that `authsrv serve` runs: the HTTP server and the background jobs.
+
+Start at `front.py`, which receives every request. `jobs.py` lists what runs in the background.
+"""

@@ -1,4 +1,4 @@
-"""Trying everything that a node depends on. Nothing is migrated, and no mail is sent."""
+"""`authsrv check`: try all that a node depends on, without migrating or sending mail."""
 
 import logging
 import re
@@ -103,7 +103,7 @@ def _empty_database(db: Session) -> Finding:
 
 
 def _missing_sources(db: Session, settings: Settings) -> Iterator[Finding]:
-    """Connected agents are paused while nothing can confirm who owns them."""
+    """Report connected agents whose source is not configured, since they stay paused."""
     unserved: dict[str, ColumnElement[bool]] = {
         "AUTHSRV_AGENT_REGISTRY": (Agent.source == SourceKind.REGISTRY)
         & ~Agent.id.startswith(f"{settings.agent_registry}:")
@@ -145,7 +145,7 @@ def _services(settings: Settings, agents: list[str]) -> Iterator[Finding]:
 
 
 def _attempt(name: str, check: Callable[[], str | None], fix: str) -> Finding:
-    # A source tells a person only that it failed. It tells the log why.
+    # A source's error says only that it failed, so capture the reason from its log.
     warnings, log = BufferingHandler(100), logging.getLogger("authsrv")
     warnings.setLevel(logging.WARNING)
     log.addHandler(warnings)

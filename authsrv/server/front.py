@@ -93,11 +93,11 @@ class Front:
             if isinstance(error, HTTPException):  # the rest of the body is still on its way
                 headers["Connection"] = "close"
             route = path if path == "/introspect" else "unrouted"
-            access_log.note(self.app, method, route, refusal.status, started, refusal)
+            access_log.record(self.app, method, route, refusal.status, started, refusal)
             await _reply(send, refusal.status, error_body(refusal), headers)
             request_id.set(None)  # the connection's next request may inherit this context
         else:
-            access_log.note(self.app, method, path, 200, started)
+            access_log.record(self.app, method, path, 200, started)
             await _reply(send, 200, content, {})
 
     async def _introspect(self, scope: Message, body: bytes) -> dict[str, Any]:

@@ -20,24 +20,24 @@ _INVALID = "The request is not valid HTTP."
 
 
 class CappedProtocol(HttpToolsProtocol):
-    """Corrects two habits of httptools.
+    """Limit the size of headers, and ignore offers to upgrade the protocol.
 
-    It would keep headers and trailers of any size in memory. And it stops before the body of a
+    httptools keeps headers and trailers of any size in memory. It also stops before the body of a
     request that offers an upgrade, as Java's client does, although we may ignore the offer
     (RFC 9110 §7.8). Such a request is parsed again without its Upgrade header.
     """
 
-    _held = 0
+    _buffered = 0
     _head_without_upgrade = b""
 
     def data_received(self, data: bytes) -> None:
         self._unset_keepalive_if_required()
-        self._held += len(data)
+        self._buffered += len(data)
         try:
             self._parse(data)
         except httptools.HttpParserError:
             self.send_400_response(_TOO_LARGE if self._head_is_too_large() else _INVALID)
-        if self._held > MAX_HEAD and not self.transport.is_closing():
+        if self._buffered > MAX_HEAD and not self.transport.is_closing():
             self.send_400_response(_TOO_LARGE)
 
     def _parse(self, data: bytes) -> None:
@@ -51,7 +51,9 @@ class CappedProtocol(HttpToolsProtocol):
                 self.parser.set_dangerous_leniencies(lenient_data_after_close=True)  # as uvicorn's
 
     def _head_is_too_large(self) -> bool:
-        return self._held > MAX_HEAD and sum(map(len, chain([self.url], *self.headers))) > MAX_HEAD
+        return (
+            self._buffered > MAX_HEAD and sum(map(len, chain([self.url], *self.headers))) > MAX_HEAD
+        )
 
     def on_headers_complete(self) -> None:
         if self._head_is_too_large():
@@ -67,13 +69,13 @@ class CappedProtocol(HttpToolsProtocol):
         return None
 
     def on_body(self, body: bytes) -> None:
-        self._held = 0
+        self._buffered = 0
         super().on_body(body)
 
     def on_message_complete(self) -> None:
         if self._head_without_upgrade:
             return
-        self._held = 0
+        self._buffered = 0
         self.scope[BODY_COMPLETE] = True  # type: ignore[literal-required]
         super().on_message_complete()
 
@@ -82,7 +84,7 @@ UVICORN: dict[str, Any] = {
     "http": f"{__name__}:CappedProtocol",  # by name: a new worker must answer pings as it imports
     "access_log": False,  # query strings hold state and codes
     "log_config": None,
-    "proxy_headers": False,  # it would trust loopback; see web.peer
+    "proxy_headers": False,  # it would trust loopback; see web.client_ip
     "server_header": False,
     "lifespan": "on",
     "ws": "none",
@@ -93,7 +95,7 @@ UVICORN: dict[str, Any] = {
 
 
 def check_port(host: str, port: int) -> None:
-    """Refuse in one line, before anything has started."""
+    """Refuse with a one-line message if the port cannot be bound, before any worker starts."""
     try:
         with socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET) as probe:
             probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
@@ -105,6 +107,6 @@ def check_port(host: str, port: int) -> None:
 
 
 def create_front() -> Front:
-    """What each worker process runs."""
+    """Build the ASGI application. Uvicorn calls this in each worker process."""
     logs.configure()
     return Front(Node(load_settings()))

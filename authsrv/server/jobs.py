@@ -1,4 +1,4 @@
-"""What runs by itself, and how often."""
+"""The background jobs, and how often each runs."""
 
 import logging
 from collections.abc import Callable, Iterator
@@ -39,7 +39,7 @@ def run_if_due(node: Node, name: str, stopping: Callable[[], bool] = lambda: Fal
     with suppress(LeaseLost):
         for _ in steps(node, lease.started_at):
             if stopping():
-                lease.give_up()
+                lease.release()
                 return True
             if node.clock() - renewed_at > LEASE / 4:
                 lease.renew()

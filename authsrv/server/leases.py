@@ -1,4 +1,4 @@
-"""Taking turns: a job runs on one node at a time, and another node resumes it after a crash."""
+"""Job leases: a job runs on one node at a time, and another node resumes it after a crash."""
 
 from dataclasses import dataclass
 from datetime import datetime, timedelta
@@ -20,7 +20,7 @@ class Job(Base):
     name: Mapped[str] = mapped_column(primary_key=True)
     holder: Mapped[str | None]  # set while a run is unfinished
     started_at: Mapped[datetime | None]
-    due_at: Mapped[datetime]  # of the next run or, during one, the end of its lease
+    due_at: Mapped[datetime]  # when the next run is due or, during a run, when its lease ends
 
 
 class LeaseLost(Exception):
@@ -36,7 +36,7 @@ class Lease:
     def renew(self) -> None:
         self._set(due_at=self.node.clock() + LEASE)
 
-    def give_up(self) -> None:
+    def release(self) -> None:
         """Let another node resume at once."""
         self._set(due_at=self.node.clock())
 
@@ -57,7 +57,7 @@ def take_lease(node: Node, name: str, every: timedelta) -> Lease | None:
         latest = now + (LEASE if job and job.holder else every) + CLOCK_SKEW
         if job and now < job.due_at <= latest:
             return None
-        # Resume an unfinished run, unless what it has done is due again.
+        # Resume an unfinished run, unless it is so old that its work is due again.
         unfinished = job.started_at if job and job.holder else None
         started_at = unfinished if unfinished and -CLOCK_SKEW <= now - unfinished < every else now
         mine = {"holder": holder, "started_at": started_at, "due_at": now + LEASE}

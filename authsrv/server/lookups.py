@@ -1,4 +1,4 @@
-"""Introspection's database reads: those that are waiting share one query."""
+"""Batch introspection's database reads: all requests that are waiting share one query."""
 
 import asyncio
 import threading
@@ -23,7 +23,7 @@ class Lookups:
             database_url, isolation_level="AUTOCOMMIT", pool_size=1, pool_pre_ping=False
         )
         self._thread = ThreadPoolExecutor(1, "lookups", STATEMENT_TIMEOUT.set, (DATABASE_SECONDS,))
-        self._on_loop = self._engine.name == "sqlite"  # its readers wait for no writer
+        self._on_loop = self._engine.name == "sqlite"  # SQLite reads never wait for a writer
         self._reading = threading.Lock()  # closing SQLite under a query would crash the process
         self._connection: Connection | None = None  # kept between queries
         self._waiting: list[tuple[Query, asyncio.Future[Found]]] = []
@@ -52,9 +52,9 @@ class Lookups:
                 await asyncio.sleep(0)
             batch, self._waiting = self._waiting[:MAX_BATCH], self._waiting[MAX_BATCH:]
             try:
-                results = await self._ask([query for query, _ in batch])
+                results = await self._run_batch([query for query, _ in batch])
             except Exception as error:
-                # Those that came meanwhile fail too, so nobody waits out more than one attempt.
+                # Fail the lookups that arrived meanwhile too, so none waits for two timeouts.
                 batch, self._waiting = batch + self._waiting, []
                 refusal = as_refusal(error)
                 for _, found in batch:
@@ -66,7 +66,7 @@ class Lookups:
                         found.set_result(result)
         self._draining = None
 
-    async def _ask(self, queries: list[Query]) -> list[Found]:
+    async def _run_batch(self, queries: list[Query]) -> list[Found]:
         with self._reading:
             if self._on_loop:
                 return self._read(queries)
@@ -78,7 +78,7 @@ class Lookups:
             return look_up(self._connection, queries)
         except DBAPIError as error:
             self._disconnect()
-            if retry and error.connection_invalidated:  # it was cut while idle
+            if retry and error.connection_invalidated:  # the idle connection was dropped
                 return self._read(queries, retry=False)
             raise
 

@@ -1,4 +1,4 @@
-"""Each worker's background threads: "last used", its presence, and the jobs whose turn it wins."""
+"""Each worker's background threads: they save usage, send heartbeats and run due jobs."""
 
 import logging
 import threading
@@ -24,9 +24,9 @@ class Scheduler:
         self._node = node
         self._stopping = threading.Event()
         self._threads = [self._thread("usage", node.shared(UsageTracker).commit, FLUSH_SECONDS)]
-        self._presence = Heartbeat(node)
+        self._heartbeat = Heartbeat(node)
         if run_jobs:
-            self._threads.append(self._thread("presence", self._presence.announce, POLL_SECONDS))
+            self._threads.append(self._thread("presence", self._heartbeat.announce, POLL_SECONDS))
             for name in JOBS:
                 job = partial(run_if_due, node, name, self._stopping.is_set)
                 self._threads.append(self._thread(name, job, POLL_SECONDS))
@@ -42,7 +42,7 @@ class Scheduler:
             thread.join(deadline - time.monotonic())
         with statement_timeout(2):
             _attempt("usage", self._node.shared(UsageTracker).commit)
-            _attempt("presence", self._presence.withdraw)
+            _attempt("presence", self._heartbeat.withdraw)
 
     def _thread(self, name: str, work: Callable[[], object], seconds: float) -> threading.Thread:
         def repeat() -> None:

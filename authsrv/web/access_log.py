@@ -47,7 +47,7 @@ def identify(**ids: str) -> None:
     g.setdefault("logged_ids", {}).update(ids)
 
 
-def note(
+def record(
     app: Flask,
     method: str,
     route: str,
@@ -56,7 +56,7 @@ def note(
     refusal: Refusal | None = None,
     **ids: str,
 ) -> None:
-    """`route` is a pattern. A path or a query string may hold a secret."""
+    """Log and time a request. `route` is the URL rule, since a real path may hold a secret."""
     seconds = time.perf_counter() - started
     if timer := app.extensions.get("timer"):
         timer(route, status).observe(seconds)
@@ -72,6 +72,6 @@ def _finish(response: Response) -> Response:
     route = request.url_rule.rule if request.url_rule else "unrouted"
     started = request.environ["authsrv.started"]
     refusal, ids = g.get("logged_refusal") or g.get("refusal"), g.get("logged_ids", {})
-    note(current_app, request.method, route, response.status_code, started, refusal, **ids)
+    record(current_app, request.method, route, response.status_code, started, refusal, **ids)
     response.headers["X-Request-Id"] = str(request_id.get())
     return response

@@ -24,7 +24,8 @@ def payer() -> Payer:
     """Return the caller's network.
 
     authsrv speaks no TLS, so an https issuer always has a proxy. If the operator has named none,
-    a private peer is taken for it. Its header may be forged, so it also has a ceiling.
+    we assume that a peer with a private address is the proxy. Its X-Forwarded-For may be forged,
+    so all requests through that peer also share one overall limit.
     """
     settings, address = node().settings, _parse(request.remote_addr or "")
     hops = request.headers.get("X-Forwarded-For", "").split(",")
@@ -43,7 +44,7 @@ def relayed(caller_address: str, relay: str) -> Payer:
 
 
 def requested_host() -> str:
-    """Used to pick a registered resource, and never to build a URL."""
+    """Return the host that the caller asked for. Use it to pick a resource, never in a URL."""
     forwarded = request.headers.get("X-Forwarded-Host", "").split(",")[-1].strip()
     if forwarded and _is_trusted(_parse(request.remote_addr or "")):
         return forwarded
@@ -57,7 +58,7 @@ def _network(address: IPv4Address | IPv6Address | None) -> str:
 
 
 def _is_private(address: IPv4Address | IPv6Address | None) -> bool:
-    """A peer on a Unix socket has no address."""
+    """A peer on a Unix socket has no address, and counts as private."""
     return address is None or any(address in network for network in _PRIVATE)
 
 

@@ -32,7 +32,7 @@ def now() -> datetime:
 
 
 def db() -> Session:
-    """Whatever the view has not committed is rolled back."""
+    """Return this request's session. Whatever the view does not commit is rolled back."""
     if "db" not in g:
         g.db = node().session()
     return cast("Session", g.db)

@@ -1,4 +1,4 @@
-"""The one exit for errors: JSON for programs, a page that says what to do for people."""
+"""Turn every error into a response: JSON for programs, a page that says what to do for people."""
 
 import logging
 import re
@@ -49,7 +49,7 @@ def as_refusal(error: Exception) -> Refusal:
         return refusal
     if isinstance(error, DataError):  # PostgreSQL's text cannot hold a NUL
         return Refusal("The request holds characters that are not allowed.")
-    if isinstance(error, (*OUTAGES, IntegrityError)):  # the last: a constraint decided a race
+    if isinstance(error, (*OUTAGES, IntegrityError)):  # an IntegrityError is a lost race
         log.error("The database failed: %s", reason_for(error))
         return Unavailable("The service is briefly unavailable. Try again in a moment.")
     log.error("A request failed", exc_info=error)

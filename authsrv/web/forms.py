@@ -21,7 +21,7 @@ from authsrv.web.session import to_sign_in
 Body = TypeVar("Body", bound=BaseModel)
 View = Callable[..., ResponseReturnValue]
 
-SEEN = "seen_"  # a hidden field with this prefix holds the value that its namesake was shown with
+SEEN = "seen_"  # a hidden field with this prefix holds the value that the page showed for a field
 DRAFT_LIFETIME = timedelta(minutes=30)
 _DRAFT_BYTES = 2000  # for all drafts together: they travel in the cookie
 
@@ -75,7 +75,7 @@ def _edits() -> dict[str, list[str]]:
     untouched = {name for name in form if form.getlist(name) == form.getlist(SEEN + name)}
     if set(form.getlist("tools")) != set(form.getlist(f"{SEEN}tools")):
         untouched.discard("allow")
-    if "allow" not in untouched:  # the choice and its ticks are one limit
+    if "allow" not in untouched:  # "allow" and the ticked tools together are one limit
         untouched.discard("tools")
     return {
         name: sent
@@ -93,12 +93,12 @@ def _drafts() -> dict[str, dict[str, Any]]:
 
 def _keep_draft(path: str) -> None:
     fields = _edits()
-    # More access is never chosen for someone, not even from their own earlier choice.
+    # A draft never restores the scope: the person must choose more access again.
     if fields.pop("scope", None):
         fields["choose_scope"] = ["again"]
     until = int((now() + DRAFT_LIFETIME).timestamp())
-    # Without its ticks a long list of actions allows none, and the other limits still come back.
-    # What has to be left out is marked, so that its page can say so.
+    # If the drafts do not fit in the cookie, drop other pages' drafts, then the ticked tools (which
+    # allows none), then all fields. A shortened draft is marked, so that its page can say so.
     lost = {"incomplete": ["yes"]}
     others = _drafts()
     emptied = {other: draft | {"fields": lost} for other, draft in others.items()}

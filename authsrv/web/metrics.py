@@ -52,17 +52,17 @@ def scrape() -> Response:
         MultiProcessCollector(registry)  # type: ignore[no-untyped-call]
     else:
         registry.register(current_app.extensions["request_seconds"])
-    registry.register(_Stored())
+    registry.register(_DatabaseCollector())
     return Response(generate_latest(registry), content_type=CONTENT_TYPE_PLAIN_0_0_4)
 
 
-class _Stored:
-    """What the database says, read at each scrape."""
+class _DatabaseCollector:
+    """Collect the gauges that are read from the database at each scrape."""
 
     def collect(self) -> Iterator[GaugeMetricFamily]:
         up = True
         try:
-            yield from _stored()
+            yield from _database_gauges()
         except OUTAGES:
             up = False
         yield GaugeMetricFamily("authsrv_database_up", "Whether the database answered", up)
@@ -77,7 +77,7 @@ class _Stored:
             yield GaugeMetricFamily("authsrv_disk_free_bytes", "Space left on SQLite's disk", free)
 
 
-def _stored() -> Iterator[GaugeMetricFamily]:
+def _database_gauges() -> Iterator[GaugeMetricFamily]:
     counts = select(
         func.min(Ownership.answered_at).filter(Ownership.identity.is_not(None)),
         func.count().filter(Ownership.standing != OwnershipStatus.OWNER),

@@ -45,8 +45,8 @@ def install(app: Flask, *, https: bool) -> None:
     )
     LoginManager(app, add_context_processor=False).user_loader(_load)
     _csrf.init_app(app)
-    app.before_request(_admit)
-    app.after_request(_keep_browser)
+    app.before_request(_require_session_and_csrf)
+    app.after_request(_set_browser_cookie)
 
 
 def public(view: View) -> View:
@@ -86,7 +86,7 @@ def sign_in(secret: str) -> None:
 
 
 def browser() -> str:
-    """A secret that outlives sessions. Flows and codes are bound to it."""
+    """Return this browser's secret. It outlives sessions, and flows and codes are bound to it."""
     if "browser" not in g:
         sent = request.cookies.get(current_app.config["BROWSER_COOKIE_NAME"], "")
         g.browser = sent if re.fullmatch(r"br-[\w-]{43}", sent, re.ASCII) else new_secret("br")
@@ -94,7 +94,7 @@ def browser() -> str:
 
 
 def local_path(path: str | None) -> str:
-    """A return path, if it stays on this site."""
+    """Return `path` if it stays on this site, and the home page otherwise."""
     # Browsers read a backslash as a slash, and skip tabs and line breaks.
     return path if path and re.fullmatch(r"/(?!/)[!-\[\]-~]{0,500}", path) else HOME
 
@@ -115,7 +115,7 @@ def _load(secret: str) -> _LoginUser | None:
     return _LoginUser(secret, found) if found else None
 
 
-def _admit() -> ResponseReturnValue | None:
+def _require_session_and_csrf() -> ResponseReturnValue | None:
     if request.endpoint in (None, "static") or for_machine():
         return None
     view = current_app.view_functions[str(request.endpoint)]
@@ -125,7 +125,7 @@ def _admit() -> ResponseReturnValue | None:
     return None
 
 
-def _keep_browser(response: Response) -> Response:
+def _set_browser_cookie(response: Response) -> Response:
     if "browser" in g:
         response.set_cookie(
             current_app.config["BROWSER_COOKIE_NAME"],

@@ -47,7 +47,7 @@ def install(app: Flask, settings: Settings) -> None:
 
 
 def about_trading(resource: Resource) -> bool:
-    """With scopes of its own, a resource's writes may be anything, so pages do not say "trade"."""
+    """Whether pages may say "trade". A resource with custom scopes may write anything."""
     return resource.scopes == DEFAULT_SCOPES
 
 

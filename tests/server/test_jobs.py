@@ -31,7 +31,7 @@ def test_a_lease_passes_on_when_it_lapses_or_is_given_up(site):
     assert second.started_at == first.started_at
     with pytest.raises(LeaseLost):
         first.finish(EVERY)
-    second.give_up()
+    second.release()
     assert take().started_at == first.started_at
 
     site.clock.offset += EVERY  # a run that keeps crashing must not keep its early work fresh

@@ -56,9 +56,9 @@ class Metadata(BaseModel):
 
     @property
     def uses_codes(self) -> bool:
-        """Other grants that it lists are ignored."""
-        contexts, responses = self.grant_types, self.response_types
-        return (not contexts or "authorization_code" in contexts) and (
+        """Whether the client allows the code flow. Any other grants that it lists are ignored."""
+        grants, responses = self.grant_types, self.response_types
+        return (not grants or "authorization_code" in grants) and (
             not responses or "code" in responses
         )
 
@@ -68,7 +68,7 @@ class Metadata(BaseModel):
 
 
 def public_keys(jwks: object) -> dict[str, Any]:
-    """What we keep of a JWK set. A secret or private key that was published proves nothing."""
+    """Return the public keys of a JWK set. A published secret or private key proves nothing."""
     keys = jwks.get("keys") if isinstance(jwks, dict) else None
     if not isinstance(keys, list):
         raise ValueError("must be a JWK set")

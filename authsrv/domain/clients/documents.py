@@ -18,7 +18,7 @@ from authsrv.domain.clients.redirects import check_redirect_uri
 FRESH_AT_LEAST = timedelta(minutes=5)
 FRESH_BY_DEFAULT = timedelta(hours=1)
 FRESH_AT_MOST = timedelta(days=1)
-USABLE_FOR = timedelta(days=7)  # the last good copy, while its host fails
+USABLE_FOR = timedelta(days=7)  # how long the last good copy is used while its host fails
 
 
 def is_document_url(client_id: str) -> bool:
@@ -31,7 +31,7 @@ def is_document_url(client_id: str) -> bool:
 
 
 def fresh_for(reply: Reply, now: datetime) -> timedelta:
-    """What the reply's cache headers allow (RFC 9111 §4.2.1), within our bounds."""
+    """Return how long the reply may be cached (RFC 9111 §4.2.1), within our own bounds."""
     control = parse_cache_control_header(reply.headers.get("Cache-Control"))
     if "no-store" in control or "no-cache" in control:
         seconds = 0.0
@@ -85,7 +85,7 @@ def store_document(
 
 
 def _usable(uris: list[str]) -> list[str]:
-    """One document serves every server, so a URI that we refuse does not spoil the others."""
+    """Return the URIs that we allow. The rest may be meant for other authorization servers."""
     usable = []
     for uri in uris:
         with suppress(Refusal):

@@ -1,4 +1,4 @@
-"""Fetching a client's metadata document and keys, and living without them when the host fails."""
+"""Fetch a client's metadata document and keys. While its host fails, use the stored copies."""
 
 import json
 import logging
@@ -26,16 +26,19 @@ KEYS_FRESH_FOR = timedelta(hours=1)
 KEY_FETCHES = RateLimit("key fetches", 10, timedelta(minutes=1))
 
 
-class Withdrawn(Refusal):
-    """The host took the document down or changed it past use, so no old copy may stand in."""
+class DocumentWithdrawn(Refusal):
+    """The host removed the document or made it invalid, so the stored copy must not be used."""
 
 
-def current_client(node: Node, db: Session, client_id: str) -> Client | None:
-    """The client as /authorize should see it."""
+def fetch_client(node: Node, db: Session, client_id: str) -> Client:
+    """Return the client. If its document is new or stale, fetch it, store it and commit."""
     client, now = db.get(Client, client_id), node.clock()
     if client is None:
         if not documents.is_document_url(client_id):
-            return None
+            raise Refusal(
+                "We do not know this app; its registration may have lapsed. Remove the connector"
+                " from your app, then add it again."
+            )
         return _fetch_document(node, db, client_id)
     if client.kind is not ClientKind.DOCUMENT or client.blocked_at:
         return client
@@ -43,7 +46,7 @@ def current_client(node: Node, db: Session, client_id: str) -> Client | None:
         return client
     try:
         return _fetch_document(node, db, client_id)
-    except Withdrawn:
+    except DocumentWithdrawn:
         client.fetched_at = None
         db.commit()
         raise
@@ -55,19 +58,22 @@ def current_client(node: Node, db: Session, client_id: str) -> Client | None:
     return client
 
 
-def check_signature(
+def verify_assertion(
     node: Node, db: Session, client_id: str, assertion: str, user_id: str | None
 ) -> None:
-    """`user_id` is set if a code or token of this client came with the assertion."""
+    """Check the assertion's signature. If the client's keys must be fetched, this commits.
+
+    `user_id` is set if a code or token of this client came with the assertion.
+    """
     if (client := db.get(Client, client_id)) is None:
         raise UnknownClient
     fetched_at = client.jwks_fetched_at if client.jwks_uri else client.fetched_at
     age = node.clock() - fetched_at if fetched_at else timedelta.max
     signed = is_signed_by(assertion, client.jwks)
-    # A public client needs no key at all, so an old one cannot weaken it: it never waits for this.
-    settled = signed and (client.public or age < KEYS_FRESH_FOR)
+    # A public client needs no key at all, so a stale key is safe to accept without a fetch.
+    trusted = signed and (client.public or age < KEYS_FRESH_FOR)
     # Anyone can forge an assertion, so only a holder of this client's token causes a fetch.
-    if not settled and user_id and (client.jwks_uri or client.kind is ClientKind.DOCUMENT):
+    if not trusted and user_id and (client.jwks_uri or client.kind is ClientKind.DOCUMENT):
         try:
             _fetch_keys(node, db, client, Relayed(f"{client.id} {user_id}", client.id))
             signed = is_signed_by(assertion, client.jwks)
@@ -84,13 +90,13 @@ def _fetch_keys(node: Node, db: Session, client: Client, payer: Payer) -> None:
     KEY_FETCHES.spend(db, payer, node.clock())
     if client.jwks_uri:
         with suppress(Refusal):
-            current_client(node, db, client.id)
+            fetch_client(node, db, client.id)
     else:
         _fetch_document(node, db, client.id)
     if not (url := client.jwks_uri):
         return
     try:
-        jwks = public_keys(json.loads(_get(node, db, url).body))
+        jwks = public_keys(json.loads(_commit_and_fetch(node, db, url).body))
     except (ValueError, RecursionError):
         raise InvalidMetadata("jwks_uri must serve a JWK set.") from None
     same = update(Client).where(Client.id == client.id, Client.jwks_uri == url)
@@ -100,22 +106,22 @@ def _fetch_keys(node: Node, db: Session, client: Client, payer: Payer) -> None:
 
 
 def _fetch_document(node: Node, db: Session, url: str) -> Client:
-    reply, now = _get(node, db, url), node.clock()
+    reply, now = _commit_and_fetch(node, db, url), node.clock()
     unusable = "This app's description cannot be used. {} Tell the app's maker."
     try:
         document = parse_metadata(reply.body)
-    except InvalidMetadata as error:  # as likely a maintenance page as the app's own word
+    except InvalidMetadata as error:  # this may be a maintenance page, so keep the stored copy
         raise Refusal(unusable.format(error.message)) from None
     try:
         fresh_until = now + documents.fresh_for(reply, now)
         client = documents.store_document(db, url, document, now, fresh_until)
     except InvalidMetadata as error:
-        raise Withdrawn(unusable.format(error.message)) from None
+        raise DocumentWithdrawn(unusable.format(error.message)) from None
     db.commit()
     return client
 
 
-def _get(node: Node, db: Session, url: str) -> fetch.Reply:
+def _commit_and_fetch(node: Node, db: Session, url: str) -> fetch.Reply:
     db.commit()  # hold no transaction while the host takes its time
     try:
         with node.document_calls:
@@ -127,5 +133,7 @@ def _get(node: Node, db: Session, url: str) -> fetch.Reply:
             return reply
         log.warning("A client's document was not fetched: %s answered %d", url, reply.status)
         if reply.status in (404, 410):
-            raise Withdrawn("This app does not publish its description. Tell the app's maker.")
+            raise DocumentWithdrawn(
+                "This app does not publish its description. Tell the app's maker."
+            )
     raise Unavailable("We could not read this app's description from its website. Try again soon.")

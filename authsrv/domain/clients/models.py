@@ -9,7 +9,7 @@ from authsrv.core.database import Base, partial_index
 
 
 class ClientKind(StrEnum):
-    REGISTERED = "registered"  # by itself: nothing it says is verified
+    REGISTERED = "registered"  # it registered itself, so nothing that it says is verified
     DOCUMENT = "document"  # its id is a URL, so its domain is verified
     PINNED = "pinned"  # a document that the operator supplied and we never fetch
     OPERATOR = "operator"
@@ -33,12 +33,12 @@ class Client(Base):
     fetched_at: Mapped[datetime | None]  # of the last good document
     fresh_until: Mapped[datetime | None]
     created_at: Mapped[datetime]
-    approved_at: Mapped[datetime | None]  # by anyone; such a client is never pruned
+    approved_at: Mapped[datetime | None]  # set once a user approves it; it is then never pruned
     blocked_at: Mapped[datetime | None]
 
     @property
     def domain(self) -> str | None:
-        """What is verified about a client that is known by its document."""
+        """Return the verified host of a client whose id is a document's URL, or else None."""
         documented = self.kind in (ClientKind.DOCUMENT, ClientKind.PINNED)
         return urlsplit(self.id).hostname if documented else None
 

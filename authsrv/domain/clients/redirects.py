@@ -1,4 +1,4 @@
-"""Where an app may have its answer sent."""
+"""The rules for redirect URIs."""
 
 import re
 from urllib.parse import urlsplit
@@ -39,7 +39,7 @@ def is_registered(uri: str, registered: list[str]) -> bool:
 
 
 def destination(uri: str) -> str:
-    """Who gets the answer. An app's own scheme is named alone: its host part proves nothing."""
+    """Return the site that a URI leads to, or only its custom scheme, whose host is unproven."""
     parts = urlsplit(uri)
     if is_loopback(parts):
         return THIS_DEVICE

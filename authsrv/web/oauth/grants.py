@@ -1,24 +1,23 @@
 """The two grants, on Authlib's token endpoint.
 
-Authlib's own code and refresh grants make tokens first and spend afterwards, and see a replay in
-any unknown value. These validate first and leave spending to `connections.exchange`.
+Authlib's own code and refresh grants issue new tokens before they spend the old one. These
+validate first, and leave both steps to `connections.exchange`, which does them atomically.
 """
 
 from typing import Any
 
 from authlib.oauth2.rfc6749 import BaseGrant, TokenEndpointMixin
 from authlib.oauth2.rfc6749.responses import JsonResponse
-from authlib.oauth2.rfc7636.challenge import CODE_VERIFIER_PATTERN, compare_s256_code_challenge
 from flask import request
 
 from authsrv.core.database import sqlite_write_queue
-from authsrv.core.errors import Refusal
 from authsrv.domain.connections import exchange
 from authsrv.domain.connections.exchange import InvalidGrant, Replayed, Tokens
 from authsrv.domain.connections.models import TokenKind
+from authsrv.domain.connections.token_requests import redeem_code
 from authsrv.domain.resources.resources import InvalidTarget, matches_resource
 from authsrv.web.context import db, now
-from authsrv.web.oauth.client_auth import authenticated_token
+from authsrv.web.oauth.client_auth import authenticate_request
 
 
 class _Grant(BaseGrant[Any, Any], TokenEndpointMixin[Any, Any]):
@@ -26,7 +25,7 @@ class _Grant(BaseGrant[Any, Any], TokenEndpointMixin[Any, Any]):
     KIND: TokenKind
 
     def validate_token_request(self) -> None:
-        self.context = context = authenticated_token(self.PARAMETER)
+        self.context = context = authenticate_request(self.PARAMETER)
         if context.kind is not self.KIND:
             raise InvalidGrant(f"The {self.PARAMETER} is a token of the kind {context.kind}.")
         for resource in set(request.form.getlist("resource")) - {""}:
@@ -36,23 +35,23 @@ class _Grant(BaseGrant[Any, Any], TokenEndpointMixin[Any, Any]):
     def create_token_response(self) -> JsonResponse:
         with sqlite_write_queue(db()):
             try:
-                tokens = self.trade()
+                tokens = self.issue_tokens()
             except Replayed:
                 db().commit()
                 raise
             db().commit()
         expires_at = tokens.issued_at + exchange.ACCESS_LIFETIME
-        lasts = min(expires_at, self.context.ends_at or expires_at) - now()
+        lifetime = min(expires_at, self.context.ends_at or expires_at) - now()
         body = {
             "access_token": tokens.access,
             "token_type": "Bearer",
-            "expires_in": round(lasts.total_seconds()),
+            "expires_in": round(lifetime.total_seconds()),
             "refresh_token": tokens.refresh,
-            "scope": self.context.scopes,  # the connection's, whatever was asked
+            "scope": self.context.scopes,  # always the connection's own scopes
         }
         return JsonResponse(body, headers=self.TOKEN_RESPONSE_HEADER)
 
-    def trade(self) -> Tokens:
+    def issue_tokens(self) -> Tokens:
         raise NotImplementedError
 
 
@@ -61,19 +60,9 @@ class CodeGrant(_Grant):
     PARAMETER = "code"
     KIND = TokenKind.CODE
 
-    def trade(self) -> Tokens:
-        authorization = exchange.authorization_behind(db(), self.context)
-        if not (verifier := request.form.get("code_verifier")):
-            raise Refusal("code_verifier is missing.")
-        if not (
-            CODE_VERIFIER_PATTERN.fullmatch(verifier)
-            and compare_s256_code_challenge(verifier, authorization.code_challenge)
-        ):
-            raise InvalidGrant("The code_verifier does not match the code_challenge.")
-        # OAuth 2.1 lets it be left out, since PKCE binds the code.
-        if request.form.get("redirect_uri", "") not in ("", authorization.redirect_uri):
-            raise InvalidGrant("The redirect_uri is not the one that was sent to /authorize.")
-        return exchange.redeem(db(), self.context, authorization, now())
+    def issue_tokens(self) -> Tokens:
+        verifier, redirect_uri = request.form.get("code_verifier"), request.form.get("redirect_uri")
+        return redeem_code(db(), self.context, verifier, redirect_uri, now())
 
 
 class RefreshGrant(_Grant):
@@ -81,5 +70,5 @@ class RefreshGrant(_Grant):
     PARAMETER = "refresh_token"
     KIND = TokenKind.REFRESH
 
-    def trade(self) -> Tokens:
+    def issue_tokens(self) -> Tokens:
         return exchange.refresh(db(), request.form[self.PARAMETER], self.context, now())

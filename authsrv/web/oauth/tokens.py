@@ -11,27 +11,26 @@ from authsrv.core.database import OUTAGES
 from authsrv.core.errors import Refusal
 from authsrv.domain.connections import introspection
 from authsrv.domain.connections.exchange import InvalidGrant
-from authsrv.domain.connections.models import Connection, EndReason, TokenKind
-from authsrv.domain.connections.revoke import end_connections
+from authsrv.domain.connections.token_requests import revoke_token
 from authsrv.domain.connections.usage import UsageTracker
 from authsrv.domain.ownership.recheck import Rechecks
 from authsrv.web import access_log
 from authsrv.web.context import MachineBlueprint, db, node, now
 from authsrv.web.forms import check_single
-from authsrv.web.oauth.client_auth import authenticated_token
+from authsrv.web.oauth.client_auth import authenticate_request
 from authsrv.web.oauth.grants import CodeGrant, RefreshGrant
 
 blueprint = MachineBlueprint("tokens", __name__)
 
 
-class _Server(AuthorizationServer[Any, Any]):
+class _AuthlibServer(AuthorizationServer[Any, Any]):
     def handle_error_response(self, request: Any, error: OAuth2Error) -> NoReturn:
         """Raise Authlib's errors as ours. Their text may quote a secret: log the type."""
         message = error.get_error_description() or "The request could not be read."
         raise Refusal(message, code=error.error, cause=type(error).__name__)
 
 
-_server = _Server()
+_server = _AuthlibServer()
 _server.register_grant(CodeGrant)
 _server.register_grant(RefreshGrant)
 
@@ -49,22 +48,18 @@ def revoke() -> dict[str, Any]:
     """Either token ends its whole connection. An unknown one, or another client's, ends nothing."""
     _check_form("token")
     try:
-        context = authenticated_token("token")
+        context = authenticate_request("token")
     except InvalidGrant as refusal:  # RFC 7009 §2.2: the reply is 200 all the same
         access_log.refused(refusal)
         return {}
-    # Not a code: whoever intercepted one could end the connection without the PKCE verifier.
-    if context.kind is not TokenKind.CODE:
-        end_connections(
-            db(), EndReason.REVOKED_BY_APP, now(), Connection.id == context.connection_id
-        )
-        db().commit()
+    revoke_token(db(), context, now())
+    db().commit()
     return {}
 
 
 @blueprint.post("/introspect")
 def introspect() -> dict[str, Any]:
-    """For any WSGI server. Under `authsrv serve`, the ASGI front answers before this."""
+    """Answer under a plain WSGI server. Under `authsrv serve`, the ASGI front answers instead."""
     query = introspection.read_query(request.headers.get("Authorization"), request.get_data())
 
     def attempt() -> dict[str, Any]:

@@ -29,7 +29,7 @@ blueprint = Blueprint("google", __name__, url_prefix="/login/google")
 
 _calls = Bulkhead()
 # Authlib reports JSON of the wrong shape with whichever built-in error it runs into.
-_BAD_ANSWERS = (
+_INVALID_RESPONSE = (
     *(AuthlibBaseError, JoseError),
     *(AttributeError, KeyError, RuntimeError, TypeError, ValueError),
 )
@@ -56,10 +56,10 @@ def begin() -> ResponseReturnValue:
     intent, callback = read_intent(), node().url(url_for(".callback"))
     binding = intent.begin().binding
     try:
-        with _asking_google() as google:
+        with _commit_and_call_google() as google:
             sent = google.create_authorization_url(callback, prompt="select_account")
     except Refusal as refusal:
-        return _back(intent, refusal)
+        return _back_to_sign_in(intent, refusal)
     url = sent.pop("url")
     google.save_authorize_data(
         redirect_uri=callback,
@@ -84,7 +84,7 @@ def callback() -> ResponseReturnValue:
             raise Refusal("Google sign-in was cancelled. Try again, or use another method.")
         finish(intent, _proof(_verified_claims()))
     except Refusal as refusal:
-        return _back(intent, refusal)
+        return _back_to_sign_in(intent, refusal)
     return redirect(intent.next, 303)
 
 
@@ -95,7 +95,7 @@ def _verified_claims() -> Mapping[str, Any]:
         "iss": {"essential": True, "values": [issuer, issuer.partition("://")[2]]},
         "sub": {"essential": True},  # neither null nor empty
     }
-    with _asking_google() as google:
+    with _commit_and_call_google() as google:
         return dict(google.authorize_access_token(claims_options=expected)["userinfo"])
 
 
@@ -108,13 +108,13 @@ def _proof(claims: Mapping[str, Any]) -> Proof:
         return Proof(identity)
     # For any other address, Google only knows that its user could read it once.
     is_authority = address.endswith("@gmail.com") or bool(claims.get("hd"))
-    is_exact = claimed.isascii() and address == claimed.lower()  # parsing forgives; proof must not
+    is_exact = claimed.isascii() and address == claimed.lower()  # parse_email normalises its input
     vouched = is_authority and is_exact and claims.get("email_verified") in (True, "true")
     return Proof(identity, address, f"email:{address}" if vouched else None)
 
 
 @contextmanager
-def _asking_google() -> Iterator[Any]:
+def _commit_and_call_google() -> Iterator[Any]:
     db().commit()  # hold no transaction while Google takes its time
     try:
         with _calls:
@@ -122,7 +122,7 @@ def _asking_google() -> Iterator[Any]:
     except RequestException as error:
         log.error("Google did not answer: %s", type(error).__name__)
         raise Unavailable("We could not reach Google. Try again, or use another method.") from None
-    except _BAD_ANSWERS as error:
+    except _INVALID_RESPONSE as error:
         log.warning(
             "Google's answer was refused: %s %.40r",
             type(error).__name__,
@@ -133,7 +133,7 @@ def _asking_google() -> Iterator[Any]:
         ) from None
 
 
-def _back(intent: Intent, refusal: Refusal) -> ResponseReturnValue:
+def _back_to_sign_in(intent: Intent, refusal: Refusal) -> ResponseReturnValue:
     db().rollback()
     access_log.refused(refusal)
     flash(refusal.message, "error")
