@@ -3,26 +3,26 @@ from dataclasses import asdict
 import click
 
 from authsrv.cli.console import json_option, to_json
-from authsrv.server.checks import Finding, run_checks
+from authsrv.server.checks import CheckResult, run_checks
 
 
 @click.command()
 @json_option
 def check(as_json: bool) -> None:
     """Try the settings and every service they name. Exits 1 if any fails."""
-    findings = []
-    for finding in run_checks():
-        findings.append(finding)
+    results = []
+    for result in run_checks():
+        results.append(result)
         if not as_json:
-            _print(finding)
+            _print(result)
     if as_json:
-        click.echo(to_json([asdict(finding) for finding in findings], 2))
-    if not all(finding.ok for finding in findings):
+        click.echo(to_json([asdict(result) for result in results], 2))
+    if not all(result.ok for result in results):
         raise SystemExit(1)
 
 
-def _print(finding: Finding) -> None:
-    mark = click.style("ok  ", "green") if finding.ok else click.style("FAIL", "red")
-    click.echo(f"{mark}  {finding.check}: {finding.detail}")
-    if finding.fix:
-        click.echo(f"      {finding.fix}")
+def _print(result: CheckResult) -> None:
+    mark = click.style("ok  ", "green") if result.ok else click.style("FAIL", "red")
+    click.echo(f"{mark}  {result.check}: {result.detail}")
+    if result.fix:
+        click.echo(f"      {result.fix}")

@@ -36,73 +36,77 @@ from authsrv.domain.resources.resources import all_resources
 
 
 @dataclass(frozen=True)
-class Finding:
+class CheckResult:
     check: str
     ok: bool
     detail: str
     fix: str | None = None
 
 
-def run_checks() -> Iterator[Finding]:
+def run_checks() -> Iterator[CheckResult]:
     try:
         settings = load_settings()
         settings.resolve_secret_key()
         engine = open_engine(settings.resolve_database_url())
     except SettingsError as error:
-        yield Finding("settings", False, str(error), "Correct it in the environment or in .env.")
+        yield CheckResult(
+            "settings", False, str(error), "Correct it in the environment or in .env."
+        )
         return
-    yield Finding("settings", True, f"The issuer is {settings.issuer}.")
+    yield CheckResult("settings", True, f"The issuer is {settings.issuer}.")
 
     resources: list[str] = []
     agents: list[str] = []
-    found: list[Finding] = []  # not yielded yet: a slow reader must not hold the transaction open
+    results: list[
+        CheckResult
+    ] = []  # not yielded yet: a slow reader must not hold the transaction open
     try:
         with statement_timeout(5), Session(engine) as db:
             if revision := require_current(db.connection()):
-                found.append(_database(engine, revision))
-                found.append(_nodes(disagreements(db, settings, system_clock())))
-                found += _missing_sources(db, settings)
+                results.append(_database(engine, revision))
+                results.append(_nodes(disagreements(db, settings, system_clock())))
+                results += _missing_sources(db, settings)
                 resources = [resource.url for resource in all_resources(db)]
                 agents += db.scalars(
                     select(Agent.id).where(Agent.source == SourceKind.API).limit(5)
                 )
             else:
-                found.append(_empty_database(db))
+                results.append(_empty_database(db))
         if not resources:
             fix = "Run `authsrv resource add URL`."
-            found.append(Finding("resources", False, "No MCP server is registered.", fix))
+            results.append(CheckResult("resources", False, "No MCP server is registered.", fix))
     except SettingsError as error:
         fix = "Run this command with the release that the nodes run."
-        found = [Finding("database", False, str(error), fix)]
+        results = [CheckResult("database", False, str(error), fix)]
     except DBAPIError as error:
         fix = "Check AUTHSRV_DATABASE_URL, and that the database is running and lets this host in."
-        found = [Finding("database", False, reason_for(error), fix)]
+        results = [CheckResult("database", False, reason_for(error), fix)]
     finally:
         engine.dispose()
 
-    yield from found
+    yield from results
     yield from _services(settings, agents)
     for url in resources:
         fix = "Serve it behind authsrv.guard, with the settings that `resource add` printed."
         yield _attempt(url, partial(_resource, url, settings.issuer), fix)
 
 
-def _database(engine: Engine, revision: str) -> Finding:
+def _database(engine: Engine, revision: str) -> CheckResult:
     if fault := probe_write(engine):
         fix = "Free some space, or set AUTHSRV_DATABASE_URL to a primary that may be written to."
-        return Finding("database", False, f"It cannot be written to: {fault}.", fix)
-    return Finding("database", True, f"{engine.name}, at revision {revision}.")
+        return CheckResult("database", False, f"It cannot be written to: {fault}.", fix)
+    return CheckResult("database", True, f"{engine.name}, at revision {revision}.")
 
 
-def _empty_database(db: Session) -> Finding:
+def _empty_database(db: Session) -> CheckResult:
     """Raise if a table could not be created. The trial is never committed."""
     db.begin_nested()  # without it, SQLite would run the statement outside any transaction
     db.execute(text("CREATE TABLE probe (id integer)"))
     detail = f"{db.get_bind().dialect.name}, empty. The next start migrates it."
-    return Finding("database", True, detail)
+    return CheckResult("database", True, detail)
 
 
-def _missing_sources(db: Session, settings: Settings) -> Iterator[Finding]:
+def _missing_sources(db: Session, settings: Settings) -> Iterator[CheckResult]:
     """Report connected agents whose source is not configured, since they stay paused."""
     unserved: dict[str, ColumnElement[bool]] = {
         "AUTHSRV_AGENT_REGISTRY": (Agent.source == SourceKind.REGISTRY)
@@ -114,16 +118,16 @@ def _missing_sources(db: Session, settings: Settings) -> Iterator[Finding]:
     for setting, which in unserved.items():
         if agent_id := db.scalar(connected.where(which)):
             detail = f"{setting} does not name the source of connected agents such as {agent_id}."
-            yield Finding("agents", False, detail, "Set it again. Until then they are paused.")
+            yield CheckResult("agents", False, detail, "Set it again. Until then they are paused.")
 
 
-def _nodes(faults: list[str]) -> Finding:
+def _nodes(faults: list[str]) -> CheckResult:
     if faults:
-        return Finding("nodes", False, ". ".join(faults), "Give every node the same value.")
-    return Finding("nodes", True, "No running node has another secret key or issuer.")
+        return CheckResult("nodes", False, ". ".join(faults), "Give every node the same value.")
+    return CheckResult("nodes", True, "No running node has another secret key or issuer.")
 
 
-def _services(settings: Settings, agents: list[str]) -> Iterator[Finding]:
+def _services(settings: Settings, agents: list[str]) -> Iterator[CheckResult]:
     if mailer := make_mailer(settings):
         fix = "Check AUTHSRV_MAIL_FROM, and AUTHSRV_SMTP_URL (smtp:// for 587, smtps:// for 465)."
         yield _attempt("smtp", partial(_smtp, mailer), fix)
@@ -144,16 +148,16 @@ def _services(settings: Settings, agents: list[str]) -> Iterator[Finding]:
         yield _attempt("agent registry", partial(_registry, registry), fix)
 
 
-def _attempt(name: str, check: Callable[[], str | None], fix: str) -> Finding:
+def _attempt(name: str, check: Callable[[], str | None], fix: str) -> CheckResult:
     # A source's error says only that it failed, so capture the reason from its log.
     warnings, log = BufferingHandler(100), logging.getLogger("authsrv")
     warnings.setLevel(logging.WARNING)
     log.addHandler(warnings)
     try:
-        return Finding(name, True, check() or "It answers.")
+        return CheckResult(name, True, check() or "It answers.")
     except (Refusal, FetchError, OSError, ValueError) as error:
         reason = warnings.buffer[0].getMessage() if warnings.buffer else str(error)
-        return Finding(name, False, one_line(reason)[:300], fix)
+        return CheckResult(name, False, one_line(reason)[:300], fix)
     finally:
         log.removeHandler(warnings)
 

@@ -1,11 +1,11 @@
 """Who is calling, for rate limits, and which host they asked for."""
 
-import re
-from ipaddress import IPv4Address, IPv6Address, IPv6Network, ip_address, ip_network
+from ipaddress import IPv4Address, IPv6Address, ip_network
 
 from flask import request
 
-from authsrv.core.rate_limits import Payer, RateLimit, Relayed
+from authsrv.core.networks import network_of, parse_address, relayed
+from authsrv.core.rate_limits import Payer, RateLimit
 from authsrv.web.context import db, node, now
 
 # Where a proxy can be. Python's `is_private` has other ranges too, and lacks 100.64.0.0/10.
@@ -27,34 +27,22 @@ def payer() -> Payer:
     we assume that a peer with a private address is the proxy. Its X-Forwarded-For may be forged,
     so all requests through that peer also share one overall limit.
     """
-    settings, address = node().settings, _parse(request.remote_addr or "")
+    settings, address = node().settings, parse_address(request.remote_addr or "")
     hops = request.headers.get("X-Forwarded-For", "").split(",")
     if settings.on_https and not settings.trusted_proxies and _is_private(address):
-        return relayed(hops[-1], _network(address))
+        return relayed(hops[-1], network_of(address))
     # Each proxy appends the address it saw, so only the right-hand end can be believed.
-    while _is_trusted(address) and hops and (earlier := _parse(hops.pop())):
+    while _is_trusted(address) and hops and (earlier := parse_address(hops.pop())):
         address = earlier
-    return _network(address)
-
-
-def relayed(caller_address: str, relay: str) -> Payer:
-    """Return the caller that a relay names. If it names none, the relay itself is the caller."""
-    address = _parse(caller_address)
-    return Relayed(_network(address), relay) if address else relay
+    return network_of(address)
 
 
 def requested_host() -> str:
     """Return the host that the caller asked for. Use it to pick a resource, never in a URL."""
     forwarded = request.headers.get("X-Forwarded-Host", "").split(",")[-1].strip()
-    if forwarded and _is_trusted(_parse(request.remote_addr or "")):
+    if forwarded and _is_trusted(parse_address(request.remote_addr or "")):
         return forwarded
     return request.headers.get("Host", "")
-
-
-def _network(address: IPv4Address | IPv6Address | None) -> str:
-    if isinstance(address, IPv6Address):  # one subscriber has a whole /64
-        return str(IPv6Network((int(address), 64), strict=False))
-    return str(address)
 
 
 def _is_private(address: IPv4Address | IPv6Address | None) -> bool:
@@ -66,14 +54,3 @@ def _is_trusted(address: IPv4Address | IPv6Address | None) -> bool:
     return address is not None and any(
         address in proxy for proxy in node().settings.trusted_proxies
     )
-
-
-def _parse(text: str) -> IPv4Address | IPv6Address | None:
-    text = text.strip()
-    if with_port := re.fullmatch(r"([\d.]+):\d+|\[(.+)\](?::\d+)?", text):  # as some proxies write
-        text = with_port[1] or with_port[2]
-    try:
-        address = ip_address(text)
-    except ValueError:
-        return None
-    return getattr(address, "ipv4_mapped", None) or address

@@ -10,7 +10,6 @@ from prometheus_client import CollectorRegistry, Histogram, generate_latest
 from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.exposition import CONTENT_TYPE_PLAIN_0_0_4
 from prometheus_client.multiprocess import MultiProcessCollector
-from sqlalchemy import func, select
 
 from authsrv.core.authorization_header import read_authorization
 from authsrv.core.database import OUTAGES
@@ -18,8 +17,7 @@ from authsrv.core.errors import Refusal
 from authsrv.core.heartbeat import disagreements
 from authsrv.core.secrets import digest, matches
 from authsrv.core.storage import free_bytes, probe_write
-from authsrv.domain.agents.models import Ownership, OwnershipStatus
-from authsrv.domain.ownership.statuses import in_use
+from authsrv.domain.ownership.gauges import ownership_health
 from authsrv.web.context import MachineBlueprint, db, node, now
 
 blueprint = MachineBlueprint("metrics", __name__)
@@ -78,11 +76,7 @@ class _DatabaseCollector:
 
 
 def _database_gauges() -> Iterator[GaugeMetricFamily]:
-    counts = select(
-        func.min(Ownership.answered_at).filter(Ownership.identity.is_not(None)),
-        func.count().filter(Ownership.standing != OwnershipStatus.OWNER),
-    )
-    oldest, paused = db().execute(counts.where(in_use(now()))).one()
+    oldest, paused = ownership_health(db(), now())
     yield GaugeMetricFamily(
         "authsrv_oldest_unconfirmed_ownership_seconds",
         "Longest time since a source answered for a connected agent; at 3600 its calls wait on it",

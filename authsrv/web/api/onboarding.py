@@ -1,11 +1,12 @@
 """Getting a new agent and its key without a browser."""
 
+from authsrv.core.networks import relayed
 from authsrv.core.rate_limits import Payer
 from authsrv.domain.keys import onboarding_steps as steps
 from authsrv.domain.keys.onboarding import Onboarded
 from authsrv.domain.resources.models import Resource
 from authsrv.web.api.endpoint import Auth, endpoint
-from authsrv.web.client_ip import payer, relayed
+from authsrv.web.client_ip import payer
 from authsrv.web.context import db, node
 
 
