@@ -50,5 +50,5 @@ def _close_db(_error: BaseException | None) -> None:
     if session := g.pop("db", None):
         with suppress(*OUTAGES):  # the reply stands, whatever becomes of the rollback
             session.close()
-    if before := g.pop("patience", None):
+    if before := g.pop("statement_timeout", None):
         STATEMENT_TIMEOUT.reset(before)

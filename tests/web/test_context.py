@@ -1,0 +1,15 @@
+from flask import Flask
+
+from authsrv.core.database import STATEMENT_TIMEOUT
+from authsrv.web import context
+
+
+def test_a_request_restores_the_statement_timeout_of_its_thread():
+    app = Flask(__name__)
+    context.install(app, None)
+    before = STATEMENT_TIMEOUT.set(77)
+    try:
+        app.test_client().get("/")
+        assert STATEMENT_TIMEOUT.get() == 77
+    finally:
+        STATEMENT_TIMEOUT.reset(before)
