@@ -37,9 +37,13 @@ class _Commands(click.Group):
         from authsrv.core.database import OUTAGES, reason_for
         from authsrv.core.errors import Refusal
         from authsrv.core.settings import SettingsError
+        from authsrv.domain.connections.limit_fields import InvalidLimits
 
         try:
             return super().invoke(ctx)
+        except InvalidLimits as error:
+            faults = (f"--{name.replace('_', '-')}: {text}" for name, text in error.errors.items())
+            raise click.ClickException(" ".join(faults)) from None
         except (Refusal, SettingsError) as error:
             raise click.ClickException(str(error)) from None
         except (DBAPIError, *OUTAGES) as error:

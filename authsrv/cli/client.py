@@ -1,18 +1,24 @@
 from typing import TextIO
 
 import click
-from sqlalchemy import select
 
-from authsrv.cli.console import json_option, print_records, to_json, transaction
-from authsrv.cli.files import TEXT_FILE, read_text
-from authsrv.cli.revoking import run_revocation
-from authsrv.core.events import Actor, EventKind, record
-from authsrv.core.text import parse_name
-from authsrv.domain.admin.operator import block_client, unblock_client, unpin_client
-from authsrv.domain.clients.client_metadata import parse_metadata
-from authsrv.domain.clients.documents import store_document
-from authsrv.domain.clients.models import Client, ClientKind
-from authsrv.domain.clients.registration import register
+from authsrv.cli.console import (
+    TEXT_FILE,
+    json_option,
+    print_records,
+    read_text,
+    run_revocation,
+    to_json,
+    transaction,
+)
+from authsrv.domain.admin import listings
+from authsrv.domain.admin.operator import (
+    add_client,
+    block_client,
+    pin_client,
+    unblock_client,
+    unpin_client,
+)
 
 
 @click.group()
@@ -40,19 +46,9 @@ def add(
         raise click.UsageError("Give --name and --redirect-uri, or --document alone.")
     with transaction() as (db, now):
         if document:
-            metadata = parse_metadata(read_text(document).encode())
-            added, secret = store_document(db, metadata.client_id or "", metadata, now, None), None
+            added, secret = pin_client(db, read_text(document), now), None
         else:
-            method = "none" if public else None
-            fields = {
-                "client_name": parse_name(name or "", "a name"),
-                "redirect_uris": [uri.strip() for uri in redirect_uris],
-                "token_endpoint_auth_method": method,
-            }
-            added, secret = register(
-                db, parse_metadata(to_json(fields).encode()), ClientKind.OPERATOR, now
-            )
-        record(db, EventKind.CLIENT_ADDED, Actor.OPERATOR, now, client_id=added.id)
+            added, secret = add_client(db, name or "", redirect_uris, now, public=public)
     credentials = {"client_id": added.id, **({"client_secret": secret} if secret else {})}
     lines = "\n".join(f"{field}: {value}" for field, value in credentials.items())
     click.echo(to_json(credentials, 2) if as_json else lines)
@@ -65,25 +61,8 @@ def add(
 @json_option
 def list_clients(everything: bool, as_json: bool) -> None:
     """List apps, newest first."""
-    wanted = select(Client).order_by(Client.created_at.desc())
-    if not everything:
-        wanted = wanted.where(
-            Client.approved_at.is_not(None)
-            | Client.blocked_at.is_not(None)
-            | (Client.kind != ClientKind.REGISTERED)
-        )
     with transaction() as (db, _):
-        records = [
-            {
-                "client_id": one.id,
-                "name": one.name,
-                "kind": one.kind,
-                "approved_at": one.approved_at,
-                "blocked_at": one.blocked_at,
-                "redirect_uris": one.redirect_uris,
-            }
-            for one in db.scalars(wanted)
-        ]
+        records = listings.clients(db, everything=everything)
     print_records(records, as_json, "No app has been approved or added.")
 
 

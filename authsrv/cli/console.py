@@ -1,10 +1,11 @@
-"""What the commands share: opening the node, and printing records."""
+"""What the commands share: options, reading files, opening the node, and printing."""
 
 import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from datetime import datetime
 from decimal import Decimal
+from typing import TextIO
 
 import click
 from rich.console import Console
@@ -12,22 +13,46 @@ from rich.table import Table
 from rich.text import Text
 from sqlalchemy.orm import Session
 
-from authsrv.core.database import statement_timeout
+from authsrv.core.database import OUTAGES, reason_for, statement_timeout
 from authsrv.core.money import amount_text
 from authsrv.core.node import Node
+from authsrv.core.revocations import Revocation
 from authsrv.core.settings import load_settings
-
-Record = Mapping[str, object]
+from authsrv.domain.admin.cleanup import count_covered, finish_revocation
+from authsrv.domain.admin.listings import Record
+from authsrv.domain.resources.models import Confirm
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+confirm_option = click.option(
+    "--confirm",
+    type=click.Choice([*map(str, Confirm)]),
+    default="site",
+    show_default=True,
+    help="How the keys' writes are confirmed.",
+)
+daily_limit_option = click.option(
+    "--daily-limit", metavar="USD", help="For each agent. Needed unless --confirm is site."
+)
+TEXT_FILE = click.File(encoding="utf-8-sig")
+
+
+def read_text(file: TextIO, *, megabytes: int = 1) -> str:
+    """Read up to the limit and refuse more. A pipe has no size to check beforehand."""
+    limit = megabytes * 1_000_000
+    try:
+        text = file.read(limit + 1)
+    except UnicodeDecodeError:
+        raise click.ClickException(f"{file.name}: save this file as UTF-8") from None
+    if len(text) > limit:
+        raise click.ClickException(f"{file.name}: cannot read a file larger than {megabytes} MB")
+    return text
 
 
 def open_node(*, migrate: bool = False) -> Node:
-    """Open until the command ends, by which time its mail is sent."""
+    """Return a node that sends its queued mail and closes when the command ends."""
     context = click.get_current_context()
-    context.with_resource(
-        statement_timeout(None)
-    )  # a command may touch every row, and can be interrupted
+    # A command may touch every row, and the operator can interrupt it, so it has no timeout.
+    context.with_resource(statement_timeout(None))
     return context.with_resource(closing(Node(load_settings(), migrate=migrate)))
 
 
@@ -36,6 +61,24 @@ def transaction() -> Iterator[tuple[Session, datetime]]:
     node = open_node()
     with node.session.begin() as db:
         yield db, node.clock()
+
+
+def run_revocation(summary: str, revoke: Callable[[Session, datetime], Revocation]) -> None:
+    """Commit the revocation, which ends access, and then record it on each connection."""
+    node = open_node()
+    with node.session() as db:
+        revocation = revoke(db, node.clock())
+        db.commit()
+        try:
+            print_ended(count_covered(db, revocation), summary)
+            for _ in finish_revocation(db, revocation):
+                pass
+        except OUTAGES as error:
+            click.echo(
+                f"Access has ended. The database then failed ({reason_for(error)}), so the next"
+                " pruning will record the rest.",
+                err=True,
+            )
 
 
 def to_json(value: object, indent: int | None = None) -> str:
@@ -54,12 +97,12 @@ def print_records(records: Sequence[Record], as_json: bool, none: str) -> None:
         Console(width=1000).print(table)  # an id that is cut or folded cannot be copied
 
 
-def print_ended(ended: Sequence[object], did: str) -> None:
-    click.echo(f"{did} Ended {count_connections(ended)}.")
+def print_ended(count: int, summary: str) -> None:
+    click.echo(f"{summary} Ended {count_connections(count)}.")
 
 
-def count_connections(ended: Sequence[object]) -> str:
-    return f"{len(ended)} connection{'' if len(ended) == 1 else 's'}"
+def count_connections(count: int) -> str:
+    return f"{count} connection{'' if count == 1 else 's'}"
 
 
 def _plain(value: object) -> str:

@@ -1,11 +1,9 @@
 from datetime import UTC, datetime
 
 import click
-from sqlalchemy import select
 
 from authsrv.cli.console import to_json, transaction
-from authsrv.core.events import Event
-from authsrv.domain.accounts.users import find_user
+from authsrv.domain.admin import listings
 
 
 def _moment(text: str) -> datetime:
@@ -23,10 +21,5 @@ def _moment(text: str) -> datetime:
 def events(since: datetime | None, identity: str | None) -> None:
     """Print the record of who did what as JSON Lines, oldest first."""
     with transaction() as (db, _):
-        wanted = select(Event.__table__).order_by(Event.id).execution_options(yield_per=1000)
-        if since:
-            wanted = wanted.where(Event.at >= since)
-        if identity:
-            wanted = wanted.where(Event.user_id == find_user(db, identity).id)
-        for event in db.execute(wanted):
-            click.echo(to_json(event._asdict()))
+        for event in listings.events(db, since, identity):
+            click.echo(to_json(event))

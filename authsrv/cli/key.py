@@ -3,14 +3,20 @@ from typing import TextIO
 
 import click
 
-from authsrv.cli.console import json_option, open_node, to_json
-from authsrv.cli.files import TEXT_FILE, read_text
-from authsrv.core.money import parse_amount
+from authsrv.cli.console import (
+    TEXT_FILE,
+    confirm_option,
+    daily_limit_option,
+    json_option,
+    open_node,
+    read_text,
+    to_json,
+)
+from authsrv.domain.connections.limit_fields import parse_limits
 from authsrv.domain.keys.import_batches import ImportParams
 from authsrv.domain.keys.key_file import MAX_MEGABYTES, read_key_file
 from authsrv.domain.keys.key_import import import_keys
 from authsrv.domain.resources import resources
-from authsrv.domain.resources.models import Confirm
 
 
 @click.group()
@@ -22,16 +28,8 @@ def key() -> None:
 @click.argument("file", type=TEXT_FILE)
 @click.option("--resource", metavar="URL", help="The server they are for, if there are several.")
 @click.option("--scope", help="For rows that give none. By default, the lowest.")
-@click.option(
-    "--confirm",
-    type=click.Choice([*map(str, Confirm)]),
-    default="site",
-    show_default=True,
-    help="How their writes are confirmed.",
-)
-@click.option(
-    "--daily-limit", metavar="USD", help="For each agent. Needed unless --confirm is site."
-)
+@confirm_option
+@daily_limit_option
 @click.option("--ignore", metavar="COLUMN", multiple=True, help="A column not to read.")
 @json_option
 def import_file(
@@ -60,9 +58,13 @@ def import_file(
     scopes = servers[0].scopes
     if scope and scope not in scopes.names:
         raise click.UsageError(f"--scope must be one of {', '.join(scopes.names)}.")
-    limit = None if daily_limit is None else parse_amount(daily_limit)
+    limits = parse_limits({"confirm": confirm, "daily_limit": daily_limit})
+    if daily_limit is not None and limits.daily is None:
+        raise click.UsageError("--daily-limit is blank. Give an amount, such as 250.")
 
     rows = read_key_file(text, scopes, scope or scopes.lowest.name, ignore)
-    counts = asdict(import_keys(node, rows, ImportParams(servers[0].id, Confirm(confirm), limit)))
+    counts = asdict(
+        import_keys(node, rows, ImportParams(servers[0].id, limits.confirm, limits.daily))
+    )
     lines = (f"{name.replace('_', ' ').capitalize()}: {count:,}" for name, count in counts.items())
     click.echo(to_json(counts, 2) if as_json else "\n".join(lines))

@@ -6,17 +6,25 @@ from pydantic import ValidationError
 from sqlalchemy import select
 from sqlalchemy.orm import Session
 
-from authsrv.cli.console import json_option, print_records, to_json, transaction
-from authsrv.cli.files import TEXT_FILE, read_text
-from authsrv.cli.revoking import run_revocation
-from authsrv.core.events import Actor, EventKind, record
+from authsrv.cli.console import (
+    TEXT_FILE,
+    confirm_option,
+    daily_limit_option,
+    json_option,
+    print_records,
+    read_text,
+    run_revocation,
+    to_json,
+    transaction,
+)
 from authsrv.core.heartbeat import SILENCE, Worker
-from authsrv.core.money import amount_text, parse_amount
 from authsrv.core.settings import Settings, load_settings
+from authsrv.domain.admin import listings
 from authsrv.domain.admin.operator import disable_onboarding, remove_resource, rotate_resource
+from authsrv.domain.connections.limit_fields import Limits, parse_limits
 from authsrv.domain.keys.onboarding import offer_onboarding
 from authsrv.domain.resources import resources
-from authsrv.domain.resources.models import Confirm, Resource
+from authsrv.domain.resources.models import Resource
 from authsrv.domain.resources.scopes import Scopes
 
 
@@ -49,8 +57,7 @@ def add(url: str, name: str | None, scopes: TextIO | None, as_json: bool) -> Non
 def rotate(url: str, as_json: bool) -> None:
     """Replace a server's secret. The old one stops at once; connections are kept."""
     with transaction() as (db, now):
-        found = resources.get_resource(db, url)
-        secret = rotate_resource(db, found, now)
+        found, secret = rotate_resource(db, url, now)
         issuer = _issuer(db, now)
     _print_credentials(issuer, found, secret, as_json)
 
@@ -60,61 +67,34 @@ def rotate(url: str, as_json: bool) -> None:
 def list_resources(as_json: bool) -> None:
     """List the registered servers."""
     with transaction() as (db, _):
-        records = [
-            {
-                "resource": one.url,
-                "name": one.name,
-                "client_id": one.id,
-                "scopes": one.scopes.names,
-                "confirms_writes": one.confirms_writes,
-                "onboarding_scope": one.onboarding_scope,
-            }
-            for one in resources.all_resources(db)
-        ]
+        records = listings.resources(db)
     print_records(records, as_json, "No server is registered. Run `authsrv resource add URL`.")
 
 
 @resource.command()
 @click.argument("url")
 @click.option("--scope", help="The scope of its keys. By default, the lowest.")
-@click.option(
-    "--confirm", type=click.Choice([*map(str, Confirm)]), default="site", show_default=True
-)
-@click.option(
-    "--daily-limit", metavar="USD", help="For each new agent. Needed unless --confirm is site."
-)
+@confirm_option
+@daily_limit_option
 @click.option("--off", is_flag=True, help="Turn onboarding off. Keys already made are kept.")
 def onboarding(
     url: str, scope: str | None, confirm: str, daily_limit: str | None, off: bool
 ) -> None:
     """Let agents get a key for this server without a browser."""
     with transaction() as (db, now):
-        found = resources.get_resource(db, url)
         if off:
-            disable_onboarding(db, found, now)
+            disable_onboarding(db, url, now)
         else:
-            limit = parse_amount(daily_limit) if daily_limit else None
-            offer_onboarding(db, found, scope, Confirm(confirm), limit, now)
-            record(
-                db,
-                EventKind.RESOURCE_ONBOARDING_ENABLED,
-                Actor.OPERATOR,
-                now,
-                resource=found.url,
-                scope=found.onboarding_scope,
-                confirm=confirm,
-                daily_limit_usd=amount_text(limit),
-            )
-    click.echo("Onboarding is off." if off else f"Onboarding is on, with {found.onboarding_scope}.")
+            limits = parse_limits({"confirm": confirm, "daily_limit": daily_limit}).over(Limits())
+            scope = offer_onboarding(db, url, scope, limits, now).onboarding_scope
+    click.echo("Onboarding is off." if off else f"Onboarding is on, with {scope}.")
 
 
 @resource.command()
 @click.argument("url")
 def remove(url: str) -> None:
     """Remove a server and end its connections."""
-    run_revocation(
-        "Removed.", lambda db, now: remove_resource(db, resources.get_resource(db, url), now)
-    )
+    run_revocation("Removed.", lambda db, now: remove_resource(db, url, now))
 
 
 def _read_scopes(file: TextIO) -> Scopes:
@@ -127,7 +107,7 @@ def _read_scopes(file: TextIO) -> Scopes:
 
 
 def _issuer(db: Session, now: datetime) -> str:
-    """The default issuer follows `serve --port`, which only a running node knows."""
+    """Return the issuer. The default one depends on `serve --port`, so ask a running worker."""
     issuer = load_settings().issuer
     if issuer != Settings.model_fields["issuer"].default:
         return issuer

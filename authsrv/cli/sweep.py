@@ -5,6 +5,7 @@ from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
 from authsrv.cli.console import count_connections, json_option, open_node, print_records, to_json
+from authsrv.domain.admin.listings import Record
 from authsrv.domain.agents.models import OwnershipStatus, SourceKind
 from authsrv.domain.connections.revoke import EndedConnection
 from authsrv.domain.ownership import sweep as job
@@ -42,7 +43,7 @@ def sweep(dry_run: bool, force: bool, as_json: bool) -> None:
     if not dry_run:
         run_if_due(node, "prune")  # for those who run this from cron, beside a plain WSGI server
 
-    records = [
+    records: list[Record] = [
         {
             "connection_id": one.connection_id,
             "agent_id": one.agent_id,
@@ -60,7 +61,7 @@ def sweep(dry_run: bool, force: bool, as_json: bool) -> None:
     if as_json:
         click.echo(to_json({**totals, "held": held, "dry_run": dry_run, "ended": records}, 2))
     else:
-        click.echo(f"{'Would end' if dry_run else 'Ended'} {count_connections(ended)}.")
+        click.echo(f"{'Would end' if dry_run else 'Ended'} {count_connections(len(ended))}.")
         if records:
             print_records(records, as_json=False, none="")
         if sources_of(node) or counts:

@@ -1,14 +1,15 @@
 import click
-from sqlalchemy import select
 
-from authsrv.cli.console import json_option, print_ended, print_records, transaction
-from authsrv.cli.revoking import run_revocation
-from authsrv.domain.accounts.models import Identity, User
+from authsrv.cli.console import json_option, print_ended, print_records, run_revocation, transaction
 from authsrv.domain.accounts.users import find_user
-from authsrv.domain.admin.users import disable_user, enable_user, revoke_everyone, revoke_user
-from authsrv.domain.connections.manage import get_connection, live_connections
-from authsrv.domain.connections.models import Connection, EndReason
-from authsrv.domain.connections.revoke import end_connections
+from authsrv.domain.admin import listings
+from authsrv.domain.admin.account_lifecycle import (
+    disable_user,
+    enable_user,
+    revoke_connection,
+    revoke_everyone,
+    revoke_user,
+)
 
 
 @click.group()
@@ -21,20 +22,7 @@ def user() -> None:
 def list_users(as_json: bool) -> None:
     """List users with their identities."""
     with transaction() as (db, _):
-        identities: dict[User, list[str]] = {}
-        for one, name in db.execute(
-            select(User, Identity.name).join(Identity).order_by(User.created_at)
-        ):
-            identities.setdefault(one, []).append(name)
-    records = [
-        {
-            "user_id": one.id,
-            "identities": names,
-            "created_at": one.created_at,
-            "disabled_at": one.disabled_at,
-        }
-        for one, names in identities.items()
-    ]
+        records = listings.users(db)
     print_records(records, as_json, "Nobody has signed in yet.")
 
 
@@ -44,19 +32,7 @@ def list_users(as_json: bool) -> None:
 def connections(identity: str, as_json: bool) -> None:
     """List a user's live connections."""
     with transaction() as (db, now):
-        records = [
-            {
-                "connection_id": one.id,
-                "credential": one.credential,
-                "label": one.label,
-                "site": one.site,
-                "agent_id": one.agent_id,
-                "scope": one.scope,
-                "resource": one.resource.url,
-                "last_used_at": one.last_used_at,
-            }
-            for one in live_connections(db, find_user(db, identity).id, now)
-        ]
+        records = listings.connections(db, identity, now)
     print_records(records, as_json, "This user has no live connection.")
 
 
@@ -69,11 +45,8 @@ def revoke(identity: str, connection_id: str | None) -> None:
         run_revocation("Revoked.", lambda db, now: revoke_user(db, find_user(db, identity), now))
         return
     with transaction() as (db, now):
-        connection = get_connection(db, find_user(db, identity).id, connection_id)
-        ended = end_connections(
-            db, EndReason.REVOKED_BY_OPERATOR, now, Connection.id == connection.id
-        )
-    print_ended(ended, "Revoked.")
+        count = revoke_connection(db, find_user(db, identity), connection_id, now)
+    print_ended(count, "Revoked.")
 
 
 @user.command("revoke-all")

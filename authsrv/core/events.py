@@ -81,8 +81,11 @@ class Event(Base):
     detail: Mapped[dict[str, Any]]
 
 
-def record(
-    db: Session,
+def record(db: Session, kind: EventKind, actor: Actor, now: datetime, **fields: Any) -> None:
+    db.add(Event(**event_row(kind, actor, now, **fields)))
+
+
+def event_row(
     kind: EventKind,
     actor: Actor,
     now: datetime,
@@ -91,9 +94,9 @@ def record(
     agent_id: str | None = None,
     connection_id: str | None = None,
     **detail: object,
-) -> None:
+) -> dict[str, object]:
     subject = {"user_id": user_id, "agent_id": agent_id, "connection_id": connection_id}
-    db.add(Event(at=now, kind=kind, actor=actor, detail=detail, **subject))
+    return {"at": now, "kind": kind, "actor": actor, "detail": detail, **subject}
 
 
 def history_of(db: Session, connection_id: str, offset: int, limit: int) -> list[Event]:

@@ -12,7 +12,6 @@ from authsrv.domain.accounts.sessions import lock_session
 from authsrv.domain.connections.issue import (
     ConnectionParams,
     limits_for_scope,
-    lock_current_limits,
     lock_resource,
 )
 from authsrv.domain.connections.limit_fields import PUBLIC_NAMES, LimitFields, Limits, parse_limits
@@ -27,8 +26,8 @@ from authsrv.web.once import choose_new_agent
 from authsrv.web.session import is_fresh, me
 
 
-def read_agent() -> picker.Choice:
-    """May ask the agent's source, or create the agent there: validate the rest first."""
+def choose_agent() -> picker.Choice:
+    """Check or create the form's agent. This may commit, so validate the other fields first."""
     form, user_id = request.form, me().user_id
     match form.get("agent_id"):
         case None | "":
@@ -42,7 +41,7 @@ def read_agent() -> picker.Choice:
 
 
 def read_limits(resource: Resource, listed: Iterable[str] = ()) -> LimitFields:
-    """Return the limits in the form. `listed` are tools that count although none declares them."""
+    """Return the limits in the form. `listed` names tools to accept although undeclared."""
     fields = _fields(resource)
     if isinstance(tools := fields.get("tools"), list):
         offered = {*(resource.write_tools or ()), *listed, *request.form.getlist(f"{SEEN}tools")}
@@ -57,7 +56,7 @@ def read_seen(resource: Resource) -> LimitFields:
 def read_new_limits(resource: Resource, scope: str) -> Limits:
     """Return the limits that were typed for a new connection."""
     limits = read_limits(resource).over(Limits())
-    if request.form.get("agent_id") == "new":  # an agent made at its source outlives a refusal
+    if request.form.get("agent_id") == "new":  # check now: creating the agent cannot be undone
         check_limits(limits_for_scope(limits, resource, scope), now())
     return limits
 
@@ -68,12 +67,12 @@ def lock_params(
     scope: str,
     limits: Limits,
     replaced: Connection | None = None,
-) -> tuple[ConnectionParams, Limits]:
-    """Begin to open a connection. Return its terms, and the limits that hold until it opens."""
+) -> ConnectionParams:
+    """Lock the session, the resource and the agent, and return the new connection's parameters."""
     lock_session(db(), me())
     lock_resource(db(), resource.id)
     agent_id = choice.take(db(), now())
-    params = ConnectionParams(
+    return ConnectionParams(
         me().user_id,
         me().identity,
         agent_id,
@@ -84,7 +83,6 @@ def lock_params(
         fresh=is_fresh(),
         replaces_id=replaced.id if replaced else None,
     )
-    return params, lock_current_limits(db(), params)[1]
 
 
 def _seen_for_new(

@@ -15,8 +15,9 @@ from authsrv.domain.accounts.users import user_id_of
 from authsrv.domain.agents.agents import create_agent
 from authsrv.domain.clients.models import Client, ClientKind
 from authsrv.domain.connections import issue
-from authsrv.domain.connections.limits import Limits
+from authsrv.domain.connections.limit_fields import Limits
 from authsrv.domain.connections.models import Credential, TokenKind
+from authsrv.domain.keys import minting
 from authsrv.domain.resources.models import Confirm, Resource
 from authsrv.domain.resources.resources import enable_onboarding
 from authsrv.domain.resources.scopes import Scope, Scopes
@@ -92,11 +93,11 @@ class Deployed(Wire):
             user_id = user_id_of(db, identity)
             agent_id = (agent_of or create_agent(db, user_id, "Atlas", now)).agent_id
             resource = db.get(Resource, self.config.client_id)
-            terms = issue.Terms(user_id, identity, agent_id, resource, scope, limits)
+            terms = issue.ConnectionParams(user_id, identity, agent_id, resource, scope, limits)
             if credential == "key":
-                connection, token = issue.mint_key(db, terms, "Script", now)
+                connection, token = minting.mint_key(db, terms, "Script", now)
             elif credential == "bootstrap":
-                connection, token = issue.mint_bootstrap(db, terms, now)
+                connection, token = minting.mint_bootstrap(db, terms, now)
             else:
                 connection, token = _connect_app(db, terms, client_id or "chat", now)
             return Holder(token, agent_id, connection.id)

@@ -1,4 +1,4 @@
-"""Which account a proved identity reaches. Two accounts never merge."""
+"""Finding, creating and linking the account of a proved identity. Two accounts never merge."""
 
 from dataclasses import dataclass
 from datetime import datetime
@@ -36,7 +36,7 @@ def user_id_of(db: Session, identity: str) -> str | None:
 
 
 def find_user(db: Session, typed: str) -> User:
-    """The user that an operator names: by id, by identity, or by a bare address."""
+    """Return the user that an operator names: by id, by identity, or by a bare address."""
     typed = typed.strip()
     if ":" not in typed and "@" in typed:
         typed = f"email:{typed}"
@@ -50,7 +50,7 @@ def find_user(db: Session, typed: str) -> User:
 
 
 def lock_user(db: Session, user_id: str) -> User:
-    """Lock an enabled user, so that nothing is added to an account while it is being shut."""
+    """Lock an enabled user, so that nothing is added to an account while it is being disabled."""
     lock_revoke_all(db, shared=True)
     user = lock(db, User, User.id == user_id, User.disabled_at.is_(None))
     if user is None:
@@ -59,9 +59,9 @@ def lock_user(db: Session, user_id: str) -> User:
 
 
 def get_or_create_user(db: Session, proof: Proof, now: datetime, *, sign_up: bool) -> User:
-    """Find or create the account for a proof, and hold it.
+    """Find or create the account for a proof, and lock it.
 
-    Each turn takes one step and looks again, since other requests may be taking theirs.
+    The loop looks the account up again after each change, since another request may race this one.
     """
     address = proof.vouches_for
     while True:
@@ -73,14 +73,14 @@ def get_or_create_user(db: Session, proof: Proof, now: datetime, *, sign_up: boo
             else:
                 _attach(db, user.id, proof, now)
         elif sign_up:
-            # The address first: of a Google and an email sign-up at once, only one can insert it.
+            # Insert the address first, so that racing Google and email sign-ups make one account.
             _sign_up(db, Proof(address) if address else proof, now)
         else:
             raise Forbidden("No account uses this sign-in, and new accounts are closed.")
 
 
 def link(db: Session, user_id: str, proof: Proof, now: datetime) -> bool:
-    """Add a way in to an account. False if it had this one already."""
+    """Add a sign-in method to an account. Return False if it was linked already."""
     lock_user(db, user_id)
     if user_id_of(db, proof.identity) == user_id:
         return False
@@ -93,6 +93,11 @@ def link(db: Session, user_id: str, proof: Proof, now: datetime) -> bool:
             "That sign-in belongs to another account. Sign in with it to unlink it there."
         )
     return True
+
+
+def identity_row(user_id: str, proof: Proof, now: datetime) -> dict[str, object]:
+    label = proof.label or proof.identity.rpartition(":")[2]
+    return {"name": proof.identity, "user_id": user_id, "label": label, "created_at": now}
 
 
 def _lock_user_of(db: Session, identity: str) -> User | None:
@@ -112,10 +117,7 @@ def _sign_up(db: Session, proof: Proof, now: datetime) -> None:
 
 
 def _attach(db: Session, user_id: str, proof: Proof, now: datetime) -> bool:
-    label = proof.label or proof.identity.rpartition(":")[2]
-    identity = upsert(db, Identity).values(
-        name=proof.identity, user_id=user_id, label=label, created_at=now
-    )
+    identity = upsert(db, Identity).values(identity_row(user_id, proof, now))
     if not changed(db, identity.on_conflict_do_nothing()):
         return False
     if len(identities_of(db, user_id)) > MAX_IDENTITIES:

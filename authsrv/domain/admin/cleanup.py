@@ -1,14 +1,14 @@
 """What is left to do after access has ended: recording a revocation, and erasing an account.
 
-Unlike the rest of this package, these functions commit. Each yields the size of a batch after its
-commit, and may be stopped anywhere or run twice at once. Pruning finishes whatever is left.
+The work is committed in batches. Each generator yields the size of a batch after its commit, and
+is safe to stop anywhere or to run twice at once. Pruning finishes whatever is left.
 """
 
 from collections.abc import Iterator
 from contextlib import suppress
 from itertools import islice
 
-from sqlalchemy import case, delete, select, update
+from sqlalchemy import case, delete, func, select, update
 from sqlalchemy.orm import Session
 
 from authsrv.core.batches import batch, delete_in_batches, next_keys
@@ -25,7 +25,7 @@ _WAIT_FOR_READERS_MS = 250
 
 
 def commit_and_clean_up(db: Session, user_id: str) -> None:
-    """For a request, which must not take long. All but the largest accounts are finished here."""
+    """Commit, then run as many batches as fit in a request. Pruning finishes any others."""
     db.commit()
     with suppress(*OUTAGES):  # access has ended, so the person must not be told that it failed
         for _ in islice(finish_pending(db, user_id), BATCHES_IN_A_REQUEST):
@@ -43,6 +43,10 @@ def finish_pending(db: Session, user_id: str | None = None) -> Iterator[int]:
         yield from finish_revocation(db, revocation)
     for erasure in erasures:
         yield from _erase(db, erasure.user_id, erasure.last_event_id)
+
+
+def count_covered(db: Session, revocation: Revocation) -> int:
+    return db.execute(select(func.count()).where(covered_by(revocation))).scalar_one()
 
 
 def finish_revocation(db: Session, revocation: Revocation) -> Iterator[int]:
@@ -87,7 +91,7 @@ def _erase(db: Session, user_id: str, last_event_id: int) -> Iterator[int]:
 
 
 def _empty_write_ahead_log(db: Session) -> bool:
-    """SQLite's log keeps old copies of erased rows. False if a reader still needs them."""
+    """Drop the copies of erased rows in SQLite's log. Return False if a reader prevents it."""
     if db.get_bind().dialect.name != "sqlite":
         return True
     run = db.connection().exec_driver_sql

@@ -1,5 +1,7 @@
-"""What the operator does to clients and resources once they exist."""
+"""What the operator does to clients, resources and agents."""
 
+import json
+from collections.abc import Sequence
 from datetime import datetime
 
 from sqlalchemy.orm import Session
@@ -7,12 +9,44 @@ from sqlalchemy.orm import Session
 from authsrv.core.database import lock
 from authsrv.core.errors import NotFound, Refusal
 from authsrv.core.events import Actor, EventKind, record
+from authsrv.core.node import Node
 from authsrv.core.revocations import Revocation
+from authsrv.core.text import parse_name
+from authsrv.domain.accounts.users import find_user
+from authsrv.domain.clients.client_metadata import parse_metadata
+from authsrv.domain.clients.documents import store_document
 from authsrv.domain.clients.models import Client, ClientKind
+from authsrv.domain.clients.registration import register
+from authsrv.domain.connections import notices
 from authsrv.domain.connections.models import EndReason
 from authsrv.domain.connections.revoke import revoke_in_bulk
+from authsrv.domain.ownership import recheck
+from authsrv.domain.ownership.transfers import transfer_agent
 from authsrv.domain.resources.models import Resource
-from authsrv.domain.resources.resources import rotate_secret
+from authsrv.domain.resources.resources import get_resource, rotate_secret
+
+
+def add_client(
+    db: Session, name: str, redirect_uris: Sequence[str], now: datetime, *, public: bool
+) -> tuple[Client, str | None]:
+    """Register an app by hand. Return it and its secret, if it has one."""
+    fields = {
+        "client_name": parse_name(name, "a name"),
+        "redirect_uris": [uri.strip() for uri in redirect_uris],
+        "token_endpoint_auth_method": "none" if public else None,
+    }
+    metadata = parse_metadata(json.dumps(fields).encode())
+    client, secret = register(db, metadata, ClientKind.OPERATOR, now)
+    record(db, EventKind.CLIENT_ADDED, Actor.OPERATOR, now, client_id=client.id)
+    return client, secret
+
+
+def pin_client(db: Session, document: str, now: datetime) -> Client:
+    """Store a client ID metadata document, to be used instead of fetching it."""
+    metadata = parse_metadata(document.encode())
+    client = store_document(db, metadata.client_id or "", metadata, now, None)
+    record(db, EventKind.CLIENT_ADDED, Actor.OPERATOR, now, client_id=client.id)
+    return client
 
 
 def block_client(db: Session, client_id: str, now: datetime) -> Revocation:
@@ -34,21 +68,33 @@ def unpin_client(db: Session, client_id: str, now: datetime) -> None:
     record(db, EventKind.CLIENT_UNPINNED, Actor.OPERATOR, now, client_id=client_id)
 
 
-def rotate_resource(db: Session, resource: Resource, now: datetime) -> str:
+def rotate_resource(db: Session, url: str, now: datetime) -> tuple[Resource, str]:
+    resource = get_resource(db, url)
     record(db, EventKind.RESOURCE_ROTATED, Actor.OPERATOR, now, resource=resource.url)
-    return rotate_secret(resource)
+    return resource, rotate_secret(resource)
 
 
-def disable_onboarding(db: Session, resource: Resource, now: datetime) -> None:
+def disable_onboarding(db: Session, url: str, now: datetime) -> None:
+    resource = get_resource(db, url)
     resource.onboarding_scope = None
     record(db, EventKind.RESOURCE_ONBOARDING_DISABLED, Actor.OPERATOR, now, resource=resource.url)
 
 
-def remove_resource(db: Session, resource: Resource, now: datetime) -> Revocation:
+def remove_resource(db: Session, url: str, now: datetime) -> Revocation:
+    resource = get_resource(db, url)
     resource.removed_at = now
     db.flush()  # waits for any key that is being made, so that the revocation covers it
     record(db, EventKind.RESOURCE_REMOVED, Actor.OPERATOR, now, resource=resource.url)
     return revoke_in_bulk(db, EndReason.RESOURCE_REMOVED, now, resource_id=resource.id)
+
+
+def transfer(node: Node, agent_id: str, to: str) -> int:
+    """Give an agent to a user, notify its old owner, and commit. Count the ended connections."""
+    recheck.move_claimed(node, [agent_id])
+    with node.session.begin() as db:
+        ended = transfer_agent(db, agent_id, find_user(db, to).id, node.clock())
+        notices.ownership_ended(node, db, ended)
+    return len(ended)
 
 
 def _lock_client(db: Session, client_id: str) -> Client:

@@ -21,13 +21,13 @@ from authsrv.domain.connections.revoke import end_connections
 from authsrv.domain.connections.submissions import Submission
 from authsrv.domain.writes.models import Write, WriteAttempt
 
-EVIDENCE = timedelta(hours=1)  # lets a late replay or a late reload be told from a stranger's guess
-ATTEMPTS = timedelta(days=2)
-UNAPPROVED_CLIENTS = timedelta(days=7)
+REPLAY_WINDOW = timedelta(hours=1)  # expired rows are kept this long, to recognize a replay
+ATTEMPT_RETENTION = timedelta(days=2)
+UNAPPROVED_CLIENT_RETENTION = timedelta(days=7)
 
 
 def prune(node: Node) -> Iterator[int]:
-    """Yields the size of each batch after its commit."""
+    """Prune in batches, and yield the size of each after its commit."""
     with node.session() as db:
         yield from finish_pending(db)
         now = confirm_time(db, node.clock())
@@ -38,12 +38,12 @@ def prune(node: Node) -> Iterator[int]:
 
 
 def _retention(now: datetime, history: timedelta) -> list[tuple[type[Base], ColumnElement[bool]]]:
-    """In an order that deletes a row before the rows it points at."""
+    """Return what to delete from each table, with rows before the rows that they refer to."""
     forgotten = Connection.ended_at < now - history
     of_forgotten = select(Connection.id).where(forgotten)
     never_approved = (
         Client.approved_at.is_(None)
-        & (Client.created_at < now - UNAPPROVED_CLIENTS)
+        & (Client.created_at < now - UNAPPROVED_CLIENT_RETENTION)
         & Client.kind.in_([ClientKind.REGISTERED, ClientKind.DOCUMENT])
         & Client.blocked_at.is_(None)
         & ~exists().where(Authorization.client_id == Client.id)
@@ -54,10 +54,10 @@ def _retention(now: datetime, history: timedelta) -> list[tuple[type[Base], Colu
         (BrowserSession, BrowserSession.expires_at < now),
         (KnownBrowser, KnownBrowser.expires_at < now),
         (Submission, Submission.expires_at < now),
-        (SpentAssertion, SpentAssertion.expires_at < now - EVIDENCE),
-        (Authorization, Authorization.expires_at < now - EVIDENCE),
-        (Token, Token.expires_at < now - EVIDENCE),
-        (WriteAttempt, WriteAttempt.created_at < now - ATTEMPTS),
+        (SpentAssertion, SpentAssertion.expires_at < now - REPLAY_WINDOW),
+        (Authorization, Authorization.expires_at < now - REPLAY_WINDOW),
+        (Token, Token.expires_at < now - REPLAY_WINDOW),
+        (WriteAttempt, WriteAttempt.created_at < now - ATTEMPT_RETENTION),
         (Client, never_approved),
         (Event, Event.at < now - history),
         (Write, Write.created_at < now - history),
@@ -67,7 +67,7 @@ def _retention(now: datetime, history: timedelta) -> list[tuple[type[Base], Colu
 
 
 def _end_lapsed(db: Session, now: datetime) -> Iterator[int]:
-    """Past their end date, or left with no token: a code never redeemed, an app long unused."""
+    """End connections that are past their end date or have no usable token left."""
     usable = Token.expires_at.is_(None) | (Token.expires_at > now - timedelta(minutes=1))
     lapsed = (Connection.expires_at <= now) | ~exists().where(
         Token.connection_id == Connection.id, usable

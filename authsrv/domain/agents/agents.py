@@ -28,7 +28,7 @@ def parse_agent_name(text: str) -> str:
 
 
 def was_made_here(agent_id: str) -> bool:
-    """An id that authsrv drew, unlike an imported one, is unlikely to mean anything elsewhere."""
+    """Return whether authsrv generated this id. An imported id may also exist at a source."""
     return bool(re.fullmatch(ID_PREFIX + r"_[0-9a-f]{32}", agent_id))
 
 
@@ -90,6 +90,12 @@ def restore_agent(db: Session, user_id: str, agent_id: str, now: datetime) -> Ag
     return agent
 
 
+def check_agent_count(count: int, advice: str = "") -> None:
+    """Refuse a change that would leave an account with too many unarchived agents."""
+    if count > MAX_AGENTS:
+        raise Refusal(f"An account can have {MAX_AGENTS} agents. {advice}".strip())
+
+
 def _check_room(db: Session, user_id: str) -> None:
-    if sum(not held.agent.archived_at for held in ownerships_of(db, user_id)) >= MAX_AGENTS:
-        raise Refusal(f"An account can have {MAX_AGENTS} agents. Archive one first.")
+    active = sum(not one.agent.archived_at for one in ownerships_of(db, user_id))
+    check_agent_count(active + 1, "Archive one first.")

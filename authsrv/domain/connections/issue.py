@@ -1,16 +1,15 @@
-"""Opening connections, and minting the keys and bootstrap tokens that stand alone."""
+"""Opening a connection, whether for an app, a key or a bootstrap token."""
 
 from dataclasses import dataclass, replace
 from datetime import datetime, timedelta
 
-from sqlalchemy import func, select
+from sqlalchemy import select
 from sqlalchemy.orm import Session
 
 from authsrv.core.database import lock
 from authsrv.core.errors import Refusal
 from authsrv.core.events import Actor, EventKind
-from authsrv.core.secrets import digest, new_id, new_secret
-from authsrv.core.text import parse_name
+from authsrv.core.secrets import new_id
 from authsrv.domain.accounts.users import lock_user
 from authsrv.domain.agents.agents import lock_ownership
 from authsrv.domain.agents.models import Ownership
@@ -19,22 +18,17 @@ from authsrv.domain.connections.limits import (
     NOTHING_SEEN,
     apply_limits,
     carried_limits,
-    check_limits,
     merge_limits,
     record_access,
 )
-from authsrv.domain.connections.models import Connection, Credential, Token, TokenKind, live
+from authsrv.domain.connections.models import Connection, Credential, Token, TokenKind
 from authsrv.domain.resources.models import Confirm, Resource
 from authsrv.domain.resources.scopes import SETUP
-
-BOOTSTRAP_LIFETIME = timedelta(minutes=15)
-BOOTSTRAP_LABEL = "Bootstrap token"
-MAX_KEYS = 100
 
 
 @dataclass(frozen=True)
 class ConnectionParams:
-    """Who grants what."""
+    """Who grants a new connection, to which agent and resource, and with what access."""
 
     user_id: str
     identity: str
@@ -62,8 +56,8 @@ def lock_resource(db: Session, resource_id: str) -> None:
 def lock_current_limits(db: Session, params: ConnectionParams) -> tuple[Ownership, Limits]:
     """Lock what a new connection depends on, and return the limits that it starts from.
 
-    With these held, a disable, removal, transfer or archive either comes first or finds the new
-    connection.
+    A concurrent disable, removal, transfer or archive then either finishes first, or sees the new
+    connection and ends it.
     """
     lock_user(db, params.user_id)
     lock_resource(db, params.resource.id)
@@ -138,44 +132,3 @@ def store_token(
             expires_at=now + lifetime if lifetime else None,
         )
     )
-
-
-def parse_label(text: str) -> str:
-    return parse_name(text, "a label for the key")
-
-
-def mint_key(
-    db: Session, params: ConnectionParams, label: str, now: datetime
-) -> tuple[Connection, str]:
-    params.resource.scopes.get(params.scope)
-    connection = open_connection(db, params, Credential.KEY, parse_label(label), now)
-    keys = select(func.count()).where(
-        Connection.agent_id == params.agent_id,
-        Connection.user_id == params.user_id,
-        Connection.credential == Credential.KEY,
-        live(now),
-    )
-    if db.execute(keys).scalar_one() > MAX_KEYS:
-        raise Refusal(f"An agent can have {MAX_KEYS} keys. Revoke one first.")
-    key = new_secret("agent")
-    connection.hint = key[-4:]
-    store_token(db, digest(key), TokenKind.KEY, connection.id, now)
-    return connection, key
-
-
-def mint_bootstrap(
-    db: Session,
-    params: ConnectionParams,
-    now: datetime,
-    confirm: Confirm = Confirm.SITE,
-    label: str = BOOTSTRAP_LABEL,
-) -> tuple[Connection, str]:
-    """It cannot write. `confirm` and the limits are handed on to the keys that it mints."""
-    check_limits(replace(params.limits, confirm=Confirm.SITE), now)
-    limits = replace(params.limits, confirm=confirm, expires_at=now + BOOTSTRAP_LIFETIME)
-    setup = replace(params, scope=SETUP, limits=limits)
-    connection = open_connection(db, setup, Credential.BOOTSTRAP, parse_label(label), now)
-    connection.keys_expire_at = params.limits.expires_at
-    token = new_secret("btp")
-    store_token(db, digest(token), TokenKind.BOOTSTRAP, connection.id, now, BOOTSTRAP_LIFETIME)
-    return connection, token

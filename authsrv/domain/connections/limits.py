@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from datetime import datetime
 from decimal import Decimal
+from typing import Any
 
 from sqlalchemy import select
 from sqlalchemy.orm import Session
@@ -23,10 +24,10 @@ from authsrv.domain.connections.limit_fields import (
     PUBLIC_NAMES,
     InvalidLimits,
     LimitFields,
+    Limits,
     differences,
     sentences,
 )
-from authsrv.domain.connections.limit_fields import Limits as Limits
 from authsrv.domain.connections.models import Connection, Credential, live
 from authsrv.domain.resources.models import Confirm, Resource
 
@@ -73,7 +74,7 @@ def stored_limits(db: Session, connection: Connection) -> Limits:
 
 
 def carried_limits(replaced: Connection, daily: Decimal | None = None) -> Limits:
-    """Return the limits that a replacement inherits. Each grant chooses its own way to confirm."""
+    """Return the limits that a replacement inherits. Each grant chooses its confirmation mode."""
     return replace(limits_of(replaced, daily), confirm=Confirm.SITE)
 
 
@@ -158,17 +159,24 @@ def record_access(
         user_id=connection.user_id,
         agent_id=connection.agent_id,
         connection_id=connection.id,
-        scope=connection.scope,
-        confirm=connection.confirm,
-        write_limit_usd=amount_text(connection.write_limit),
-        daily_limit_usd=amount_text(ownership.daily_limit),
-        allowed_tools=connection.allowed_tools,
-        expires_at=connection.expires_at and connection.expires_at.isoformat(),
+        **access_detail(connection.scope, limits_of(connection, ownership.daily_limit)),
     )
 
 
+def access_detail(scope: str, limits: Limits) -> dict[str, Any]:
+    """Return a scope and limits as events record them."""
+    return {
+        "scope": scope,
+        "confirm": limits.confirm,
+        "write_limit_usd": amount_text(limits.per_write),
+        "daily_limit_usd": amount_text(limits.daily),
+        "allowed_tools": None if limits.tools is None else sorted(limits.tools),
+        "expires_at": limits.expires_at and limits.expires_at.isoformat(),
+    }
+
+
 def store_daily_limits(db: Session, amounts: Mapping[tuple[str, str], Decimal | None]) -> None:
-    """By agent and user. The caller holds those ownerships."""
+    """Store limits, keyed by agent id and user id. The caller has locked those ownerships."""
     rows = [
         {"agent_id": agent_id, "user_id": user_id, "amount": amount}
         for (agent_id, user_id), amount in amounts.items()

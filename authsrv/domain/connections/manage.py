@@ -2,15 +2,19 @@
 
 from datetime import datetime
 
-from sqlalchemy import func, select
+from sqlalchemy import ColumnElement, func, select
 from sqlalchemy.orm import Session
 
 from authsrv.core.database import lock
 from authsrv.core.errors import NotFound, Refusal
 from authsrv.core.events import Actor, EventKind
+from authsrv.core.node import Node
 from authsrv.domain.accounts.sessions import NeedsFreshSignIn
 from authsrv.domain.agents.agents import lock_ownership
 from authsrv.domain.agents.models import Ownership
+from authsrv.domain.connections import notices
+from authsrv.domain.connections.authorizations import approve
+from authsrv.domain.connections.issue import ConnectionParams, lock_current_limits
 from authsrv.domain.connections.limit_fields import LimitFields
 from authsrv.domain.connections.limits import (
     MergedLimits,
@@ -19,7 +23,8 @@ from authsrv.domain.connections.limits import (
     merge_limits,
     record_access,
 )
-from authsrv.domain.connections.models import Connection, Credential, live
+from authsrv.domain.connections.models import Authorization, Connection, Credential, EndReason, live
+from authsrv.domain.connections.revoke import end_connections
 
 
 def get_connection(db: Session, user_id: str, connection_id: str) -> Connection:
@@ -32,7 +37,7 @@ def get_connection(db: Session, user_id: str, connection_id: str) -> Connection:
 def live_connections(
     db: Session, user_id: str, now: datetime, offset: int = 0, limit: int | None = None
 ) -> list[Connection]:
-    """Apps by site, then keys; the newest first within each."""
+    """Return apps by site and then keys, newest first within each."""
     mine = select(Connection).where(Connection.user_id == user_id, live(now))
     order = (Connection.credential, Connection.site, Connection.created_at.desc(), Connection.id)
     return list(db.scalars(mine.order_by(*order).offset(offset).limit(limit)))
@@ -51,13 +56,24 @@ def count_by_agent(db: Session, user_id: str, now: datetime) -> dict[str, int]:
     return dict(db.execute(counts.group_by(Connection.agent_id)).all())
 
 
+def connect_app(
+    node: Node, db: Session, authorization: Authorization, params: ConnectionParams, code: str
+) -> Connection:
+    """Approve an app's authorization request, and notify the owner."""
+    _, before = lock_current_limits(db, params)
+    connection = approve(db, authorization, params, code, node.clock())
+    notices.connected(node, db, connection, before)
+    return connection
+
+
 def change_scope(
-    db: Session, connection: Connection, scope: str, seen: str | None, now: datetime, *, fresh: bool
-) -> bool:
-    """True if access was raised. Either way it holds from the next call."""
+    node: Node, db: Session, connection: Connection, scope: str, seen: str | None, *, fresh: bool
+) -> None:
+    """Change the scope from the next call on, and notify the owner if it is raised."""
+    now = node.clock()
     ownership = _lock(db, connection, now)
     if scope == seen:  # the form was left as it was, so a newer choice stands
-        return False
+        return
     scopes = connection.resource.scopes
     raised = not scopes.covers(connection.scope, scopes.get(scope).name)
     if raised and not fresh:
@@ -66,25 +82,34 @@ def change_scope(
         connection.scope = scope
         kind = EventKind.CONNECTION_RAISED if raised else EventKind.CONNECTION_LOWERED
         record_access(db, kind, Actor.USER, connection, ownership, now)
-    return raised
+    if raised:
+        notices.raised(node, db, connection)
 
 
 def change_limits(
+    node: Node,
     db: Session,
     connection: Connection,
     typed: LimitFields,
     seen: LimitFields,
-    now: datetime,
     *,
     fresh: bool,
 ) -> MergedLimits:
+    now = node.clock()
     ownership = _lock(db, connection, now)
     current = limits_of(connection, ownership.daily_limit)
     merged = merge_limits(current, typed.over(current), seen)
     apply_limits(db, connection, ownership, merged, now, fresh=fresh)
     if merged.limits != current:
         record_access(db, EventKind.CONNECTION_LIMITED, Actor.USER, connection, ownership, now)
+    notices.limits_changed(node, db, connection, merged)
     return merged
+
+
+def revoke(db: Session, user_id: str, now: datetime, which: ColumnElement[bool]) -> int:
+    """End the user's live connections that match, and return how many there were."""
+    mine = Connection.user_id == user_id
+    return len(end_connections(db, EndReason.REVOKED, now, mine, which, live(now)))
 
 
 def _lock(db: Session, connection: Connection, now: datetime) -> Ownership:

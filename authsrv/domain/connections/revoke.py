@@ -38,16 +38,16 @@ class EndedConnection(NamedTuple):
 
 def revoke_in_bulk(
     db: Session,
-    ending: EndReason,
+    reason: EndReason,
     now: datetime,
     *,
     user_id: str | None = None,
     client_id: str | None = None,
     resource_id: str | None = None,
 ) -> Revocation:
-    """End all connections of a user, client or resource that the caller holds, or of everyone."""
+    """End all connections of a user, client or resource (locked by the caller), or of everyone."""
     revocation = Revocation(
-        at=now, ending=ending, user_id=user_id, client_id=client_id, resource_id=resource_id
+        at=now, ending=reason, user_id=user_id, client_id=client_id, resource_id=resource_id
     )
     db.add(revocation)
     db.flush()
@@ -55,7 +55,7 @@ def revoke_in_bulk(
 
 
 def covered_by(revocation: Revocation) -> ColumnElement[bool]:
-    """The connections on which a revocation has still to be recorded."""
+    """Match the connections that a revocation ends but has not yet marked as ended."""
     named = [
         (Connection.user_id, revocation.user_id),
         (Connection.client_id, revocation.client_id),
@@ -69,16 +69,16 @@ def covered_by(revocation: Revocation) -> ColumnElement[bool]:
 
 
 def end_connections(
-    db: Session, ending: EndReason, now: datetime, *which: ColumnElement[bool]
+    db: Session, reason: EndReason, now: datetime, *which: ColumnElement[bool]
 ) -> Sequence[EndedConnection]:
     agent_name = select(Agent.name).where(Agent.id == Connection.agent_id).scalar_subquery()
-    # Lock in the order of the ids, as all who lock several do, so that PostgreSQL cannot deadlock.
+    # Lock in the order of the ids, as all other code does, so that PostgreSQL cannot deadlock.
     unended = select(Connection.id).where(Connection.ended_at.is_(None), *which)
     locked = unended.order_by(Connection.id).with_for_update(key_share=True).correlate(None)
     rows = db.execute(
         update(Connection)
         .where(Connection.id.in_(locked), Connection.ended_at.is_(None))
-        .values(ended_at=now, ending=ending, agent_name=agent_name)
+        .values(ended_at=now, ending=reason, agent_name=agent_name)
         .returning(
             Connection.id,
             Connection.user_id,
@@ -94,11 +94,11 @@ def end_connections(
         record(
             db,
             EventKind.CONNECTION_ENDED,
-            _ACTORS.get(ending, Actor.SYSTEM),
+            _ACTORS.get(reason, Actor.SYSTEM),
             now,
             user_id=one.user_id,
             agent_id=one.agent_id,
             connection_id=one.connection_id,
-            reason=ending,
+            reason=reason,
         )
     return ended

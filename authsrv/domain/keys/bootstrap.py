@@ -18,10 +18,10 @@ from authsrv.domain.agents.agents import lock_ownership
 from authsrv.domain.connections import notices
 from authsrv.domain.connections.issue import ConnectionParams, lock_resource
 from authsrv.domain.connections.limits import limits_of
-from authsrv.domain.connections.models import Connection, Credential, EndReason, live
+from authsrv.domain.connections.models import Connection, EndReason, live
 from authsrv.domain.connections.revoke import end_connections
 from authsrv.domain.connections.validation import TokenContext
-from authsrv.domain.keys.minting import BOOTSTRAP_LIFETIME, mint_key
+from authsrv.domain.keys.minting import BOOTSTRAP_LIFETIME, live_keys, mint_key
 
 # Each new key mails the owner. The cap on keys is not enough, since revoking one frees a place.
 MINTS = RateLimit("keys from this bootstrap token", 20, BOOTSTRAP_LIFETIME)
@@ -105,11 +105,10 @@ def revoke_key(db: Session, caller: TokenContext, key_id: str, now: datetime) ->
 
 def _keys_of(bootstrap: TokenContext, now: datetime) -> list[ColumnElement[bool]]:
     return [
-        Connection.credential == Credential.KEY,
         Connection.agent_id == bootstrap.agent_id,
         Connection.user_id == bootstrap.user_id,
         Connection.resource_id == bootstrap.resource_id,
-        live(now),
+        live_keys(now),
     ]
 
 

@@ -1,7 +1,7 @@
 """Storing imported keys, with the accounts and agents that they need.
 
-It keeps the rules of `issue.mint_key`, but reads and writes a whole batch in a few statements.
-Signing up, creating an agent and minting a key row by row takes several times as long.
+The rules are those of sign-up, `create_agent` and `mint_key`. Calling them row by row would take
+several times as long, so a whole batch is read and written here in a few statements.
 """
 
 from collections import Counter, defaultdict
@@ -18,14 +18,15 @@ from authsrv.core.batches import among
 from authsrv.core.clock import CLOCK_SKEW
 from authsrv.core.database import Base, changed
 from authsrv.core.errors import Refusal
-from authsrv.core.events import Actor, Event, EventKind
-from authsrv.core.money import amount_text
+from authsrv.core.events import Actor, Event, EventKind, event_row
 from authsrv.core.secrets import new_id
 from authsrv.domain.accounts.models import Identity, User
-from authsrv.domain.agents.agents import MAX_AGENTS
+from authsrv.domain.accounts.users import Proof, identity_row
+from authsrv.domain.agents.agents import check_agent_count
 from authsrv.domain.agents.models import Agent, DailyLimit, Ownership, OwnershipStatus, SourceKind
 from authsrv.domain.connections.issue import lock_resource
-from authsrv.domain.connections.limits import Limits, merge_limits, store_daily_limits
+from authsrv.domain.connections.limit_fields import Limits
+from authsrv.domain.connections.limits import access_detail, merge_limits, store_daily_limits
 from authsrv.domain.connections.models import (
     Connection,
     Credential,
@@ -34,8 +35,8 @@ from authsrv.domain.connections.models import (
     TokenKind,
     live,
 )
-from authsrv.domain.keys.key_file import Row, each_line
-from authsrv.domain.keys.minting import MAX_KEYS
+from authsrv.domain.keys.key_file import Row, each_row
+from authsrv.domain.keys.minting import check_key_count, live_keys
 from authsrv.domain.resources.models import Confirm
 
 _INSERT_ORDER = (User, Identity, Agent, Ownership, Connection, Token, ImportedKey, Event)
@@ -52,7 +53,7 @@ class ImportParams:
 
 @dataclass(frozen=True)
 class ConfirmedOwner:
-    """Who keeps an agent's ownership and, for an outside source, when it was asked."""
+    """The source of an agent's ownership and, if it is external, when it named the owner."""
 
     source: SourceKind
     asked_at: datetime | None = None
@@ -60,14 +61,14 @@ class ConfirmedOwner:
 
 
 @dataclass(frozen=True)
-class Imported:
+class ImportCounts:
     imported: int = 0
     already_here: int = 0
     new_accounts: int = 0
     new_agents: int = 0
 
-    def __add__(self, other: "Imported") -> "Imported":
-        return Imported(*map(sum, zip(astuple(self), astuple(other), strict=True)))
+    def __add__(self, other: "ImportCounts") -> "ImportCounts":
+        return ImportCounts(*map(sum, zip(astuple(self), astuple(other), strict=True)))
 
 
 def check_keys(
@@ -78,14 +79,14 @@ def check_keys(
     now: datetime,
 ) -> None:
     """Refuse the lines that `store_keys` would refuse. It locks and stores nothing."""
-    plan = _Plan(db, rows, agents, params, now)
+    plan = _BatchPlan(db, rows, agents, params, now)
 
     def check(row: Row) -> None:
         plan.add(row)
         plan.new.clear()
 
     with db.no_autoflush:
-        each_line(((row.line, row) for row in rows), check)
+        each_row(rows, check)
     db.rollback()
 
 
@@ -95,18 +96,18 @@ def store_keys(
     agents: Mapping[str, ConfirmedOwner],
     params: ImportParams,
     now: datetime,
-) -> Imported:
+) -> ImportCounts:
     """Store one batch. Its lines are checked again, now under lock."""
     _lock_all(db, rows, params.resource_id)
-    plan = _Plan(db, rows, agents, params, now)
-    each_line(((row.line, row) for row in rows), plan.add)
+    plan = _BatchPlan(db, rows, agents, params, now)
+    each_row(rows, plan.add)
     for model in _INSERT_ORDER:
         if plan.new[model]:
             db.execute(Base.metadata.tables[model.__tablename__].insert(), plan.new[model])
     if plan.new_limits:
         store_daily_limits(db, plan.new_limits)
     keys = len(plan.new[Token])
-    return Imported(keys, len(rows) - keys, len(plan.new[User]), len(plan.new[Agent]))
+    return ImportCounts(keys, len(rows) - keys, len(plan.new[User]), len(plan.new[Agent]))
 
 
 def _lock(db: Session, column: InstrumentedAttribute[Any], values: Collection[Any]) -> None:
@@ -114,37 +115,37 @@ def _lock(db: Session, column: InstrumentedAttribute[Any], values: Collection[An
     changed(db, sa.update(column.class_).where(column.in_(sorted(values))).values({column: column}))
 
 
-def _holders(db: Session, rows: Sequence[Row]) -> dict[str, str]:
-    """The user of each owner who has an account."""
+def _user_ids(db: Session, rows: Sequence[Row]) -> dict[str, str]:
+    """Return the user id of each owner who has an account."""
     owners = {row.owner for row in rows}
     return dict(among(db, sa.select(Identity.name, Identity.user_id), Identity.name, owners))
 
 
 def _lock_all(db: Session, rows: Sequence[Row], resource_id: str) -> None:
-    holders, agent_ids = _holders(db, rows), {row.agent_id for row in rows}
-    _lock(db, User.id, set(holders.values()))
+    user_ids, agent_ids = _user_ids(db, rows), {row.agent_id for row in rows}
+    _lock(db, User.id, set(user_ids.values()))
     lock_resource(db, resource_id)
     _lock(db, Agent.id, agent_ids)
     _lock(db, Ownership.agent_id, agent_ids)
-    if _holders(db, rows) != holders:
+    if _user_ids(db, rows) != user_ids:
         raise Refusal("An owner's sign-in changed meanwhile.")
 
 
-class _Plan:
+class _BatchPlan:
     """What is stored already, and the rows that the file adds to it."""
 
     def __init__(
         self,
         db: Session,
         rows: Sequence[Row],
-        vouched: Mapping[str, ConfirmedOwner],
+        confirmed: Mapping[str, ConfirmedOwner],
         params: ImportParams,
         now: datetime,
     ) -> None:
-        self.vouched, self.params, self.now = vouched, params, now
+        self.confirmed, self.params, self.now = confirmed, params, now
         self.new: dict[type[Base], list[dict[str, Any]]] = defaultdict(list)
 
-        self.users = _holders(db, rows)
+        self.users = _user_ids(db, rows)
         user_ids, agent_ids = set(self.users.values()), {row.agent_id for row in rows}
         digests = [row.digest for row in rows]
         disabled = sa.select(User.id).where(User.disabled_at.is_not(None))
@@ -155,8 +156,8 @@ class _Plan:
             for agent_id, source, archived_at in among(db, agents, Agent.id, agent_ids)
         }
         self.ownerships: dict[tuple[str, str], Ownership] = {
-            (held.agent_id, held.user_id): held
-            for (held,) in among(db, sa.select(Ownership), Ownership.agent_id, agent_ids)
+            (ownership.agent_id, ownership.user_id): ownership
+            for (ownership,) in among(db, sa.select(Ownership), Ownership.agent_id, agent_ids)
         }
         self.new_ownerships: set[tuple[str, str]] = set()
         self.limits: dict[tuple[str, str], Decimal | None] = {
@@ -169,9 +170,7 @@ class _Plan:
         self.agent_counts = Counter(
             u for (u,) in among(db, unarchived, Ownership.user_id, user_ids)
         )
-        keys = sa.select(Connection.agent_id, Connection.user_id).where(
-            Connection.credential == Credential.KEY, live(now)
-        )
+        keys = sa.select(Connection.agent_id, Connection.user_id).where(live_keys(now))
         self.key_counts = Counter(map(tuple, among(db, keys, Connection.agent_id, agent_ids)))
         tokens = sa.select(
             Token.digest,
@@ -186,21 +185,20 @@ class _Plan:
         self.ever_imported = {key_digest for (key_digest,) in ever}
 
     def add(self, row: Row) -> None:
-        if self._is_here(row):
+        if self._is_stored(row):
             return
         if row.expires_at and row.expires_at <= self.now:
             raise Refusal("This key has expired. Remove the line.")
         user_id = self.users.get(row.owner) or self._add_account(row.owner)
         if user_id in self.disabled:
             raise Refusal("The owner's account is disabled.")
-        self._own(row, user_id)
+        self._add_ownership(row, user_id)
         self.key_counts[row.agent_id, user_id] += 1
-        if self.key_counts[row.agent_id, user_id] > MAX_KEYS:
-            raise Refusal(f"An agent can have {MAX_KEYS} keys.")
-        self._add_key(row, user_id, self._limit((row.agent_id, user_id)))
+        check_key_count(self.key_counts[row.agent_id, user_id])
+        self._add_key(row, user_id, self._daily_limit((row.agent_id, user_id)))
 
-    def _is_here(self, row: Row) -> bool:
-        """A key that is here stays as it is: its owner may have narrowed it since."""
+    def _is_stored(self, row: Row) -> bool:
+        """Return whether to skip a key that is stored already. Its owner may have narrowed it."""
         match self.tokens.get(row.digest):
             case None if row.digest not in self.ever_imported:
                 return False
@@ -218,18 +216,17 @@ class _Plan:
 
     def _add_account(self, identity: str) -> str:
         user_id = self.users[identity] = new_id("usr")
-        label = identity.rpartition(":")[2]
         self._insert(User, id=user_id, created_at=self.now)
-        self._insert(Identity, name=identity, user_id=user_id, label=label, created_at=self.now)
-        self._record(EventKind.IDENTITY_LINKED, user_id, None, None, identity=identity)
+        self._insert(Identity, **identity_row(user_id, Proof(identity), self.now))
+        self._record(EventKind.IDENTITY_LINKED, user_id=user_id, identity=identity)
         return user_id
 
-    def _own(self, row: Row, user_id: str) -> None:
-        vouched, pair = self.vouched[row.agent_id], (row.agent_id, user_id)
-        is_local = vouched.source is SourceKind.DATABASE
+    def _add_ownership(self, row: Row, user_id: str) -> None:
+        confirmed, pair = self.confirmed[row.agent_id], (row.agent_id, user_id)
+        is_local = confirmed.source is SourceKind.DATABASE
         if row.agent_id not in self.agents:
-            self._add_agent(row, user_id, vouched.source)
-        elif self.agents[row.agent_id][0] is not vouched.source:
+            self._add_agent(row, user_id, confirmed.source)
+        elif self.agents[row.agent_id][0] is not confirmed.source:
             raise Refusal("Another agent here has the same id.")
         elif self.agents[row.agent_id][1]:
             raise Refusal("The agent is archived.")
@@ -239,24 +236,26 @@ class _Plan:
         answer = {
             "identity": None if is_local else row.owner,
             "standing": OwnershipStatus.OWNER,
-            "asked_at": vouched.asked_at,
-            "answered_at": vouched.asked_at,
-            "block": vouched.block,
+            "asked_at": confirmed.asked_at,
+            "answered_at": confirmed.asked_at,
+            "block": confirmed.block,
         }
-        if held := self.ownerships.get(pair):
-            # A later answer stands, unless a wrong clock put it in the future.
-            asked_at, latest = vouched.asked_at, self.now + CLOCK_SKEW
-            if asked_at and not (held.answered_at and asked_at < held.answered_at <= latest):
+        if ownership := self.ownerships.get(pair):
+            # Keep a stored answer that is newer, unless a wrong clock dated it in the future.
+            asked_at, latest = confirmed.asked_at, self.now + CLOCK_SKEW
+            if asked_at and not (
+                ownership.answered_at and asked_at < ownership.answered_at <= latest
+            ):
                 for name, value in answer.items():
-                    setattr(held, name, value)
-            if held.standing is not OwnershipStatus.OWNER:
+                    setattr(ownership, name, value)
+            if ownership.standing is not OwnershipStatus.OWNER:
                 raise Refusal("The agent's owner has just changed.")
         elif pair not in self.new_ownerships:
             self.new_ownerships.add(pair)
             self._insert(Ownership, agent_id=row.agent_id, user_id=user_id, **answer)
 
-    def _limit(self, pair: tuple[str, str]) -> Decimal | None:
-        """The daily limit that will hold: the operator's, unless the owner's is lower."""
+    def _daily_limit(self, pair: tuple[str, str]) -> Decimal | None:
+        """Return the daily limit to apply: the operator's, unless the owner's is lower."""
         theirs = Limits(daily=self.limits.get(pair))
         daily = merge_limits(theirs, Limits(daily=self.params.daily_limit)).limits.daily
         if daily != theirs.daily:
@@ -266,15 +265,15 @@ class _Plan:
     def _add_agent(self, row: Row, user_id: str, source: SourceKind) -> None:
         if source is SourceKind.DATABASE:
             self.agent_counts[user_id] += 1
-            if self.agent_counts[user_id] > MAX_AGENTS:
-                raise Refusal(f"An account can have {MAX_AGENTS} agents.")
-            self._record(EventKind.AGENT_CREATED, user_id, row.agent_id, None)
+            check_agent_count(self.agent_counts[user_id])
+            self._record(EventKind.AGENT_CREATED, user_id=user_id, agent_id=row.agent_id)
         self.agents[row.agent_id] = (source, None)
         name = row.agent_name or f"Agent {row.agent_id}"[:60]
         self._insert(Agent, id=row.agent_id, source=source, name=name, created_at=self.now)
 
     def _add_key(self, row: Row, user_id: str, daily_limit: Decimal | None) -> None:
         connection_id = new_id("con")
+        limits = Limits(self.params.confirm, expires_at=row.expires_at, daily=daily_limit)
         self._insert(
             Connection,
             id=connection_id,
@@ -300,27 +299,14 @@ class _Plan:
         self._insert(ImportedKey, digest=row.digest)
         self._record(
             EventKind.CONNECTION_OPENED,
-            user_id,
-            row.agent_id,
-            connection_id,
-            scope=row.scope,
-            confirm=self.params.confirm,
-            write_limit_usd=None,
-            daily_limit_usd=amount_text(daily_limit),
-            allowed_tools=None,
-            expires_at=row.expires_at and row.expires_at.isoformat(),
+            user_id=user_id,
+            agent_id=row.agent_id,
+            connection_id=connection_id,
+            **access_detail(row.scope, limits),
         )
 
-    def _record(
-        self,
-        kind: EventKind,
-        user_id: str,
-        agent_id: str | None,
-        connection_id: str | None,
-        **detail: object,
-    ) -> None:
-        subject = {"user_id": user_id, "agent_id": agent_id, "connection_id": connection_id}
-        self._insert(Event, at=self.now, kind=kind, actor=Actor.OPERATOR, detail=detail, **subject)
+    def _record(self, kind: EventKind, **fields: Any) -> None:
+        self._insert(Event, **event_row(kind, Actor.OPERATOR, self.now, **fields))
 
     def _insert(self, model: type[Base], **values: object) -> None:
         self.new[model].append(values)

@@ -36,7 +36,7 @@ _NAMES = {
 }
 _COLUMNS = {name: column for column, names in _NAMES.items() for name in names}
 # Any other column stops the import: it may say that a key is revoked, or when it expires.
-_HARMLESS = ("id", "keyid", "createdat", "updatedat", "lastusedat", "note", "notes")
+_IGNORED_COLUMNS = ("id", "keyid", "createdat", "updatedat", "lastusedat", "note", "notes")
 _NULLS = {"NULL", "null", "\\N", "None", "N/A", "NA"}
 _HEADER_WITHIN = 20
 _FAULTS_SHOWN = 20
@@ -83,6 +83,10 @@ def each_line(items: Iterable[tuple[int, Item]], check: Callable[[Item], Result]
     return results
 
 
+def each_row(rows: Iterable[Row], check: Callable[[Row], Result]) -> list[Result]:
+    return each_line(((row.line, row) for row in rows), check)
+
+
 def read_key_file(
     text: str, scopes: Scopes, default_scope: str, ignored: Collection[str] = ()
 ) -> list[Row]:
@@ -110,7 +114,7 @@ def read_key_file(
     return each_line(((record[0], record) for record in records if any(record[1])), read)
 
 
-def _bounded(lines: Sequence[str]) -> Iterator[str]:
+def _length_checked(lines: Sequence[str]) -> Iterator[str]:
     for number, line in enumerate(lines, 1):
         if len(line) > _MAX_LINE:
             raise Refusal(f"Line {number}: A line can have {_MAX_LINE:,} characters.")
@@ -118,7 +122,7 @@ def _bounded(lines: Sequence[str]) -> Iterator[str]:
 
 
 def _records(lines: Sequence[str], separator: str) -> Iterator[tuple[int, list[str]]]:
-    reader = csv.reader(_bounded(lines), delimiter=separator, skipinitialspace=True)
+    reader = csv.reader(_length_checked(lines), delimiter=separator, skipinitialspace=True)
     line = 1
     try:
         for cells in reader:
@@ -136,17 +140,17 @@ def _find_header(lines: Sequence[str]) -> tuple[int, list[str], Iterator[tuple[i
     for separator in _SEPARATORS:
         records = _records(lines, separator)
         for line, cells in islice(records, _HEADER_WITHIN):
-            if len({_COLUMNS.get(_plain(cell)) for cell in cells} - {None}) > 1:
+            if len({_COLUMNS.get(_normalize(cell)) for cell in cells} - {None}) > 1:
                 return line, cells, records
     raise Refusal("The file needs a header line, such as: key,agent_id,owner")
 
 
 def _read_header(header: list[str], ignored: Collection[str]) -> list[str]:
-    """Each cell's column, or "" for one that is not read."""
-    skipped = {"", *_HARMLESS, *map(_plain, ignored)}
+    """Return the column name of each header cell, or "" for one that is not read."""
+    skipped = {"", *_IGNORED_COLUMNS, *map(_normalize, ignored)}
     columns = []
     for number, name in enumerate(header, 1):
-        column = "" if _plain(name) in skipped else _COLUMNS.get(_plain(name))
+        column = "" if _normalize(name) in skipped else _COLUMNS.get(_normalize(name))
         if column is None:
             shown = name if len(name) < MIN_KEY_LENGTH else f"number {number}"
             raise Refusal(
@@ -162,7 +166,7 @@ def _read_header(header: list[str], ignored: Collection[str]) -> list[str]:
     return columns
 
 
-def _plain(name: str) -> str:
+def _normalize(name: str) -> str:
     return re.sub(r"[\W_]", "", name.lower())
 
 
@@ -229,7 +233,7 @@ def _read_owner(text: str) -> str:
 
 
 def _read_scope(text: str, scopes: Scopes) -> str:
-    """One name, or a list as SQL or JSON writes it, of which the highest counts."""
+    """Read one scope, or a list as SQL or JSON writes it, and return the highest."""
     named: set[str] = set(re.findall(r"""[^\s,;|{}\[\]"']+""", text))
     if not named or not named <= set(scopes.names):
         raise Refusal(f"The scope must be one of {', '.join(scopes.names)}.")

@@ -15,45 +15,46 @@ from authsrv.core.events import Actor, EventKind, record
 from authsrv.core.money import amount_text
 from authsrv.core.node import Node
 from authsrv.domain.agents.models import Agent, SourceKind
+from authsrv.domain.connections.limit_fields import Limits
+from authsrv.domain.connections.limits import check_limits
 from authsrv.domain.keys.import_batches import (
     ConfirmedOwner,
-    Imported,
+    ImportCounts,
     ImportParams,
     check_keys,
     store_keys,
 )
-from authsrv.domain.keys.key_file import BadLines, Row, each_line
+from authsrv.domain.keys.key_file import BadLines, Row, each_line, each_row
 from authsrv.domain.ownership import recheck
 from authsrv.domain.ownership.answers import Owners
 from authsrv.domain.ownership.pacing import ask_in_batches
 from authsrv.domain.ownership.sources import sources_of
-from authsrv.domain.resources.models import Confirm, Resource
+from authsrv.domain.resources.models import Resource
 
 
-def import_keys(node: Node, rows: Sequence[Row], params: ImportParams) -> Imported:
-    """Nobody is mailed: these keys are not new to their owners."""
-    if params.confirm is not Confirm.SITE and params.daily_limit is None:
-        raise Refusal("Writes that are not approved on the site need --daily-limit.")
-    rows = each_line(((row.line, row) for row in rows), lambda row: _spelt_as_stored(node, row))
-    vouched = _ask_sources(node, rows)
-    total = Imported()
+def import_keys(node: Node, rows: Sequence[Row], params: ImportParams) -> ImportCounts:
+    """Check and store the keys. Nobody is mailed, since their owners have them already."""
+    check_limits(Limits(params.confirm, daily=params.daily_limit), node.clock())
+    rows = each_row(rows, lambda row: _with_canonical_id(node, row))
+    confirmed = _confirm_owners(node, rows)
+    total = ImportCounts()
     with node.session() as db:
-        check_keys(db, rows, vouched, params, node.clock())
-        for at in range(0, len(rows), batches.SIZE):
-            some = rows[at : at + batches.SIZE]
+        check_keys(db, rows, confirmed, params, node.clock())
+        for start in range(0, len(rows), batches.SIZE):
+            batch = rows[start : start + batches.SIZE]
             try:
                 with batches.batch(db):
-                    total += store_keys(db, some, vouched, params, node.clock())
-                    if total.imported and some[-1] is rows[-1]:
+                    total += store_keys(db, batch, confirmed, params, node.clock())
+                    if total.imported and batch[-1] is rows[-1]:
                         _record_import(node, db, params, total)
             except (Refusal, IntegrityError, *OUTAGES) as error:
-                stored = f"The keys before line {some[0].line} were imported; the rest were not."
-                said = [stored if at else "Nothing was imported.", *_causes(error)]
-                raise Refusal("\n".join([*said, "It is safe to run the import again."])) from None
+                stored = f"The keys before line {batch[0].line} were imported; the rest were not."
+                lines = [stored if start else "Nothing was imported.", *_causes(error)]
+                raise Refusal("\n".join([*lines, "It is safe to run the import again."])) from None
     return total
 
 
-def _record_import(node: Node, db: Session, params: ImportParams, total: Imported) -> None:
+def _record_import(node: Node, db: Session, params: ImportParams, total: ImportCounts) -> None:
     record(
         db,
         EventKind.KEYS_IMPORTED,
@@ -77,7 +78,7 @@ def _causes(error: Exception) -> Sequence[str]:
     return [f"The database failed: {reason_for(error)}"]
 
 
-def _spelt_as_stored(node: Node, row: Row) -> Row:
+def _with_canonical_id(node: Node, row: Row) -> Row:
     if not row.agent_id.lower().startswith("eip155:"):
         return row
     if (registry := sources_of(node).registry) is None:
@@ -86,7 +87,7 @@ def _spelt_as_stored(node: Node, row: Row) -> Row:
     return replace(row, agent_id=listing.id, agent_name=listing.name)
 
 
-def _ask_sources(node: Node, rows: Sequence[Row]) -> dict[str, ConfirmedOwner]:
+def _confirm_owners(node: Node, rows: Sequence[Row]) -> dict[str, ConfirmedOwner]:
     lines = {row.agent_id: row.line for row in rows}
     recheck.move_claimed(node, list(lines))
     with node.session() as db:
@@ -95,19 +96,21 @@ def _ask_sources(node: Node, rows: Sequence[Row]) -> dict[str, ConfirmedOwner]:
         ((line, agent_id) for agent_id, line in lines.items()),
         lambda agent_id: known.get(agent_id) or _source_of_new(node, agent_id),
     )
-    vouched = {agent_id: ConfirmedOwner(kind) for agent_id, kind in zip(lines, kinds, strict=True)}
+    confirmed = {
+        agent_id: ConfirmedOwner(kind) for agent_id, kind in zip(lines, kinds, strict=True)
+    }
     owners: dict[str, Owners] = {}
     one_row_each = {row.agent_id: row for row in rows}.values()
     for kind in sources_of(node):
-        its_own = [row for row in one_row_each if vouched[row.agent_id].source is kind]
+        its_own = [row for row in one_row_each if confirmed[row.agent_id].source is kind]
         for _, answers, asked_at in ask_in_batches(node, kind, its_own, lambda row: row.owner):
             owners |= answers
-            vouched |= {
+            confirmed |= {
                 key: ConfirmedOwner(kind, asked_at, one.block) for key, one in answers.items()
             }
 
     def check(row: Row) -> None:
-        if (kind := vouched[row.agent_id].source) is SourceKind.DATABASE:
+        if (kind := confirmed[row.agent_id].source) is SourceKind.DATABASE:
             return
         if row.agent_id not in owners:
             raise Refusal(
@@ -118,8 +121,8 @@ def _ask_sources(node: Node, rows: Sequence[Row]) -> dict[str, ConfirmedOwner]:
         if row.owner not in owners[row.agent_id].current:
             raise Refusal(f"The {kind.label} names another owner for this agent.")
 
-    each_line(((row.line, row) for row in rows), check)
-    return vouched
+    each_row(rows, check)
+    return confirmed
 
 
 def _source_of_new(node: Node, agent_id: str) -> SourceKind:
@@ -127,7 +130,7 @@ def _source_of_new(node: Node, agent_id: str) -> SourceKind:
         return SourceKind.REGISTRY
     if sources_of(node).agents_api:
         return SourceKind.API
-    # Created in our database, a registry's agent would keep its keys after a sale.
+    # If a registry's agent were created as a local one, it would keep its keys after a sale.
     if (registry := sources_of(node).registry) and agent_id.lstrip("#").isdecimal():
         raise Refusal(f"Write a registry's agent in full, as {registry.name}:<number>.")
     return SourceKind.DATABASE

@@ -3,18 +3,26 @@
 from dataclasses import replace
 from datetime import datetime, timedelta
 
-from sqlalchemy import func, select
+from sqlalchemy import ColumnElement, func, select
 from sqlalchemy.orm import Session
 
+from authsrv.core.database import lock
 from authsrv.core.errors import Refusal
+from authsrv.core.node import Node
 from authsrv.core.secrets import digest, new_secret
 from authsrv.core.text import parse_name
-from authsrv.domain.connections.issue import ConnectionParams, open_connection, store_token
+from authsrv.domain.connections import notices
+from authsrv.domain.connections.issue import (
+    ConnectionParams,
+    lock_current_limits,
+    open_connection,
+    store_token,
+)
 from authsrv.domain.connections.limits import (
     check_limits,
 )
 from authsrv.domain.connections.models import Connection, Credential, TokenKind, live
-from authsrv.domain.resources.models import Confirm
+from authsrv.domain.resources.models import Confirm, Resource
 from authsrv.domain.resources.scopes import SETUP
 
 BOOTSTRAP_LIFETIME = timedelta(minutes=15)
@@ -26,19 +34,26 @@ def parse_label(text: str) -> str:
     return parse_name(text, "a label for the key")
 
 
+def live_keys(now: datetime) -> ColumnElement[bool]:
+    return (Connection.credential == Credential.KEY) & live(now)
+
+
+def check_key_count(count: int, advice: str = "") -> None:
+    if count > MAX_KEYS:
+        raise Refusal(f"An agent can have {MAX_KEYS} keys. {advice}".strip())
+
+
 def mint_key(
     db: Session, params: ConnectionParams, label: str, now: datetime
 ) -> tuple[Connection, str]:
     params.resource.scopes.get(params.scope)
     connection = open_connection(db, params, Credential.KEY, parse_label(label), now)
-    keys = select(func.count()).where(
-        Connection.agent_id == params.agent_id,
-        Connection.user_id == params.user_id,
-        Connection.credential == Credential.KEY,
-        live(now),
+    keys = (
+        select(func.count(Connection.id))
+        .where(live_keys(now))
+        .filter_by(agent_id=params.agent_id, user_id=params.user_id)
     )
-    if db.execute(keys).scalar_one() > MAX_KEYS:
-        raise Refusal(f"An agent can have {MAX_KEYS} keys. Revoke one first.")
+    check_key_count(db.execute(keys).scalar_one(), "Revoke one first.")
     key = new_secret("agent")
     connection.hint = key[-4:]
     store_token(db, digest(key), TokenKind.KEY, connection.id, now)
@@ -61,3 +76,22 @@ def mint_bootstrap(
     token = new_secret("btp")
     store_token(db, digest(token), TokenKind.BOOTSTRAP, connection.id, now, BOOTSTRAP_LIFETIME)
     return connection, token
+
+
+def mint_for_owner(
+    node: Node, db: Session, params: ConnectionParams, label: str
+) -> tuple[Connection, str]:
+    """Mint a key or, for the setup scope, a bootstrap token, and notify the owner who asked."""
+    _, before = lock_current_limits(db, params)
+    mint = mint_bootstrap if params.scope == SETUP else mint_key
+    connection, secret = mint(db, params, label=label, now=node.clock())
+    notices.connected(node, db, connection, before)
+    return connection, secret
+
+
+def lock_ceiling(db: Session, resource: Resource, shown: str) -> None:
+    """Refuse if a bootstrap token could now make keys above the scope that its owner was shown."""
+    # With this lock, a higher ceiling is either seen below or ends the new token.
+    lock(db, Resource, Resource.id == resource.id)
+    if not resource.scopes.covers(shown, resource.bootstrap_ceiling):
+        raise Refusal("A bootstrap token can now do more than this page said. Check and try again.")

@@ -1,20 +1,19 @@
 """A new agent and its key, for someone who proves an identity without a browser.
 
-The proof may pass through a model, so it opens no session and reaches no agent that exists.
+The proof may pass through a model, so it opens no session and gives no access to existing agents.
 """
 
 import re
 import secrets
 from datetime import datetime
-from decimal import Decimal
 
 from sqlalchemy.orm import Session
 
 from authsrv.core.bodies import Body
 from authsrv.core.database import lock
 from authsrv.core.errors import Forbidden, Unavailable
-from authsrv.core.events import Actor
-from authsrv.core.money import dollars
+from authsrv.core.events import Actor, EventKind, record
+from authsrv.core.money import amount_text, dollars
 from authsrv.core.node import Node
 from authsrv.domain.accounts import verification
 from authsrv.domain.accounts.challenges import (
@@ -29,7 +28,8 @@ from authsrv.domain.agents.agents import parse_agent_name
 from authsrv.domain.agents.models import Agent
 from authsrv.domain.connections import notices
 from authsrv.domain.connections.issue import ConnectionParams
-from authsrv.domain.connections.limits import Limits
+from authsrv.domain.connections.limit_fields import Limits
+from authsrv.domain.connections.limits import check_limits
 from authsrv.domain.connections.models import Connection, Credential, EndReason, live
 from authsrv.domain.connections.revoke import end_connections
 from authsrv.domain.keys.minting import BOOTSTRAP_LIFETIME, mint_bootstrap, mint_key
@@ -37,7 +37,7 @@ from authsrv.domain.ownership import picker
 from authsrv.domain.ownership.answers import AgentListing
 from authsrv.domain.ownership.sources import sources_of
 from authsrv.domain.resources.models import Confirm, Resource
-from authsrv.domain.resources.resources import enable_onboarding
+from authsrv.domain.resources.resources import enable_onboarding, get_resource
 
 BINDING = Binding(Purpose.ONBOARD)
 NOT_OFFERED = "This server does not offer onboarding. Sign in with a browser instead."
@@ -54,21 +54,29 @@ class Onboarded(Body):
 
 
 def offer_onboarding(
-    db: Session,
-    resource: Resource,
-    scope: str | None,
-    confirm: Confirm,
-    daily_limit: Decimal | None,
-    now: datetime,
-) -> None:
-    """Raising the scope ends the bootstrap tokens whose owners were told of a lower one."""
+    db: Session, url: str, scope: str | None, limits: Limits, now: datetime
+) -> Resource:
+    """Turn onboarding on. A higher scope ends the bootstrap tokens made under the lower one."""
+    resource = get_resource(db, url)
+    check_limits(limits, now)
     lock(db, Resource, Resource.id == resource.id)
     before = resource.bootstrap_ceiling
-    enable_onboarding(resource, scope, confirm, daily_limit)
+    enable_onboarding(resource, scope, limits.confirm, limits.daily)
     if resource.onboarding_scope not in resource.scopes.implied_by(before):
         theirs = Connection.resource_id == resource.id, live(now)
         bootstrap = Connection.credential == Credential.BOOTSTRAP
         end_connections(db, EndReason.REVOKED_BY_OPERATOR, now, bootstrap, *theirs)
+    record(
+        db,
+        EventKind.RESOURCE_ONBOARDING_ENABLED,
+        Actor.OPERATOR,
+        now,
+        resource=resource.url,
+        scope=resource.onboarding_scope,
+        confirm=limits.confirm,
+        daily_limit_usd=amount_text(limits.daily),
+    )
+    return resource
 
 
 def request_for(
@@ -87,7 +95,7 @@ def complete(node: Node, db: Session, proof: Proof, challenge: Challenge) -> Onb
     resource = db.get_one(Resource, challenge.context["resource_id"])
     _check_terms(node, resource, challenge)
     try:
-        choice = _new_agent(node, db, proof, challenge)
+        choice = _create_agent(node, db, proof, challenge)
     except Unavailable as outage:
         db.rollback()
         unspend(db, challenge.id)
@@ -95,8 +103,8 @@ def complete(node: Node, db: Session, proof: Proof, challenge: Challenge) -> Onb
         advice = "The agent could not be created just now. Send the same request again in a moment."
         raise Unavailable(advice, cause=outage.cause or "The agents API failed.") from None
 
-    lock_user(db, choice.user_id)  # again: asking the operator's API let go of it
-    # Held, so that a change of terms either is seen here or finds this bootstrap token.
+    lock_user(db, choice.user_id)  # again, since calling the agents API released the lock
+    # With this lock, a change of terms is either seen below or ends the new bootstrap token.
     lock(db, Resource, Resource.id == resource.id)
     _check_terms(node, resource, challenge)
     assert resource.onboarding_scope
@@ -126,7 +134,7 @@ def complete(node: Node, db: Session, proof: Proof, challenge: Challenge) -> Onb
     )
 
 
-def _new_agent(node: Node, db: Session, proof: Proof, challenge: Challenge) -> picker.Choice:
+def _create_agent(node: Node, db: Session, proof: Proof, challenge: Challenge) -> picker.Choice:
     """Make the account, if it is new, only once the operator's API has made the agent."""
 
     def account() -> str:
@@ -135,7 +143,7 @@ def _new_agent(node: Node, db: Session, proof: Proof, challenge: Challenge) -> p
     if sources_of(node).agents_api is None:
         return picker.choose_new(node, db, account(), challenge.context["agent_name"])
     db.commit()  # the challenge is spent, so no other request works on it
-    # A trial, so that no agent is made for an account that is disabled or may not sign up.
+    # Try the sign-up and roll it back, so that no agent is made for an account that is refused.
     identities = [identity.name for identity in identities_of(db, account())]
     db.rollback()
     listing = _create_once(node, db, identities, challenge)
@@ -145,7 +153,7 @@ def _new_agent(node: Node, db: Session, proof: Proof, challenge: Challenge) -> p
 def _create_once(
     node: Node, db: Session, identities: list[str], challenge: Challenge
 ) -> AgentListing:
-    """Have the API make the agent. The challenge records each step, for a retry to go on from."""
+    """Have the API create the agent. Each step is saved on the challenge, so a retry resumes."""
     api = sources_of(node).agents_api
     assert api
     context = challenge.context

@@ -1,1 +1,4 @@
-"""The MCP servers that tokens are issued for, and their scopes."""
+"""The MCP servers that tokens are issued for, which OAuth calls resources.
+
+Start with `resources`, which registers and finds them. `scopes` has their levels of access.
+"""

@@ -22,7 +22,7 @@ class InvalidTarget(Refusal):
 
 
 def canonical_url(url: str) -> str:
-    """Apps add a slash or a query string to the URL they were given; neither names a server."""
+    """Return the URL without the trailing slash or query string that some apps add."""
     try:
         parts = split_secure_url(url.strip().partition("?")[0])
     except ValueError as error:
@@ -64,15 +64,13 @@ def rotate_secret(resource: Resource) -> str:
 def enable_onboarding(
     resource: Resource, scope: str | None, confirm: Confirm, daily_limit: Decimal | None
 ) -> None:
-    if confirm is not Confirm.SITE and daily_limit is None:
-        raise Refusal("Writes that are not approved on the site need a daily limit.")
     resource.onboarding_scope = resource.scopes.get(scope or resource.scopes.lowest.name).name
     resource.onboarding_confirm = confirm
     resource.onboarding_daily_limit = daily_limit
 
 
 def get_resource(db: Session, url: str) -> Resource:
-    """The resource that an operator names by its exact URL."""
+    """Return the resource that an operator names by its exact URL."""
     wanted = canonical_url(url)
     for resource in all_resources(db):
         if resource.url == wanted:
@@ -81,7 +79,7 @@ def get_resource(db: Session, url: str) -> Resource:
 
 
 def matches_resource(requested: str, url: str) -> bool:
-    """Whether a `resource` parameter can name this URL: in full, or by its bare origin."""
+    """Return whether a `resource` parameter can name this URL: in full, or by its bare origin."""
     return canonical_url(requested) in (url, origin(urlsplit(url)))
 
 
@@ -97,7 +95,7 @@ def resolve_resource(resources: list[Resource], requested: str | None) -> Resour
 
 
 def resolve_by_request(resources: list[Resource], host: str, path: str) -> Resource | None:
-    """The resource whose metadata is asked for: by path, and by host where that helps."""
+    """Return the resource that a metadata request means. Match by path, then by host."""
     host, path = re.sub(r":(80|443)$", "", host.lower()), path.strip("/")
     at_path = [r for r in resources if unquote(urlsplit(r.url).path).strip("/") == path]
     candidates = at_path if path else resources

@@ -59,7 +59,7 @@ class Scopes(RootModel[tuple[Scope, ...]]):
         return needed in self.implied_by(held)
 
     def highest_in(self, requested: str) -> Scope:
-        """What an app asked for. Unknown scopes, such as `openid`, are dropped."""
+        """Return the highest scope requested, ignoring unknown ones such as `openid`."""
         words = set(re.split(r"[\s,+]+", requested))
         return next((s for s in reversed(self.root) if s.name in words), self.lowest)
 

@@ -26,14 +26,14 @@ from authsrv.web.forms import json_body
 blueprint = MachineBlueprint("api", __name__, url_prefix="/api/v1")
 
 
-class _Anything(PathConverter):
+class _AnyPathConverter(PathConverter):
     """Like `path`, but also matches an external id that begins with a slash."""
 
     regex = ".+?"
     part_isolating = False
 
 
-blueprint.record_once(lambda state: state.app.url_map.converters.update(anything=_Anything))
+blueprint.record_once(lambda state: state.app.url_map.converters.update(anything=_AnyPathConverter))
 
 Handler = TypeVar("Handler", bound=Callable[..., Any])
 
@@ -93,7 +93,7 @@ def endpoint(method: str, path: str, auth: Auth, status: int = 200) -> Callable[
 def _authenticate(auth: Auth) -> Resource | TokenContext | None:
     sent = read_authorization(request.headers.get("Authorization"))
     if auth is Auth.BOOTSTRAP:
-        return _bootstrap(sent.token or "" if sent and sent.type == "bearer" else "")
+        return _validate_bootstrap_token(sent.token or "" if sent and sent.type == "bearer" else "")
     if sent and sent.type == "basic":
         resource = authenticate_resource(db(), sent.username or "", sent.password or "")
     elif auth is Auth.ANYONE:
@@ -105,7 +105,7 @@ def _authenticate(auth: Auth) -> Resource | TokenContext | None:
     return resource
 
 
-def _bootstrap(token: str) -> TokenContext:
+def _validate_bootstrap_token(token: str) -> TokenContext:
     kinds = {TokenKind.BOOTSTRAP}
     context, validity = validate_with_recheck(node(), db(), token, kinds, CONFIRMED_WITHIN)
     if context is None:

@@ -1,4 +1,4 @@
-"""The dispatcher of a stored authorization: sign in first, then one page for agent and consent."""
+"""The consent page, where a signed-in user picks an agent and allows or denies an app."""
 
 from flask import Blueprint, render_template, request
 from flask.typing import ResponseReturnValue
@@ -6,11 +6,12 @@ from flask.typing import ResponseReturnValue
 from authsrv.core.errors import Refusal
 from authsrv.core.secrets import derived_secret
 from authsrv.domain.clients.redirects import destination
-from authsrv.domain.connections import authorizations, notices
+from authsrv.domain.connections import authorizations
 from authsrv.domain.connections.limits import carried_limits, daily_limits_of
+from authsrv.domain.connections.manage import connect_app
 from authsrv.domain.connections.models import Authorization, Connection
 from authsrv.domain.ownership import picker
-from authsrv.web.connection_form import lock_params, read_agent, read_new_limits
+from authsrv.web.connection_form import choose_agent, lock_params, read_new_limits
 from authsrv.web.context import db, node, now
 from authsrv.web.forms import posted_from
 from authsrv.web.oauth.authorize import ToApp, answer_url
@@ -62,7 +63,7 @@ def decide(authorization_id: str) -> ResponseReturnValue:
 
 
 def _allow(authorization: Authorization) -> ResponseReturnValue:
-    """A double click sends the form twice, and the browser may follow either reply.
+    """Approve the request, and give the same reply if a double click sends the form twice.
 
     Codes are not stored, so the code is derived from the post. The same choices from the same
     browser give the same code, and other choices give one that does not exist.
@@ -88,13 +89,11 @@ def _approve(authorization: Authorization, code: str) -> Connection:
     limits = read_new_limits(resource, scope.name)
     if scope.writes:
         require_fresh()
-    choice = read_agent()
+    choice = choose_agent()
 
     authorizations.lock_client(db(), authorization, now())
-    params, before = lock_params(choice, resource, scope.name, limits, replaced)
-    connection = authorizations.approve(db(), authorization, params, code, now())
-    notices.connected(node(), db(), connection, before)
-    return connection
+    params = lock_params(choice, resource, scope.name, limits, replaced)
+    return connect_app(node(), db(), authorization, params, code)
 
 
 def _to_app(authorization: Authorization, **answer: str) -> ResponseReturnValue:

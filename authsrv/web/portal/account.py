@@ -6,7 +6,7 @@ from flask.typing import ResponseReturnValue
 from authsrv.core.errors import NotFound
 from authsrv.domain.accounts.sessions import sessions_of
 from authsrv.domain.accounts.users import identities_of
-from authsrv.domain.admin import users
+from authsrv.domain.admin import account_lifecycle
 from authsrv.domain.agents.agents import ownerships_of
 from authsrv.web.context import db, now
 from authsrv.web.forms import done, posted_from
@@ -26,7 +26,7 @@ def index() -> ResponseReturnValue:
 
 @blueprint.post("/sessions/<session_id>/end")
 def end_session(session_id: str) -> ResponseReturnValue:
-    users.sign_out_browser(db(), me(), browser(), session_id)
+    account_lifecycle.sign_out_browser(db(), me(), browser(), session_id)
     return done("That browser is signed out.", ".index")
 
 
@@ -36,7 +36,11 @@ def unlink_page() -> ResponseReturnValue:
     identity = next((one for one in identities_of(db(), me().user_id) if one.name == name), None)
     if identity is None:
         raise NotFound("Your account has no such sign-in method.")
-    agents = [held.agent for held in ownerships_of(db(), me().user_id) if held.identity == name]
+    agents = [
+        ownership.agent
+        for ownership in ownerships_of(db(), me().user_id)
+        if ownership.identity == name
+    ]
     return render_template("portal/unlink.html", identity=identity, agents=agents)
 
 
@@ -44,7 +48,7 @@ def unlink_page() -> ResponseReturnValue:
 @posted_from(unlink_page)
 def unlink() -> ResponseReturnValue:
     require_fresh()
-    users.unlink(db(), me(), browser(), request.args.get("identity", ""), now())
+    account_lifecycle.unlink(db(), me(), browser(), request.args.get("identity", ""), now())
     return done("Unlinked. Your other browsers are signed out.", ".index")
 
 
@@ -58,7 +62,7 @@ def secure_page() -> ResponseReturnValue:
 
 @blueprint.post("/secure")
 def secure() -> ResponseReturnValue:
-    users.secure_account(db(), me(), browser(), now())
+    account_lifecycle.secure_account(db(), me(), browser(), now())
     return done(
         "Every other browser is signed out, and every connection has ended.", ".secure_page", done=1
     )
@@ -66,7 +70,7 @@ def secure() -> ResponseReturnValue:
 
 @blueprint.get("/delete")
 def delete_page() -> ResponseReturnValue:
-    agents = [held.agent for held in ownerships_of(db(), me().user_id)]
+    agents = [ownership.agent for ownership in ownerships_of(db(), me().user_id)]
     active = [agent for agent in agents if agent.is_local and not agent.archived_at]
     return render_template("portal/delete.html", active=active)
 
@@ -75,6 +79,6 @@ def delete_page() -> ResponseReturnValue:
 @posted_from(delete_page)
 def delete() -> ResponseReturnValue:
     require_fresh()
-    users.delete_account(db(), me(), now())
+    account_lifecycle.delete_account(db(), me(), now())
     session.clear()
     return done("Your account is deleted.", "signin.page")

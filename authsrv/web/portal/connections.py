@@ -9,13 +9,12 @@ from flask.typing import ResponseReturnValue
 from authsrv.core.errors import Refusal
 from authsrv.core.events import history_of
 from authsrv.domain.accounts.sessions import lock_session
-from authsrv.domain.admin.cleanup import commit_and_clean_up
+from authsrv.domain.admin.account_lifecycle import revoke_own_connections
 from authsrv.domain.agents.agents import find_ownership, ownerships_of
-from authsrv.domain.connections import manage, notices
+from authsrv.domain.connections import manage
 from authsrv.domain.connections.limit_fields import sentences
 from authsrv.domain.connections.limits import limits_of
-from authsrv.domain.connections.models import Connection, EndReason, live
-from authsrv.domain.connections.revoke import end_connections, revoke_in_bulk
+from authsrv.domain.connections.models import Connection
 from authsrv.domain.resources.resources import all_resources
 from authsrv.domain.writes.approvals import count_waiting
 from authsrv.domain.writes.ledger import spent_today
@@ -44,7 +43,7 @@ def index() -> ResponseReturnValue:
         page=page,
         groups=_grouped(page.items),
         counts=manage.count_by_agent(db(), user_id, now()),
-        ownerships={held.agent_id: held for held in ownerships_of(db(), user_id)},
+        ownerships={one.agent_id: one for one in ownerships_of(db(), user_id)},
         ended=manage.ended_connections(db(), user_id, now(), RECENTLY_ENDED),
         waiting=count_waiting(db(), user_id, now()),
         resources=all_resources(db()),
@@ -72,8 +71,7 @@ def change_scope(connection_id: str) -> ResponseReturnValue:
     connection = _mine(connection_id)
     lock_session(db(), me())
     scope, seen = request.form.get("scope", ""), request.form.get(f"{SEEN}scope")
-    if manage.change_scope(db(), connection, scope, seen, now(), fresh=is_fresh()):
-        notices.raised(node(), db(), connection)
+    manage.change_scope(node(), db(), connection, scope, seen, fresh=is_fresh())
     message = f"Access is now “{connection.access}”, from the next call."
     if "page" in request.form:
         return _back_to_list(message)
@@ -87,8 +85,7 @@ def change_limits(connection_id: str) -> ResponseReturnValue:
     lock_session(db(), me())
     resource = connection.resource
     typed, seen = read_limits(resource, connection.allowed_tools or ()), read_seen(resource)
-    merged = manage.change_limits(db(), connection, typed, seen, now(), fresh=is_fresh())
-    notices.limits_changed(node(), db(), connection, merged)
+    merged = manage.change_limits(node(), db(), connection, typed, seen, fresh=is_fresh())
     kept = sentences("{label} stays {value}.", merged.kept, merged.limits, resource)
     return done(" ".join(["The limits are saved.", *kept]), ".show", connection_id=connection_id)
 
@@ -96,30 +93,23 @@ def change_limits(connection_id: str) -> ResponseReturnValue:
 @blueprint.post("/connections/<connection_id>/revoke")
 def revoke(connection_id: str) -> ResponseReturnValue:
     connection = _mine(connection_id)
-    end_connections(db(), EndReason.REVOKED, now(), Connection.id == connection.id, live(now()))
+    manage.revoke(db(), me().user_id, now(), Connection.id == connection.id)
     return _back_to_list(f"“{connection.label}” no longer has access.")
 
 
 @blueprint.post("/connections/revoke")
 def revoke_many() -> ResponseReturnValue:
-    user_id = me().user_id
     if agent_id := request.form.get("agent_id"):
-        which = Connection.user_id == user_id, Connection.agent_id == agent_id, live(now())
-        count = len(end_connections(db(), EndReason.REVOKED, now(), *which))
+        count = manage.revoke(db(), me().user_id, now(), Connection.agent_id == agent_id)
     elif "all" in request.form:
-        lock_session(db(), me())
-        count = sum(manage.count_by_agent(db(), user_id, now()).values())
-        expired = Connection.user_id == user_id, Connection.expires_at <= now()
-        end_connections(db(), EndReason.EXPIRED, now(), *expired)  # so that they keep that reason
-        revoke_in_bulk(db(), EndReason.REVOKED, now(), user_id=user_id)
-        commit_and_clean_up(db(), user_id)
+        count = revoke_own_connections(db(), me(), now())
     else:
         raise Refusal("Choose an agent, or all connections.")
     return done(f"Revoked {count} connection{'' if count == 1 else 's'}.", ".index")
 
 
 def _grouped(connections: Sequence[Connection]) -> list[list[Connection]]:
-    """By site. An app shares a group only with those of which just as much is verified."""
+    """Group by site, keeping verified apps apart from those that only claim the same site."""
     groups = defaultdict(list)
     for connection in connections:
         client = connection.client

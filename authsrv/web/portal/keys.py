@@ -5,21 +5,24 @@ from collections.abc import Callable
 from flask import Blueprint, render_template, request
 from flask.typing import ResponseReturnValue
 
-from authsrv.core.database import lock
 from authsrv.core.errors import Refusal
 from authsrv.domain.accounts.sessions import lock_session
-from authsrv.domain.connections import notices
 from authsrv.domain.connections.limit_fields import Limits
 from authsrv.domain.connections.limits import daily_limits_of, stored_limits
 from authsrv.domain.connections.manage import get_connection
 from authsrv.domain.connections.models import Connection
-from authsrv.domain.keys.minting import BOOTSTRAP_LABEL, mint_bootstrap, mint_key, parse_label
+from authsrv.domain.keys.minting import (
+    BOOTSTRAP_LABEL,
+    lock_ceiling,
+    mint_for_owner,
+    parse_label,
+)
 from authsrv.domain.ownership import picker
 from authsrv.domain.resources.models import Resource
 from authsrv.domain.resources.resources import all_resources
 from authsrv.domain.resources.scopes import SETUP
-from authsrv.web.connection_form import lock_params, read_agent, read_limits, read_new_limits
-from authsrv.web.context import db, node, now
+from authsrv.web.connection_form import choose_agent, lock_params, read_limits, read_new_limits
+from authsrv.web.context import db, node
 from authsrv.web.forms import done, posted_from
 from authsrv.web.once import create_once
 from authsrv.web.session import is_fresh, me, require_fresh, this_page, to_sign_in
@@ -53,24 +56,18 @@ def bootstrap() -> ResponseReturnValue:
     return _show_once(_make_bootstrap_token)
 
 
-def _make_key(resource: Resource) -> tuple[Connection, str, Limits]:
+def _make_key(resource: Resource) -> tuple[Connection, str]:
     scope = resource.scopes.get(request.form.get("scope") or resource.scopes.lowest.name).name
     label, limits = parse_label(request.form.get("label", "")), read_new_limits(resource, scope)
-    params, before = lock_params(read_agent(), resource, scope, limits)
-    return *mint_key(db(), params, label, now()), before
+    return mint_for_owner(node(), db(), lock_params(choose_agent(), resource, scope, limits), label)
 
 
-def _make_bootstrap_token(resource: Resource) -> tuple[Connection, str, Limits]:
+def _make_bootstrap_token(resource: Resource) -> tuple[Connection, str]:
     label = parse_label(request.form.get("label", "").strip() or BOOTSTRAP_LABEL)
-    limits, choice = read_new_limits(resource, SETUP), read_agent()
+    limits, choice = read_new_limits(resource, SETUP), choose_agent()
     lock_session(db(), me())
-    # Held, so that a higher ceiling either is seen here or finds this token and ends it.
-    lock(db(), Resource, Resource.id == resource.id)
-    shown = request.form.get("ceiling", resource.scopes.lowest.name)
-    if not resource.scopes.covers(shown, resource.bootstrap_ceiling):
-        raise Refusal("A bootstrap token can now do more than this page said. Check and try again.")
-    params, before = lock_params(choice, resource, SETUP, limits)
-    return *mint_bootstrap(db(), params, now(), label=label), before
+    lock_ceiling(db(), resource, request.form.get("ceiling", resource.scopes.lowest.name))
+    return mint_for_owner(node(), db(), lock_params(choice, resource, SETUP, limits), label)
 
 
 def _chosen(resources: list[Resource]) -> Resource | None:
@@ -79,15 +76,14 @@ def _chosen(resources: list[Resource]) -> Resource | None:
     return found[0] if len(found) == 1 else None
 
 
-def _show_once(make: Callable[[Resource], tuple[Connection, str, Limits]]) -> ResponseReturnValue:
+def _show_once(make: Callable[[Resource], tuple[Connection, str]]) -> ResponseReturnValue:
     resource = _chosen(all_resources(db()))
 
     def create_and_show() -> tuple[str, ResponseReturnValue]:
         require_fresh()
         if resource is None:
             raise Refusal("Choose a server.")
-        connection, secret, before = make(resource)
-        notices.connected(node(), db(), connection, before)
+        connection, secret = make(resource)
         # Rendered before the commit: if that fails, no key exists that nobody has seen.
         return connection.id, render_template(
             "portal/key_shown.html",

@@ -6,12 +6,11 @@ from typing import Any
 from flask import flash, request
 
 from authsrv.core.errors import Forbidden
-from authsrv.domain.accounts import sessions, users, verification
+from authsrv.domain.accounts import verification
 from authsrv.domain.accounts.challenges import Binding, Purpose
-from authsrv.domain.accounts.models import BrowserSession
 from authsrv.domain.accounts.users import Proof
-from authsrv.domain.connections import notices
-from authsrv.web.context import db, node, now
+from authsrv.domain.admin.sign_in import link_identity, open_session
+from authsrv.web.context import db, node
 from authsrv.web.session import browser, local_path, me, require_fresh, sign_in, signed_in
 
 
@@ -23,7 +22,7 @@ class Intent:
 
     @property
     def query(self) -> dict[str, Any]:
-        """Carries the intent from one step to the next."""
+        """The query parameters that carry this intent to the next step."""
         flags = {"link": self.linking, "confirm": self.confirming}
         return {"next": self.next, **{name: "1" for name, is_set in flags.items() if is_set}}
 
@@ -55,42 +54,13 @@ def read_intent() -> Intent:
 def finish(intent: Intent, proof: Proof) -> None:
     """Link the identity or sign in with it, and commit."""
     if intent.linking:
-        _link(proof)
+        added = link_identity(node(), db(), me(), proof, browser())
+        db().commit()
+        flash("Linked. You can now sign in with it." if added else "That was already linked.")
     else:
-        _sign_in(proof, intent.confirming)
-
-
-def _link(proof: Proof) -> None:
-    sessions.lock_session(db(), me())
-    if added := users.link(db(), me().user_id, proof, now()):
-        notices.linked(node(), db(), me().user_id, proof)
-    _remember(me().user_id, proof)
-    db().commit()
-    flash("Linked. You can now sign in with it." if added else "That was already linked.")
-
-
-def _sign_in(proof: Proof, confirming: bool) -> None:
-    earlier = signed_in()
-    is_new = not users.user_id_of(db(), proof.identity)
-    would_join = users.user_id_of(db(), proof.vouches_for) if is_new and proof.vouches_for else None
-    user = users.get_or_create_user(db(), proof, now(), sign_up=node().settings.allow_signup)
-    if earlier:
-        # Or someone who offers the method that they meant to link would land in a new account.
-        if confirming and user.id != earlier.user_id:
-            raise Forbidden(
-                "That is not a sign-in method of this account. Use one that is, or sign out to"
-                " switch accounts."
-            )
-        sessions.end_sessions(db(), earlier.user_id, BrowserSession.id == earlier.id)
-    if user.id == would_join:
-        notices.linked(node(), db(), user.id, proof)
-    secret = sessions.start_session(db(), user.id, proof.identity, request.user_agent.string, now())
-    _remember(user.id, proof)
-    db().commit()
-    sign_in(secret)
-
-
-def _remember(user_id: str, proof: Proof) -> None:
-    kind, _, address = (proof.vouches_for or proof.identity).partition(":")
-    if kind == "email":
-        sessions.remember_browser(db(), browser(), user_id, address, now())
+        user_agent = request.user_agent.string
+        secret = open_session(
+            node(), db(), proof, browser(), user_agent, signed_in(), confirming=intent.confirming
+        )
+        db().commit()
+        sign_in(secret)

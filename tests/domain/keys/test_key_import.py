@@ -13,7 +13,7 @@ from authsrv.domain.accounts.users import find_user
 from authsrv.domain.connections.models import Token
 from authsrv.domain.keys import key_import
 from authsrv.domain.keys.import_batches import ImportParams
-from authsrv.domain.keys.key_file import each_line, read_key_file
+from authsrv.domain.keys.key_file import each_row, read_key_file
 from authsrv.domain.ownership.transfers import transfer_agent
 from authsrv.domain.resources.models import Confirm
 from authsrv.domain.resources.scopes import DEFAULT_SCOPES
@@ -256,7 +256,7 @@ def test_a_transfer_during_an_import_ends_the_imported_key(site, ada, monkeypatc
     passes = iter(["checking", "storing"])
 
     def then_pause(*arguments):
-        each_line(*arguments)
+        each_row(*arguments)
         if next(passes) == "storing":
             planned.set()
             transferred.wait(0.3)  # in vain, as long as the import holds the agent
@@ -267,6 +267,6 @@ def test_a_transfer_during_an_import_ends_the_imported_key(site, ada, monkeypatc
             transfer_agent(db, agent_id, find_user(db, f"email:{BOB}").id, site.clock())
         transferred.set()
 
-    monkeypatch.setattr("authsrv.domain.keys.import_batches.each_line", then_pause)
+    monkeypatch.setattr("authsrv.domain.keys.import_batches.each_row", then_pause)
     assert in_parallel(lambda: store(site, [(key, agent_id, ADA)]), transfer_meanwhile)[0] == 1
     assert unended(site) == []

@@ -16,12 +16,13 @@ from authsrv.domain.accounts.users import identities_of
 from authsrv.domain.admin.cleanup import commit_and_clean_up
 from authsrv.domain.agents.agents import lock_ownership, ownerships_of
 from authsrv.domain.agents.models import Agent, DailyLimit, Ownership
+from authsrv.domain.connections.manage import count_by_agent, get_connection
 from authsrv.domain.connections.models import Connection, EndReason
 from authsrv.domain.connections.revoke import end_connections, revoke_in_bulk
 
 
 def sign_out_browser(db: Session, session: BrowserSession, browser: str, session_id: str) -> None:
-    """A session does not say which known browser it is, so all but the caller's are forgotten."""
+    """End one session. We cannot tell which browser had it, so forget all but the caller's."""
     lock_session(db, session)
     if not end_sessions(db, session.user_id, BrowserSession.id == session_id):
         raise NotFound("That browser is not signed in to your account.")
@@ -34,7 +35,7 @@ def unlink(
     _forget_challenges(db, [identity])
     lock_session(db, session)
     user_id = session.user_id
-    names = [held.name for held in identities_of(db, user_id)]
+    names = [one.name for one in identities_of(db, user_id)]
     if identity not in names:
         raise NotFound("Your account has no such sign-in method.")
     if names == [identity]:
@@ -65,14 +66,32 @@ def secure_account(db: Session, session: BrowserSession, browser: str, now: date
     commit_and_clean_up(db, user_id)
 
 
+def revoke_own_connections(db: Session, session: BrowserSession, now: datetime) -> int:
+    """End all of the signed-in user's connections, commit, and return how many were live."""
+    user_id = session.user_id
+    lock_session(db, session)
+    count = sum(count_by_agent(db, user_id, now).values())
+    expired = Connection.user_id == user_id, Connection.expires_at <= now
+    end_connections(db, EndReason.EXPIRED, now, *expired)  # so that they keep that reason
+    revoke_in_bulk(db, EndReason.REVOKED, now, user_id=user_id)
+    commit_and_clean_up(db, user_id)
+    return count
+
+
 def revoke_user(db: Session, user: User, now: datetime) -> Revocation:
     lock(db, User, User.id == user.id)
     record(db, EventKind.USER_REVOKED, Actor.OPERATOR, now, user_id=user.id)
     return revoke_in_bulk(db, EndReason.REVOKED_BY_OPERATOR, now, user_id=user.id)
 
 
+def revoke_connection(db: Session, user: User, connection_id: str, now: datetime) -> int:
+    """End one of a user's connections for the operator. Return 0 if it had ended already."""
+    which = Connection.id == get_connection(db, user.id, connection_id).id
+    return len(end_connections(db, EndReason.REVOKED_BY_OPERATOR, now, which))
+
+
 def disable_user(db: Session, user: User, now: datetime) -> Revocation:
-    revocation = _shut(db, user.id, EndReason.ACCOUNT_DISABLED, now)
+    revocation = _disable(db, user.id, EndReason.ACCOUNT_DISABLED, now)
     record(db, EventKind.USER_DISABLED, Actor.OPERATOR, now, user_id=user.id)
     return revocation
 
@@ -99,7 +118,7 @@ def delete_account(db: Session, session: BrowserSession, now: datetime) -> None:
     _forget_challenges(db, [identity.name for identity in identities_of(db, user_id)])
     lock_session(db, session)
     _forget_agents(db, user_id)
-    _shut(db, user_id, EndReason.ACCOUNT_DELETED, now)
+    _disable(db, user_id, EndReason.ACCOUNT_DELETED, now)
 
     for model in (DailyLimit, Identity):
         changed(db, delete(model).where(model.user_id == user_id))
@@ -127,14 +146,14 @@ def _forget_agents(db: Session, user_id: str) -> None:
 
 
 def _forget_challenges(db: Session, identities: list[str]) -> None:
-    """Call it before holding the user: a sign-in locks its challenge first."""
+    """Call this before locking the user, because a sign-in takes its locks in that order."""
     addresses = [identity.rpartition(":")[2] for identity in identities]
     changed(db, delete(Challenge).where(Challenge.address.in_(addresses)))
 
 
-def _shut(db: Session, user_id: str, ending: EndReason, now: datetime) -> Revocation:
+def _disable(db: Session, user_id: str, reason: EndReason, now: datetime) -> Revocation:
     if user := lock(db, User, User.id == user_id):
         user.disabled_at = user.disabled_at or now
     end_sessions(db, user_id)
     forget_browsers(db, user_id)
-    return revoke_in_bulk(db, ending, now, user_id=user_id)
+    return revoke_in_bulk(db, reason, now, user_id=user_id)

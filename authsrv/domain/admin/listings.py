@@ -1,0 +1,99 @@
+"""What the operator can list, as records that are ready to print or to send as JSON."""
+
+from collections.abc import Iterator
+from datetime import datetime
+
+from sqlalchemy import select
+from sqlalchemy.orm import Session
+
+from authsrv.core.events import Event
+from authsrv.domain.accounts.models import Identity, User
+from authsrv.domain.accounts.users import find_user
+from authsrv.domain.agents.models import Agent, Ownership
+from authsrv.domain.clients.models import Client, ClientKind
+from authsrv.domain.connections.manage import live_connections
+from authsrv.domain.resources.resources import all_resources
+
+Record = dict[str, object]
+
+
+def agents(db: Session, owner: str | None) -> list[Record]:
+    query = select(Ownership).join(Agent).order_by(Agent.created_at)
+    if owner:
+        query = query.where(Ownership.user_id == find_user(db, owner).id)
+    return [
+        {
+            "agent_id": one.agent_id,
+            "name": one.agent.name,
+            "source": one.agent.source,
+            "user_id": one.user_id,
+            "standing": one.standing,
+            "archived_at": one.agent.archived_at,
+        }
+        for one in db.scalars(query)
+    ]
+
+
+def clients(db: Session, *, everything: bool) -> list[Record]:
+    """Without `everything`, leave out apps that registered and were never approved or blocked."""
+    columns = Client.name, Client.kind, Client.approved_at, Client.blocked_at, Client.redirect_uris
+    query = select(Client.id.label("client_id"), *columns).order_by(Client.created_at.desc())
+    if not everything:
+        decided = Client.approved_at.is_not(None) | Client.blocked_at.is_not(None)
+        query = query.where(decided | (Client.kind != ClientKind.REGISTERED))
+    return [row._asdict() for row in db.execute(query)]
+
+
+def users(db: Session) -> list[Record]:
+    identities: dict[User, list[str]] = {}
+    query = select(User, Identity.name).join(Identity).order_by(User.created_at)
+    for user, name in db.execute(query):
+        identities.setdefault(user, []).append(name)
+    return [
+        {
+            "user_id": user.id,
+            "identities": names,
+            "created_at": user.created_at,
+            "disabled_at": user.disabled_at,
+        }
+        for user, names in identities.items()
+    ]
+
+
+def connections(db: Session, identity: str, now: datetime) -> list[Record]:
+    return [
+        {
+            "connection_id": one.id,
+            "credential": one.credential,
+            "label": one.label,
+            "site": one.site,
+            "agent_id": one.agent_id,
+            "scope": one.scope,
+            "resource": one.resource.url,
+            "last_used_at": one.last_used_at,
+        }
+        for one in live_connections(db, find_user(db, identity).id, now)
+    ]
+
+
+def resources(db: Session) -> list[Record]:
+    return [
+        {
+            "resource": one.url,
+            "name": one.name,
+            "client_id": one.id,
+            "scopes": one.scopes.names,
+            "confirms_writes": one.confirms_writes,
+            "onboarding_scope": one.onboarding_scope,
+        }
+        for one in all_resources(db)
+    ]
+
+
+def events(db: Session, since: datetime | None, identity: str | None) -> Iterator[Record]:
+    query = select(Event.__table__).order_by(Event.id).execution_options(yield_per=1000)
+    if since:
+        query = query.where(Event.at >= since)
+    if identity:
+        query = query.where(Event.user_id == find_user(db, identity).id)
+    return (row._asdict() for row in db.execute(query))

@@ -1,0 +1,58 @@
+"""What a proved identity does in a browser: sign in, or join the signed-in account."""
+
+from datetime import datetime
+
+from sqlalchemy.orm import Session
+
+from authsrv.core.errors import Forbidden
+from authsrv.core.node import Node
+from authsrv.domain.accounts import sessions, users
+from authsrv.domain.accounts.models import BrowserSession
+from authsrv.domain.accounts.users import Proof
+from authsrv.domain.connections import notices
+
+
+def link_identity(
+    node: Node, db: Session, session: BrowserSession, proof: Proof, browser: str
+) -> bool:
+    """Link the identity and notify the owner. Return False if it was linked already."""
+    sessions.lock_session(db, session)
+    if added := users.link(db, session.user_id, proof, node.clock()):
+        notices.linked(node, db, session.user_id, proof)
+    _remember_browser(db, browser, session.user_id, proof, node.clock())
+    return added
+
+
+def open_session(
+    node: Node,
+    db: Session,
+    proof: Proof,
+    browser: str,
+    user_agent: str,
+    earlier: BrowserSession | None,
+    *,
+    confirming: bool,
+) -> str:
+    """Start a session in place of `earlier`, signing up if need be, and return its secret."""
+    is_new = not users.user_id_of(db, proof.identity)
+    would_join = users.user_id_of(db, proof.vouches_for) if is_new and proof.vouches_for else None
+    user = users.get_or_create_user(db, proof, node.clock(), sign_up=node.settings.allow_signup)
+    if earlier:
+        # Without this check, confirming with an unlinked method would switch to a new account.
+        if confirming and user.id != earlier.user_id:
+            raise Forbidden(
+                "That is not a sign-in method of this account. Use one that is, or sign out to"
+                " switch accounts."
+            )
+        sessions.end_sessions(db, earlier.user_id, BrowserSession.id == earlier.id)
+    if user.id == would_join:
+        notices.linked(node, db, user.id, proof)
+    secret = sessions.start_session(db, user.id, proof.identity, user_agent, node.clock())
+    _remember_browser(db, browser, user.id, proof, node.clock())
+    return secret
+
+
+def _remember_browser(db: Session, browser: str, user_id: str, proof: Proof, now: datetime) -> None:
+    kind, _, address = (proof.vouches_for or proof.identity).partition(":")
+    if kind == "email":
+        sessions.remember_browser(db, browser, user_id, address, now)
