@@ -1,0 +1,8 @@
+"""Schema changes for: admin api"""
+
+revision = "0010"
+down_revision = "0009"
+
+
+def upgrade() -> None:
+    pass

@@ -1,0 +1,8 @@
+"""Schema changes for: operations"""
+
+revision = "0011"
+down_revision = "0010"
+
+
+def upgrade() -> None:
+    pass
