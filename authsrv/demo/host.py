@@ -35,7 +35,7 @@ def run(port: int, public_url: str | None, *, with_tour: bool) -> None:
             client_secret=client_secret,
             internal_url=f"http://127.0.0.1:{port}",
         )
-        _Server(Front(node), tools, port, with_tour).run([listener])
+        _DemoServer(Front(node), tools, port, with_tour).run([listener])
 
 
 def _listen(port: int) -> socket.socket:
@@ -48,7 +48,7 @@ def _listen(port: int) -> socket.socket:
     return listener
 
 
-class _Server(uvicorn.Server):
+class _DemoServer(uvicorn.Server):
     def __init__(self, front: Front, tools: Starlette, port: int, with_tour: bool) -> None:
         async def app(scope: Scope, receive: Receive, send: Send) -> None:
             for_tools = scope["type"] == "lifespan" or serves(scope["path"])

@@ -1,6 +1,6 @@
 """A paper-trading MCP server that uses every kind of rule the guard has.
 
-The tools are coroutines that never wait, so each change to the ledger is atomic.
+The tools are coroutines that never wait, so each change to a balance is atomic.
 """
 
 import json
@@ -13,7 +13,7 @@ from mcp.server.mcpserver import MCPServer
 from pydantic import BeforeValidator, Field
 from starlette.applications import Starlette
 
-from authsrv.demo.ledger import PRICES, Account, plain
+from authsrv.demo.balances import PRICES, Account, plain
 from authsrv.guard import Call, Caller, Config, Guard, Refusal, Write, caller
 from authsrv.guard.manifests import Action, Catalog
 

@@ -5,8 +5,8 @@ from typing import Any
 
 from pydantic.alias_generators import to_camel
 
+from authsrv.guard.authsrv_client import AuthsrvClient
 from authsrv.guard.callers import caller
-from authsrv.guard.client import AuthsrvClient
 
 
 def onboarding_tools(authsrv: AuthsrvClient) -> dict[str, Callable[..., Any]]:

@@ -11,8 +11,8 @@ import anyio
 from pydantic import Field, TypeAdapter, ValidationError
 
 from authsrv.guard import questions
+from authsrv.guard.authsrv_client import AuthsrvClient
 from authsrv.guard.callers import without_keys
-from authsrv.guard.client import AuthsrvClient
 from authsrv.guard.decisions import AlreadyRan, ConfirmationRequired, Refused, ReportedOutcome, Run
 from authsrv.guard.messages import Json, McpRequest, as_object
 from authsrv.guard.refusals import NOT_RUN_KEY, DeadCredential, InsufficientScope, NotRun, Refusal

@@ -9,7 +9,7 @@ from starlette.applications import Starlette
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
-from authsrv.guard import Config, Guard, Write, client
+from authsrv.guard import Config, Guard, Write, authsrv_client
 from tests.support.mcp import Wire, listen, serving, verdict
 
 RESOURCE = "https://mcp.example/mcp"
@@ -82,7 +82,7 @@ def stand():
 
 @pytest.fixture(autouse=True)
 def _healthy(stand, monkeypatch):
-    monkeypatch.setattr(client, "_ASK_PAUSES", (0, 0))
+    monkeypatch.setattr(authsrv_client, "_ASK_PAUSES", (0, 0))
     stand.runs.clear()
     stand.replies.update(
         introspect=JSONResponse(ACTIVE),

@@ -15,8 +15,8 @@ from starlette.middleware import Middleware
 from starlette.middleware.cors import CORSMiddleware
 
 from authsrv.guard import builtin_tools
+from authsrv.guard.authsrv_client import AuthsrvClient
 from authsrv.guard.callers import Caller, Credential
-from authsrv.guard.client import AuthsrvClient
 from authsrv.guard.config import Config, from_environment
 from authsrv.guard.confirmation import Confirmation
 from authsrv.guard.policy import Policy

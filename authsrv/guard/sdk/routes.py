@@ -14,9 +14,9 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from authsrv.guard import listing
 from authsrv.guard.addresses import client_address
+from authsrv.guard.authsrv_client import AuthsrvClient
 from authsrv.guard.bearer import as_response, is_chatgpt, presented_token
 from authsrv.guard.callers import NOBODY, Caller
-from authsrv.guard.client import AuthsrvClient
 from authsrv.guard.config import METADATA_PATH, Config
 from authsrv.guard.refusals import CannotCheck, DeadCredential, HttpRefusal, NoCredential, TooLarge
 from authsrv.guard.rules import Callback, ScopeOrder, call_operator
