@@ -35,7 +35,7 @@ def test_short_lived_rows_go_when_they_expire(site, ada, app):
         db.add(SpentAssertion(digest=b"jti", expires_at=site.clock() + timedelta(minutes=5)))
         later = site.clock() + timedelta(days=3)
         db.add(Submission(digest=b"form", attempt_id="att", expires_at=later))
-    grace = {"authorizations": pruning.EVIDENCE, "spent_assertions": pruning.EVIDENCE}
+    grace = {"authorizations": pruning.REPLAY_WINDOW, "spent_assertions": pruning.REPLAY_WINDOW}
     tables = ["challenges", "counters", "browser_sessions", "known_browsers", "submissions", *grace]
     with site.node.session() as db:
         last = {
