@@ -9,12 +9,15 @@ from statistics import median
 import click
 import httpx2
 
-from bench import data, portal, sweep
+from bench import data, portal, streams, sweep
 from bench.load import compare, settle
 from bench.servers import DATABASES, HERE, Rig
 
 TOKENS, MANY_TOKENS = 100_000, 1_000_000
-PARTS = ("introspect", "million", "refresh", "guard", "memory", "start", "portal", "sweep")
+PARTS = (
+    *("introspect", "million", "refresh", "guard", "memory"),
+    *("gateway", "streams", "start", "portal", "sweep"),
+)
 
 
 @click.command(help=__doc__)
@@ -52,6 +55,10 @@ def measure(rig, parts, rounds, seconds):
             yield guard(rig, ours, rounds)
         if "memory" in parts:
             yield memory(ours)
+        if "gateway" in parts:
+            yield from gateway(rig, peer, stores[:2], rounds, seconds)
+    if "streams" in parts:
+        yield open_streams(rig, stores[:2])
     if "start" in parts:
         compileall.compile_dir(HERE.parent / "authsrv", quiet=1)  # as installing it does
         taken = [median(first_answer(rig, store) for _ in range(5)) for store in stores[:2]]
@@ -85,6 +92,31 @@ def guard(rig, ours, rounds):
     added = [found[one].p50_ms - found[bare].p50_ms for one in guarded]
     name = f"The guard adds to a tool call of {found[bare].p50_ms:.2f} ms"
     return [name, "under 2 ms", *(judged(f"{ms:.2f} ms", ms < 2) for ms in added)]
+
+
+def gateway(rig, peer, stores, rounds, seconds):
+    with ExitStack() as stack:
+        upstream = stack.enter_context(rig.upstream(TOKENS))
+        proxy = stack.enter_context(rig.proxy(peer, upstream))
+        ours = [stack.enter_context(rig.authsrv(store, upstream)) for store in stores]
+        for server in ours:
+            settle(server)
+        found = compare([proxy, *ours], "call", rounds, seconds)
+        alone = compare([upstream, proxy, *ours], "call", rounds, seconds=1, connections=1)
+    show("Tool calls", found)
+    yield ratios("Gateway calls a second, against the proxy", found, ours, [proxy] * 2, (2, 2))
+    bar, *added = (alone[one].p50_ms - alone[upstream].p50_ms for one in (proxy, *ours))
+    cells = [judged(f"{ms:.2f} ms", ms <= bar) for ms in added]
+    yield ["The gateway adds to a tool call", f"at most the proxy's {bar:.2f} ms", *cells]
+
+
+def open_streams(rig, stores):
+    cells = []
+    for store in stores:
+        with rig.upstream(TOKENS) as upstream, rig.authsrv(store, upstream) as server:
+            added, busy = streams.measure(server)
+        cells.append(judged(f"{added:.0f} MB ({busy:.0%} of a core)", added < 100))
+    return [f"{streams.MANY:,} open streams add", "under 100 MB", *cells]
 
 
 def memory(ours):

@@ -1,4 +1,4 @@
-"""The processes under test. They and PostgreSQL share one core; wrk has another."""
+"""The processes under test share one core with PostgreSQL. wrk and the upstream have another."""
 
 import json
 import os
@@ -6,7 +6,7 @@ import sys
 import tempfile
 from base64 import b64encode
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import psycopg
@@ -22,6 +22,13 @@ if sys.platform != "linux" or len(os.sched_getaffinity(0)) < 2:
 SERVER_CORE, *_, CLIENT_CORE = sorted(os.sched_getaffinity(0))
 
 SQLITE, POSTGRESQL = DATABASES = ("SQLite", "PostgreSQL")
+
+_GATEWAY_FILE = """
+resource = "{resource}"
+upstream = "{upstream}/mcp"
+rate_limit = "1000000/minute"
+tools.ping.rule = "read"
+"""
 
 
 @contextmanager
@@ -52,20 +59,20 @@ class Server:
     url: str
     credentials: tuple[str, str]
     pid: int
-    postgres_pid: int
+    helper_pids: tuple[int, ...]  # PostgreSQL, and any other server that works for this one
 
     @property
     def authorization(self):
         return "Basic " + b64encode(":".join(self.credentials).encode()).decode()
 
     def cpu_seconds(self):
-        """Used so far by the server and by all of PostgreSQL."""
+        """Used so far by the server, its helpers and their children."""
         ticks = 0
         for path in Path("/proc").glob("[0-9]*/stat"):
             with suppress(OSError):  # the process has ended
                 fields = path.read_text().rpartition(")")[2].split()
                 pid, parent = int(path.parent.name), int(fields[1])
-                if {pid, parent} & {self.pid, self.postgres_pid}:
+                if {pid, parent} & {self.pid, *self.helper_pids}:
                     ticks += sum(map(int, fields[11:15]))
         return ticks / os.sysconf("SC_CLK_TCK")
 
@@ -104,9 +111,14 @@ class Rig(ExitStack):
         return Store(database, tokens, url, data.fill(self.settings(url), tokens))
 
     @contextmanager
-    def authsrv(self, store):
+    def authsrv(self, store, upstream=None):
+        """With an `upstream`, it is also that server's gateway."""
         port = free_port()
         command = [sys.executable, "-m", "authsrv", "serve", "--port", port]
+        if upstream:
+            file = self.folder / f"{port}.toml"
+            file.write_text(_GATEWAY_FILE.format(resource=data.RESOURCE, upstream=upstream.url))
+            command += ["--gateway", file]
         env = {"AUTHSRV_DATABASE_URL": store.url, "AUTHSRV_DATA_DIR": str(self.folder)}
         with self._run(store.database, store.tokens, store.credentials, command, port, env) as one:
             yield one
@@ -126,6 +138,25 @@ class Rig(ExitStack):
         env = {"NODE_ENV": "production"}
         return self._run("oidc-provider", tokens, credentials, command, port, env)
 
+    def upstream(self, tokens):
+        port = free_port()
+        command = [require("node"), HERE / "upstream.mjs", port]
+        return self._run("The upstream alone", tokens, ("", ""), command, port, {}, CLIENT_CORE)
+
+    @contextmanager
+    def proxy(self, peer, upstream):
+        port = free_port()
+        options = {
+            "port": port,
+            "issuer": peer.url,
+            "authorization": peer.authorization,
+            "resource": data.RESOURCE,
+            "upstream": f"{upstream.url}/mcp",
+        }
+        command = [require("node"), HERE / "proxy.mjs", json.dumps(options)]
+        with self._run("Node proxy", peer.tokens, peer.credentials, command, port, {}) as proxy:
+            yield replace(proxy, helper_pids=(peer.pid, *peer.helper_pids))
+
     def tools(self, factory, authsrv):
         """An MCP server of tools.py, which asks `authsrv` if it is guarded."""
         port = free_port()
@@ -140,11 +171,11 @@ class Rig(ExitStack):
         return self._run(factory, authsrv.tokens, authsrv.credentials, command, port, env)
 
     @contextmanager
-    def _run(self, name, tokens, credentials, command, port, env):
+    def _run(self, name, tokens, credentials, command, port, env, core=SERVER_CORE):
         log, url = self.folder / f"{port}.log", f"http://127.0.0.1:{port}"
         with ExitStack() as stack:
-            with on_core(SERVER_CORE):
+            with on_core(core):
                 process = stack.enter_context(
                     running(command, port=port, log=log, env=env, cwd=self.folder)
                 )
-            yield Server(name, tokens, url, credentials, process.pid, self._postgres_pid)
+            yield Server(name, tokens, url, credentials, process.pid, (self._postgres_pid,))
