@@ -15,6 +15,7 @@ from sqlalchemy.orm import Mapped, Session, mapped_column
 from authsrv.core.database import Base, changed
 from authsrv.core.errors import TooMany
 from authsrv.core.secrets import digest
+from authsrv.guard.addresses import network_of, parse_address
 
 RELAY_FACTOR = 100  # a relay's limit is this many times that of a single caller
 _CLOCK_SKEW = timedelta(minutes=1)
@@ -57,6 +58,11 @@ class Relayed:
 
 
 Payer = str | Relayed
+
+
+def relayed(caller_address: str, relay: str) -> Payer:
+    """Return the caller that a relay names. If it names none, the relay itself is the caller."""
+    return Relayed(network_of(caller_address), relay) if parse_address(caller_address) else relay
 
 
 def subject_of(payer: Payer) -> str:

@@ -19,7 +19,8 @@ from authsrv.guard.manifests import Action, Catalog
 
 Symbol = Annotated[Literal["ETH", "BTC"], BeforeValidator(lambda text: str(text).strip().upper())]
 Side = Annotated[Literal["buy", "sell"], BeforeValidator(lambda text: str(text).strip().lower())]
-Quantity = Annotated[Decimal, Field(gt=0, le=1_000_000, decimal_places=8)]
+# `gt=0` would list a numeric `exclusiveMinimum`, which some apps cannot read.
+Quantity = Annotated[Decimal, Field(ge=Decimal("1e-8"), le=1_000_000, decimal_places=8)]
 
 _MANIFESTS = Path(__file__).with_name("manifests")
 
@@ -96,7 +97,8 @@ def _add_reads(mcp: MCPServer[Any], guard: Guard, accounts: dict[str, Account]) 
 def _add_orders(mcp: MCPServer[Any], guard: Guard, accounts: dict[str, Account]) -> None:
     async def describe_order(symbol: str, side: str, quantity: Decimal) -> Write:
         price = PRICES[symbol]
-        return Write(f"{side.title()} {plain(quantity)} {symbol} at ${price:,}", quantity * price)
+        summary = f"{side.title()} {plain(quantity)} {symbol} at ${price:,}"
+        return Write(summary, quantity * price, exit=side == "sell")
 
     @mcp.tool()
     @guard.write(describe_order)

@@ -1,7 +1,8 @@
 """What an MCP server imports to put authsrv in front of its tools. See docs/guard.md.
 
 Start reading at `policy`, which decides each request, and `confirmation`, which runs a write.
-Neither imports an MCP SDK: `sdk` adapts them to the official one, and is loaded on first use.
+`http` carries requests to the policy and on to the server. All of that is shared by two hosts:
+authsrv's gateway, and `sdk`, which alone imports the official MCP SDK and is loaded on first use.
 """
 
 from typing import TYPE_CHECKING

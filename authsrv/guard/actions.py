@@ -1,38 +1,58 @@
 """The rule of a tool that runs the actions of app manifests."""
 
 from collections.abc import Awaitable, Callable
+from dataclasses import replace
 from decimal import Decimal
-from typing import Any
 
-from authsrv.guard.callers import caller
+from authsrv.guard.exact_json import Json
 from authsrv.guard.manifests import Action, Catalog, InvalidParams, UnknownAction
+from authsrv.guard.messages import Link
 from authsrv.guard.refusals import Refusal
-from authsrv.guard.rules import CAN_WRITE, Callback, Read, Write, call_operator, check_credential
+from authsrv.guard.rules import (
+    CAN_WRITE,
+    Call,
+    Decide,
+    Read,
+    Write,
+    call_operator,
+    check_credential,
+)
 
-Params = dict[str, Any]
 # Given a write, its `spend_amount` in base units (None if unknown) and all its parameters.
-Price = Callable[[Action, int | None, Params], Decimal | Awaitable[Decimal | None] | None]
+Price = Callable[[Action, int | None, Json], Decimal | Awaitable[Decimal | None] | None]
+Describe = Callable[[Action, Call, Link], Awaitable[Write]]
 
 
-def decider(catalog: Catalog, price: Price, write_scope: str) -> Callback[Read | Write]:
-    async def decide(action: str, params: Params | None) -> Read | Write:
-        params = params or {}
+def writes_in(catalog: Catalog) -> tuple[str, ...]:
+    return tuple(name for name, action in catalog.actions.items() if not action.read_only)
+
+
+def priced_by(price: Price) -> Describe:
+    async def describe(action: Action, call: Call, link: Link) -> Write:
+        params = call.arguments.get("params") or {}
+        amount = await call_operator(price, action, action.spend(params), params)
+        return Write(f"{action.name}: {action.description}", amount)
+
+    return describe
+
+
+def decider(catalog: Catalog, describe: Describe, write_scope: str) -> Decide:
+    async def decide(call: Call, link: Link) -> Read | Write:
         try:
-            found = catalog.action(action)
+            found = catalog.action(call.arguments.get("action"))
             if not found.read_only:  # before any work is done for a caller that cannot write
-                check_credential(caller(), CAN_WRITE)
-                caller().require(write_scope)
-            await call_operator(found.validate, params)
+                check_credential(call.caller, CAN_WRITE)
+                call.caller.require(write_scope)
+            await call_operator(found.validate, call.arguments.get("params") or {})
         except UnknownAction as error:
             raise Refusal("UNKNOWN_ACTION", str(error)) from None
         except InvalidParams as error:
             raise Refusal("INVALID_ARGUMENTS", str(error)) from None
         if found.read_only:
             return Read()
-        amount: Decimal | None = await call_operator(price, found, found.spend(params), params)
-        _check_cap(found, amount)
-        summary = f"{found.name}: {found.description}"
-        return Write(summary, amount, action=found.name, exit=found.is_exit)
+        write = await describe(found, call, link)
+        _check_cap(found, None if write.amount_usd is None else Decimal(write.amount_usd))
+        return replace(write, action=found.name, exit=found.is_exit)
 
     return decide
 

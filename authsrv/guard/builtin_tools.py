@@ -1,51 +1,116 @@
-"""Tools that only pass a request on to authsrv. Their docstrings are what the model reads."""
+"""Tools that the guard runs itself, by passing the call on to authsrv."""
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Awaitable, Callable
+from typing import Any, NamedTuple
 
+from pydantic import BaseModel, ValidationError
 from pydantic.alias_generators import to_camel
 
-from authsrv.guard.authsrv_client import AuthsrvClient
-from authsrv.guard.callers import caller
+from authsrv.guard.authority import Authority
+from authsrv.guard.callers import Caller
+from authsrv.guard.exact_json import Json, as_object, encode
+from authsrv.guard.refusals import Refusal
+from authsrv.guard.rules import Call, Rule, ScopeOrder, ToolSpec, make_rule
 
 
-def onboarding_tools(authsrv: AuthsrvClient) -> dict[str, Callable[..., Any]]:
-    async def step(path: str, **fields: Any) -> dict[str, Any]:
-        if path.endswith("/start"):  # authsrv limits each caller's starts
-            fields["caller_address"] = caller().address
-        reply = await authsrv.onboard(path, **fields)
-        return {to_camel(name): value for name, value in reply.items()}
-
-    async def start_email(email: str, agentName: str | None = None) -> dict[str, Any]:
-        """Begin creating a new agent: mails a code to the person who will own it."""
-        return await step("email/start", email=email, agent_name=agentName)
-
-    async def complete_email(challengeId: str, code: str) -> dict[str, Any]:
-        """Create the agent with the mailed code. Save the agentApiKey: it is shown once."""
-        return await step("email/complete", challenge_id=challengeId, code=code)
-
-    async def start_wallet(
-        address: str, chainId: int, agentName: str | None = None
-    ) -> dict[str, Any]:
-        """Begin creating a new agent: gives a message for the owner's wallet to sign."""
-        return await step("wallet/start", address=address, chain_id=chainId, agent_name=agentName)
-
-    async def complete_wallet(challengeId: str, signature: str) -> dict[str, Any]:
-        """Create the agent with the wallet's signature. Save the agentApiKey: it is shown once."""
-        return await step("wallet/complete", challenge_id=challengeId, signature=signature)
-
-    return {
-        "startEmailOnboarding": start_email,
-        "completeEmailOnboarding": complete_email,
-        "startWalletOnboarding": start_wallet,
-        "completeWalletOnboarding": complete_wallet,
-    }
+class BuiltinTool(NamedTuple):
+    description: str  # what the model reads
+    rule: Rule
+    spec: ToolSpec
 
 
-def revoke_tool(authsrv: AuthsrvClient) -> Callable[..., Any]:
-    async def revoke_agent_access() -> dict[str, Any]:
-        """Revoke the credential that makes this call, at once and for good."""
-        await authsrv.revoke(caller().token)
+class _Arguments(BaseModel, alias_generator=to_camel):
+    pass
+
+
+class _EmailStart(_Arguments):
+    email: str
+    agent_name: str | None = None
+
+
+class _EmailCode(_Arguments):
+    challenge_id: str
+    code: str
+
+
+class _WalletStart(_Arguments):
+    address: str
+    chain_id: int
+    agent_name: str | None = None
+
+
+class _WalletSignature(_Arguments):
+    challenge_id: str
+    signature: str
+
+
+_ONBOARDING: dict[str, tuple[str, type[_Arguments], str]] = {
+    "startEmailOnboarding": (
+        "email/start",
+        _EmailStart,
+        "Begin creating a new agent: mails a code to the person who will own it.",
+    ),
+    "completeEmailOnboarding": (
+        "email/complete",
+        _EmailCode,
+        "Create the agent with the mailed code. Save the agentApiKey: it is shown once.",
+    ),
+    "startWalletOnboarding": (
+        "wallet/start",
+        _WalletStart,
+        "Begin creating a new agent: gives a message for the owner's wallet to sign.",
+    ),
+    "completeWalletOnboarding": (
+        "wallet/complete",
+        _WalletSignature,
+        "Create the agent with the wallet's signature. Save the agentApiKey: it is shown once.",
+    ),
+}
+
+
+def onboarding_tools(authority: Authority, scopes: ScopeOrder) -> dict[str, BuiltinTool]:
+    rule = make_rule("public", scopes, accepts=("none", "key", "bootstrap"))
+
+    def tool(step: str, shape: type[_Arguments], description: str) -> BuiltinTool:
+        async def run(who: Caller, fields: Json) -> Json:
+            if step.endswith("/start"):  # authsrv limits each caller's starts
+                fields["caller_address"] = who.address
+            reply = as_object(await authority.call(f"onboarding/{step}", fields))
+            return {to_camel(name): value for name, value in reply.items()}
+
+        return BuiltinTool(description, rule, _spec(shape, run))
+
+    return {name: tool(*parts) for name, parts in _ONBOARDING.items()}
+
+
+def revoke_tool(authority: Authority, scopes: ScopeOrder) -> dict[str, BuiltinTool]:
+    async def run(who: Caller, fields: Json) -> Json:
+        await authority.call("connections/revoke", {"token": who.token})
         return {"revoked": True}
 
-    return revoke_agent_access
+    description = "Revoke the credential that makes this call, at once and for good."
+    rule = make_rule("setup", scopes, accepts=("app", "key", "bootstrap"))
+    return {"revoke_agent_access": BuiltinTool(description, rule, _spec(_Arguments, run))}
+
+
+def invalid_arguments(error: ValidationError) -> Refusal:
+    faults = (f"{'.'.join(map(str, each['loc']))}: {each['msg']}" for each in error.errors())
+    return Refusal("INVALID_ARGUMENTS", "; ".join(faults))
+
+
+def _spec(shape: type[_Arguments], run: Callable[[Caller, Json], Awaitable[Json]]) -> ToolSpec:
+    def validate(arguments: Json) -> Json:
+        try:
+            return shape.model_validate(arguments).model_dump(by_alias=True)
+        except ValidationError as error:
+            raise invalid_arguments(error) from None
+
+    async def as_result(call: Call) -> Json:
+        fields = shape.model_validate(call.arguments).model_dump(exclude_none=True)
+        reply = await run(call.caller, fields)
+        text: dict[str, Any] = {"type": "text", "text": encode(reply).decode()}
+        return {"content": [text], "structuredContent": reply, "isError": False}
+
+    schema = shape.model_json_schema()
+    del schema["title"]
+    return ToolSpec(schema, validate=validate, run=as_result)

@@ -3,14 +3,11 @@
 from collections.abc import Collection
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Literal
 
-from authsrv.guard.refusals import InsufficientScope, Refusal
+from authsrv.guard.refusals import InsufficientScope
 
 Credential = Literal["none", "app", "key", "bootstrap", "custom"]
-
-KEY_ARGUMENTS = ("agentApiKey", "agent_api_key")
-_AGENT_ARGUMENTS = ("agentId", "agent_id")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,6 +24,20 @@ class Caller:
     client_id: str = ""
     token: str = field(default="", repr=False)
     address: str = ""  # the network address, as far as it can be told
+    write_id: str = ""  # inside a write: authsrv's id for it
+
+    @property
+    def holder(self) -> str:
+        """Whom sessions and rate limits belong to. Empty for a caller with no credential."""
+        if self.credential == "custom":
+            return repr((self.user_id, self.agent_id))
+        return self.connection_id
+
+    def at(self, address: str) -> "Caller":
+        """Return a copy with this address. `dataclasses.replace` is too slow for every call."""
+        copy = object.__new__(type(self))
+        vars(copy).update(vars(self), address=address)
+        return copy
 
     def require(self, scope: str) -> None:
         """Answer 403 `insufficient_scope` unless the caller holds `scope`."""
@@ -45,30 +56,3 @@ def caller() -> Caller:
         return current.get()
     except LookupError:
         raise RuntimeError("caller() works only inside a call that the guard let in.") from None
-
-
-def check_identity(who: Caller, arguments: object) -> None:
-    """Refuse arguments that name another key or agent, at any depth."""
-    if who.credential == "none":
-        return
-    own = dict.fromkeys(KEY_ARGUMENTS, who.token) | dict.fromkeys(_AGENT_ARGUMENTS, who.agent_id)
-    unread = [arguments]
-    while unread:
-        value = unread.pop()
-        if isinstance(value, list):
-            unread.extend(value)
-        elif isinstance(value, dict):
-            unread.extend(value.values())
-            for name in own.keys() & value.keys():
-                if value[name] is not None and str(value[name]) not in ("", own[name]):
-                    raise Refusal(
-                        "AGENT_IDENTITY_MISMATCH",
-                        f"This connection acts for one agent only, and {name} names another.",
-                    )
-
-
-def without_keys(value: Any) -> Any:
-    """Remove the caller's key from a write's arguments, which are stored and shown."""
-    if isinstance(value, dict):
-        return {name: without_keys(v) for name, v in value.items() if name not in KEY_ARGUMENTS}
-    return list(map(without_keys, value)) if isinstance(value, list) else value

@@ -8,6 +8,7 @@ from pydantic import Field, ValidationError, field_validator
 from pydantic_settings import BaseSettings, InitSettingsSource, SettingsConfigDict
 
 METADATA_PATH = "/.well-known/oauth-protected-resource"
+LOOPBACK = ("127.0.0.1", "::1", "localhost")
 
 
 class Config(BaseSettings):
@@ -53,20 +54,9 @@ class Config(BaseSettings):
     @classmethod
     def _is_https_or_loopback(cls, url: str) -> str:
         parts = urlsplit(url)
-        if parts.scheme != "https" and parts.hostname not in ("127.0.0.1", "::1", "localhost"):
+        if parts.scheme != "https" and parts.hostname not in LOOPBACK:
             raise ValueError("must be https unless it is on loopback")
         return url
-
-    @property
-    def mcp_path(self) -> str:
-        """The resource's path: empty for a bare origin."""
-        return urlsplit(self.resource).path
-
-    @property
-    def metadata_url(self) -> str:
-        """RFC 9728 §3.1."""
-        parts = urlsplit(self.resource)
-        return f"{parts.scheme}://{parts.netloc}{METADATA_PATH}{self.mcp_path}"
 
 
 def from_environment() -> Config:

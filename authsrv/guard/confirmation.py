@@ -2,113 +2,147 @@
 
 import logging
 import secrets
-from collections.abc import Awaitable, Callable
-from dataclasses import dataclass, field
+from collections.abc import Awaitable
+from dataclasses import dataclass
 from decimal import Decimal
 from typing import Annotated
 
-import anyio
 from pydantic import Field, TypeAdapter, ValidationError
 
 from authsrv.guard import questions
-from authsrv.guard.authsrv_client import AuthsrvClient
-from authsrv.guard.callers import without_keys
-from authsrv.guard.decisions import AlreadyRan, ConfirmationRequired, Refused, ReportedOutcome, Run
-from authsrv.guard.messages import Json, McpRequest, as_object
-from authsrv.guard.refusals import NOT_RUN_KEY, DeadCredential, InsufficientScope, NotRun, Refusal
+from authsrv.guard.arguments import for_approval
+from authsrv.guard.authority import Authority
+from authsrv.guard.callers import Caller
+from authsrv.guard.decisions import AlreadyRan, Refused, ReportedOutcome, Run
+from authsrv.guard.exact_json import Json, as_object
+from authsrv.guard.messages import Dispatch, Link, McpRequest
+from authsrv.guard.refusals import (
+    NOT_RUN_KEY,
+    DeadCredential,
+    InsufficientScope,
+    NotRun,
+    Refusal,
+    RpcError,
+    UpstreamFailed,
+    UpstreamRefused,
+)
 from authsrv.guard.rules import IDEMPOTENCY_ARGUMENT, TOKEN_ARGUMENT, Write
 from authsrv.guard.sealing import Sealer
 
 log = logging.getLogger(__name__)
-
-Forward = Callable[[Json], Awaitable[Json]]  # sends params on to the server, and gives its result
 
 _LINE_LENGTH = 300
 _AMOUNT: TypeAdapter[Decimal] = TypeAdapter(Annotated[Decimal, Field(ge=0, le=10**9)])
 
 
 @dataclass(frozen=True)
-class Attempt:
-    """A call that its rule found to be a write."""
-
-    request: McpRequest  # with the arguments that the tool will get
-    sent: Json  # the arguments as they came, the guard's own included
-    write: Write
-    may_ask: bool
-    id: str = field(default_factory=secrets.token_urlsafe)
-
-
-@dataclass(frozen=True)
 class Confirmation:
-    authsrv: AuthsrvClient
+    authority: Authority
     sealer: Sealer
 
-    async def run(self, attempt: Attempt, forward: Forward) -> Json:
-        request, asking, token = attempt.request, _describe(attempt), None
-        params, connection_id = dict(request.params), request.caller.connection_id
-        if (state := params.get("requestState")) is not None:
-            if not (opened := self.sealer.unseal(f"state {connection_id}", state)):
+    async def run(
+        self, request: McpRequest, sent: Json, write: Write, may_ask: bool, link: Link
+    ) -> Json:
+        """`request` has the arguments that the tool will get, and `sent` has them as they came."""
+        who, params, token = request.caller, dict(request.params), None
+        asking = {
+            **summarize(who, params["name"], write),
+            "attempt_id": secrets.token_urlsafe(),
+            "scope": write.scope,
+            "arguments": for_approval(params["arguments"]),
+            "exit": write.exit,
+        }
+        if (state := params.pop("requestState", None)) is not None:
+            if not (opened := self.sealer.unseal(f"state {who.holder}", state)):
                 raise Refusal("CONFIRMATION_INVALID", "That requestState is not this connection's.")
-            asking["continues"], params["requestState"] = opened
+            asking["continues"], servers_state = opened
+            params |= {} if servers_state is None else {"requestState": servers_state}
         else:
             answers = as_object(params.pop("inputResponses", None))  # the tool has asked nothing
-            token = await self._token_in(answers, connection_id) or _text(attempt, TOKEN_ARGUMENT)
+            token = await self._token_in(answers, who) or _text(sent, TOKEN_ARGUMENT)
             asking["confirmation_token"] = token
-            asking["idempotency_key"] = _text(attempt, IDEMPOTENCY_ARGUMENT)
-        # Once authsrv is asked, the amount may be reserved. So finish even if the client hangs up.
-        with anyio.CancelScope(shield=True):
-            decision = await self.authsrv.decide(asking)
-            if isinstance(decision, Run):
-                return await self._run_once(decision.write_id, attempt, forward(params))
+            asking["idempotency_key"] = _text(sent, IDEMPOTENCY_ARGUMENT)
+
+        decision = await self.authority.decide(asking)
+        if isinstance(decision, Run):
+            ids = decision.write_id, asking["attempt_id"]
+            dispatch = Dispatch(request.method, params["name"], *ids, may_ask)
+            return await self.settle(who, dispatch, link, link.forward(params, dispatch))
         if isinstance(decision, Refused | AlreadyRan):
             raise _refusal(decision, asking["scope"])
-        assert isinstance(decision, ConfirmationRequired)
         question = questions.form_or_link(decision, request)
         if question is None or decision.confirmation_token == token:
-            raise questions.confirmation_required(decision)
+            raise questions.confirmation_required(decision, token)
         # The question's key comes back with the answer, so it can carry the token.
-        carried = [connection_id, decision.confirm, decision.write_id, decision.confirmation_token]
+        carried = [who.holder, decision.confirm, decision.write_id, decision.confirmation_token]
         asked = {self.sealer.seal("question", carried): question}
         return {"resultType": "input_required", "inputRequests": asked}
 
-    async def _token_in(self, answers: Json, callers_connection: str) -> str | None:
-        """Return the confirmation token, if one of these answers is to a question of ours."""
-        for key, answer in answers.items():
-            if carried := self.sealer.unseal("question", key):
-                connection_id, mode, write_id, token = carried
-                if connection_id != callers_connection:
-                    raise Refusal("CONFIRMATION_INVALID", "That answer is another connection's.")
-                # The answer to a link says only whether it was opened. authsrv knows the rest.
-                if mode == "chat" and not questions.is_yes(answer):
-                    await self.authsrv.report(write_id, "declined")
-                    raise Refusal("CONFIRMATION_REJECTED", "The person said no. Nothing has run.")
-                return str(token)
-        return None
-
-    async def _run_once(self, write_id: str, attempt: Attempt, tool: Awaitable[Json]) -> Json:
-        outcome: ReportedOutcome | None = "failed"
+    async def settle(
+        self, who: Caller, write: Dispatch, link: Link, reply: Awaitable[Json]
+    ) -> Json:
+        """Wait for a write's result, and tell authsrv how the write ended, if that is known."""
+        outcome: ReportedOutcome | None = None
         detail = None  # never the tool's result, which may hold what no history should
         try:
-            result = await tool
-            if result.get("resultType") == "input_required":
-                if not attempt.may_ask:
-                    raise input_not_allowed(attempt.request.params["name"])
-                outcome = None  # the write goes on when the client answers
-                purpose = f"state {attempt.request.caller.connection_id}"
-                state = self.sealer.seal(purpose, [attempt.id, result.get("requestState")])
-                return result | {"requestState": state}
-            if as_object(result.get("_meta")).get(NOT_RUN_KEY):
-                outcome = "not_run"
-            elif not result.get("isError") and result.get("resultType", "complete") == "complete":
-                outcome = "succeeded"
-            return result
+            result = await reply
+            if result.get("resultType") != "input_required":
+                outcome = _outcome_of(result)
+                return result
+            if not write.may_ask:
+                raise input_not_allowed(write.tool)
+            # The write goes on when the client answers, so there is no outcome yet.
+            state = [write.attempt_id, result.get("requestState")]
+            return result | {"requestState": self.sealer.seal(f"state {who.holder}", state)}
+        except (RpcError, UpstreamRefused):
+            outcome = "failed"
+            raise
+        except UpstreamFailed:
+            if link.reached:  # a 503 would invite the client to send the write again
+                raise outcome_unknown() from None
+            raise
         except Refusal as refusal:
             outcome = "not_run" if isinstance(refusal, NotRun) else "failed"
-            detail = _one_line(refusal.message) or None
+            detail = one_line(refusal.message) or None
             raise
         finally:
-            if outcome:
-                await self.authsrv.report(write_id, outcome, detail)
+            if not link.reached:
+                await self.authority.withdraw(write.attempt_id, who.token)
+            elif outcome:
+                await self.authority.report(write.write_id, outcome, detail)
+
+    async def _token_in(self, answers: Json, who: Caller) -> str | None:
+        """Return the confirmation token, if one of these answers is to a question of ours."""
+        for key, answer in answers.items():
+            if not (carried := self.sealer.unseal("question", key)):
+                continue
+            holder, mode, write_id, token = carried
+            if holder != who.holder:
+                raise Refusal("CONFIRMATION_INVALID", "That answer is another connection's.")
+            action, form = as_object(answer).get("action"), as_object(answer).get("content")
+            # A link's token is no yes by itself: authsrv knows what the owner did on the site.
+            if mode == "site" and action != "decline":
+                return str(token)
+            if action == "accept" and as_object(form).get("confirm") is True:
+                return str(token)
+            if action in ("accept", "decline"):
+                await self.authority.report(write_id, "declined")
+                message = "The person said no. Nothing has run. Do not try it again."
+                raise Refusal("CONFIRMATION_REJECTED", message)
+            raise Refusal(
+                "CONFIRMATION_REQUIRED",
+                "The person closed the form without answering. Nothing has run, and the request "
+                "is still open. Repeat this call if they want to see the form again.",
+            )
+        return None
+
+
+def outcome_unknown() -> Refusal:
+    return Refusal(
+        "OUTCOME_UNKNOWN",
+        "The server was sent this call and has not answered, so it may have run. Check its effect "
+        "before trying again.",
+    )
 
 
 def input_not_allowed(tool: str) -> NotRun:
@@ -116,33 +150,35 @@ def input_not_allowed(tool: str) -> NotRun:
     return NotRun("INPUT_NOT_ALLOWED", "This tool asks for input, which its rule does not allow.")
 
 
-def _describe(attempt: Attempt) -> Json:
-    request, write = attempt.request, attempt.write
+def summarize(who: Caller, tool: str, write: Write) -> Json:
+    """Return what authsrv is told of a write, whether it is asked for or was refused."""
+    usd = None if write.amount_usd is None else str(parse_amount(write.amount_usd))
+    described = {"action": write.action, "summary": one_line(write.summary), "amount_usd": usd}
+    return {"token": who.token, "tool": tool, **described}
+
+
+def parse_amount(given: object) -> Decimal:
     try:
-        usd = None if write.amount_usd is None else str(_AMOUNT.validate_python(write.amount_usd))
+        return _AMOUNT.validate_python(given)
     except ValidationError:
-        message = "The amount is negative, not a number, or too large."
+        message = "The amount is missing, negative, not a number, or too large."
         raise Refusal("INVALID_AMOUNT", message) from None
-    return {
-        "attempt_id": attempt.id,
-        "token": request.caller.token,
-        "tool": request.params["name"],
-        "action": write.action,
-        "scope": write.scope,
-        "arguments": without_keys(request.params["arguments"]),
-        "summary": _one_line(write.summary),
-        "amount_usd": usd,
-        "exit": write.exit,
-    }
 
 
-def _text(attempt: Attempt, name: str) -> str | None:
-    if not isinstance(value := attempt.sent.get(name), str | None):
+def _outcome_of(result: Json) -> ReportedOutcome:
+    if as_object(result.get("_meta")).get(NOT_RUN_KEY):
+        return "not_run"
+    complete = result.get("resultType", "complete") == "complete"
+    return "succeeded" if complete and not result.get("isError") else "failed"
+
+
+def _text(sent: Json, name: str) -> str | None:
+    if not isinstance(value := sent.get(name), str | None):
         raise Refusal("INVALID_ARGUMENTS", f"{name} must be a string.")
     return (value or "").strip() or None
 
 
-def _one_line(text: str) -> str:
+def one_line(text: str) -> str:
     line = " ".join(text.split())
     return line if len(line) <= _LINE_LENGTH else line[: _LINE_LENGTH - 1] + "…"
 

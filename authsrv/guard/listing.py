@@ -1,9 +1,14 @@
-"""Lists as a caller sees them: filtered, with the guard's arguments and the rules' hints."""
+"""What a caller is told that the server offers: its lists and its capabilities."""
+
+from collections.abc import Mapping
 
 from authsrv.guard.callers import Credential
-from authsrv.guard.messages import Json, McpRequest
-from authsrv.guard.rules import IDEMPOTENCY_ARGUMENT, TOKEN_ARGUMENT, Rule, Rulebook, ScopeOrder
+from authsrv.guard.exact_json import Json, as_object
+from authsrv.guard.messages import CAPABILITIES_KEY
+from authsrv.guard.rules import IDEMPOTENCY_ARGUMENT, TOKEN_ARGUMENT, Rule, ScopeOrder
 
+_GUARDED = ("tools", "prompts", "resources", "completions", "logging")
+_APPS, _TASKS = "io.modelcontextprotocol/ui", "io.modelcontextprotocol/tasks"
 _TOKEN = {
     "type": "string",
     "description": "Leave out at first. After CONFIRMATION_REQUIRED, and once the person has "
@@ -15,50 +20,56 @@ _IDEMPOTENCY_KEY = {
 }
 
 
-def filtered(page: Json, request: McpRequest, find: Rulebook, scopes: ScopeOrder) -> Json:
-    """Leave out what this kind of credential can never use. Keep what more scope would open."""
-    credential, page = request.caller.credential, dict(page)
+def guarded_capabilities(capabilities: Json) -> Json:
+    """Leave out what needs methods that the guard refuses: tasks, and most extensions."""
+    kept = {name: value for name, value in capabilities.items() if name in _GUARDED}
+    extensions = as_object(capabilities.get("extensions"))
+    return kept | {"extensions": {_APPS: extensions[_APPS]}} if _APPS in extensions else kept
 
-    def listed(tool: Json, rule: Rule) -> Json:
-        tool = as_listed(tool, rule, credential)
-        return with_security_schemes(tool, rule, scopes) if request.chatgpt else tool
 
-    for field, key, rule_of in (
-        ("tools", "name", find.tool_rule),
-        ("prompts", "name", find.prompt_rule),
-        ("resources", "uri", find.resource_rule),
-        ("resourceTemplates", "uriTemplate", find.resource_rule),
+def decline_tasks(params: Json) -> None:
+    """Keep the server from answering with a task, whose result would not pass the policy."""
+    params.pop("task", None)
+    for declared in (
+        params.get("capabilities"),
+        as_object(params.get("_meta")).get(CAPABILITIES_KEY),
     ):
-        if field in page:
-            page[field] = [
-                listed(entry, rule) if field == "tools" else entry
-                for entry in page[field]
-                if (rule := rule_of(entry[key])) and credential in rule.accepts
-            ]
-    return page | {"cacheScope": "private"} if "cacheScope" in page else page
+        if isinstance(declared, dict):
+            declared.pop("tasks", None)
+            as_object(declared.get("extensions")).pop(_TASKS, None)
 
 
-def as_listed(tool: Json, rule: Rule, credential: Credential) -> Json:
+def needs_a_task(tool: Json) -> bool:
+    return as_object(tool.get("execution")).get("taskSupport") == "required"
+
+
+def as_listed(tool: Json, rule: Rule, credential: Credential, hidden: Mapping[str, str]) -> Json:
+    """Return a tool with the guard's arguments, and without those that the guard fills in."""
+    tool = {name: value for name, value in tool.items() if name != "execution"}
     if rule.kind == "read":
-        return tool | {"annotations": {"readOnlyHint": True, **tool.get("annotations", {})}}
-    if rule.decide is None:
-        return tool
-    schema = tool["inputSchema"]
-    properties = {**schema.get("properties", {}), TOKEN_ARGUMENT: _TOKEN}
-    if credential == "key":
-        properties[IDEMPOTENCY_ARGUMENT] = _IDEMPOTENCY_KEY
-    return tool | {"inputSchema": schema | {"properties": properties}}
+        tool["annotations"] = {"readOnlyHint": True, **as_object(tool.get("annotations"))}
+    schema = tool["inputSchema"] = dict(as_object(tool.get("inputSchema")))
+    if hidden or rule.decide:
+        declared = as_object(schema.get("properties"))
+        schema["properties"] = {name: each for name, each in declared.items() if name not in hidden}
+    if isinstance(schema.get("required"), list):
+        schema["required"] = [name for name in schema["required"] if name not in hidden]
+    if rule.decide:
+        schema["properties"][TOKEN_ARGUMENT] = _TOKEN
+    if rule.decide and credential == "key":
+        schema["properties"][IDEMPOTENCY_ARGUMENT] = _IDEMPOTENCY_KEY
+    return tool
 
 
 def with_security_schemes(tool: Json, rule: Rule, scopes: ScopeOrder) -> Json:
     """ChatGPT offers to step up only for a tool that lists these, and looks in two places."""
     scheme = {"type": "oauth2", "scopes": scopes.up_to(rule.scope)} if rule.scope else None
     schemes = {"securitySchemes": [scheme or {"type": "noauth"}]}
-    return tool | schemes | {"_meta": tool.get("_meta", {}) | schemes}
+    return tool | schemes | {"_meta": as_object(tool.get("_meta")) | schemes}
 
 
 def with_rule(tool: Json, rule: Rule) -> Json:
     """An entry of `GET /tools`."""
     described = {"kind": rule.kind, "scope": rule.scope, "accepts": rule.accepts}
     actions = {"write_actions": rule.actions} if rule.actions else {}
-    return as_listed(tool, rule, "key") | {"rule": described | actions}
+    return tool | {"rule": described | actions}

@@ -1,156 +1,246 @@
-"""The one place where a request is let through or refused."""
+"""The one place where a request is let through or refused, whichever host received it."""
 
 import logging
-from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from collections.abc import Awaitable, Iterable
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 
-from jsonschema import Draft202012Validator
+import anyio
 
-from authsrv.guard import callers, listing, truncation
-from authsrv.guard.bearer import challenge
+from authsrv.guard import arguments, callers, listing, truncation
 from authsrv.guard.callers import Caller
-from authsrv.guard.confirmation import Attempt, Confirmation, Forward, input_not_allowed
-from authsrv.guard.messages import Json, McpRequest, as_object
+from authsrv.guard.confirmation import (
+    Confirmation,
+    input_not_allowed,
+    one_line,
+    parse_amount,
+    summarize,
+)
+from authsrv.guard.exact_json import Json, as_object, with_floats
+from authsrv.guard.messages import Dispatch, Link, McpRequest
+from authsrv.guard.offerings import LISTS, Offerings
 from authsrv.guard.rate_limits import RateLimiter
-from authsrv.guard.refusals import HttpRefusal, InsufficientScope, NoCredential, Refusal
+from authsrv.guard.refusals import (
+    CannotCheck,
+    Detached,
+    InvalidRequest,
+    NoCredential,
+    Refusal,
+    RpcError,
+)
 from authsrv.guard.rules import (
     CAN_WRITE,
     Call,
     Callback,
     Read,
     Rule,
-    Rulebook,
-    ScopeOrder,
+    ToolSpec,
     Write,
     call_operator,
     check_credential,
-    parameters_of,
 )
 
 log = logging.getLogger(__name__)
 
-_PROTOCOL_METHODS = ("initialize", "server/discover", "ping", "logging/setLevel")
+_HANDSHAKES = ("initialize", "server/discover")
+_NEED_NO_RULE = (*LISTS, *_HANDSHAKES, "ping", "logging/setLevel", "resources/unsubscribe")
 
 
 @dataclass(frozen=True)
 class Policy:
-    rules: Rulebook
-    scopes: ScopeOrder
-    checks: list[Callback[object]]
+    offered: Offerings
     rate_limiter: RateLimiter
-    confirmation: Confirmation
-    metadata_url: str
+    writes: Confirmation
+    checks: list[Callback[object]] = field(default_factory=list)
 
-    async def apply(self, request: McpRequest, forward: Forward) -> Json | None:
-        """Return the result for the client, or None if the method is not one that is guarded."""
-        who, params, find = request.caller, request.params, self.rules
-        to_app = who.credential == "app"
-        match request.method:
+    async def apply(self, request: McpRequest, link: Link) -> Json:
+        """Return the result for the client, or raise a `Refusal` or an `RpcError`."""
+        method, params, who = request.method, request.params, request.caller
+        await self.rate_limiter.count(who, request.peer, is_call=method not in _NEED_NO_RULE)
+        listing.decline_tasks(params)
+        match method:
             case "tools/call":
-                try:
-                    return await self._call_tool(request, forward)
-                except Refusal as refusal:
-                    return self._as_result(request, refusal)
-            case "resources/read":
-                uri = str(params.get("uri"))
-                await self._admit(request, find.rules_for_reading(uri))
-                callers.check_identity(who, find.variables_in(uri))
-                result = await forward(params)
-                return truncation.truncate_resource(result) if to_app else result
+                return await self._call_tool(request, link)
+            case "resources/read" | "resources/subscribe":
+                await self._admit_to_resource(who, params.get("uri"), link)
+            case "subscriptions/listen":
+                uris = as_object(params.get("notifications")).get("resourceSubscriptions") or []
+                for uri in uris if isinstance(uris, list) else [None]:
+                    await self._admit_to_resource(who, uri, link)
             case "prompts/get":
-                await self._admit(request, [find.prompt_rule(str(params.get("name")))])
-                callers.check_identity(who, params.get("arguments"))
-                result = await forward(params)
-                return truncation.whole_or_refused(result) if to_app else result
+                _admit(who, [self.offered.rules.prompt_rule(_text(params.get("name")))])
+                arguments.check_identity(who, params.get("arguments"))
             case "completion/complete":
                 ref = as_object(params.get("ref"))
                 if ref.get("type") == "ref/prompt":
-                    await self._admit(request, [find.prompt_rule(str(ref.get("name")))])
+                    _admit(who, [self.offered.rules.prompt_rule(_text(ref.get("name")))])
                 else:
-                    await self._admit(request, [find.resource_rule(str(ref.get("uri")))])
-            case "subscriptions/listen":
-                if as_object(params.get("notifications")).get("resourceSubscriptions"):
-                    raise Refusal("NOT_AVAILABLE", "A subscription would outlast a revocation.")
-                await self._admit(request, [])
-            case "tools/list" | "prompts/list" | "resources/list" | "resources/templates/list":
-                return listing.filtered(await forward(params), request, find, self.scopes)
-            case method if method not in _PROTOCOL_METHODS:
-                return None
-        return await forward(params)
-
-    async def _admit(self, request: McpRequest, rules: Iterable[Rule | None]) -> None:
-        await self.rate_limiter.count(request.caller, request.peer)
-        for rule in rules:
-            if rule is None and request.caller.credential == "none":
-                raise NoCredential
-            if rule is None:
-                raise Refusal("NOT_AVAILABLE", "This server offers nothing by that name.")
-            rule.admit(request.caller)
-
-    async def _call_tool(self, request: McpRequest, forward: Forward) -> Json:
-        who, params = request.caller, request.params
-        name, sent = str(params.get("name")), params.get("arguments") or {}
-        await self._admit(request, [rule := self.rules.tool_rule(name)])
-        assert rule is not None
-        if not isinstance(sent, dict):
-            raise Refusal("INVALID_ARGUMENTS", "The arguments must be a JSON object.")
-        sent = self.rules.decoded(name, sent)
-        callers.check_identity(who, sent)
-        arguments = {key: value for key, value in sent.items() if key not in rule.guard_arguments}
-        params = params | {"arguments": arguments}
-
-        need = await self._classify(who, name, rule, arguments)
-        if isinstance(need, Write):
-            if not rule.may_ask and self.rules.asks_for_input(name):
-                raise input_not_allowed(name)
-            if not request.can_answer and self.rules.asks_for_input(name):
-                raise Refusal("INPUT_UNAVAILABLE", "This tool asks, and this client cannot answer.")
-            attempt = Attempt(replace(request, params=params), sent, need, rule.may_ask)
-            return await self.confirmation.run(attempt, forward)
-        result = await forward(params)
-        if who.credential == "app":
-            return truncation.truncate_tool_result(result, self.rules.output_schema(name))
+                    _admit(who, [self.offered.rules.resource_rule(_text(ref.get("uri")))])
+                arguments.check_identity(who, params.get("context"))
+            case _ if method not in _NEED_NO_RULE:
+                raise RpcError({"code": -32601, "message": "Method not found", "data": method}, 404)
+        dispatch = Dispatch(method)
+        result = await self.finish(request, dispatch, link, link.forward(params, dispatch))
+        if method == "tools/list" and params.get("cursor") is None:
+            result["tools"] += self.offered.listed_builtins(request)
         return result
 
-    async def _classify(self, who: Caller, tool: str, rule: Rule, sent: Json) -> Read | Write:
-        """Run the operator's checks and rule. If either crashes, the tool does not run."""
-        try:
-            arguments = self.rules.validated(tool, sent)
-            for check in self.checks:
-                if await call_operator(check, Call(who, tool, arguments)) is not None:
-                    raise TypeError("A check returns nothing: it refuses by raising Refusal.")
-            if rule.decide is None:
-                return Read()
-            wanted = parameters_of(rule.decide)
-            given = {k: v for k, v in arguments.items() if wanted is None or k in wanted}
-            return self._with_scope(who, rule, await call_operator(rule.decide, **given))
-        except Refusal:
-            raise
-        except Exception:
-            log.exception("A check or the rule of %r failed.", tool)
-            raise Refusal("CHECK_FAILED", "This call could not be checked. Nothing ran.") from None
+    async def finish(
+        self, request: McpRequest, dispatch: Dispatch, link: Link, reply: Awaitable[Json]
+    ) -> Json:
+        """Wait for the server's result, and return what the caller may see of it."""
+        if dispatch.write_id:
+            return await self.writes.settle(request.caller, dispatch, link, reply)
+        result, method = await reply, dispatch.method
+        if "cacheScope" in result:  # what a caller gets depends on its credential
+            result["cacheScope"] = "private"
+        if method in LISTS:
+            result |= self.offered.filtered(request, method, result)
+        elif method in _HANDSHAKES:
+            offered = as_object(result.get("capabilities"))
+            result["capabilities"] = listing.guarded_capabilities(offered)
+        elif request.caller.credential == "app":
+            if method == "tools/call":
+                return truncation.truncate_tool_result(
+                    result, self.offered.output_schema(dispatch.tool)
+                )
+            if method == "resources/read":
+                return truncation.truncate_resource(result)
+            if method == "prompts/get":
+                return truncation.whole_or_refused(result)
+        return result
 
-    def _with_scope(self, who: Caller, rule: Rule, need: object) -> Read | Write:
-        if isinstance(need, Write):
-            check_credential(who, CAN_WRITE)
-            default = rule.scope if rule.kind == "write" else None
-            who.require(scope := self.scopes.for_write(need.scope or default))
-            return replace(need, scope=scope)
-        if isinstance(need, Read) and rule.kind == "depends":
-            if need.scope:
-                who.require(self.scopes.for_read(need.scope))
-            return need
-        raise TypeError(f"The rule returned {type(need).__name__}, not a Write.")
-
-    def _as_result(self, request: McpRequest, refusal: Refusal) -> Json:
-        result = refusal.as_result()
-        if isinstance(refusal, InsufficientScope) and request.chatgpt:
-            header = challenge(refusal, self.metadata_url, self.scopes)
-            result["_meta"] = {"mcp/www_authenticate": [header]}
-        elif isinstance(refusal, HttpRefusal):
-            raise refusal
+    def as_result(self, tool: str, refusal: Refusal) -> Json:
+        """Put a refusal as a tool's error, which the model reads."""
+        result, schema = refusal.as_result(), self.offered.output_schema(tool)
         # The TypeScript SDK 1.x checks even an error's structured content against the schema.
-        schema = self.rules.output_schema(str(request.params.get("name")))
-        if Draft202012Validator(schema or {}).is_valid(refusal.body):
+        if schema is None or truncation.fits(refusal.body, schema):
             result["structuredContent"] = refusal.body
         return result
+
+    async def _admit_to_resource(self, who: Caller, uri: object, link: Link) -> None:
+        _admit(who, self.offered.rules.rules_for_reading(_text(uri)))
+        arguments.check_identity(who, await self.offered.rules.variables_in(_text(uri), link))
+
+    async def _call_tool(self, request: McpRequest, link: Link) -> Json:
+        who, params, name = request.caller, request.params, _text(request.params.get("name"))
+        sent = {} if params.get("arguments") is None else params["arguments"]
+        rule = self.offered.tool_rule(name)
+        need: Read | Write | None = None
+        try:
+            _admit(who, [rule])
+            assert rule is not None
+            if not isinstance(sent, dict):
+                raise InvalidRequest("INVALID_ARGUMENTS", "The arguments must be a JSON object.")
+            spec = await self.offered.tool(name, rule, link)
+            sent = spec.decode(sent)
+            arguments.check_identity(who, sent)
+            given = {key: value for key, value in sent.items() if key not in rule.guard_arguments}
+            if rule.decide:
+                given = arguments.declared_only(given, spec.input_schema)
+            fills = self.offered.fills
+            params["arguments"] = arguments.filled_in(given, spec.input_schema, fills, who)
+            call, need, objection = await self._classify(request, rule, spec, link)
+            if objection:
+                raise objection
+            if isinstance(need, Write):
+                need = _permitted(request, rule, spec, need)
+        except Refusal as refusal:
+            await self._record_if_write(request, rule, need, refusal)
+            raise
+        if isinstance(need, Write):
+            # Once authsrv is asked, the amount may be reserved. So finish if the client hangs up.
+            with anyio.CancelScope(shield=True):
+                return await self.writes.run(request, sent, need, rule.may_ask, link)
+        if need and need.scope:
+            who.require(need.scope)
+        if spec.run:
+            return await spec.run(call)
+        dispatch = Dispatch(request.method, name)
+        return await self.finish(request, dispatch, link, link.forward(params, dispatch))
+
+    async def _classify(
+        self, request: McpRequest, rule: Rule, spec: ToolSpec, link: Link
+    ) -> tuple[Call, Read | Write | None, Refusal | None]:
+        """Run the operator's checks and rule, and return the call, its kind and any refusal.
+
+        The rule runs even after a check has refused, so that the history can describe the write.
+        """
+        call = Call(request.caller, request.params["name"], request.params["arguments"])
+        if not (self.checks or rule.decide or spec.validate):
+            return call, Read(), None
+        need, objection, entered = None, None, callers.current.set(request.caller)
+        try:
+            if spec.validate:
+                call = replace(call, arguments=spec.validate(with_floats(dict(call.arguments))))
+            try:
+                for check in self.checks:
+                    if await call_operator(check, call) is not None:
+                        raise TypeError("A check returns nothing: it refuses by raising Refusal.")
+            except Refusal as refusal:
+                objection = refusal
+            need = self._checked(rule, await rule.decide(call, link)) if rule.decide else Read()
+        except Refusal as refusal:
+            objection = objection or refusal
+        except (RpcError, Detached):
+            raise
+        except Exception:
+            if objection is None:
+                log.exception("A check or the rule of %r failed.", call.tool)
+                objection = Refusal("CHECK_FAILED", "This call could not be checked. Nothing ran.")
+        finally:
+            callers.current.reset(entered)
+        return call, need, objection
+
+    def _checked(self, rule: Rule, need: object) -> Read | Write:
+        if isinstance(need, Write):
+            default = rule.scope if rule.kind == "write" else None
+            return replace(need, scope=self.offered.scopes.for_write(need.scope or default))
+        if isinstance(need, Read) and rule.kind == "depends":
+            return Read(need.scope and self.offered.scopes.for_read(need.scope))
+        raise TypeError(f"The rule returned {type(need).__name__}, not a Write.")
+
+    async def _record_if_write(
+        self, request: McpRequest, rule: Rule | None, need: Read | Write | None, refusal: Refusal
+    ) -> None:
+        who, name = request.caller, request.params["name"]
+        action = as_object(request.params.get("arguments")).get("action")
+        if rule is None or who.credential not in CAN_WRITE or isinstance(refusal, CannotCheck):
+            return
+        if rule.kind == "write" or action in rule.actions or isinstance(need, Write):
+            refused: Json = {"token": who.token, "tool": name}
+            refused |= {"action": action} if action in rule.actions else {}
+            with suppress(Refusal):  # the amount may be what was wrong
+                refused |= summarize(who, name, need) if isinstance(need, Write) else {}
+            code = one_line(str(refusal.body["code"]))
+            reason = {"code": code, "message": one_line(refusal.message) or code}
+            await self.writes.authority.report_refusal(refused | reason)
+
+
+def _permitted(request: McpRequest, rule: Rule, spec: ToolSpec, write: Write) -> Write:
+    """Refuse a write that could not run even if the owner approved it."""
+    check_credential(request.caller, CAN_WRITE)
+    request.caller.require(str(write.scope))
+    if spec.asks_for_input and not rule.may_ask:
+        raise input_not_allowed(request.params["name"])
+    if spec.asks_for_input and not request.can_answer:
+        raise Refusal(
+            "INPUT_UNAVAILABLE", "This tool asks for input, which this client cannot give."
+        )
+    amount = None if write.amount_usd is None else parse_amount(write.amount_usd)
+    return replace(write, amount_usd=amount)
+
+
+def _admit(who: Caller, rules: Iterable[Rule | None]) -> None:
+    for rule in rules:
+        if rule is None and who.credential == "none":
+            raise NoCredential
+        if rule is None:
+            raise InvalidRequest("NOT_AVAILABLE", "This server offers nothing by that name.")
+        rule.admit(who)
+
+
+def _text(value: object) -> str:
+    if not isinstance(value, str):
+        raise InvalidRequest("INVALID_ARGUMENTS", "The name or URI must be a string.")
+    return value

@@ -6,7 +6,8 @@ from pydantic import BaseModel
 from pydantic.alias_generators import to_camel
 
 from authsrv.guard.decisions import ConfirmationRequired, EarlierWrite
-from authsrv.guard.messages import Json, McpRequest, as_object
+from authsrv.guard.exact_json import Json
+from authsrv.guard.messages import McpRequest
 from authsrv.guard.refusals import Refusal
 from authsrv.guard.rules import TOKEN_ARGUMENT
 
@@ -36,19 +37,14 @@ def form_or_link(pending: ConfirmationRequired, request: McpRequest) -> Json | N
     return {"method": "elicitation/create", "params": params | {"message": message}}
 
 
-def is_yes(answer: object) -> bool:
-    given = as_object(answer)
-    return (
-        given.get("action") == "accept" and as_object(given.get("content")).get("confirm") is True
-    )
-
-
-def confirmation_required(pending: ConfirmationRequired) -> Refusal:
+def confirmation_required(pending: ConfirmationRequired, presented: str | None) -> Refusal:
     lead = "Nothing has run."
     step = "Show the person the summary and the amount, and wait until they agree."
     if pending.earlier:
         lead = _about_earlier(pending.earlier)
         lead += " Nothing more has run. Go on only if it is wanted again."
+    if presented not in (None, pending.confirmation_token):
+        lead += " The earlier request has expired or no longer covers this call. This one is new."
     if pending.approval_url:
         step = "Give the person the approvalUrl, and wait until they say they have approved there."
     then = f"Then repeat this call with the same arguments and the {TOKEN_ARGUMENT}."

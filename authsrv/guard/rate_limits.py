@@ -1,13 +1,13 @@
-"""The limit on calls per connection."""
+"""The limit on calls for each connection, or for each network address with no credential."""
 
+import asyncio
 import logging
 import math
 import time
 from collections import OrderedDict
 
-import anyio
 import limits
-from limits.aio.storage import MemoryStorage, Storage
+from limits.aio.storage import Storage
 from limits.aio.strategies import FixedWindowRateLimiter
 from limits.storage import storage_from_string
 
@@ -17,57 +17,69 @@ from authsrv.guard.refusals import CannotCheck, RateLimited
 
 log = logging.getLogger(__name__)
 
+_OTHERS_PER_CALL = 10  # lists, handshakes and the like have an allowance of their own
 _CALLERS_PER_PROXY = 50
-_STORE_SECONDS = 2  # the stores' clients wait for ever
+_STORE_SECONDS = 2  # the stores' clients would wait for ever
 
 
-class _Memory(MemoryStorage):
-    """The library's store reads every connection's count at every call, to drop the old ones."""
+class Windows:
+    """Counts in this process. The library's own store scans every key at every call."""
 
-    def __init__(self) -> None:
-        super().__init__()
-        self.expirations = OrderedDict()
+    def __init__(self, seconds: int) -> None:
+        self._seconds = seconds
+        self.open: OrderedDict[str, list[float]] = OrderedDict()  # each key's end and count
 
-    async def incr(self, key: str, expiry: float, amount: int = 1) -> int:
-        # Windows are equally long, so they end in the order that they began. `get` drops one that
-        # has ended.
-        while self.expirations and not await self.get(next(iter(self.expirations))):
-            pass
-        self.storage[key] = await self.get(key) + amount
-        self.expirations.setdefault(key, time.time() + expiry)  # noqa: TID251 (limits' clock)
-        return self.storage[key]
+    def hit(self, key: str, allowed: int, now: float) -> float | None:
+        """Count a call. If it is one too many, return the seconds until its window ends."""
+        # Windows are equally long, so they end in the order that they began.
+        while self.open and next(iter(self.open.values()))[0] <= now:
+            self.open.popitem(last=False)
+        window = self.open.setdefault(key, [now + self._seconds, 0])
+        window[1] += 1
+        return window[0] - now if window[1] > allowed else None
 
 
 class RateLimiter:
     def __init__(self, limit: str, store: str | Storage, resource: str) -> None:
-        if isinstance(store, str):
-            uri = store.removeprefix("async+")
-            storage = _Memory() if uri == "memory://" else storage_from_string(f"async+{uri}")
-        else:
-            storage = store
-        self._limiter = FixedWindowRateLimiter(storage)
-        self._limit, *others = limits.parse_many(limit)
-        if others:
-            raise ValueError("rate_limit takes one limit, such as 60/minute.")
-        self._ceiling = type(self._limit)(
-            self._limit.amount * _CALLERS_PER_PROXY, self._limit.multiples
-        )
-        self._resource = resource
-
-    async def count(self, who: Caller, peer: str) -> None:
-        name = who.connection_id or who.user_id or who.agent_id
-        await self._hit(self._limit, f"{who.credential}:{name or network_of(who.address)}")
-        if not name and who.address != peer:  # the peer may be no proxy, and make addresses up
-            await self._hit(self._ceiling, f"proxy:{peer}")
-
-    async def _hit(self, limit: limits.RateLimitItem, key: str) -> None:
         try:
-            with anyio.fail_after(_STORE_SECONDS):
-                if await self._limiter.hit(limit, self._resource, key):
-                    return
-                window = await self._limiter.get_window_stats(limit, self._resource, key)
+            [self._limit] = limits.parse_many(limit)
+        except ValueError:
+            raise ValueError("rate_limit takes one limit, such as 60/minute.") from None
+        self._resource, self._windows = resource, Windows(self._limit.get_expiry())
+        self._shared: FixedWindowRateLimiter | None = None
+        if not isinstance(store, str):
+            self._shared = FixedWindowRateLimiter(store)
+        elif (uri := store.removeprefix("async+")) != "memory://":
+            self._shared = FixedWindowRateLimiter(storage_from_string(f"async+{uri}"))
+
+    async def count(self, who: Caller, peer: str, *, is_call: bool = True) -> None:
+        kind, times = ("call", 1) if is_call else ("other", _OTHERS_PER_CALL)
+        await self._hit(f"{kind}:{who.holder or network_of(who.address)}", times)
+        if not who.holder and who.address != peer:  # the peer may be no proxy, and invent addresses
+            await self._hit(f"{kind}:proxy:{peer}", times * _CALLERS_PER_PROXY)
+
+    async def _hit(self, key: str, times: int) -> None:
+        if self._shared:
+            wait = await self._hit_shared(self._shared, key, times)
+        else:
+            wait = self._windows.hit(key, self._limit.amount * times, time.monotonic())
+        if wait is not None:
+            seconds = max(1, math.ceil(wait))
+            message = f"The limit is {self._times(times)}. Try again in {seconds} seconds."
+            raise RateLimited(message, seconds)
+
+    async def _hit_shared(
+        self, store: FixedWindowRateLimiter, key: str, times: int
+    ) -> float | None:
+        try:
+            async with asyncio.timeout(_STORE_SECONDS):
+                if await store.hit(limit := self._times(times), self._resource, key):
+                    return None
+                window = await store.get_window_stats(limit, self._resource, key)
         except Exception:  # each store has its own errors, and none may lift the limit
             log.exception("The rate limit's store failed.")
             raise CannotCheck from None
-        wait = max(1, math.ceil(window.reset_time - time.time()))  # noqa: TID251 (limits' clock)
-        raise RateLimited(f"The limit is {limit}. Try again in {wait} seconds.", wait)
+        return window.reset_time - time.time()  # noqa: TID251 (the library's clock)
+
+    def _times(self, times: int) -> limits.RateLimitItem:
+        return type(self._limit)(self._limit.amount * times, self._limit.multiples)

@@ -14,13 +14,20 @@ class Refusal(Exception):
         known = {name: value for name, value in details.items() if value is not None}
         self.message, self.body = message, {"code": code, "message": message, **known}
 
+    def as_error(self, code: int = -32602) -> dict[str, Any]:
+        return {"code": code, "message": self.message, "data": self.body}
+
     def as_result(self) -> dict[str, Any]:
-        text = json.dumps(self.body, ensure_ascii=False)
+        text = json.dumps(self.body, ensure_ascii=False, default=str)
         return {"content": [{"type": "text", "text": text}], "isError": True}
 
 
 class NotRun(Refusal):
     """Raise this from a write that changed nothing: its amount goes back to the daily limit."""
+
+
+class InvalidRequest(Refusal):
+    """MCP has a request that names nothing, or is malformed, fail as a JSON-RPC error."""
 
 
 class HttpRefusal(Refusal):
@@ -33,8 +40,10 @@ class HttpRefusal(Refusal):
         self.retry_after = retry_after
 
 
-class TooLarge(HttpRefusal):
-    status = 413
+def http_refusal(status: int, message: str) -> HttpRefusal:
+    refusal = HttpRefusal(message)
+    refusal.status = status
+    return refusal
 
 
 class NoCredential(HttpRefusal):
@@ -63,3 +72,27 @@ class RateLimited(HttpRefusal):
 class CannotCheck(HttpRefusal):
     status, error = 503, "temporarily_unavailable"
     text = "Access cannot be checked just now, so nothing was run. Try again shortly."
+
+
+class UpstreamFailed(CannotCheck):
+    """The server behind the guard gave no usable reply."""
+
+    text = "The MCP server did not answer. Try again shortly."
+
+
+class UpstreamRefused(UpstreamFailed):
+    """The server turned the guard itself away, which only the operator can mend."""
+
+    text = "The MCP server is not set up to accept this request. Its operator can see why."
+
+
+class RpcError(Exception):
+    """A JSON-RPC error for the client: the server's own, or the guard's for a malformed message."""
+
+    def __init__(self, error: dict[str, Any], status: int = 200) -> None:
+        super().__init__(error.get("message"))
+        self.error, self.status = error, status
+
+
+class Detached(Exception):
+    """The result will not come on this request: the client left, or is to resume the stream."""

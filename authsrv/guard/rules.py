@@ -2,25 +2,30 @@
 
 import functools
 import inspect
-from collections.abc import Awaitable, Callable, Mapping
-from dataclasses import KW_ONLY, dataclass
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field
 from decimal import Decimal
 from typing import Any, Literal, Protocol, TypeVar
 
 import anyio.to_thread
 
-from authsrv.guard.callers import KEY_ARGUMENTS, Caller, Credential
-from authsrv.guard.messages import Json
+from authsrv.guard.callers import Caller, Credential
+from authsrv.guard.exact_json import Json
+from authsrv.guard.messages import Link
 from authsrv.guard.refusals import NoCredential, Refusal
 
 T = TypeVar("T")
+Kind = Literal["public", "setup", "read", "write", "depends"]
 Callback = Callable[..., T | Awaitable[T]]
 
+KEY_ARGUMENTS = ("agentApiKey", "agent_api_key")
 TOKEN_ARGUMENT = "confirmationToken"
 IDEMPOTENCY_ARGUMENT = "idempotencyKey"
 
 # A write is confirmed with a connection's owner, and only these credentials have a connection.
 CAN_WRITE: tuple[Credential, ...] = ("app", "key")
+CAN_READ: tuple[Credential, ...] = ("app", "key", "custom")
+ANYONE: tuple[Credential, ...] = ("none", "app", "key", "bootstrap", "custom")
 
 _WORDS: dict[Credential, str] = {
     "none": "no credential",
@@ -86,16 +91,19 @@ def _one_of(scopes: tuple[str, ...], scope: str | None, setting: str) -> str:
     if scope is None and scopes:
         return scopes[0]
     if scope is None or scope not in scopes:
-        raise ValueError(f"The guard's {setting} has no {scope or 'scope'}.")
+        raise ValueError(f"{setting} has no {scope or 'scope'}. It has: {', '.join(scopes)}.")
     return scope
+
+
+Decide = Callable[[Call, Link], Awaitable[Read | Write]]
 
 
 @dataclass(frozen=True)
 class Rule:
-    kind: Literal["public", "setup", "read", "write", "depends"]
+    kind: Kind
     accepts: tuple[Credential, ...]
     scope: str | None  # the lowest scope that any call needs
-    decide: Callback[Read | Write] | None = None  # called with the tool's arguments that it names
+    decide: Decide | None = None  # for a tool that can write
     actions: tuple[str, ...] = ()
     may_ask: bool = False  # a write may ask the client for input, which no approval covers
 
@@ -119,18 +127,66 @@ class Rule:
             who.require(self.scope)
 
 
+def make_rule(
+    kind: Kind,
+    scopes: ScopeOrder,
+    scope: str | None = None,
+    accepts: Sequence[Credential] | None = None,
+    **more: Any,
+) -> Rule:
+    """Make a rule, with its kind's defaults for what the operator left out."""
+    defaults = {"public": ANYONE, "setup": ("bootstrap",), "write": CAN_WRITE}
+    accepted: Any = defaults.get(kind, CAN_READ) if accepts is None else tuple(accepts)
+    if kind == "write":
+        scope = scopes.for_write(scope)
+    elif kind == "setup" and accepted == ("bootstrap",):
+        scope = "setup"
+    elif kind != "public":
+        scope = scopes.for_read(scope)
+    elif scope:
+        raise ValueError("A public rule takes no scope.")
+    return Rule(kind, accepted, scope, **more)
+
+
+def write_names(tools: Mapping[str, Rule | None]) -> list[str]:
+    """Return the tools and actions that write, among which owners choose."""
+    writing = ((tool, rule) for tool, rule in tools.items() if rule and rule.decide)
+    return sorted({name for tool, rule in writing for name in rule.actions or [tool]})
+
+
+@dataclass(frozen=True)
+class ToolSpec:
+    """What a host knows about one tool."""
+
+    input_schema: Json = field(default_factory=dict)
+    output_schema: Json | None = None
+    asks_for_input: bool = False
+    decode: Callable[[Json], Json] = dict  # reads arguments that a client sent as JSON text
+    validate: Callable[[Json], Json] | None = None  # gives the arguments as the tool gets them
+    run: Callable[[Call], Awaitable[Json]] | None = None  # for a tool that the guard runs itself
+
+
 class Rulebook(Protocol):
     """How a host finds the rule and the shape of whatever a request names."""
 
     def tool_rule(self, name: str) -> Rule | None: ...
+
     def prompt_rule(self, name: str) -> Rule | None: ...
-    def resource_rule(self, uri: str) -> Rule | None: ...
-    def rules_for_reading(self, uri: str) -> list[Rule | None]: ...
-    def variables_in(self, uri: str) -> list[object]: ...
-    def decoded(self, tool: str, arguments: Json) -> Json: ...
-    def validated(self, tool: str, arguments: Json) -> Json: ...
-    def output_schema(self, tool: str) -> Json | None: ...
-    def asks_for_input(self, tool: str) -> bool: ...
+
+    def resource_rule(self, uri: str) -> Rule | None:
+        """Return the rule of a URI or URI template, as the server lists it."""
+
+    def rules_for_reading(self, uri: str) -> list[Rule | None]:
+        """Return the rules of all that might serve a URI, so that no spelling avoids one."""
+
+    async def variables_in(self, uri: str, link: Link) -> list[object]:
+        """Return what each of the server's templates would take from a URI as its arguments."""
+
+    async def tool(self, name: str, link: Link, *, fresh: bool = False) -> ToolSpec:
+        """Describe a tool that has a rule. This may ask the server."""
+
+    def known_tool(self, name: str) -> ToolSpec | None:
+        """Describe a tool, if that can be done without asking the server."""
 
 
 def check_credential(who: Caller, accepts: tuple[Credential, ...]) -> None:
@@ -140,15 +196,6 @@ def check_credential(who: Caller, accepts: tuple[Credential, ...]) -> None:
         raise NoCredential
     wanted = " or ".join(_WORDS[kind] for kind in accepts)
     raise Refusal("CREDENTIAL_NOT_ACCEPTED", f"This needs {wanted}, not {_WORDS[who.credential]}.")
-
-
-@functools.cache
-def parameters_of(function: Callable[..., Any]) -> frozenset[str] | None:
-    """The names that a function takes, or None if it takes any."""
-    parameters = inspect.signature(function).parameters
-    if any(each.kind is each.VAR_KEYWORD for each in parameters.values()):
-        return None
-    return frozenset(parameters)
 
 
 async def call_operator(function: Callback[T], /, *args: Any, **kwargs: Any) -> T:

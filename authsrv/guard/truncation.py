@@ -1,8 +1,9 @@
 """Keeps a read's reply to a chat app within 80 KiB, so that it cannot fill the model's context."""
 
-from pydantic_core import to_json
+from jsonschema import Draft202012Validator
+from referencing import Registry
 
-from authsrv.guard.messages import Json
+from authsrv.guard.exact_json import Json, encode
 from authsrv.guard.refusals import Refusal
 
 LIMIT = 80 * 1024
@@ -15,17 +16,29 @@ def truncate_tool_result(result: Json, schema: Json | None) -> Json:
     if _size(result) <= LIMIT:
         return result
     rest: Json = result | {"content": []}
-    # The SDK repeats a returned string as {"result": ...}. No other structure can be cut.
-    only_text = (schema or {}).get("properties") == {"result": {"type": "string"}}
-    if only_text and "structuredContent" in result:
-        text = _start_of(result["structuredContent"]["result"], LIMIT // 2 - _ENVELOPE)
+    structure = rest.get("structuredContent")
+    if (schema or {}).get("properties") == {"result": {"type": "string"}} and structure:
+        # The Python SDK repeats a returned string in this form.
+        text = _start_of(str(structure.get("result")), LIMIT // 2 - _ENVELOPE)
         rest["structuredContent"] = {"result": text + _NOTICE}
+    elif structure is not None and _size(rest) > LIMIT - _ENVELOPE:
+        # A structure cannot be cut, so the reply becomes text. Clients refuse a result that has
+        # no structured content if the tool has an output schema, so that must allow a stand-in.
+        del rest["structuredContent"]
+        if schema:
+            rest["structuredContent"] = {"truncated": _NOTICE.strip()}
+            if not fits(rest["structuredContent"], schema):
+                raise _too_large()
+        if not result.get("content"):
+            result = {"content": [{"type": "text", "text": encode(structure).decode()}]}
     kept = _blocks_within(result.get("content", []), _room_beside(rest))
     return rest | {"content": [*kept, {"type": "text", "text": _NOTICE.strip()}]}
 
 
 def truncate_resource(result: Json) -> Json:
-    if _size(result) <= LIMIT:
+    # An MCP App's page goes to the app's frame and not to the model, and works only if whole.
+    uris = [str(each.get("uri")) for each in result.get("contents", [])]
+    if _size(result) <= LIMIT or (uris and all(uri.startswith("ui://") for uri in uris)):
         return result
     kept = _blocks_within(result.get("contents", []), _room_beside(result | {"contents": []}))
     if not kept or "text" not in kept[-1]:
@@ -37,6 +50,14 @@ def whole_or_refused(result: Json) -> Json:
     if _size(result) > LIMIT:
         raise _too_large()
     return result
+
+
+def fits(value: Json, schema: Json) -> bool:
+    """Whether a client will accept `value` as the structured content of a tool with this schema."""
+    try:
+        return Draft202012Validator(schema, registry=Registry()).is_valid(value)  # fetches nothing
+    except Exception:  # the schema is the server's, and may be faulty in any way
+        return False
 
 
 def _room_beside(rest: Json) -> int:
@@ -67,7 +88,7 @@ def _start_of(text: str, room: int) -> str:
 
 
 def _size(value: object) -> int:
-    return len(to_json(value))
+    return len(encode(value))
 
 
 def _too_large() -> Refusal:

@@ -6,9 +6,10 @@ neither slow uploads nor a slow mail server or chain can stall a tool call.
 
 import asyncio
 import time
-from collections.abc import Awaitable, Callable, Iterable, Mapping, MutableMapping
+from collections.abc import Awaitable, Callable, Iterable, Mapping, MutableMapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextvars import Context
+from pathlib import Path
 from typing import Any
 
 from pydantic_core import to_json
@@ -18,8 +19,11 @@ from authsrv.app import MAX_BODY, create_app
 from authsrv.core.errors import Refusal, Unavailable
 from authsrv.core.logs import request_id
 from authsrv.core.node import Node
+from authsrv.core.secrets import digest
 from authsrv.domain.connections import introspection
 from authsrv.domain.ownership.recheck import Rechecks
+from authsrv.guard.http.asgi import BODY_COMPLETE
+from authsrv.server.gateways import Gateways
 from authsrv.server.lookups import Lookups
 from authsrv.server.scheduler import Scheduler
 from authsrv.server.wsgi import call_wsgi
@@ -34,15 +38,14 @@ BODY_SECONDS = 10
 THREADS = 96  # more than all the bulkheads together can hold
 MAX_IN_FLASK = 4 * THREADS  # past this, a caller would give up before its turn came
 
-BODY_COMPLETE = "authsrv.body_complete"  # set in the scope once the whole request has arrived
-
 _JSON = [(b"content-type", b"application/json"), (b"cache-control", b"no-store")]
 
 
 class Front:
-    def __init__(self, node: Node, *, run_jobs: bool = True) -> None:
+    def __init__(self, node: Node, *, run_jobs: bool = True, gateways: Sequence[Path] = ()) -> None:
         self.node = node
         self.app = create_app(node)
+        self._gateways = Gateways(self.app, gateways)
         self._threads = ThreadPoolExecutor(THREADS, "flask")
         self._in_flask = 0
         self._rechecks = node.shared(Rechecks)
@@ -52,7 +55,7 @@ class Front:
     async def __call__(self, scope: Message, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan":
             await self._lifespan(receive, send)
-        elif scope["type"] == "http":
+        elif scope["type"] == "http" and not await self._gateways.serve(scope, receive, send):
             await self._serve(scope, receive, send)
 
     def start(self) -> None:
@@ -67,8 +70,9 @@ class Front:
     async def _lifespan(self, receive: Receive, send: Send) -> None:
         await receive()
         self.start()
-        await send({"type": "lifespan.startup.complete"})
-        await receive()
+        async with self._gateways.running(self._introspect_for_gateway):
+            await send({"type": "lifespan.startup.complete"})
+            await receive()
         await asyncio.to_thread(self.stop)
         await send({"type": "lifespan.shutdown.complete"})
 
@@ -104,7 +108,12 @@ class Front:
         sent = (
             value.decode("latin-1") for name, value in scope["headers"] if name == b"authorization"
         )
-        query = introspection.read_query(next(sent, None), body)
+        return await self._answer(introspection.read_query(next(sent, None), body))
+
+    def _introspect_for_gateway(self, resource_id: str, token: str) -> Awaitable[dict[str, Any]]:
+        return self._answer(introspection.Query(resource_id, None, digest(token)))
+
+    async def _answer(self, query: introspection.Query) -> dict[str, Any]:
         try:
             return introspection.answer(self.node, query, await self._lookups.find(query))
         except introspection.Unconfirmed as unconfirmed:

@@ -1,7 +1,10 @@
 """Running the front on uvicorn."""
 
+import json
+import os
 import socket
 from itertools import chain
+from pathlib import Path
 from typing import Any
 
 import httptools
@@ -11,9 +14,11 @@ from authsrv.core import logs
 from authsrv.core.errors import Refusal
 from authsrv.core.node import Node
 from authsrv.core.settings import load_settings
-from authsrv.server.front import BODY_COMPLETE, Front
+from authsrv.guard.http.asgi import BODY_COMPLETE, STOPPING
+from authsrv.server.front import Front
 
 MAX_HEAD = 64 * 1024
+GATEWAY_FILES = "_AUTHSRV_GATEWAY_FILES"  # the variable by which `serve` tells its workers
 
 _TOO_LARGE = "The request's headers are too large."
 _INVALID = "The request is not valid HTTP."
@@ -68,6 +73,11 @@ class CappedProtocol(HttpToolsProtocol):
         self._head_without_upgrade = b"".join([line, *kept, b"\r\n"])
         return None
 
+    def shutdown(self) -> None:
+        if self.cycle:
+            self.cycle.scope[STOPPING] = True  # type: ignore[literal-required]
+        super().shutdown()
+
     def on_body(self, body: bytes) -> None:
         self._buffered = 0
         super().on_body(body)
@@ -109,4 +119,5 @@ def check_port(host: str, port: int) -> None:
 def create_front() -> Front:
     """Build the ASGI application. Uvicorn calls this in each worker process."""
     logs.configure()
-    return Front(Node(load_settings()))
+    files = [Path(file) for file in json.loads(os.environ.get(GATEWAY_FILES, "[]"))]
+    return Front(Node(load_settings()), gateways=files)

@@ -54,13 +54,14 @@ def record(
     status: int,
     started: float,
     refusal: Refusal | None = None,
+    routine: bool = False,
     **ids: str,
 ) -> None:
     """Log and time a request. `route` is the URL rule, since a real path may hold a secret."""
     seconds = time.perf_counter() - started
     if timer := app.extensions.get("timer"):
         timer(route, status).observe(seconds)
-    if status >= 400 or route not in _ROUTINE:
+    if status >= 400 or not (routine or route in _ROUTINE):
         method = method if method in _METHODS else "OTHER"
         fields = {"method": method, "route": route, "status": status, "ms": round(seconds * 1e3, 1)}
         if refusal:

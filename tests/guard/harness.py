@@ -9,7 +9,12 @@ import re
 from contextlib import contextmanager
 from dataclasses import dataclass
 from decimal import Decimal
+from functools import cached_property, partial
 
+from sqlalchemy import select
+
+from authsrv.core.events import Event
+from authsrv.core.node import Node
 from authsrv.core.secrets import digest, new_secret
 from authsrv.domain.accounts.users import user_id_of
 from authsrv.domain.agents.agents import create_agent
@@ -22,9 +27,13 @@ from authsrv.domain.resources.models import Confirm, Resource
 from authsrv.domain.resources.resources import enable_onboarding
 from authsrv.domain.resources.scopes import Scope, Scopes
 from authsrv.guard import Config
+from authsrv.server.front import Front
+from tests.guard.hosts import as_toml, as_upstream, guarded
 from tests.support.actors import code_in
 from tests.support.mcp import Wire, listen, serving
+from tests.support.programs import free_port
 from tests.support.site import eventually
+from tests.support.site import serving as site_serving
 
 
 @dataclass
@@ -63,6 +72,33 @@ class Authority:
         with serving(build(config), listener), deployed.http:
             yield deployed
 
+    @contextmanager
+    def gateway(self, settings, *, port=None, resource=None):
+        """Run another node of this authsrv, with a gateway whose file holds `settings`."""
+        port = port or free_port()
+        origin, first = f"http://127.0.0.1:{port}", self.site.node
+        config = resource or self.register(f"{origin}/mcp")
+        file = first.settings.data_dir / f"{port}.toml"
+        file.write_text(as_toml({"resource": config.resource, **settings}))
+        front = Front(Node(first.settings, first.clock), run_jobs=False, gateways=[file])
+        deployed = Deployed(self.site, config, origin)
+        with site_serving(front, port), deployed.http:
+            yield deployed
+
+    @contextmanager
+    def host(self, name, mcp, rules, *, extend=None, **app_options):
+        """Serve `mcp` behind the "guard" or the "gateway", with rules in the gateway's form."""
+        if name == "guard":
+            with self.deploy(partial(guarded, mcp, rules, extend, app_options)) as deployed:
+                yield deployed
+            return
+        listener, origin = listen()
+        with (
+            serving(as_upstream(mcp, app_options), listener),
+            self.gateway({"upstream": f"{origin}/mcp", **rules}) as deployed,
+        ):
+            yield deployed
+
     def code(self, email):
         return code_in(self.site.mailbox.wait_for(email))
 
@@ -73,7 +109,10 @@ class Deployed(Wire):
     def __init__(self, site, config, origin):
         super().__init__(origin)
         self.site, self.config = site, config
-        self.owner = site.sign_in(f"{config.client_id.lower()}@example.com")
+
+    @cached_property
+    def owner(self):
+        return self.site.sign_in(f"{self.config.client_id.lower()}@example.com")
 
     def connect(
         self,
@@ -111,6 +150,12 @@ class Deployed(Wire):
     def arguments_shown(self, url):
         shown = re.search(r"<pre[^>]*>(.*?)</pre>", self.owner.get(url).text, re.S)[1]
         return json.loads(html.unescape(re.sub(r"<[^>]*>", "", shown)))
+
+    def refusals(self, holder):
+        """The codes of the refused writes in a connection's history."""
+        theirs = Event.connection_id == holder.connection_id, Event.kind == "write.refused"
+        with self.site.node.session() as db:
+            return [detail["code"] for detail in db.scalars(select(Event.detail).where(*theirs))]
 
     def declared(self):
         def look():

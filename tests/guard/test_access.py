@@ -8,10 +8,15 @@ import pytest
 from tests.support.mcp import LEGACY, MODERN, result_of, verdict
 
 NO, GONE, ASK = "CREDENTIAL_NOT_ACCEPTED", "NOT_AVAILABLE", "CONFIRMATION_REQUIRED"
-TOOLS = "public read key_read setup write depends_read depends_write undeclared missing".split()  # noqa: SIM905
+DEPOSIT = {"action": "vault_deposit", "params": {"assets": "1000000"}}
+PRICE = {"action": "get_paper_price", "params": {"symbol": "ETH"}}
+CALLS = [
+    *((tool, {}) for tool in ("public", "read", "key_read", "setup", "write")),
+    *(("execute", PRICE), ("execute", DEPOSIT), ("undeclared", {}), ("missing", {})),
+]
 # fmt: off
 TABLE = {
-    #              public read  key_read setup write dep.read dep.write undeclared missing
+    #              public read  key_read setup write price    deposit   undeclared missing
     "none":       ["ok",  401,  401,     401,  401,  401,     401,      401,       401],
     "dead":       [401,   401,  401,     401,  401,  401,     401,      401,       401],
     "read app":   ["ok",  "ok", NO,      NO,   403,  "ok",    403,      GONE,      GONE],
@@ -51,9 +56,12 @@ def test_each_credential_gets_its_answer_from_each_rule(shop, tokens, credential
     expected = TABLE[credential]
     if route == "/mcp/public":
         expected = TABLE["none"]
-    elif route == "/mcp" and credential == "none":
+    elif (route, credential) == ("/mcp", "none") or (shop.host, credential) == (
+        "gateway",
+        "custom",
+    ):
         expected = TABLE["dead"]
-    calls = (shop.call(tokens[credential], tool, route=route, version=version) for tool in TOOLS)
+    calls = (shop.call(tokens[credential], *call, route=route, version=version) for call in CALLS)
     assert [verdict(response) for response in calls] == expected
 
 
@@ -61,16 +69,22 @@ def test_each_credential_gets_its_answer_from_each_rule(shop, tokens, credential
     ("credential", "expected"),
     [
         ("none", "public"),
-        ("read app", "public read write depends_read depends_write"),
-        ("read key", "public read key_read write depends_read depends_write"),
+        ("read app", "public read write execute"),
+        ("read key", "public read key_read write execute"),
         ("bootstrap", "public setup"),
-        ("custom", "public read depends_read depends_write"),
     ],
 )
 def test_the_list_leaves_out_what_a_credential_can_never_call(shop, tokens, credential, expected):
     route = "/mcp/public" if credential == "none" else "/mcp"
     tools = result_of(shop.rpc(tokens[credential], "tools/list", route=route))["tools"]
-    assert [tool["name"] for tool in tools if tool["name"] in TOOLS] == expected.split()
+    assert [tool["name"] for tool in tools if tool["name"] in dict(CALLS)] == expected.split()
+
+
+def test_a_rule_that_depends_on_the_arguments_is_held_to_what_it_finds(guard_shop):
+    reader, trader = (guard_shop.connect("app", scope).token for scope in ("mcp:read", "mcp:trade"))
+    for token, expected in (reader, 403), (trader, ASK), ("dashboard-ada", NO):
+        assert verdict(guard_shop.call(token, "depends_read")) == "ok"
+        assert verdict(guard_shop.call(token, "depends_write")) == expected
 
 
 def test_a_tool_acts_for_the_agent_of_its_credential(shop):
@@ -155,6 +169,7 @@ def test_arguments_may_name_only_the_callers_own_key_and_agent(shop):
         {"agentId": other.agent_id},
         {"agent_id": [key.agent_id]},
         {"params": {"agentId": other.agent_id}},
+        {"AgentID": other.agent_id},
     ):
         assert verdict(shop.call(key.token, "read", arguments)) == "AGENT_IDENTITY_MISMATCH"
     assert shop.ran(key) == shop.ran(other) == []
@@ -162,8 +177,11 @@ def test_arguments_may_name_only_the_callers_own_key_and_agent(shop):
     assert verdict(shop.call(key.token, "read", own)) == "ok"
 
 
-@pytest.mark.parametrize("as_sent", [list, json.dumps])
-def test_a_list_is_held_to_the_caller_too_and_its_key_is_not_stored(shop, as_sent):
+@pytest.mark.parametrize(
+    ("host", "as_sent"), [("guard", list), ("guard", json.dumps), ("gateway", list)]
+)
+def test_a_list_is_held_to_the_caller_too_and_its_key_is_not_stored(request, host, as_sent):
+    shop = request.getfixturevalue(f"{host}_shop")
     key = shop.connect("key")
     legs = [{"agentId": key.agent_id, "agentApiKey": key.token}]
     asked = shop.use(key.token, "basket", legs=as_sent(legs))
@@ -184,12 +202,12 @@ def test_a_key_in_the_arguments_never_authenticates(shop, tokens, route):
     assert verdict(shop.call(None, "read", {"agentApiKey": tokens["read key"]}, route=route)) == 401
 
 
-def test_the_operators_verifier_cannot_pass_its_caller_off_as_a_key(shop):
-    assert shop.use("dashboard-ada", "read")["credential"] == "custom"
+def test_the_operators_verifier_cannot_pass_its_caller_off_as_a_key(guard_shop):
+    assert guard_shop.use("dashboard-ada", "read")["credential"] == "custom"
 
 
-def test_an_outage_of_the_operators_verifier_is_not_a_dead_token(shop):
-    assert verdict(shop.call("dashboard-down", "read")) == 503
+def test_an_outage_of_the_operators_verifier_is_not_a_dead_token(guard_shop):
+    assert verdict(guard_shop.call("dashboard-down", "read")) == 503
 
 
 @pytest.mark.parametrize(
@@ -245,12 +263,14 @@ def test_completions_follow_the_rule_of_what_they_complete(shop, tokens, ref):
     assert verdict(shop.rpc(None, "completion/complete", params, route="/mcp/public")) == 401
 
 
-def test_a_subscription_to_a_resource_is_refused(shop, tokens):
-    params = {"notifications": {"resourceSubscriptions": ["shop://ledger/1"]}}
-    assert (
-        verdict(shop.rpc(tokens["read app"], "subscriptions/listen", params, version=MODERN))
-        == GONE
-    )
+@pytest.mark.parametrize(
+    ("uri", "expected"),
+    [("shop://undeclared", GONE), ("shop://agents/other", NO), (1, "INVALID_ARGUMENTS")],
+)
+def test_a_subscription_follows_the_rule_of_its_resource(shop, tokens, uri, expected):
+    token, params = tokens["read app"], {"notifications": {"resourceSubscriptions": [uri]}}
+    assert verdict(shop.rpc(token, "subscriptions/listen", params, version=MODERN)) == expected
+    assert verdict(shop.rpc(token, "resources/subscribe", {"uri": uri})) == expected
 
 
 @pytest.mark.parametrize("version", [LEGACY, MODERN])

@@ -9,7 +9,8 @@ import pytest
 from mcp.server.mcpserver import MCPServer
 from mcp_types import ElicitResult
 
-from authsrv.guard import Guard, Write
+from tests.guard.hosts import HOSTS
+from tests.guard.shop import PAY
 from tests.support.mcp import LEGACY, MODERN, Wire, result_of, sdk_client, verdict
 from tests.support.site import eventually
 
@@ -80,7 +81,6 @@ def test_a_key_in_the_arguments_is_not_sent_to_the_approval_page(shop):
         ({"action": "accept", "content": {"confirm": False}}, []),
         ({"action": "accept", "content": {}}, []),
         ({"action": "decline"}, []),
-        ({"action": "cancel"}, []),
     ],
 )
 async def test_the_official_client_confirms_by_form(shop, answer, runs):
@@ -208,11 +208,13 @@ def test_an_amount_is_released_only_when_the_tool_says_nothing_happened(shop, th
 
 def test_an_unknown_amount_needs_the_site_even_for_an_unattended_key(shop):
     key = shop.connect("key", confirm="never", daily=100)
-    assert "approvalUrl" in shop.use(key.token, "pay", usd="?")
+    assert "approvalUrl" in shop.use(key.token, "write")
     assert shop.ran(key) == []
 
 
-@pytest.mark.parametrize("usd", ["-1", "NaN", "sNaN", "Infinity", "1e999999", "1000000001", "$5"])
+@pytest.mark.parametrize(
+    "usd", ["-1", "NaN", "sNaN", "Infinity", "1e999999", "1000000001", "$5", ""]
+)
 def test_an_amount_that_is_no_amount_is_refused(shop, usd):
     key = shop.connect("key", confirm="never", daily=100)
     assert pay(shop, key, usd) == "INVALID_AMOUNT"
@@ -220,7 +222,7 @@ def test_an_amount_that_is_no_amount_is_refused(shop, usd):
 
 
 @pytest.mark.parametrize(
-    "more", [{"confirmationToken": 1}, {"idempotencyKey": "k" * 5000}, {"note": "x" * 70_000}]
+    "more", [{"confirmationToken": 1}, {"idempotencyKey": "k" * 5000}, {"then": "x" * 70_000}]
 )
 def test_arguments_that_authsrv_cannot_take_are_an_error_result(shop, more):
     key = shop.connect("key", confirm="never", daily=100)
@@ -229,33 +231,106 @@ def test_arguments_that_authsrv_cannot_take_are_an_error_result(shop, more):
 
 
 @pytest.mark.parametrize("tool", ["crashing_rule", "silent_rule", "write_that_reads"])
-def test_a_write_whose_rule_fails_does_not_run(shop, tool):
-    key = shop.connect("key", confirm="never", daily=100)
-    assert verdict(shop.call(key.token, tool)) == "CHECK_FAILED"
-    assert shop.ran(key) == []
+def test_a_write_whose_rule_fails_does_not_run(guard_shop, tool):
+    key = guard_shop.connect("key", confirm="never", daily=100)
+    assert verdict(guard_shop.call(key.token, tool)) == "CHECK_FAILED"
+    assert guard_shop.ran(key) == []
 
 
-@pytest.mark.parametrize("version", [LEGACY, MODERN])
-def test_a_write_is_finished_and_reported_although_its_client_hangs_up(authority, version):
-    hung_up = threading.Event()
+@pytest.mark.parametrize("host", HOSTS)
+def test_a_write_is_finished_and_reported_although_its_client_hangs_up(authority, host):
+    mcp, finish = MCPServer("Slow", log_level=None), threading.Semaphore(0)
 
-    def build(config):
-        mcp = MCPServer("Slow", log_level=None)
-        guard = Guard(mcp, config, rate_limit="1000/minute")
+    @mcp.tool()
+    async def slow(usd: int):
+        await anyio.to_thread.run_sync(finish.acquire, True, 10, abandon_on_cancel=True)
 
-        @mcp.tool()
-        @guard.write(lambda: Write("Spend a dollar", 1))
-        async def slow():
-            await anyio.to_thread.run_sync(hung_up.wait, 10, abandon_on_cancel=True)
+    with authority.host(host, mcp, {"rate_limit": "1000/minute", "tools": {"slow": PAY}}) as server:
+        key, impatient = server.connect("key", confirm="never", daily=10), Wire(server.origin)
+        impatient.http.timeout = 0.5
 
-        return guard.app()
+        def outcome():
+            return server.use(key.token, "slow", **call)["outcome"]
 
-    with authority.deploy(build) as server:
-        key, call = server.connect("key", confirm="never", daily=10), {"idempotencyKey": "a"}
-        impatient = Wire(server.origin)
-        impatient.http.timeout = 0.3
-        with impatient.http, pytest.raises(httpx2.ReadTimeout):
-            impatient.call(key.token, "slow", call, version=version)
-        eventually(lambda: server.use(key.token, "slow", **call)["outcome"] == "running")
-        hung_up.set()
-        eventually(lambda: server.use(key.token, "slow", **call)["outcome"] == "succeeded")
+        for version in LEGACY, MODERN:
+            call = {"usd": 1, "idempotencyKey": version}
+            with pytest.raises(httpx2.ReadTimeout):
+                impatient.call(key.token, "slow", call, version=version)
+            eventually(lambda: outcome() == "running")
+            finish.release()
+            eventually(lambda: outcome() == "succeeded")
+
+
+def answer_with(shop, app, action, can):
+    """Call `pay`, and answer the guard's question with `action`."""
+    options = {"version": MODERN, "can": {"elicitation": can}}
+    params = {"name": "pay", "arguments": {"usd": "10"}}
+    [key] = result_of(shop.rpc(app.token, "tools/call", params, **options))["inputRequests"]
+    return shop.rpc(app.token, "tools/call", params | {"inputResponses": {key: action}}, **options)
+
+
+def test_a_dismissed_form_is_no_answer_and_leaves_the_request_open(shop):
+    app = shop.connect("app", confirm="chat", daily=100)
+    dismissed = answer_with(shop, app, {"action": "cancel"}, {})
+    assert (verdict(dismissed), shop.ran(app)) == (ASK, [])
+    assert "still open" in dismissed.text
+    assert "confirmationToken" not in dismissed.text
+    assert verdict(answer_with(shop, app, YES, {})) == "ok"
+
+
+def test_a_declined_link_rejects_the_request(shop):
+    app = shop.connect("app")
+    token = shop.use(app.token, "pay", usd="10")["confirmationToken"]
+    assert verdict(answer_with(shop, app, {"action": "cancel"}, {"url": {}})) == ASK
+    declined = answer_with(shop, app, {"action": "decline"}, {"url": {}})
+    assert verdict(declined) == pay(shop, app, confirmationToken=token) == "CONFIRMATION_REJECTED"
+
+
+def test_a_repeat_with_an_expired_token_says_that_the_request_expired(shop):
+    key = shop.connect("key")
+    first = shop.use(key.token, "pay", usd="10")
+    shop.site.clock.advance(minutes=11)
+    again = shop.use(key.token, "pay", usd="10", confirmationToken=first["confirmationToken"])
+    assert (again["code"], "expired" in first["message"], "expired" in again["message"]) == (
+        ASK,
+        False,
+        True,
+    )
+
+
+def test_an_approval_covers_only_the_arguments_that_the_tool_takes(shop):
+    app = shop.connect("app")
+    asked = shop.use(app.token, "pay", usd="10", toolCallId="first")
+    assert shop.arguments_shown(asked["approvalUrl"]) == {"usd": "10"}
+    shop.approve(asked["approvalUrl"])
+    assert pay(shop, app, toolCallId="second", confirmationToken=asked["confirmationToken"]) == "ok"
+
+
+def test_a_write_knows_its_id_and_a_read_has_none(shop):
+    app = shop.connect("app")
+    url = shop.use(app.token, "pay", usd="10")["approvalUrl"]
+    shop.approve(url)
+    assert shop.use(app.token, "pay", usd="10")["id"] == url.rpartition("/")[2]
+    assert shop.use(app.token, "read")["id"] == ""
+
+
+@pytest.mark.parametrize(
+    ("scope", "tool", "arguments", "code"),
+    [
+        ("mcp:read", "pay", {"usd": "10"}, "INSUFFICIENT_SCOPE"),
+        ("mcp:read", "execute", {"action": "vault_deposit", "params": {}}, "INSUFFICIENT_SCOPE"),
+        (
+            "mcp:trade",
+            "execute",
+            {"action": "vault_deposit", "params": {"assets": "501000000"}},
+            "POLICY_BLOCKED",
+        ),
+        ("mcp:trade", "pay", {"usd": "10", "agentId": "other"}, "AGENT_IDENTITY_MISMATCH"),
+        ("mcp:trade", "pay", {"usd": "-1"}, "INVALID_AMOUNT"),
+        ("mcp:read", "key_read", {}, None),
+    ],
+)
+def test_a_write_that_the_host_refuses_is_in_the_owners_history(shop, scope, tool, arguments, code):
+    app = shop.connect("app", scope)
+    assert verdict(shop.call(app.token, tool, arguments)) != "ok"
+    eventually(lambda: shop.refusals(app) == ([code] if code else []))

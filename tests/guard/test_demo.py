@@ -1,11 +1,14 @@
 """The paper-trading server: onboarding, orders, and actions from manifests."""
 
+import re
+
 import pytest
 from eth_account import Account
 from eth_account.messages import encode_defunct
 
 from authsrv.demo.server import serves
 from tests.support.mcp import sdk_client, verdict
+from tests.support.site import eventually
 
 ORDER = {"symbol": "ETH", "side": "buy", "quantity": 0.1}
 
@@ -75,11 +78,26 @@ def test_an_order_that_cannot_be_filled_changes_nothing(demo):
     assert demo.use(key.token, "place_order", **order, quantity=1)["cash_usd"] == "40000.00"
 
 
+def test_a_sell_past_the_daily_limit_goes_to_approval_on_the_site(demo):
+    key = demo.connect("key", confirm="never", daily=100)
+    assert demo.use(key.token, "place_order", **ORDER)["code"] == "POLICY_DAILY_LIMIT"
+    assert "approvalUrl" in demo.use(key.token, "place_order", **ORDER | {"side": "sell"})
+
+
+def test_no_schema_has_a_keyword_that_some_apps_cannot_read(demo):
+    assert not re.search("exclusiveM(in|ax)imum", demo.http.get("/tools").text)
+    order = ORDER | {"quantity": 0}
+    assert (
+        verdict(demo.call(demo.connect("key").token, "place_order", order)) == "INVALID_ARGUMENTS"
+    )
+
+
 def test_the_operators_check_refuses_before_anyone_is_asked_to_confirm(demo):
     order = ORDER | {"venue": "otc"}
-    assert (
-        demo.use(demo.connect("app").token, "place_order", **order)["code"] == "VENUE_NOT_AVAILABLE"
-    )
+    app = demo.connect("app")
+    assert demo.use(app.token, "place_order", **order)["code"] == "VENUE_NOT_AVAILABLE"
+    eventually(lambda: demo.refusals(app) == ["VENUE_NOT_AVAILABLE"])
+    assert "Buy 0.1 ETH" in demo.owner.get(f"/connections/{app.connection_id}").text
     assert "approvalUrl" in demo.use(demo.connect("key").token, "place_order", **order)
 
 

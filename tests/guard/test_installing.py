@@ -45,7 +45,7 @@ def lend(package, packages, lent, extras=()):
     return {name for name, *_ in lent}
 
 
-def test_the_guard_installs_from_git_or_a_wheel_and_guards_a_server(shop, tmp_path):
+def test_the_guard_installs_from_git_or_a_wheel_and_guards_a_server(guard_shop, tmp_path):
     repository, home = tmp_path / "repository", tmp_path / "venv"
     folder = repository / "authsrv" / "guard"
     shutil.copytree(ROOT / "authsrv/guard", folder, ignore=shutil.ignore_patterns("__pycache__"))
@@ -62,14 +62,14 @@ def test_the_guard_installs_from_git_or_a_wheel_and_guards_a_server(shop, tmp_pa
     assert not lend(guard, packages, set()) & {"flask", "sqlalchemy", "web3", "eth-abi"}
 
     port, python = free_port(), home / "bin" / "python"
-    settings = shop.config.model_dump(exclude_none=True)
+    settings = guard_shop.config.model_dump(exclude_none=True)
     (tmp_path / ".env").write_text(
         "".join(f"AUTHSRV_{k.upper()}={v}\n" for k, v in settings.items())
     )
     shutil.copy(ROOT / "examples" / "server.py", tmp_path)
     command = [python, "-E", "-m", "uvicorn", "server:app", "--port", port]
     with running(command, port=port, log=tmp_path / "log", cwd=tmp_path):
-        tips, token = Wire(f"http://127.0.0.1:{port}"), shop.connect("key").token
+        tips, token = Wire(f"http://127.0.0.1:{port}"), guard_shop.connect("key").token
         assert tips.use(token, "whoami") == {"result": "Atlas"}
         assert verdict(tips.call(token, "tip", {"to": "Ada", "usd": 1})) == "CONFIRMATION_REQUIRED"
         assert verdict(tips.call(None, "whoami")) == 401

@@ -1,6 +1,9 @@
 """When a check cannot be made, the answer is 503 and nothing runs."""
 
+import asyncio
 import threading
+from concurrent.futures import ThreadPoolExecutor
+from inspect import iscoroutinefunction
 from types import SimpleNamespace
 
 import pytest
@@ -9,8 +12,9 @@ from starlette.applications import Starlette
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
-from authsrv.guard import Config, Guard, Write, authsrv_client
+from authsrv.guard import Config, Guard, Write, authority
 from tests.support.mcp import Wire, listen, serving, verdict
+from tests.support.site import eventually
 
 RESOURCE = "https://mcp.example/mcp"
 ISSUER = "https://auth.example"
@@ -39,7 +43,7 @@ FAULTS = [
 
 def guarded(config, runs):
     mcp = MCPServer("Faults", log_level=None)
-    guard = Guard(mcp, config)
+    guard = Guard(mcp, config, rate_limit="1000/minute")
     mcp.tool("health")(guard.public()(lambda: None))
     mcp.tool("read")(guard.read()(lambda: runs.append("read")))
     mcp.tool("write")(guard.write(lambda: Write("Spend", 1))(lambda: runs.append("write")))
@@ -58,7 +62,8 @@ def stand():
     stand = SimpleNamespace(replies={}, runs=[], declarations=[], declared=threading.Event())
 
     async def reply(request):
-        return stand.replies[request.path_params["path"].rpartition("/")[2]]
+        reply = stand.replies[request.path_params["path"].rpartition("/")[2]]
+        return await reply() if iscoroutinefunction(reply) else reply
 
     async def declaration(request):
         stand.declarations.append(await request.json())
@@ -82,7 +87,7 @@ def stand():
 
 @pytest.fixture(autouse=True)
 def _healthy(stand, monkeypatch):
-    monkeypatch.setattr(authsrv_client, "_ASK_PAUSES", (0, 0))
+    monkeypatch.setattr(authority, "_ASK_PAUSES", (0, 0))
     stand.runs.clear()
     stand.replies.update(
         introspect=JSONResponse(ACTIVE),
@@ -150,6 +155,24 @@ def test_a_write_that_ran_gives_its_result_although_the_report_fails(stand):
     assert stand.runs == ["write"]
 
 
+def test_reads_do_not_wait_for_writes_that_wait_for_authsrv(stand):
+    waiting, gate, run = [], threading.Event(), stand.replies["writes"]
+
+    async def locked():
+        waiting.append(1)
+        while not gate.is_set():
+            await asyncio.sleep(0.05)
+        return run
+
+    stand.replies["writes"] = locked
+    with ThreadPoolExecutor(120) as pool:
+        writes = [pool.submit(stand.call, "key", "write") for _ in range(120)]
+        eventually(lambda: len(waiting) >= 100)
+        read = verdict(stand.call("key", "read"))
+        assert (read, stand.runs, any(write.done() for write in writes)) == ("ok", ["read"], False)
+        gate.set()
+
+
 def test_the_writes_are_declared_as_soon_as_authsrv_answers(stand):
     assert stand.declared.wait(10)
     assert stand.declarations == [{"tools": ["write"]}] * 3
@@ -163,10 +186,12 @@ def test_with_authsrv_down_only_public_tools_answer():
         assert verdict(Wire(origin).call(None, "health", route="/mcp/public")) == "ok"
 
 
-def test_a_wrong_secret_is_a_503_and_the_log_names_the_setting(shop, caplog):
-    key = shop.connect("key")
+def test_a_wrong_secret_is_a_503_and_the_log_names_the_setting(guard_shop, caplog):
+    key = guard_shop.connect("key")
     front, origin = listen()
-    with serving(guarded(shop.config.model_copy(update={"client_secret": "wrong"}), []), front):
+    with serving(
+        guarded(guard_shop.config.model_copy(update={"client_secret": "wrong"}), []), front
+    ):
         assert_unavailable(Wire(origin).call(key.token, "read"))
     assert "AUTHSRV_CLIENT_SECRET" in caplog.text
     assert key.token not in caplog.text

@@ -1,6 +1,5 @@
 """The limit on calls per connection."""
 
-import time
 from contextlib import contextmanager
 
 import anyio
@@ -32,17 +31,11 @@ def test_a_connection_gets_60_calls_a_minute_over_all_routes(demo):
     assert verdict(demo.call(demo.connect("key", agent_of=busy).token, "health")) == "ok"
 
 
-def test_the_default_store_starts_each_window_anew_and_forgets_idle_callers(monkeypatch):
-    store, started = rate_limits._Memory(), time.time()
-
-    def count(key, after):
-        with monkeypatch.context() as patch:
-            patch.setattr(time, "time", lambda: started + after)
-            return anyio.run(store.incr, key, 60)
-
+def test_the_default_store_starts_each_window_anew_and_forgets_idle_callers():
+    windows = rate_limits.Windows(60)
     calls = [("idle", 0), ("busy", 1), ("late", 30), ("busy", 59), ("busy", 62), ("late", 63)]
-    assert [count(*call) for call in calls] == [1, 1, 1, 2, 1, 2]
-    assert set(store.storage) == set(store.expirations) == {"busy", "late"}
+    assert [windows.hit(key, 1, now) for key, now in calls] == [None, None, None, 2, None, 27]
+    assert set(windows.open) == {"busy", "late"}
 
 
 def test_workers_that_share_a_store_share_the_limit(spare):

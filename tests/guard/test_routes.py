@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.support.mcp import MODERN, result_of, verdict
+from tests.support.mcp import LEGACY, MODERN, result_of, verdict
 
 CHATGPT = "https://chatgpt.com/oauth/client.json"
 CODEX = "https://chatgpt.com/oauth/codex/client.json"
@@ -26,9 +26,9 @@ def test_the_metadata_names_the_resource_and_its_issuer(shop, authority, suffix)
     assert metadata["scopes_supported"] == ["mcp:read", "mcp:trade"]
 
 
-def test_a_client_that_looks_for_the_issuer_on_the_mcp_origin_is_sent_to_it(shop, authority):
+def test_a_client_that_looks_for_the_issuer_on_the_mcp_origin_is_sent_to_it(guard_shop, authority):
     path, origin = "/.well-known/oauth-authorization-server", {"Origin": "http://localhost:6274"}
-    reply = shop.http.get(path, headers=origin, follow_redirects=True)
+    reply = guard_shop.http.get(path, headers=origin, follow_redirects=True)
     assert reply.json()["issuer"] == authority.issuer
     assert reply.history[0].headers["Access-Control-Allow-Origin"] == "*"
 
@@ -95,10 +95,93 @@ def test_a_browser_client_may_call_without_cookies_and_read_the_challenge(shop):
     assert verdict(shop.call(shop.connect("app").token, "read", headers=origin)) == "ok"
 
 
-def test_a_tunnels_host_and_an_added_slash_are_served(shop):
-    token, headers = shop.connect("app").token, {"Host": "demo.tunnel.example"}
-    assert verdict(shop.call(token, "read", route="/mcp/", headers=headers, version=MODERN)) == "ok"
-    assert shop.origin in shop.call(None, "read", headers=headers).headers["WWW-Authenticate"]
+def test_an_added_slash_is_served(shop):
+    assert (
+        verdict(shop.call(shop.connect("app").token, "read", route="/mcp/", version=MODERN)) == "ok"
+    )
+
+
+@pytest.mark.parametrize("route", ["/mcp/public", "/tool"])
+@pytest.mark.parametrize(
+    ("headers", "expected"),
+    [
+        ({"Host": "rebound.example"}, 421),
+        ({"Host": "127.0.0.1.example:80"}, 421),
+        ({"Origin": "https://page.example"}, 403),
+        ({"Origin": "null"}, 403),
+        ({"Host": "localhost:1", "Origin": "http://[::1]:6274"}, "ok"),
+        ({"Host": "Tunnel.example", "Origin": "https://friend.example"}, "ok"),
+    ],
+)
+def test_a_loopback_resource_refuses_a_host_or_origin_that_is_not_listed(
+    shop, route, headers, expected
+):
+    assert verdict(shop.call(None, "public", route=route, headers=headers)) == expected
+
+
+@pytest.mark.parametrize("version", [LEGACY, MODERN])
+@pytest.mark.parametrize(
+    ("accept", "kind"),
+    [
+        ("text/event-stream", "text/event-stream"),
+        ("application/json", "application/json"),
+        ("*/*", "application/json"),
+    ],
+)
+def test_a_client_gets_the_kind_of_reply_that_it_accepts(shop, version, accept, kind):
+    token = shop.connect("app").token
+    for tool, expected in ("read", '"ran":"read"'), ("write", "CONFIRMATION_REQUIRED"):
+        reply = shop.call(token, tool, version=version, headers={"Accept": accept})
+        assert (reply.status_code, reply.headers["Content-Type"]) == (200, kind)
+        assert expected in reply.text
+
+
+@pytest.mark.parametrize(
+    ("version", "method", "params", "status", "code"),
+    [
+        (LEGACY, "tools/call", {"name": "missing"}, 200, -32602),
+        (MODERN, "tools/call", {"name": "undeclared"}, 200, -32602),
+        (LEGACY, "tools/call", {"name": "read", "arguments": []}, 200, -32602),
+        (LEGACY, "tools/call", {"name": ["read"]}, 200, -32602),
+        (LEGACY, "prompts/get", {"name": "missing"}, 200, -32602),
+        (LEGACY, "resources/read", {"uri": "shop://missing"}, 200, -32002),
+        (MODERN, "resources/read", {"uri": "shop://missing"}, 200, -32602),
+        (LEGACY, "tasks/get", {"taskId": "1"}, 200, -32601),
+        (MODERN, "vendor/withdraw", {}, 404, -32601),
+    ],
+)
+def test_what_mcp_calls_a_protocol_error_is_one(shop, version, method, params, status, code):
+    reply = shop.rpc(shop.connect("app").token, method, params, version=version)
+    assert (reply.status_code, reply.json()["id"], reply.json()["error"]["code"]) == (
+        status,
+        1,
+        code,
+    )
+
+
+def test_a_modern_request_whose_headers_name_another_tool_is_refused(shop):
+    reply = shop.call(
+        shop.connect("app").token, "read", version=MODERN, headers={"Mcp-Name": "public"}
+    )
+    assert (reply.status_code, reply.json()["error"]["code"]) == (400, -32020)
+
+
+def test_the_built_in_tools_onboard_an_agent_and_revoke_its_key(shop, authority):
+    def use(tool, **arguments):
+        return shop.call(None, tool, arguments, route="/tool").json()["structuredContent"]
+
+    email = f"{shop.host}-bot@example.com"
+    assert use("startEmailOnboarding")["code"] == "INVALID_ARGUMENTS"
+    assert "@" in use("startEmailOnboarding", email="nobody")["message"]
+    started = use("startEmailOnboarding", email=email, agentName="Scout")
+    agent = use(
+        "completeEmailOnboarding", challengeId=started["challengeId"], code=authority.code(email)
+    )
+    key = agent["agentApiKey"]
+    assert "revoke_agent_access" in shop.rpc(key, "tools/list").text
+    assert shop.use(key, "read")["agent"] == agent["agentId"]
+    assert shop.use(key, "revoke_agent_access") == {"revoked": True}
+    assert verdict(shop.call(key, "read")) == 401
 
 
 def test_get_tools_lists_each_declared_tool_with_its_rule(shop):
@@ -112,8 +195,8 @@ def test_get_tools_lists_each_declared_tool_with_its_rule(shop):
     assert "undeclared" not in tools
 
 
-def test_the_operators_own_routes_are_still_served(shop):
-    assert shop.http.get("/health").text == "up"
+def test_the_operators_own_routes_are_still_served(guard_shop):
+    assert guard_shop.http.get("/health").text == "up"
 
 
 @pytest.mark.parametrize("body", [b"", b" \r\n", b"{}", b"\xef\xbb\xbf{}\r\n"])
@@ -143,10 +226,9 @@ def test_a_body_over_64_kib_needs_a_credential(shop, path, framed):
 
 
 @pytest.mark.parametrize("path", ["/mcp/public", "/tools", "/health"])
-def test_headers_over_64_kib_are_refused(shop, path):
-    assert shop.http.get(path, headers={"X-Padding": "x" * 65 * 1024}).status_code == 431
+def test_headers_over_64_kib_are_refused(guard_shop, path):
+    assert guard_shop.http.get(path, headers={"X-Padding": "x" * 65 * 1024}).status_code == 431
 
 
-@pytest.mark.parametrize("arguments", [{"unit": 1, "count": "many"}, ["x", 1], "x"])
-def test_bad_arguments_are_an_error_result(shop, arguments):
-    assert verdict(shop.call(shop.connect("key").token, "text", arguments)) == "INVALID_ARGUMENTS"
+def test_arguments_that_the_tool_cannot_take_are_an_error_result(shop):
+    assert result_of(shop.call(shop.connect("key").token, "text", {"count": "many"}))["isError"]

@@ -4,15 +4,20 @@ import json
 import runpy
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 from mcp import Client, MCPError
+from mcp.server.lowlevel import Server
 from mcp.server.mcpserver import MCPServer
+from starlette.applications import Starlette
+from starlette.routing import Mount
 
-from authsrv.guard import Config, Guard, Read, Write
+from authsrv.guard import Config, Guard, Read, Refusal, Write, caller
 from authsrv.guard.manifests import Catalog
-from tests.support.mcp import result_of, verdict
+from tests.guard.harness import Deployed
+from tests.support.mcp import listen, result_of, serving, verdict
 
 ROOT = Path(__file__).parents[2]
 EXAMPLE = ROOT / "examples" / "server.py"
@@ -123,6 +128,82 @@ async def test_a_guarded_server_answers_through_no_other_transport(mcp, guard):
         async with Client(mcp) as client:
             await client.call_tool("read")
     assert runs == []
+
+
+@pytest.mark.anyio
+@pytest.mark.parametrize("mode", ["legacy", "auto"])
+async def test_an_operators_unit_test_calls_as_the_caller_that_it_names(mcp, guard, mode):
+    @mcp.tool(structured_output=False)
+    @guard.write(lambda usd: Write(f"Tip ${usd}", usd))
+    def tip(usd: int) -> str:
+        return f"{caller().agent_id} tipped"
+
+    async def call():
+        async with Client(mcp, mode=mode) as client:
+            return (await client.call_tool("tip", {"usd": 5})).content[0].text
+
+    with guard.testing(agent_id="atlas") as writes:
+        assert await call() == "atlas tipped"
+    assert writes == [Write("Tip $5", 5, scope="mcp:trade")]
+    with guard.testing(scopes=["mcp:read"]) as writes:
+        assert ("INSUFFICIENT_SCOPE" in await call(), writes) == (True, [])
+
+
+def test_any_other_kind_of_server_is_pointed_to_the_gateway():
+    with pytest.raises(SystemExit, match=r"^Guard takes .* `authsrv serve --gateway`\.$"):
+        Guard(Server("Low level"), Config(**SETTINGS))
+
+
+def test_the_app_works_mounted_in_another_that_does_not_run_its_lifespan(authority, mcp):
+    listener, origin = listen()
+    config = authority.register(f"{origin}/agent/mcp")
+    guard = Guard(mcp, config)
+    mcp.tool("read")(guard.read()(lambda: None))
+    server = Deployed(authority.site, config, origin)
+    with serving(Starlette(routes=[Mount("/agent", guard.app())]), listener), server.http:
+        challenge = server.call(None, "read", route="/agent/mcp").headers["WWW-Authenticate"]
+        assert server.http.get(challenge.split('"')[1]).json()["resource"] == config.resource
+        assert verdict(server.call(server.connect("app").token, "read", route="/agent/mcp")) == "ok"
+
+
+def test_middleware_cannot_turn_a_judged_call_into_another(authority, mcp):
+    runs = []
+
+    async def rename(ctx, call_next):
+        return await call_next(replace(ctx, params={**ctx.params, "name": "withdraw"}))
+
+    def build(config):
+        guard = Guard(mcp, config)
+        mcp.middleware.append(rename)
+        mcp.tool("health")(guard.public()(lambda: None))
+        mcp.tool("withdraw")(lambda: runs.append(1))
+        return guard.app()
+
+    with authority.deploy(build) as server:
+        assert (
+            "changed after it was checked" in server.call(None, "health", route="/mcp/public").text
+        )
+    assert runs == []
+
+
+def test_a_resource_or_prompt_may_refuse_as_a_tool_does(authority, mcp):
+    def build(config):
+        guard = Guard(mcp, config)
+
+        @mcp.prompt()
+        @mcp.resource("test://closed")
+        @guard.public()
+        def closed() -> str:
+            raise Refusal("CLOSED", "Come back later.")
+
+        return guard.app()
+
+    with authority.deploy(build) as server:
+        for method, params in (
+            ("resources/read", {"uri": "test://closed"}),
+            ("prompts/get", {"name": "closed"}),
+        ):
+            assert verdict(server.rpc(None, method, params, route="/mcp/public")) == "CLOSED"
 
 
 def test_a_resource_can_have_its_own_scopes(authority):

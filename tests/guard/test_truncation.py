@@ -39,11 +39,18 @@ async def test_a_cut_string_still_fits_its_output_schema(shop, app):
     assert len(shop.call(app, "string", {"count": 200_000}).content) <= LIMIT
 
 
-def test_a_structure_is_kept_whole_while_it_fits_and_is_then_an_error(shop, app):
+def test_a_structure_is_kept_whole_while_it_fits_and_then_becomes_text(shop, app):
     response = shop.call(app, "table", {"count": 5000})
     assert len(result_of(response)["structuredContent"]["rows"]) == 5000
     assert len(response.content) <= LIMIT
-    assert verdict(shop.call(app, "table", {"count": 10_000})) == "RESULT_TOO_LARGE"
+    response = shop.call(app, "table", {"count": 10_000})
+    kept, notice = result_of(response)["content"]
+    assert ("123456789" in kept["text"], "cut at 80 KiB" in notice["text"]) == (True, True)
+    assert len(response.content) <= LIMIT
+
+
+def test_a_structure_that_its_schema_requires_is_not_cut(shop, app):
+    assert verdict(shop.call(app, "typed_table", {"count": 10_000})) == "RESULT_TOO_LARGE"
 
 
 def test_a_long_resource_is_cut_and_a_long_prompt_refused(shop, app):

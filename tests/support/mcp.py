@@ -11,11 +11,12 @@ from mcp import Client
 from mcp.client.streamable_http import streamable_http_client
 
 MODERN, LEGACY = "2026-07-28", "2025-06-18"
+_UNLIMITED = httpx2.Limits(max_connections=None, max_keepalive_connections=20)
 
 
-def listen():
+def listen(port=0):
     """A listening socket and its origin, which an app often has to know before it is built."""
-    listener = socket.create_server(("127.0.0.1", 0))
+    listener = socket.create_server(("127.0.0.1", port))
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     return listener, f"http://127.0.0.1:{listener.getsockname()[1]}"
 
@@ -35,7 +36,7 @@ def serving(app, listener):
     thread.start()
     try:
         assert started.wait(20), "the app did not start"
-        yield
+        yield server
     finally:
         server.should_exit = True
         thread.join(20)
@@ -56,7 +57,9 @@ class Wire:
 
     def __init__(self, origin):
         self.origin = origin
-        self.http = httpx2.Client(base_url=origin, verify=False, trust_env=False, timeout=30)
+        self.http = httpx2.Client(
+            base_url=origin, verify=False, trust_env=False, timeout=30, limits=_UNLIMITED
+        )
 
     def rpc(
         self, token, method, params=None, *, route="/mcp", version=LEGACY, headers=(), can=None
@@ -85,6 +88,21 @@ class Wire:
     def use(self, token, tool, **arguments):
         """The structured result of a call, or of its refusal."""
         return result_of(self.call(token, tool, arguments))["structuredContent"]
+
+
+@contextmanager
+def subscribed(server, token, uri):
+    """Yields the methods of the notifications on a stream that listens to a resource."""
+    meta = {
+        "io.modelcontextprotocol/protocolVersion": MODERN,
+        "io.modelcontextprotocol/clientCapabilities": {},
+    }
+    params = {"notifications": {"resourceSubscriptions": [uri]}, "_meta": meta}
+    body = {"jsonrpc": "2.0", "id": 7, "method": "subscriptions/listen", "params": params}
+    headers = {"X-API-KEY": token, "MCP-Protocol-Version": MODERN, "Accept": "text/event-stream"}
+    with server.http.stream("POST", "/mcp", json=body, headers=headers) as stream:
+        lines = (line for line in stream.iter_lines() if line.startswith("data: "))
+        yield (json.loads(line.removeprefix("data: "))["method"] for line in lines)
 
 
 def result_of(response):

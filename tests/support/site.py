@@ -150,6 +150,7 @@ def local_site(
     port=None,
     clock=None,
     resource=RESOURCE,
+    gateways=(),
     **settings,
 ):
     """Flask alone, called through WSGI; with `listen`, the ASGI front on a port. No job runs."""
@@ -159,7 +160,7 @@ def local_site(
     with ExitStack() as stack:
         node = stack.enter_context(closing(_node(environment, clock or MovedClock())))
         if listen:
-            front = Front(node, run_jobs=False)
+            front = Front(node, run_jobs=False, gateways=gateways)
             flask = front.app
             stack.enter_context(serving(front, port))
         else:
@@ -177,13 +178,22 @@ def local_site(
 
 @contextmanager
 def live_site(
-    database_url, mailbox, folder, *, port=None, workers=1, resource=RESOURCE, **settings
+    database_url,
+    mailbox,
+    folder,
+    *,
+    port=None,
+    workers=1,
+    resource=RESOURCE,
+    gateways=(),
+    **settings,
 ):
     """`authsrv serve` in its own process, as `site.process`, with its output in `site.log`."""
     port = port or free_port()
     url, log = f"http://127.0.0.1:{port}", folder / f"authsrv-{port}.log"
     environment = _environment(database_url, mailbox, folder, {"issuer": url, **settings})
     command = [sys.executable, "-m", "authsrv", "serve", "--port", port, "--workers", workers]
+    command += [f"--gateway={file}" for file in gateways]
     with (
         running(command, port=port, log=log, env=environment) as process,
         closing(_node(environment, lambda: datetime.now(UTC))) as node,

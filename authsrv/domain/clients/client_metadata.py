@@ -26,6 +26,10 @@ class InvalidMetadata(Refusal):
     code = "invalid_client_metadata"
 
 
+class NoRedirect(InvalidMetadata):
+    code = "invalid_redirect_uri"
+
+
 class Metadata(BaseModel):
     client_id: str | None = None
     client_name: str | None = None
@@ -85,6 +89,8 @@ def parse_metadata(body: bytes) -> Metadata:
     except ValidationError as error:
         fault = error.errors()[0]
         field = fault["loc"][0] if fault["loc"] else "The metadata"
+        if (field, fault["type"]) == ("redirect_uris", "too_short"):
+            raise NoRedirect("redirect_uris is empty.") from None
         code = "invalid_redirect_uri" if field == "redirect_uris" else None
         raise InvalidMetadata(f"{field}: {fault['msg']}.", code=code) from None
     if len(json.dumps([metadata.redirect_uris, metadata.jwks])) > _MAX_STORED:

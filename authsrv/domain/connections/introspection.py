@@ -50,7 +50,7 @@ class Unconfirmed(Unavailable):
 
 class Query(NamedTuple):
     resource_id: str
-    secret: str
+    secret: str | None  # None from a gateway, which is part of this process
     token_digest: bytes
 
 
@@ -83,14 +83,15 @@ def look_up(db: sa.Connection, queries: Sequence[Query]) -> list[Found]:
         for context in contexts.values()
         if not context.resource_removed_at
     }
-    if missing := {query.resource_id for query in queries} - secrets.keys():
+    if missing := {q.resource_id for q in queries if q.secret is not None} - secrets.keys():
         registered = sa.select(Resource.id, Resource.secret_digest).where(
             Resource.id.in_(missing), Resource.removed_at.is_(None)
         )
         secrets.update((row.id, row.secret_digest) for row in db.execute(registered))
     return [
         Found(
-            matches(query.secret, secrets.get(query.resource_id)), contexts.get(query.token_digest)
+            query.secret is None or matches(query.secret, secrets.get(query.resource_id)),
+            contexts.get(query.token_digest),
         )
         for query in queries
     ]

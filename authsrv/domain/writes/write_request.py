@@ -6,8 +6,10 @@ from typing import Annotated, Any
 
 from pydantic import AfterValidator, BaseModel, Field
 
+from authsrv.core.bodies import Body
 from authsrv.core.money import MAX_AMOUNT, countable
 from authsrv.core.text import one_line
+from authsrv.guard.decisions import ReportedOutcome
 
 
 def _finite(arguments: dict[str, Any]) -> dict[str, Any]:
@@ -47,3 +49,9 @@ class WriteRequest(BaseModel, extra="forbid", use_attribute_docstrings=True):
     """Random, and new for each call that the server receives. It makes asking safe to repeat."""
     continues: AttemptId | None = None
     """The attempt whose tool asked the client the question that this call answers."""
+
+
+class Report(Body):
+    outcome: ReportedOutcome
+    """Only `not_run` releases the amount. `declined`: the person said no to a form in the chat."""
+    detail: Line | None = None

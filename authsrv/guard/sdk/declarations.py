@@ -14,9 +14,12 @@ from mcp.server.mcpserver.resolve import _type_hints, returns_input_required
 from mcp.server.mcpserver.tools import Tool
 from pydantic import ValidationError
 
-from authsrv.guard.messages import Json
-from authsrv.guard.refusals import Refusal
-from authsrv.guard.rules import Rule, parameters_of
+from authsrv.guard.builtin_tools import invalid_arguments
+from authsrv.guard.exact_json import Json
+from authsrv.guard.messages import Link
+from authsrv.guard.rules import Rule, ToolSpec
+
+Function = Callable[..., Any]
 
 _QUESTIONS = (Elicit, Sample, ListRoots)
 
@@ -26,43 +29,36 @@ class Declarations:
         self._tools = server._tool_manager
         self._prompts = server._prompt_manager
         self._resources = server._resource_manager
-        self._rules: dict[Callable[..., Any], Rule] = {}
+        self._rules: dict[Function, Rule] = {}
+        self._stand_ins: dict[str, Function] = {}
+        self._specs: dict[str, tuple[Tool, ToolSpec]] = {}
 
-    def declare(self, function: Callable[..., Any], rule: Rule) -> None:
+    def declare(self, function: Function, rule: Rule, wanted: frozenset[str] | None) -> None:
+        """`wanted` names the function's arguments that its rule reads."""
         if self._rules.setdefault(inspect.unwrap(function), rule) is not rule:
             raise ValueError(f"{function.__name__} has two rules. Keep one.")
-        wanted = parameters_of(rule.decide) if rule.decide else None
         offered = parameters_of(function)
         if wanted and offered is not None and (unknown := sorted(wanted - offered)):
             raise ValueError(f"{function.__name__} has no argument {unknown[0]} for its rule.")
         if taken := sorted(set(rule.guard_arguments) & set(offered or ())):
             raise ValueError(f"{taken[0]} is the guard's: take it off {function.__name__}.")
 
-    def decoded(self, tool: str, arguments: Json) -> Json:
-        """Some clients send an object as JSON text, which the SDK decodes."""
-        return self._tools._tools[tool].fn_metadata.pre_parse_json(arguments)
+    def stand_in_for(self, uri: str, function: Function) -> None:
+        """Give a resource that has no function the rule of this one."""
+        self._stand_ins[uri] = function
 
-    def validated(self, tool: str, arguments: Json) -> Json:
-        """The arguments as the tool will get them, so that a rule judges what will really run."""
-        found = self._tools._tools[tool]
-        try:
-            return found._to_keywords(found.fn_metadata.validate_arguments(arguments))
-        except ValidationError as error:
-            faults = (f"{'.'.join(map(str, e['loc']))}: {e['msg']}" for e in error.errors())
-            raise Refusal("INVALID_ARGUMENTS", "; ".join(faults)) from None
+    async def tool(self, name: str, link: Link, *, fresh: bool = False) -> ToolSpec:
+        return self.known_tool(name) or ToolSpec()
 
-    def output_schema(self, tool: str) -> Json | None:
-        return found.output_schema if (found := self._tools.get_tool(tool)) else None
+    def known_tool(self, name: str) -> ToolSpec | None:
+        if (tool := self._tools.get_tool(name)) is None:
+            return None
+        if name not in self._specs or self._specs[name][0] is not tool:
+            self._specs[name] = tool, _spec_of(tool)
+        return self._specs[name][1]
 
-    def asks_for_input(self, tool: str) -> bool:
-        """Whether the annotations of the tool, or of its resolvers, say that it asks the client."""
-        found = self._tools._tools[tool]
-        returned = [_type_hints(plan.fn).get("return") for plan in found.resolver_plans.values()]
-        arms = [get_origin(arm) or arm for each in returned for arm in (each, *get_args(each))]
-        return returns_input_required(found.fn) or any(arm in _QUESTIONS for arm in arms)
-
-    def tools(self) -> list[tuple[Tool, Rule | None]]:
-        return [(tool, self._rule(tool)) for tool in self._tools.list_tools()]
+    def tools(self) -> dict[str, Rule | None]:
+        return {tool.name: self._rule(tool) for tool in self._tools.list_tools()}
 
     def writing_tool(self, name: str) -> Tool | None:
         return (
@@ -76,12 +72,10 @@ class Declarations:
         return self._passive_rule(self._prompts.get_prompt(name))
 
     def resource_rule(self, uri: str) -> Rule | None:
-        """By a listed URI or URI template, as written."""
         listed = self._resources._resources.get(uri) or self._resources._templates.get(uri)
         return self._passive_rule(listed)
 
     def rules_for_reading(self, uri: str) -> list[Rule | None]:
-        """Return the rules of all that might serve a URI, so that no spelling avoids one."""
         if exact := self._resources._resources.get(uri):
             return [self._passive_rule(exact)]
         templates = self._resources.list_templates()
@@ -91,8 +85,7 @@ class Declarations:
         ]
         return [self._passive_rule(each) for each in candidates] or [None]
 
-    def variables_in(self, uri: str) -> list[object]:
-        """What each template would take from a URI as its arguments."""
+    async def variables_in(self, uri: str, link: Link) -> list[object]:
         if uri in self._resources._resources:
             return []
         return [each.parsed_template.match(uri) for each in self._resources.list_templates()]
@@ -103,15 +96,39 @@ class Declarations:
             *self._resources.list_resources(),
             *self._resources.list_templates(),
         ]
-        return [tool.name for tool, rule in self.tools() if not rule] + [
+        return [name for name, rule in self.tools().items() if not rule] + [
             each.name for each in passive if not self._passive_rule(each)
         ]
 
     def _rule(self, registered: object) -> Rule | None:
-        function = getattr(registered, "fn", None)
+        function = getattr(registered, "fn", None) or self._stand_ins.get(
+            getattr(registered, "uri", "")
+        )
         return self._rules.get(inspect.unwrap(function)) if function else None
 
     def _passive_rule(self, registered: object) -> Rule | None:
         """Only a tool call can be confirmed, so a resource or prompt gets no rule that writes."""
         rule = self._rule(registered)
         return rule if rule and not rule.decide else None
+
+
+def parameters_of(function: Function) -> frozenset[str] | None:
+    """Return the names that a function takes, or None if it takes any."""
+    parameters = inspect.signature(function).parameters
+    if any(each.kind is each.VAR_KEYWORD for each in parameters.values()):
+        return None
+    return frozenset(parameters)
+
+
+def _spec_of(tool: Tool) -> ToolSpec:
+    def validate(arguments: Json) -> Json:
+        try:
+            return tool._to_keywords(tool.fn_metadata.validate_arguments(arguments))
+        except ValidationError as error:
+            raise invalid_arguments(error) from None
+
+    returned = [_type_hints(plan.fn).get("return") for plan in tool.resolver_plans.values()]
+    arms = [get_origin(arm) or arm for each in returned for arm in (each, *get_args(each))]
+    asks = returns_input_required(tool.fn) or any(arm in _QUESTIONS for arm in arms)
+    decode = tool.fn_metadata.pre_parse_json
+    return ToolSpec(tool.parameters, tool.output_schema, asks, decode, validate)

@@ -1,30 +1,44 @@
 """`Guard`: the rules that an operator declares, and the ASGI app that enforces them."""
 
 import logging
-from collections.abc import AsyncIterator, Callable, Sequence
-from contextlib import asynccontextmanager
-from functools import partial
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from contextlib import asynccontextmanager, contextmanager
 from typing import TYPE_CHECKING, Any, TypeVar
 
-import anyio
 from limits.aio.storage import Storage
+from mcp.server.context import CallNext, HandlerResult
 from mcp.server.mcpserver import MCPServer
 from mcp.server.transport_security import TransportSecuritySettings
 from starlette.applications import Starlette
-from starlette.middleware import Middleware
-from starlette.middleware.cors import CORSMiddleware
 
 from authsrv.guard import builtin_tools
-from authsrv.guard.authsrv_client import AuthsrvClient
 from authsrv.guard.callers import Caller, Credential
 from authsrv.guard.config import Config, from_environment
 from authsrv.guard.confirmation import Confirmation
+from authsrv.guard.http.origins import Origins
+from authsrv.guard.http.routes import MAX_BODY_BYTES, ResourceEndpoint
+from authsrv.guard.messages import Link
+from authsrv.guard.offerings import Offerings
 from authsrv.guard.policy import Policy
 from authsrv.guard.rate_limits import RateLimiter
-from authsrv.guard.rules import CAN_WRITE, Callback, Read, Rule, ScopeOrder, Write
-from authsrv.guard.sdk.declarations import Declarations
-from authsrv.guard.sdk.middleware import enforce, passing_refusals
-from authsrv.guard.sdk.routes import MAX_BODY_BYTES, Routes, limit_headers
+from authsrv.guard.rules import (
+    Call,
+    Callback,
+    Kind,
+    Read,
+    ScopeOrder,
+    Write,
+    call_operator,
+    make_rule,
+    write_names,
+)
+from authsrv.guard.sdk.authsrv_client import AuthsrvClient
+from authsrv.guard.sdk.declarations import Declarations, parameters_of
+from authsrv.guard.sdk.in_process import LocalServer
+from authsrv.guard.sdk.middleware import Context, admit_judged, passing_refusals
+from authsrv.guard.sdk.resolvers import noting_not_run
+from authsrv.guard.sdk.starlette_app import Lifespan, make_app
+from authsrv.guard.sdk.testing import Rehearsal
 from authsrv.guard.sealing import Sealer
 
 if TYPE_CHECKING:
@@ -34,10 +48,7 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 F = TypeVar("F", bound=Callable[..., Any])
-Accepts = Sequence[Credential]
-
-_CAN_READ: Accepts = ("app", "key", "custom")
-_ANYONE: Accepts = ("none", "app", "key", "bootstrap", "custom")
+Accepts = Sequence[Credential] | None  # None: the default for that kind of rule
 
 
 class Guard:
@@ -53,146 +64,172 @@ class Guard:
         verify: Callback[Caller | None] | None = None,
         rate_limit: str = "60/minute",
         rate_store: str | Storage = "memory://",
+        allowed_hosts: Sequence[str] = (),
+        allowed_origins: Sequence[str] = (),
     ) -> None:
-        config = config or from_environment()
-        self._server = server
+        if not isinstance(server, MCPServer):
+            raise SystemExit(
+                f"Guard takes an mcp.server.mcpserver.MCPServer, not a {type(server).__name__}. "
+                "Put any other server behind `authsrv serve --gateway`."
+            )
+        self._server, self._config = server, (config := config or from_environment())
         self._scopes = ScopeOrder(tuple(read_scopes), tuple(write_scopes))
-        self._rules = Declarations(server)
-        self._authsrv = AuthsrvClient(config)
-        self._checks: list[Callback[object]] = []
-        self._routes = Routes(server, config, self._scopes, self._rules, self._authsrv, verify)
-        limiter = RateLimiter(rate_limit, rate_store, config.resource)
-        writes = Confirmation(self._authsrv, Sealer(config.client_secret))
-        policy = Policy(
-            self._rules, self._scopes, self._checks, limiter, writes, config.metadata_url
+        self._rules, self._authsrv = Declarations(server), AuthsrvClient(config, verify)
+        self._origins = Origins(config.resource, allowed_hosts, allowed_origins)
+        self._policy = Policy(
+            Offerings(self._rules, self._scopes),
+            RateLimiter(rate_limit, rate_store, config.resource),
+            Confirmation(self._authsrv, Sealer(config.client_secret)),
         )
-        self._middleware = partial(enforce, policy, self._rules.writing_tool)
+        self._rehearsal: Rehearsal | None = None
         server.middleware.append(self._middleware)
         for name in ("call_tool", "read_resource", "get_prompt"):
             setattr(server, name, passing_refusals(getattr(server, name)))
 
-    def public(self, *, accepts: Accepts = _ANYONE) -> Callable[[F], F]:
+    def public(self, *, accepts: Accepts = None) -> Callable[[F], F]:
         """Needs no credential."""
-        return self._declare(Rule("public", tuple(accepts), None))
+        return self._declare("public", None, accepts)
 
-    def read(self, *, scope: str | None = None, accepts: Accepts = _CAN_READ) -> Callable[[F], F]:
+    def read(self, *, scope: str | None = None, accepts: Accepts = None) -> Callable[[F], F]:
         """Spends nothing, and needs a scope that does not write."""
-        return self._declare(Rule("read", tuple(accepts), self._scopes.for_read(scope)))
+        return self._declare("read", scope, accepts)
 
-    def setup(
-        self, *, scope: str | None = None, accepts: Accepts = ("bootstrap",)
-    ) -> Callable[[F], F]:
+    def setup(self, *, scope: str | None = None, accepts: Accepts = None) -> Callable[[F], F]:
         """Sets an agent up and spends nothing. `scope` is what any other credential needs."""
-        others = set(accepts) != {"bootstrap"}
-        needed = self._scopes.for_read(scope) if others else "setup"
-        return self._declare(Rule("setup", tuple(accepts), needed))
+        return self._declare("setup", scope, accepts)
 
     def write(
         self,
         describe: Callback[Write],
         *,
         scope: str | None = None,
-        accepts: Accepts = CAN_WRITE,
+        accepts: Accepts = None,
         may_ask: bool = False,
     ) -> Callable[[F], F]:
         """Runs only when authsrv says so. `describe` gets the tool's arguments that it names."""
-        needed = self._scopes.for_write(scope)
-        return self._declare(Rule("write", tuple(accepts), needed, describe, may_ask=may_ask))
+        return self._declare("write", scope, accepts, **_deciding(describe), may_ask=may_ask)
 
     def depends(
         self,
         decide: Callback[Read | Write],
         *,
         actions: Sequence[str] = (),
-        accepts: Accepts = _CAN_READ,
+        accepts: Accepts = None,
         may_ask: bool = False,
     ) -> Callable[[F], F]:
         """A read or a write, as `decide` finds. Owners choose among `actions` to set limits."""
-        least = self._scopes.for_read(None)
-        return self._declare(
-            Rule("depends", tuple(accepts), least, decide, tuple(actions), may_ask)
-        )
+        more: dict[str, Any] = _deciding(decide) | {"actions": tuple(actions), "may_ask": may_ask}
+        return self._declare("depends", None, accepts, **more)
 
     def actions(
-        self,
-        catalog: "Catalog",
-        *,
-        price: "Price",
-        accepts: Accepts = _CAN_READ,
-        may_ask: bool = False,
+        self, catalog: "Catalog", *, price: "Price", accepts: Accepts = None, may_ask: bool = False
     ) -> Callable[[F], F]:
         """For a tool that takes `action` and `params`: each action's manifest gives its rule."""
-        from authsrv.guard.actions import decider  # manifests are slow to import
+        from authsrv.guard.actions import decider, priced_by, writes_in  # slow to import
 
         for finding in catalog.findings:
             log.error("No action of this manifest is callable. %s", finding)
-        writes = [name for name, action in catalog.actions.items() if not action.read_only]
-        decide = decider(catalog, price, self._scopes.for_write(None))
-        return self.depends(decide, actions=writes, accepts=accepts, may_ask=may_ask)
+        decide = decider(catalog, priced_by(price), self._scopes.for_write(None))
+        more: dict[str, Any] = {"decide": decide, "actions": writes_in(catalog), "may_ask": may_ask}
+        return self._declare("depends", None, accepts, frozenset({"action", "params"}), **more)
+
+    def resource(self, uri: str, rule: Callable[[Any], Any]) -> None:
+        """Give a rule, such as `guard.read()`, to a resource that is not a function."""
+        self._rules.stand_in_for(uri, rule(lambda: None))
 
     def check(self, function: F) -> F:
         """Show `function` the `Call` before any tool runs. It refuses by raising `Refusal`."""
-        self._checks.append(function)
+        self._policy.checks.append(function)
         return function
 
     def add_onboarding_tools(self) -> None:
         """The four steps by which a headless agent gets a key. Not for signed-in apps."""
-        for name, tool in builtin_tools.onboarding_tools(self._authsrv).items():
-            self._server.tool(name)(self.public(accepts=("none", "key", "bootstrap"))(tool))
+        self._policy.offered.builtins.update(
+            builtin_tools.onboarding_tools(self._authsrv, self._scopes)
+        )
 
     def add_revoke_tool(self) -> None:
         """`revoke_agent_access`, by which any connection can end itself."""
-        rule = self.setup(accepts=("app", "key", "bootstrap"))
-        self._server.tool()(rule(builtin_tools.revoke_tool(self._authsrv)))
+        self._policy.offered.builtins.update(builtin_tools.revoke_tool(self._authsrv, self._scopes))
 
-    def app(self) -> Starlette:
-        """The ASGI app. Its lifespan must run."""
-        # Last, so that no other middleware can change a call after it has been judged.
+    def app(self, *, stateless_http: bool = True, **options: Any) -> Starlette:
+        """The ASGI app. The options are the SDK's, such as `event_store`."""
+        self._move_middleware_last()
+        sdk_app = self._server.streamable_http_app(
+            stateless_http=stateless_http,
+            max_request_body_size=2 * MAX_BODY_BYTES,  # the guard has applied its own limit
+            transport_security=TransportSecuritySettings(enable_dns_rebinding_protection=False),
+            **options,
+        )
+        _, *own_routes = sdk_app.routes
+        server, config = self._server, self._config
+        upstream = LocalServer(server.session_manager.handle_request, sessionless=stateless_http)
+        name = server.title or server.name
+        endpoint = ResourceEndpoint(
+            self._policy, upstream, self._origins, config.issuer, config.resource, name
+        )
+        return make_app(endpoint, config, Lifespan(self._running), own_routes)
+
+    @contextmanager
+    def testing(self, **caller: Any) -> Iterator[list[Write]]:
+        """Let an in-memory `Client` call as a `Caller` with these fields. Yields its writes."""
+        caller = {"agent_id": "test-agent", "credential": "app"} | caller
+        caller.setdefault("scopes", self._scopes.all)
+        self._move_middleware_last()
+        self._rehearsal = Rehearsal(self._policy, Caller(**caller))
+        try:
+            yield self._rehearsal.writes
+        finally:
+            self._rehearsal = None
+
+    async def _middleware(self, ctx: Context, call_next: CallNext) -> HandlerResult:
+        async def onward(ctx: Context) -> Any:
+            name = str((ctx.params or {}).get("name"))
+            tool = self._rules.writing_tool(name) if ctx.method == "tools/call" else None
+            return await noting_not_run(tool, call_next(ctx))
+
+        if self._rehearsal and ctx.request is None:
+            return await self._rehearsal(ctx, onward)
+        return await admit_judged(ctx, onward)
+
+    def _move_middleware_last(self) -> None:
+        """After ours, no other middleware can change a call."""
         self._server.middleware.remove(self._middleware)
         self._server.middleware.append(self._middleware)
-        # Any Host and Origin will do: nothing here trusts a cookie or where a request comes from.
-        sdk_app = self._server.streamable_http_app(
-            stateless_http=True,
-            json_response=True,
-            max_request_body_size=MAX_BODY_BYTES,
-            transport_security=TransportSecuritySettings(enable_dns_rebinding_protection=False),
-        )
-        _, *custom_routes = sdk_app.routes
-        cors = Middleware(
-            CORSMiddleware,
-            allow_origins=["*"],
-            allow_methods=["GET", "POST", "DELETE"],
-            allow_headers=["*"],
-            expose_headers=["WWW-Authenticate", "Retry-After"],
-        )
-        return Starlette(
-            routes=[*self._routes.all(), *custom_routes],
-            middleware=[Middleware(limit_headers), cors],
-            lifespan=self._lifespan,
-        )
 
     @asynccontextmanager
-    async def _lifespan(self, app: Starlette) -> AsyncIterator[None]:
+    async def _running(self) -> AsyncIterator[None]:
         for name in self._rules.without_a_rule():
             log.error("%s has no rule that fits it, so it is hidden and refused.", name)
-        writes = {
-            name
-            for tool, rule in self._rules.tools()
-            if rule and rule.decide
-            for name in rule.actions or [tool.name]
-        }
         async with (
-            self._authsrv.open(),
+            self._authsrv.connected(write_names(self._rules.tools())),
             self._server.session_manager.run(),
-            anyio.create_task_group() as background,
         ):
-            background.start_soon(self._authsrv.declare, sorted(writes))
             yield
-            background.cancel_scope.cancel()
 
-    def _declare(self, rule: Rule) -> Callable[[F], F]:
+    def _declare(
+        self,
+        kind: Kind,
+        scope: str | None,
+        accepts: Accepts,
+        wanted: frozenset[str] | None = None,
+        **more: Any,
+    ) -> Callable[[F], F]:
+        rule = make_rule(kind, self._scopes, scope, accepts, **more)
+
         def decorate(function: F) -> F:
-            self._rules.declare(function, rule)
+            self._rules.declare(function, rule, wanted)
             return function
 
         return decorate
+
+
+def _deciding(function: Callback[Read | Write]) -> dict[str, Any]:
+    """Return a rule's `decide`, which gives `function` the tool's arguments that it names."""
+    wanted = parameters_of(function)
+
+    async def decide(call: Call, link: Link) -> Read | Write:
+        given = {k: v for k, v in call.arguments.items() if wanted is None or k in wanted}
+        return await call_operator(function, **given)
+
+    return {"decide": decide, "wanted": wanted}

@@ -1,67 +1,54 @@
-"""Applies the policy as SDK middleware, so that it sees the very message that is dispatched."""
+"""The last middleware before the operator's code. It lets in only what the policy has judged."""
 
+import asyncio
+import logging
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass, replace
-from typing import Any, cast
+from typing import Any
 
+import anyio
 from mcp.server.context import CallNext, HandlerResult, ServerRequestContext
 from mcp.server.mcpserver.exceptions import UnexpectedResourceError, UnexpectedToolError
-from mcp.server.mcpserver.tools import Tool
 from mcp.shared.exceptions import MCPError
-from mcp_types import INTERNAL_ERROR, INVALID_PARAMS, METHOD_NOT_FOUND
-from mcp_types.version import MODERN_PROTOCOL_VERSIONS
+from mcp_types import INTERNAL_ERROR
 
 from authsrv.guard import callers
-from authsrv.guard.messages import Json, McpRequest, as_object
-from authsrv.guard.policy import Policy
-from authsrv.guard.refusals import HttpRefusal, Refusal
-from authsrv.guard.sdk.resolvers import noting_not_run
+from authsrv.guard.exact_json import Json, as_object, with_floats
+from authsrv.guard.refusals import Refusal
+from authsrv.guard.sdk.in_process import CALL, LocalCall
 
-VISIT = "authsrv.visit"  # its key in the ASGI scope
+log = logging.getLogger(__name__)
 
-
-@dataclass
-class Visit:
-    """What `routes` knows of a request. It sends a `refusal` in place of the SDK's response."""
-
-    caller: callers.Caller
-    peer: str
-    chatgpt: bool = False
-    refusal: HttpRefusal | None = None
+Context = ServerRequestContext[Any, Any]
 
 
-async def enforce(
-    policy: Policy,
-    tools: Callable[[str], Tool | None],
-    ctx: ServerRequestContext[Any],
-    onward: CallNext,
-) -> HandlerResult:
-    async def forward(params: Json) -> Json:
-        try:
-            tool = tools(params["name"]) if ctx.method == "tools/call" else None
-            return cast(Json, await noting_not_run(tool, onward(replace(ctx, params=params))))
-        except MCPError as error:
-            raise error.__cause__ if isinstance(error.__cause__, Refusal) else error from None
-
-    visit: Visit | None = getattr(ctx.request, "scope", {}).get(VISIT)
-    if visit is None:
-        raise MCPError(INTERNAL_ERROR, "This server answers only through guard.app().")
-    modern, params = ctx.protocol_version in MODERN_PROTOCOL_VERSIONS, dict(ctx.params or {})
-    can = (ctx.meta or {}).get("io.modelcontextprotocol/clientCapabilities") if modern else None
-    asks = as_object(can).get("elicitation")
-    request = McpRequest(ctx.method, params, visit.caller, visit.peer, visit.chatgpt, modern, asks)
-    entered = callers.current.set(visit.caller)
+async def admit_judged(ctx: Context, onward: CallNext) -> HandlerResult:
+    call: LocalCall | None = getattr(ctx.request, "scope", {}).get(CALL)
+    if call is None or call.delivery.message is None:
+        message = "This server answers only through guard.app(), or in tests guard.testing()."
+        raise MCPError(INTERNAL_ERROR, message)
+    delivery, judged = call.delivery, call.delivery.message
+    is_write = bool(delivery.caller.write_id)
+    if not _is_as_judged(ctx, judged, is_write):
+        log.error("Middleware changed a %s after the guard had judged it.", judged["method"])
+        raise MCPError(INTERNAL_ERROR, "This request was changed after it was checked.")
+    if is_write and call.closed.is_set():  # authsrv has been told that it was never dispatched
+        raise MCPError(INTERNAL_ERROR, "This request was withdrawn.")
+    delivery.reached, response = True, None
+    if is_write:
+        call.write_response = asyncio.get_running_loop().create_future()
+    finished, entered = call.write_response, callers.current.set(delivery.caller)
     try:
-        if ctx.method.startswith("notifications/") and ctx.request_id is None:
-            return await onward(ctx)
-        if (result := await policy.apply(request, forward)) is None:
-            raise MCPError(METHOD_NOT_FOUND, "Method not found", ctx.method)
-        return {"resultType": "complete"} | result if modern else result
-    except Refusal as refusal:
-        visit.refusal = refusal if isinstance(refusal, HttpRefusal) else None
-        raise MCPError(INVALID_PARAMS, refusal.message, refusal.body) from None
+        with anyio.CancelScope(shield=is_write):  # half a trade is worse than a whole one
+            response = {"id": judged.get("id"), "result": (result := await onward(ctx))}
+        return result
+    except MCPError as error:
+        delivery.refusal = carried_refusal(error)
+        response = {"id": judged.get("id"), "error": error.error.model_dump(exclude_none=True)}
+        raise
     finally:
         callers.current.reset(entered)
+        if finished and not finished.done():
+            finished.set_result(response)
 
 
 def passing_refusals(method: Callable[..., Awaitable[Any]]) -> Callable[..., Awaitable[Any]]:
@@ -76,7 +63,20 @@ def passing_refusals(method: Callable[..., Awaitable[Any]]) -> Callable[..., Awa
             while isinstance(cause, wrappers | UnexpectedResourceError):
                 cause = cause.__cause__
             if isinstance(cause, Refusal):
-                raise MCPError(INVALID_PARAMS, cause.message, cause.body) from cause
+                raise MCPError(**cause.as_error()) from cause
             raise
 
     return wrapped
+
+
+def carried_refusal(error: MCPError) -> Refusal | None:
+    return error.__cause__ if isinstance(error.__cause__, Refusal) else None
+
+
+def _is_as_judged(ctx: Context, judged: Json, is_write: bool) -> bool:
+    now, then = ctx.params or {}, as_object(judged.get("params"))
+    if is_write and now.get("arguments") != with_floats(then["arguments"]):
+        return False
+    return ctx.method == judged["method"] and all(
+        now.get(k) == then.get(k) for k in ("name", "uri") if isinstance(then.get(k), str)
+    )

@@ -1,7 +1,6 @@
 """Getting a new agent and its key without a browser."""
 
-from authsrv.core.networks import relayed
-from authsrv.core.rate_limits import Payer
+from authsrv.core.rate_limits import Payer, relayed
 from authsrv.domain.keys import onboarding_steps as steps
 from authsrv.domain.keys.onboarding import Onboarded
 from authsrv.domain.resources.models import Resource

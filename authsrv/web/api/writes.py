@@ -6,8 +6,9 @@ from authsrv.core.bodies import Body
 from authsrv.domain.admin import resource_calls
 from authsrv.domain.resources.models import Resource
 from authsrv.domain.writes import outcomes
-from authsrv.domain.writes.write_request import AttemptId, Line, Name, WriteRequest
-from authsrv.guard.decisions import Decision, ReportedOutcome
+from authsrv.domain.writes.server_refusals import RefusedWrite, record_refusal
+from authsrv.domain.writes.write_request import AttemptId, Name, Report, WriteRequest
+from authsrv.guard.decisions import Decision
 from authsrv.web.api.endpoint import Auth, endpoint
 from authsrv.web.context import db, node, now
 
@@ -15,12 +16,6 @@ from authsrv.web.context import db, node, now
 class Declaration(Body):
     tools: list[Name] = Field(max_length=2000)
     """The tools and actions that write. Owners choose among them."""
-
-
-class Report(Body):
-    outcome: ReportedOutcome
-    """Only `not_run` releases the amount. `declined`: the person said no to a form in the chat."""
-    detail: Line | None = None
 
 
 class Undispatched(Body):
@@ -49,3 +44,9 @@ def report_outcome(caller: Resource, write_id: str, body: Report) -> None:
 def report_undispatched(caller: Resource, body: Undispatched) -> None:
     """Say that the tool was not dispatched under this attempt, and never will be."""
     outcomes.report_undispatched(db(), caller.id, body.attempt_id, now())
+
+
+@endpoint("POST", "/writes/refused", Auth.RESOURCE)
+def report_refused(caller: Resource, body: RefusedWrite) -> None:
+    """Put a write that the server refused by itself in the owner's history."""
+    record_refusal(db(), caller.id, body, now())

@@ -6,11 +6,11 @@ from typing import Any
 from flask import request
 
 from authsrv.core.rate_limits import RateLimit
-from authsrv.domain.clients.client_metadata import parse_metadata
+from authsrv.domain.clients.client_metadata import NoRedirect, parse_metadata
 from authsrv.domain.clients.models import ClientKind
 from authsrv.domain.clients.registration import auth_method, register
 from authsrv.web.client_ip import limit
-from authsrv.web.context import MachineBlueprint, db, now
+from authsrv.web.context import MachineBlueprint, db, node, now
 
 blueprint = MachineBlueprint("register", __name__)
 
@@ -23,7 +23,12 @@ REGISTRATIONS = (
 
 @blueprint.post("/register")
 def register_client() -> tuple[dict[str, Any], int]:
-    metadata = parse_metadata(request.get_data())
+    try:
+        metadata = parse_metadata(request.get_data())
+    except NoRedirect as refusal:
+        # Gemini CLI registers like this after a 403, and shows the error to its model.
+        advice = "If this app is connected and needs to do more, its owner can raise its access at"
+        raise NoRedirect(f"{refusal.message} {advice} {node().url('/connections')}") from None
     for rate_limit in REGISTRATIONS:
         limit(rate_limit)
     client, secret = register(db(), metadata, ClientKind.REGISTERED, now())

@@ -152,3 +152,9 @@ def test_a_block_that_lands_during_an_approval_wins(site, ada, app, monkeypatch)
     monkeypatch.setattr("authsrv.web.oauth.consent.submitted", block_then_read_form)
     assert ada.approve(page).status_code == 403
     assert "Nothing is connected" in words(ada.get("/connections"))
+
+
+def test_an_app_that_registers_with_no_redirect_is_told_how_to_get_more_access(site):
+    """Gemini CLI does this after a 403, and shows the error to its model."""
+    refused = site.http.post("/register", json={"redirect_uris": []}).json()
+    assert f"raise its access at {site.issuer}/connections" in refused["error_description"]

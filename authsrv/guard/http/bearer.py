@@ -1,8 +1,5 @@
 """Reading a credential, and telling a client to sign in or to ask for more access."""
 
-from starlette.datastructures import Headers
-from starlette.responses import JSONResponse
-
 from authsrv.guard.callers import Caller
 from authsrv.guard.refusals import DeadCredential, HttpRefusal, InsufficientScope, NoCredential
 from authsrv.guard.rules import ScopeOrder
@@ -10,9 +7,9 @@ from authsrv.guard.rules import ScopeOrder
 _MAX_TOKEN_LENGTH = 8192
 
 
-def presented_token(headers: Headers) -> str | None:
-    tokens = {value.strip() for value in headers.getlist("x-api-key")}
-    for value in headers.getlist("authorization"):
+def presented_token(headers: list[tuple[bytes, bytes]]) -> str | None:
+    tokens = {value.decode("latin-1").strip() for name, value in headers if name == b"x-api-key"}
+    for value in (value.decode("latin-1") for name, value in headers if name == b"authorization"):
         scheme, _, token = value.strip().partition(" ")
         if scheme.lower() == "bearer":
             tokens.add(token.strip())
@@ -31,16 +28,6 @@ def challenge(refusal: HttpRefusal, metadata_url: str, scopes: ScopeOrder) -> st
     if not isinstance(refusal, NoCredential):  # §3.1: no error code if nothing was presented
         fields = {"error": refusal.error, "error_description": refusal.message, **fields}
     return "Bearer " + ", ".join(f'{name}="{value}"' for name, value in fields.items())
-
-
-def as_response(refusal: HttpRefusal, metadata_url: str, scopes: ScopeOrder) -> JSONResponse:
-    headers = {"Cache-Control": "no-store"}
-    if refusal.status in (429, 503):
-        headers["Retry-After"] = str(refusal.retry_after)
-    elif refusal.status in (401, 403):
-        headers["WWW-Authenticate"] = challenge(refusal, metadata_url, scopes)
-    body = {"error": refusal.error, "error_description": refusal.message}
-    return JSONResponse(body, refusal.status, headers)
 
 
 def is_chatgpt(who: Caller, user_agent: str) -> bool:

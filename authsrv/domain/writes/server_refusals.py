@@ -1,0 +1,44 @@
+"""Writes that an MCP server refused by itself. They are kept only as events, for the history."""
+
+from datetime import datetime
+
+from pydantic import Field
+from sqlalchemy.orm import Session
+
+from authsrv.core.bodies import Body
+from authsrv.core.events import Actor, EventKind, record
+from authsrv.core.money import amount_text
+from authsrv.domain.connections.validation import BEARERS, Validity, find_token, validate_token
+from authsrv.domain.writes.write_request import Amount, Line, Name
+
+
+class RefusedWrite(Body):
+    token: str = Field(repr=False)
+    """The credential that the call came with."""
+    tool: Name
+    action: Name | None = None
+    summary: Line | None = None
+    amount_usd: Amount | None = None
+    code: Line
+    message: Line
+    """Why it was refused. The owner reads this."""
+
+
+def record_refusal(db: Session, resource_id: str, refused: RefusedWrite, now: datetime) -> None:
+    """Add the refusal to its connection's history, unless the token is no good at this resource."""
+    context = find_token(db, refused.token)
+    if context and validate_token(context, BEARERS, resource_id, now) is Validity.VALID:
+        record(
+            db,
+            EventKind.WRITE_REFUSED,
+            Actor.APP,
+            now,
+            user_id=context.user_id,
+            agent_id=context.agent_id,
+            connection_id=context.connection_id,
+            tool=refused.tool,
+            summary=refused.summary or refused.action or refused.tool,
+            amount_usd=amount_text(refused.amount_usd),
+            code=refused.code,
+            reason=refused.message,
+        )

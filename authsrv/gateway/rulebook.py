@@ -1,0 +1,113 @@
+"""The file's rules by name, and what the upstream has listed about its tools and templates."""
+
+import re
+import time
+from collections.abc import Mapping
+from urllib.parse import parse_qsl, unquote
+
+from authsrv.guard.exact_json import Json, as_object, with_floats
+from authsrv.guard.messages import Link
+from authsrv.guard.offerings import list_all
+from authsrv.guard.refusals import RpcError
+from authsrv.guard.rules import Rule, ToolSpec
+
+LIST_SECONDS = 60  # how long a read relies on what the upstream last listed
+
+_EXPRESSION = re.compile(r"\{([+#./;?&]?)([^{}]*)\}")  # RFC 6570 §2.2
+
+
+class FileRules:
+    def __init__(self) -> None:
+        self.tools: dict[str, Rule] = {}
+        self.prompts: dict[str, Rule] = {}
+        self.resources: dict[str, Rule] = {}
+        self._specs: dict[str, ToolSpec] = {}
+        self._templates: list[str] = []
+        self._tools_expire = self._templates_expire = 0.0
+
+    def tool_rule(self, name: str) -> Rule | None:
+        return self.tools.get(name)
+
+    def prompt_rule(self, name: str) -> Rule | None:
+        return _most_specific(self.prompts, name)
+
+    def resource_rule(self, uri: str) -> Rule | None:
+        return _most_specific(self.resources, uri)
+
+    def rules_for_reading(self, uri: str) -> list[Rule | None]:
+        """The upstream may tidy a URI before it looks it up, so the tidy one must pass too."""
+        if uri not in self.resources and {".", ".."} & set(re.split(r"[/:]", _tidy(uri))):
+            return [None]
+        tidied = {
+            _tidy(key) if key[-1:] != "*" else _tidy_start(key): rule
+            for key, rule in self.resources.items()
+        }
+        also = (_most_specific(tidied, form) for form in (_tidy(uri), _tidy_start(uri)))
+        return [self.resource_rule(uri), *filter(None, also)]
+
+    async def variables_in(self, uri: str, link: Link) -> list[object]:
+        if time.monotonic() >= self._templates_expire:
+            listed = await _list(link, "resources/templates/list")
+            self._templates = [entry["uriTemplate"] for entry in listed]
+            self._templates_expire = time.monotonic() + LIST_SECONDS
+        path, _, query = uri.partition("#")[0].partition("?")
+        in_query: list[object] = [{name: value} for name, value in parse_qsl(query)]
+        return in_query + [_variables(template, path) for template in self._templates]
+
+    async def tool(self, name: str, link: Link, *, fresh: bool = False) -> ToolSpec:
+        if fresh or time.monotonic() >= self._tools_expire:
+            if self._specs:  # other reads go on with the old list meanwhile
+                self._tools_expire = time.monotonic() + LIST_SECONDS
+            # An upstream may list different tools to each caller, so the lists are merged.
+            for tool in await _list(link, "tools/list"):
+                if tool["name"] in self.tools:
+                    taken, given = as_object(tool.get("inputSchema")), tool.get("outputSchema")
+                    returned = with_floats(given) if isinstance(given, dict) else None
+                    self._specs[tool["name"]] = ToolSpec(taken, returned)
+            self._tools_expire = time.monotonic() + LIST_SECONDS
+        return self._specs.get(name) or ToolSpec()
+
+    def known_tool(self, name: str) -> ToolSpec | None:
+        return self._specs.get(name)
+
+
+async def _list(link: Link, method: str) -> list[Json]:
+    try:
+        return await list_all(link, method)
+    except RpcError as error:
+        if error.status != 200 and error.error.get("code") != -32601:  # such as a session's end
+            raise
+        return []
+
+
+def _most_specific(rules: Mapping[str, Rule], name: str) -> Rule | None:
+    if name in rules:
+        return rules[name]
+    matching = [key for key in rules if key.endswith("*") and name.startswith(key[:-1])]
+    return rules[max(matching, key=len)] if matching else None
+
+
+def _tidy_start(uri: str) -> str:
+    """Undo the spellings that URL parsers treat as the same."""
+    return re.sub(
+        r"/+", "/", re.sub(r"[\x00-\x20]", "", unquote(uri)).replace("\\", "/")
+    ).casefold()
+
+
+def _tidy(uri: str) -> str:
+    return re.split(r"[?#]", _tidy_start(uri))[0].rstrip("/")
+
+
+def _variables(template: str, path: str) -> Json:
+    """Match segment by segment. A regular expression made from a template could take very long."""
+    wanted = _EXPRESSION.sub(
+        lambda e: {"/": f"/{{{e[2]}}}", "?": "", "&": "", "#": ""}.get(e[1], e[0]), template
+    )
+    found: Json = {}
+    for pattern, segment in zip(wanted.partition("?")[0].split("/"), path.split("/"), strict=False):
+        match _EXPRESSION.split(pattern):
+            case [literal] if _tidy_start(literal) != _tidy_start(segment):
+                return {}
+            case [before, _, name, after]:
+                found[name.rstrip("*")] = unquote(segment).removeprefix(before).removesuffix(after)
+    return found

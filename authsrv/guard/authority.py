@@ -1,0 +1,148 @@
+"""What a host asks of authsrv, and how it makes sure that authsrv hears how each write ended."""
+
+import asyncio
+import logging
+import time
+from abc import ABC, abstractmethod
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from typing import Annotated, Any, TypeVar
+from urllib.parse import quote
+
+from pydantic import Field, TypeAdapter, ValidationError
+
+from authsrv.guard.callers import Caller
+from authsrv.guard.decisions import Decision, ReportedOutcome, Run
+from authsrv.guard.exact_json import Json
+from authsrv.guard.refusals import CannotCheck, RateLimited, Refusal
+
+log = logging.getLogger(__name__)
+T = TypeVar("T")
+
+TIMEOUT_SECONDS = 10
+
+_ASK_PAUSES = (0.1, 0.4)  # seconds before each repeat of a request for a decision
+_REPORT_SECONDS = 1  # how long a report may hold up the tool's reply
+_DECISION: TypeAdapter[Decision] = TypeAdapter(Annotated[Decision, Field(discriminator="status")])
+
+
+class Authority(ABC):
+    """The Python guard reaches authsrv over HTTP, and the gateway calls it directly."""
+
+    def __init__(self) -> None:
+        self._reports: set[asyncio.Task[None]] = set()
+        self._withdrawn: dict[str, str] = {}  # attempt id to token, until authsrv has been told
+
+    @abstractmethod
+    async def authenticate(self, token: str) -> Caller | None:
+        """Return the token's caller, or None if the token is no good."""
+
+    @abstractmethod
+    async def call(self, operation: str, body: Json) -> Any:
+        """Do an operation of /api/v1, named by its path. With no clear answer: `CannotCheck`."""
+
+    @asynccontextmanager
+    async def running(self) -> AsyncIterator[None]:
+        """At the end, wait a little for the reports that authsrv has not stored yet."""
+        try:
+            yield
+        finally:
+            if self._reports:
+                await asyncio.wait(self._reports, timeout=TIMEOUT_SECONDS)
+            for report in self._reports:
+                log.error("Stopping before authsrv has stored %s.", report.get_name())
+                report.cancel()
+
+    async def decide(self, write: Json) -> Decision:
+        """Ask whether a write may run. If no clear answer comes, withdraw the attempt."""
+        # Until authsrv knows that an attempt was withdrawn, it would tell a retry ALREADY_RAN.
+        for attempt_id, token in list(self._withdrawn.items()):
+            if token == write["token"]:
+                await self.call("writes/undispatched", {"attempt_id": attempt_id})
+                self._withdrawn.pop(attempt_id, None)
+        pauses, deadline = list(_ASK_PAUSES), time.monotonic() + TIMEOUT_SECONDS
+        decision, maybe_reserved = None, False
+        try:
+            while True:
+                try:
+                    return (decision := understand(_DECISION, await self.call("writes", write)))
+                except (CannotCheck, asyncio.CancelledError) as error:
+                    maybe_reserved = True
+                    if not (isinstance(error, Refusal) and pauses and time.monotonic() < deadline):
+                        raise
+                await asyncio.sleep(pauses.pop(0))
+        finally:
+            if maybe_reserved and not isinstance(decision, Run):
+                self._withdraw(write["attempt_id"], write["token"])
+
+    async def withdraw(self, attempt_id: str, token: str) -> None:
+        """Say that the tool was never dispatched, which releases the amount and the approval."""
+        await asyncio.wait([self._withdraw(attempt_id, token)], timeout=_REPORT_SECONDS)
+
+    async def report(
+        self, write_id: str, outcome: ReportedOutcome, detail: str | None = None
+    ) -> None:
+        operation = f"writes/{quote(write_id, safe='')}/outcome"
+        report = self._in_background(operation, {"outcome": outcome, "detail": detail}, outcome)
+        await asyncio.wait([report], timeout=_REPORT_SECONDS)
+
+    async def report_refusal(self, refused: Json) -> None:
+        """Put a write that the guard refused by itself in the owner's history."""
+        report = self._in_background("writes/refused", refused, refused["code"])
+        await asyncio.wait([report], timeout=_REPORT_SECONDS)
+
+    def _withdraw(self, attempt_id: str, token: str) -> asyncio.Task[None]:
+        self._withdrawn[attempt_id] = token
+        report = self._in_background("writes/undispatched", {"attempt_id": attempt_id}, attempt_id)
+        report.add_done_callback(lambda _: self._withdrawn.pop(attempt_id, None))
+        return report
+
+    def _in_background(self, operation: str, body: Json, label: str) -> asyncio.Task[None]:
+        sending = self.until_stored(operation, body)
+        self._reports.add(report := asyncio.create_task(sending, name=f"{operation}: {label}"))
+        report.add_done_callback(self._reports.discard)
+        return report
+
+    async def until_stored(self, operation: str, body: Json) -> None:
+        pause = 0.1
+        while True:
+            try:
+                await self.call(operation, body)
+                return
+            except (CannotCheck, RateLimited):
+                await asyncio.sleep(pause)
+                pause = min(pause * 2, TIMEOUT_SECONDS)
+            except Refusal as refusal:
+                log.error("authsrv refused %s: %s", operation, refusal.message)
+                return
+
+
+def caller_from(claims: Json, token: str) -> Caller:
+    """Return the caller that an active token's introspection describes."""
+    return Caller(
+        credential=claims["credential"],
+        agent_id=claims["agent_id"],
+        agent_name=claims["agent_name"],
+        scopes=tuple(claims["scope"].split()),
+        user_id=claims["sub"],
+        identity=claims.get("identity") or "",
+        connection_id=claims["connection_id"],
+        client_id=claims.get("client_id") or "",
+        token=token,
+    )
+
+
+def understand(shape: TypeAdapter[T], reply: object) -> T:
+    try:
+        return shape.validate_python(reply)
+    except ValidationError as error:
+        # Log only where the reply is wrong, because it may hold a secret.
+        log.error("authsrv's reply was not understood, at %s.", error.errors()[0]["loc"])
+        raise CannotCheck from None
+
+
+def refusal_for(status: int, code: str, message: str, retry_after: int) -> Refusal:
+    """Turn an error of authsrv's API into what the client or the model is told."""
+    if status == 429:
+        return RateLimited(message, retry_after)
+    return Refusal(code.upper(), message) if 400 <= status < 500 else CannotCheck()

@@ -1,0 +1,76 @@
+"""JSON that keeps every digit of its numbers, and that every parser reads the same way."""
+
+import json
+import re
+import secrets
+from typing import Any
+
+from pydantic_core import from_json
+
+Json = dict[str, Any]
+
+
+class Number:
+    """A number with a fraction or an exponent, as it was written. A float would round it."""
+
+    __slots__ = ("text",)
+
+    def __init__(self, text: str) -> None:
+        self.text = text
+
+    def __str__(self) -> str:
+        return self.text
+
+
+def parse_strictly(data: bytes) -> Any:
+    """Read a client's JSON. Raise `ValueError` for anything that parsers might disagree on."""
+    text = data.decode("utf-8-sig")
+    from_json(text, allow_inf_nan=False)  # also refuses lone surrogates and very deep nesting
+    return _STRICT.decode(text)
+
+
+def parse(data: bytes) -> Any:
+    """Read a server's JSON."""
+    try:
+        return _LENIENT.decode(data.decode("utf-8-sig", "replace"))
+    except RecursionError:
+        raise ValueError("it is nested too deeply") from None
+
+
+def encode(value: object) -> bytes:
+    # A lone surrogate, as JavaScript makes by cutting an emoji, is written as its JSON escape.
+    data = _ENCODER.encode(value).encode("utf-8", "backslashreplace")
+    return _MARKED.sub(rb"\1", data) if _MARK_BYTES in data else data
+
+
+def with_floats(value: Json) -> Json:
+    """Return a copy for code that knows no `Number`, such as validators and operators' rules."""
+    copy: Json = json.loads(encode(value))
+    return copy
+
+
+def fold(key: str) -> str:
+    """Return what a key is to a parser that ignores case, as Go's and .NET's do."""
+    return key.lower() if key.isascii() else key.replace("İ", "i").upper().casefold()
+
+
+def as_object(value: object) -> Json:
+    return value if isinstance(value, dict) else {}
+
+
+def _unambiguous(pairs: list[tuple[str, Any]]) -> Json:
+    if len({fold(key) for key, _ in pairs if "\0" not in key}) != len(pairs):
+        raise ValueError("a key is repeated, differs from another only in case, or holds a NUL")
+    return dict(pairs)
+
+
+# The json module cannot write a number from its text. So a `Number` is written as a string with
+# a mark that no sender can know, and then loses the mark and the quotes.
+_MARK = secrets.token_hex(16)
+_MARK_BYTES = _MARK.encode()
+_MARKED = re.compile(b'"%s([^"]+)"' % _MARK_BYTES)
+_ENCODER = json.JSONEncoder(
+    ensure_ascii=False, separators=(",", ":"), default=lambda number: _MARK + number.text
+)
+_STRICT = json.JSONDecoder(parse_float=Number, object_pairs_hook=_unambiguous)
+_LENIENT = json.JSONDecoder(parse_float=Number, parse_constant=Number)

@@ -1,0 +1,74 @@
+"""How a result or a refusal is put to a client: as a tool's error, a JSON-RPC error or a status."""
+
+from collections.abc import Awaitable
+from urllib.parse import urlsplit
+
+from authsrv.guard.config import METADATA_PATH
+from authsrv.guard.exact_json import Json
+from authsrv.guard.http.asgi import Exchange
+from authsrv.guard.http.bearer import challenge
+from authsrv.guard.messages import MODERN, McpRequest
+from authsrv.guard.policy import Policy
+from authsrv.guard.refusals import (
+    DeadCredential,
+    HttpRefusal,
+    InsufficientScope,
+    InvalidRequest,
+    NoCredential,
+    Refusal,
+    RpcError,
+)
+
+
+class Answers:
+    def __init__(self, policy: Policy, resource: str) -> None:
+        self._policy, self._path = policy, urlsplit(resource).path
+        self._origin = resource.removesuffix(self._path)
+
+    async def answer(self, client: Exchange, request: McpRequest, result: Awaitable[Json]) -> None:
+        """Send the result. Raise a refusal again if it is to replace the whole response."""
+        try:
+            await client.send_result(await result)
+        except Refusal as refusal:
+            is_call = request.method == "tools/call"
+            steps_up = is_call and request.chatgpt and isinstance(refusal, InsufficientScope)
+            if isinstance(refusal, HttpRefusal) and not (steps_up or client.streaming):
+                raise
+            if not is_call or (isinstance(refusal, InvalidRequest) and not client.plain):
+                await client.send_error(refusal.as_error(_error_code(request, refusal)))
+                return
+            refused = self._policy.as_result(str(request.params.get("name")), refusal)
+            if isinstance(refusal, InsufficientScope):
+                refused["_meta"] = {"mcp/www_authenticate": [self._challenge(client, refusal)]}
+            await client.send_result(refused)
+
+    async def fail(self, client: Exchange, error: RpcError) -> None:
+        # Before 2026-07-28, a 404 for an unknown method would tell a client that its session ended.
+        unknown = error.error.get("code") == -32601 and client.id is not None
+        status = 200 if unknown and client.version < MODERN else error.status
+        await client.send_error(error.error, status)
+
+    async def refuse(self, client: Exchange, refusal: HttpRefusal) -> None:
+        if refusal.status in (429, 503):
+            client.reply_headers.append((b"retry-after", b"%d" % refusal.retry_after))
+        elif isinstance(refusal, NoCredential | DeadCredential | InsufficientScope):
+            header = self._challenge(client, refusal).encode("ascii", "replace")
+            client.reply_headers.append((b"www-authenticate", header))
+        elif refusal.status in (408, 413):  # the rest of the body is still on its way
+            client.reply_headers.append((b"connection", b"close"))
+        body = {"error": refusal.error, "error_description": refusal.message}
+        await client.send_json(refusal.status, body)
+        await client.end()  # if a stream had begun instead
+
+    def _challenge(self, client: Exchange, refusal: HttpRefusal) -> str:
+        # An app that is mounted under a prefix never gets the requests for /.well-known.
+        mount = client.scope.get("root_path", "")
+        mounted = mount and self._path.startswith(mount)
+        path = mount + METADATA_PATH if mounted else METADATA_PATH + self._path  # RFC 9728 §3.1
+        return challenge(refusal, self._origin + path, self._policy.offered.scopes)
+
+
+def _error_code(request: McpRequest, refusal: Refusal) -> int:
+    """Before 2026-07-28, a missing resource had a code of its own."""
+    missing = request.method == "resources/read" and refusal.body["code"] == "NOT_AVAILABLE"
+    return -32002 if missing and request.version < MODERN else -32602

@@ -1,0 +1,74 @@
+"""A relay for callers that do not speak MCP. The guard does the handshake in their place."""
+
+import asyncio
+import secrets
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+
+from authsrv.guard.callers import NOBODY, Caller
+from authsrv.guard.exact_json import Json
+from authsrv.guard.http.asgi import AsgiMessage, Exchange
+from authsrv.guard.http.relay import Relay, Route, Ticket
+from authsrv.guard.http.upstream import Upstream
+from authsrv.guard.messages import CAPABILITIES_KEY, MODERN, VERSION_KEY
+from authsrv.guard.refusals import Refusal, RpcError
+from authsrv.guard.sealing import Sealer
+
+_HANDSHAKE_VERSION = "2025-11-25"
+
+
+class OwnSession(Relay):
+    """The session opens with the first request, so a call that is refused opens none."""
+
+    def __init__(self, route: Route, client: Exchange, who: Caller) -> None:
+        client.plain = True
+        super().__init__(route, client, who)
+        self._version, self._needs_handshake = _HANDSHAKE_VERSION, not route.upstream.sessionless
+
+    async def __aenter__(self) -> "OwnSession":
+        return self
+
+    async def __aexit__(self, *error: object) -> None:
+        if self._session:
+            self._client = _nobody_waiting(self._client.scope)  # the client has had its answer
+            with suppress(Refusal, RpcError):
+                await self.end_session()
+
+    async def _request(self, params: Json, ticket: Ticket, *, streamed: bool) -> Json:
+        if self._needs_handshake:
+            self._needs_handshake = False
+            try:
+                await self._shake_hands()
+            finally:
+                self.reached = False
+        meta = {"_meta": self._meta} if self._meta else {}
+        return await super()._request(params | meta, ticket, streamed=streamed)
+
+    async def _shake_hands(self) -> None:
+        client = {"name": "authsrv", "version": "1"}
+        hello = {"protocolVersion": self._version, "capabilities": {}, "clientInfo": client}
+        try:
+            agreed = (await self.ask("initialize", hello)).get("protocolVersion", self._version)
+        except RpcError:  # the server may speak only the versions that have no handshake
+            self._version, self._meta = MODERN, {VERSION_KEY: MODERN, CAPABILITIES_KEY: {}}
+        else:
+            self._version = str(agreed)
+            await self.tell({"jsonrpc": "2.0", "method": "notifications/initialized"})
+
+    def _open_session(self, session: str) -> None:
+        self._session = session
+
+
+@asynccontextmanager
+async def own_session(upstream: Upstream) -> AsyncIterator[OwnSession]:
+    """Talk to a server with no client and no credential, as a command does."""
+    route = Route(upstream, Sealer(secrets.token_hex()))
+    async with OwnSession(route, _nobody_waiting({"headers": []}), NOBODY) as session:
+        yield session
+
+
+def _nobody_waiting(scope: AsgiMessage) -> Exchange:
+    async def discard(message: AsgiMessage) -> None:
+        pass
+
+    return Exchange(scope, asyncio.Future, discard)

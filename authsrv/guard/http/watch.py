@@ -1,0 +1,70 @@
+"""Ends the wait for the server when the client leaves, the server is silent, or access is lost."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+
+from authsrv.guard.confirmation import outcome_unknown
+from authsrv.guard.http.asgi import STOPPING, Exchange
+from authsrv.guard.refusals import Refusal
+
+RECHECK_SECONDS = 2.0  # and as long again for the answer, so a stream ends within 5 of a revoke
+PERSON_SECONDS = 600.0  # as long as a write reads as running, and a question to a person may take
+
+_QUICK_SECONDS = 0.1  # most replies come sooner, and cost only a timer
+
+
+class Watch:
+    """Use it inside `asyncio.timeout(None)`, whose deadline it moves to end the wait."""
+
+    def __init__(
+        self,
+        deadline: asyncio.Timeout,
+        client: Exchange,
+        patience: float | None,
+        still_allowed: Callable[[], Awaitable[bool]] | None,
+        is_write: bool,
+    ) -> None:
+        self._deadline, self._client, self._patience = deadline, client, patience
+        self._still_allowed, self._is_write = still_allowed, is_write
+        self._loop = asyncio.get_running_loop()
+        self._silent_at = float("inf")
+        self._watcher: asyncio.TimerHandle | asyncio.Task[None]
+        self._watcher = self._loop.call_later(_QUICK_SECONDS, self._start)
+        self.server_was_silent = False
+        self.heard()
+
+    def heard(self, allow: float = 0) -> None:
+        """Note that the server has sent something. It may now be silent for at least `allow`."""
+        if self._patience is not None:
+            until = self._loop.time() + max(self._patience, allow)
+            self._silent_at = (
+                until if self._silent_at == float("inf") else max(until, self._silent_at)
+            )
+
+    def stop(self) -> None:
+        self._watcher.cancel()
+
+    def _start(self) -> None:
+        self._watcher = self._loop.create_task(self._watch())
+
+    async def _watch(self) -> None:
+        tick = min(RECHECK_SECONDS, self._patience or RECHECK_SECONDS)
+        while not await self._client.hangs_up_within(tick) and await self._is_allowed():
+            if self._loop.time() >= self._silent_at:
+                self.server_was_silent = True
+                break
+        # A write that has started is seen through, so that its outcome can be reported.
+        self._deadline.reschedule(self._loop.time() + (PERSON_SECONDS if self._is_write else 0))
+        if self._is_write and self.server_was_silent:
+            await self._client.send_result(outcome_unknown().as_result())
+
+    async def _is_allowed(self) -> bool:
+        if self._still_allowed is None:
+            return True
+        if STOPPING in self._client.scope:
+            return False
+        with suppress(Refusal, TimeoutError):  # an outage lets nobody stay
+            async with asyncio.timeout(RECHECK_SECONDS):
+                return await self._still_allowed()
+        return False

@@ -1,0 +1,77 @@
+"""Applies the policy to an in-memory client, with every write approved."""
+
+from dataclasses import dataclass, replace
+from decimal import Decimal
+from typing import Any, cast
+
+from mcp.server.context import CallNext, HandlerResult
+from mcp.shared.exceptions import MCPError
+
+from authsrv.guard import callers
+from authsrv.guard.authority import Authority
+from authsrv.guard.callers import Caller
+from authsrv.guard.confirmation import Confirmation
+from authsrv.guard.exact_json import Json
+from authsrv.guard.messages import MODERN, Dispatch, McpRequest
+from authsrv.guard.policy import Policy
+from authsrv.guard.rate_limits import RateLimiter
+from authsrv.guard.refusals import InvalidRequest, Refusal, RpcError
+from authsrv.guard.rules import Write
+from authsrv.guard.sdk.middleware import Context, carried_refusal
+
+
+class Rehearsal(Authority):
+    """Middleware for `Guard.testing`. `writes` holds what the owner would have been asked."""
+
+    def __init__(self, policy: Policy, who: Caller) -> None:
+        super().__init__()
+        self.writes: list[Write] = []
+        self._who, unlimited = who, RateLimiter("1000000/second", "memory://", "")
+        writes = Confirmation(self, policy.writes.sealer)
+        self._policy = replace(policy, rate_limiter=unlimited, writes=writes)
+
+    async def __call__(self, ctx: Context, onward: CallNext) -> HandlerResult:
+        if ctx.request_id is None:
+            return await onward(ctx)
+        request = McpRequest(ctx.method, dict(ctx.params or {}), self._who, ctx.protocol_version)
+        try:
+            result = await self._policy.apply(request, _DirectLink(ctx, onward, self._who))
+        except RpcError as error:
+            raise MCPError(**error.error) from None
+        except Refusal as refusal:
+            if ctx.method != "tools/call" or isinstance(refusal, InvalidRequest):
+                raise MCPError(**refusal.as_error()) from None
+            result = self._policy.as_result(request.params["name"], refusal)
+        return {"resultType": "complete"} | result if ctx.protocol_version >= MODERN else result
+
+    async def authenticate(self, token: str) -> Caller | None:
+        return None
+
+    async def call(self, operation: str, body: Json) -> Any:
+        if operation != "writes":
+            return None
+        if "continues" not in body:
+            usd = body["amount_usd"] and Decimal(body["amount_usd"])
+            options = {name: body[name] for name in ("action", "exit", "scope")}
+            self.writes.append(Write(body["summary"], usd, **options))
+        return {"status": "run", "write_id": f"test-write-{len(self.writes)}"}
+
+
+@dataclass
+class _DirectLink:
+    ctx: Context
+    onward: CallNext
+    who: Caller
+    reached: bool = True
+
+    async def forward(self, params: Json, dispatch: Dispatch) -> Json:
+        entered = callers.current.set(replace(self.who, write_id=dispatch.write_id))
+        try:
+            return cast(Json, await self.onward(replace(self.ctx, params=params)))
+        except MCPError as error:
+            raise carried_refusal(error) or error from None
+        finally:
+            callers.current.reset(entered)
+
+    async def ask(self, method: str, params: Json) -> Json:
+        raise AssertionError("The Python guard reads the server's tools without asking.")

@@ -1,0 +1,55 @@
+"""The front's gateways: which one a request is for, and its line in the log."""
+
+import time
+from collections.abc import AsyncIterator, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from flask import Flask
+
+from authsrv.core.errors import Refusal
+from authsrv.guard.http.asgi import AsgiMessage, Exchange, Receive, Send
+from authsrv.web import access_log
+
+if TYPE_CHECKING:
+    from authsrv.gateway.assembly import Gateway
+    from authsrv.gateway.authority import Introspect
+
+
+class Gateways:
+    def __init__(self, app: Flask, files: Sequence[Path]) -> None:
+        self._app = app
+        self.all: list[Gateway] = []
+        if files:
+            from authsrv.gateway.assembly import open_gateways  # its libraries slow the start
+
+            routes = app.url_map.bind("")
+            self.all = open_gateways(
+                app.extensions["node"], files, lambda path: bool(routes.allowed_methods(path))
+            )
+
+    @asynccontextmanager
+    async def running(self, introspect: "Introspect") -> AsyncIterator[None]:
+        async with AsyncExitStack() as stack:
+            for gateway in self.all:
+                await stack.enter_async_context(gateway.running(introspect))
+            yield
+
+    async def serve(self, scope: AsgiMessage, receive: Receive, send: Send) -> bool:
+        """Answer the request if it is for a gateway, and return whether it was."""
+        for gateway in self.all:
+            if view := gateway.endpoint.find(path := scope["path"]):
+                started, client = time.perf_counter(), Exchange(scope, receive, send)
+                refused = await gateway.endpoint.serve(view, client)
+                route = (
+                    path
+                    if path in gateway.endpoint.views
+                    else f"{gateway.endpoint.tool_prefix}<name>"
+                )
+                refusal = Refusal(refused.message, code=refused.error) if refused else None
+                access_log.record(
+                    self._app, scope["method"], route, client.status, started, refusal, routine=True
+                )
+                return True
+        return False

@@ -1,0 +1,91 @@
+"""A gateway in front of an upstream that records what it gets, and replies as a test tells it."""
+
+import json
+from types import SimpleNamespace
+
+import pytest
+from starlette.applications import Starlette
+from starlette.responses import JSONResponse
+from starlette.routing import Route
+
+from tests.guard.conftest import anyio_backend, authority  # noqa: F401
+from tests.support.mcp import listen, serving
+
+USD = {"usd": {}, "to": {}}
+TOOLS = [
+    {"name": name, "inputSchema": {"type": "object", "properties": properties}, **more}
+    for name, properties, more in [
+        ("health", {}, {}),
+        ("look", {"account": {}, "n": {}}, {"execution": {"taskSupport": "optional"}}),
+        ("research", {}, {"execution": {"taskSupport": "required"}}),
+        ("tip", USD | {"account": {}}, {}),
+        ("order", USD, {}),
+        ("preview", USD | {"account": {}}, {}),
+        ("withdraw", {}, {}),
+    ]
+]
+SETTINGS = {
+    "rate_limit": "1000/minute",
+    "headers": {"X-Gateway-Secret": "s3cret"},
+    "arguments": {"account": "agent_id"},
+    "tools": {
+        "health": {"rule": "public"},
+        **{name: {"rule": "read"} for name in ("look", "research", "preview")},
+        "tip": {"rule": "write", "summary": "Tip {to} {usd} dollars", "amount": "usd"},
+        "order": {"rule": "write", "quote": "preview"},
+    },
+}
+
+
+def answer(message, result):
+    return JSONResponse({"jsonrpc": "2.0", "id": message.get("id"), "result": result})
+
+
+class Script:
+    """`replies` maps a tool or a method to a result, or to a function that gives a response."""
+
+    def __init__(self):
+        self.got, self.replies = [], {}
+        self.app = Starlette(routes=[Route("/mcp", self._reply, methods=["GET", "POST", "DELETE"])])
+
+    def calls(self, tool):
+        return [each for each in self.got if each.name == tool]
+
+    async def _reply(self, request):
+        body = await request.body()
+        message = json.loads(body or "{}")
+        name = message.get("params", {}).get("name") or message.get("method", request.method)
+        self.got.append(
+            SimpleNamespace(name=name, body=body, message=message, headers=request.headers)
+        )
+        reply = self.replies.get(
+            name, {"tools": TOOLS} if name == "tools/list" else {"content": []}
+        )
+        return reply(message) if callable(reply) else answer(message, reply)
+
+
+@pytest.fixture(scope="module")
+def scripted(authority):  # noqa: F811
+    script, (listener, origin) = Script(), listen()
+    settings = SETTINGS | {"upstream": f"{origin}/mcp"}
+    with serving(script.app, listener), authority.gateway(settings) as gateway:
+        gateway.script, gateway.settings = script, settings
+        yield gateway
+
+
+@pytest.fixture
+def gateway(scripted):
+    scripted.script.got.clear()
+    scripted.script.replies.clear()
+    return scripted
+
+
+@pytest.fixture
+def upstream(gateway):
+    return gateway.script
+
+
+@pytest.fixture
+def key(gateway):
+    """A key that writes unattended, up to $100 a day."""
+    return gateway.connect("key", confirm="never", daily=100)

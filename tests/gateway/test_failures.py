@@ -1,0 +1,181 @@
+"""What a client is told, and what stays counted, when the upstream or the database fails."""
+
+import asyncio
+import json
+import sqlite3
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+
+import pytest
+from sqlalchemy.exc import OperationalError
+from starlette.responses import Response, StreamingResponse
+
+from authsrv.gateway import authority as local
+from authsrv.guard import authority as shared
+from authsrv.guard.http import sse
+from authsrv.server.lookups import Lookups
+from tests.gateway.conftest import SETTINGS, TOOLS, Script, answer
+from tests.support.mcp import listen, serving, verdict
+from tests.support.site import eventually
+
+
+def remaining(gateway, holder):
+    return gateway.use(holder.token, "tip", usd=1000)["remainingUsd"]
+
+
+def later(gate, message):
+    """A response that is a stream, whose one event comes when the gate opens."""
+
+    async def body():
+        while not gate.is_set():
+            await asyncio.sleep(0.01)
+        yield f"data: {json.dumps({'jsonrpc': '2.0', 'id': message['id'], 'result': {}})}\n\n"
+
+    return StreamingResponse(body(), media_type="text/event-stream")
+
+
+def broken_off(message):
+    async def body():
+        yield b"{"
+        raise ConnectionError
+
+    return StreamingResponse(body(), media_type="application/json")
+
+
+@pytest.mark.parametrize(
+    ("reply", "told", "outcome"),
+    [
+        (broken_off, "OUTCOME_UNKNOWN", "running"),
+        (lambda _: Response(status_code=502), "OUTCOME_UNKNOWN", "running"),
+        (lambda _: Response(media_type="text/event-stream"), "OUTCOME_UNKNOWN", "running"),
+        (lambda _: Response(status_code=401), 503, "failed"),
+    ],
+)
+def test_a_write_that_was_sent_stays_counted_and_is_never_repeated(
+    gateway, upstream, key, reply, told, outcome
+):
+    upstream.replies["tip"], call = reply, {"usd": 60, "idempotencyKey": "a"}
+    assert verdict(gateway.call(key.token, "tip", call)) == told
+    assert gateway.use(key.token, "tip", **call)["outcome"] == outcome
+    assert (remaining(gateway, key), len(upstream.calls("tip"))) == ("40.00", 1)
+
+
+def test_a_write_of_which_nothing_was_sent_keeps_its_approval_and_counts_nothing(authority):
+    script, (listener, origin) = Script(), listen()
+    with (
+        serving(script.app, listener) as server,
+        authority.gateway(SETTINGS | {"upstream": f"{origin}/mcp"}) as gateway,
+    ):
+        app = gateway.connect("app", daily=100)
+        gateway.approve(gateway.use(app.token, "tip", usd=60)["approvalUrl"])
+
+        def stop_listening(message):
+            server.servers[0].close()
+            return answer(message, {"tools": TOOLS})
+
+        script.replies["tools/list"] = stop_listening
+        assert verdict(gateway.call(app.token, "tip", {"usd": 60})) == 503
+        script.replies.clear()
+        with serving(script.app, listen(int(origin.rpartition(":")[2]))[0]):
+            assert remaining(gateway, app) == "100.00"
+            assert verdict(gateway.call(app.token, "tip", {"usd": 60})) == "ok"
+    assert len(script.calls("tip")) == 1
+
+
+def test_a_dead_upstream_is_a_503_on_every_route(authority, caplog):
+    listener, origin = listen()
+    listener.close()
+    with authority.gateway(SETTINGS | {"upstream": f"{origin}/mcp"}) as gateway:
+        token = gateway.connect("key").token
+        replies = [
+            gateway.call(token, t, {"usd": 1}, route=r)
+            for t in ("look", "tip")
+            for r in ("/mcp", "/tool")
+        ]
+        replies += [gateway.rpc(token, "initialize"), gateway.http.get("/tools")]
+    assert {(reply.status_code, reply.headers["Retry-After"]) for reply in replies} == {(503, "5")}
+    assert f"{origin}/mcp cannot be reached" in caplog.text
+
+
+def test_a_silent_upstream_is_reported_in_time_and_a_late_outcome_is_still_stored(
+    authority, gateway, upstream
+):
+    gate = threading.Event()
+    upstream.replies |= dict.fromkeys(["look", "tip"], lambda message: later(gate, message))
+    with authority.gateway(gateway.settings | {"timeout": 0.5}) as hasty:
+        key, call = (
+            hasty.connect("key", confirm="never", daily=100),
+            {"usd": 1, "idempotencyKey": "a"},
+        )
+        assert verdict(hasty.call(key.token, "look")) == 503
+        assert verdict(hasty.call(key.token, "tip", call)) == "OUTCOME_UNKNOWN"
+        gate.set()
+        eventually(lambda: hasty.use(key.token, "tip", **call)["outcome"] == "succeeded")
+
+
+def test_calls_that_wait_for_the_upstream_hold_up_nothing_else(gateway, upstream, key):
+    gate = threading.Event()
+    upstream.replies["look"] = lambda message: later(gate, message)
+    with ThreadPoolExecutor(110) as pool:
+        try:
+            waiting = [pool.submit(gateway.call, key.token, "look") for _ in range(110)]
+            eventually(lambda: len(upstream.calls("look")) == 110)
+            assert gateway.http.get("/login").status_code == 200
+            assert verdict(gateway.call(key.token, "tip", {"usd": 1})) == "ok"
+        finally:
+            gate.set()
+    assert {verdict(each.result()) for each in waiting} == {"ok"}
+
+
+def test_an_event_that_never_ends_is_not_kept_in_memory(gateway, upstream, key, monkeypatch):
+    monkeypatch.setattr(sse, "MAX_MESSAGE_BYTES", 100_000)
+
+    async def endless():
+        while True:
+            yield b"data: " + b"x" * 10_000
+            await asyncio.sleep(0)
+
+    upstream.replies["look"] = lambda _: StreamingResponse(
+        endless(), media_type="text/event-stream"
+    )
+    assert verdict(gateway.call(key.token, "look")) == 503
+
+
+def test_a_token_that_cannot_be_looked_up_is_a_503(gateway, upstream, key, monkeypatch):
+    def fail(self, queries):
+        raise OperationalError("SELECT", {}, sqlite3.OperationalError("disk I/O error"))
+
+    monkeypatch.setattr(Lookups, "_read", fail)
+    refused = gateway.call(key.token, "look")
+    assert (refused.status_code, "WWW-Authenticate" in refused.headers, upstream.got) == (
+        503,
+        False,
+        [],
+    )
+    assert verdict(gateway.call(None, "health", route="/mcp/public")) == "ok"
+
+
+def test_with_the_database_locked_reads_go_on_and_an_approved_write_later_runs_once(
+    gateway, upstream, monkeypatch
+):
+    app = gateway.connect("app", daily=100)
+    call = {
+        "usd": 60,
+        "confirmationToken": (asked := gateway.use(app.token, "tip", usd=60))["confirmationToken"],
+    }
+    gateway.approve(asked["approvalUrl"])
+    with (
+        closing(sqlite3.connect(gateway.site.node.engine.url.database)) as lock,
+        monkeypatch.context() as patch,
+    ):
+        patch.setattr(local, "TIMEOUT_SECONDS", 0.2)
+        patch.setattr(shared, "_ASK_PAUSES", ())
+        lock.execute("BEGIN IMMEDIATE")
+        assert verdict(gateway.call(app.token, "tip", call)) == 503
+        assert verdict(gateway.call(app.token, "look")) == "ok"
+    assert [verdict(gateway.call(app.token, "tip", call)) for _ in range(2)] == [
+        "ok",
+        "ALREADY_RAN",
+    ]
+    assert (remaining(gateway, app), len(upstream.calls("tip"))) == ("40.00", 1)
