@@ -3,10 +3,10 @@
 import asyncio
 import ssl
 import time
-from collections import deque
-from collections.abc import AsyncIterator
+from collections import Counter, deque
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
-from functools import lru_cache
+from functools import lru_cache, partial
 from urllib.parse import quote, urlsplit
 
 from authsrv.gateway.connection import UpstreamConnection
@@ -16,6 +16,7 @@ from authsrv.guard.http.upstream import Delivery, UpstreamReply, failed
 CONNECT_SECONDS = 5
 
 _IDLE_SECONDS = 4  # Node and uvicorn close an idle connection after 5
+_MOST_IDLE = 128
 _PASSED_ON = (b"user-agent", b"accept-language", b"traceparent", b"tracestate")
 _UNESCAPED = bytes(range(0x21, 0x7F)).decode()
 
@@ -31,6 +32,8 @@ class HttpUpstream:
         self._idle: deque[tuple[UpstreamConnection, float]] = deque()  # with when each expires
         self.name = f"The upstream {parts.scheme}://{parts.netloc}{parts.path}"
         self.timeout, self.sessionless = timeout, False
+        self.most_open = 256  # requests and streams at once; the server sets its share of sockets
+        self._open: Counter[bool] = Counter()  # by whether the caller has no credential
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
@@ -41,21 +44,31 @@ class HttpUpstream:
                 self._idle.pop()[0].abort()
 
     async def send(self, delivery: Delivery) -> UpstreamReply:
-        request = self._encoded(delivery)
-        # A write gets a new connection: if an old one failed, nobody could tell whether it ran.
-        connection = (not delivery.caller.write_id and self._reuse()) or await self._connect()
-        delivery.reached = True
+        request, anonymous = self._encoded(delivery), delivery.caller.credential == "none"
+        if self._open.total() >= self.most_open or (
+            anonymous and self._open[True] * 4 >= self.most_open
+        ):
+            raise failed(self, f"has too many open requests: {self._open.total()}")
+        self._open[anonymous] += 1
+        connection = None
         try:
+            # A write gets a new connection: if an old one failed, nobody could tell whether it ran.
+            connection = (not delivery.caller.write_id and self._reuse()) or await self._connect()
+            delivery.reached = True
             await connection.request(request)
         except BaseException as error:
-            connection.abort()
+            self._release(connection, anonymous)
             if isinstance(error, ConnectionError):
                 raise failed(self, "gave no HTTP reply") from None
             raise
-        return _Reply(connection, self)
+        return _Reply(connection, self, partial(self._release, connection, anonymous))
 
-    def keep(self, connection: UpstreamConnection) -> None:
-        self._idle.append((connection, time.monotonic() + _IDLE_SECONDS))
+    def _release(self, connection: UpstreamConnection | None, anonymous: bool) -> None:
+        self._open[anonymous] -= 1
+        if connection and connection.is_reusable and len(self._idle) < _MOST_IDLE:
+            self._idle.append((connection, time.monotonic() + _IDLE_SECONDS))
+        elif connection:
+            connection.abort()
 
     def _reuse(self) -> UpstreamConnection | None:
         while self._idle and self._idle[0][1] < time.monotonic():
@@ -100,8 +113,11 @@ class HttpUpstream:
 class _Reply:
     """One use of a connection, which may serve another caller once this is closed."""
 
-    def __init__(self, connection: UpstreamConnection, upstream: HttpUpstream) -> None:
-        self._connection, self._upstream, self._closed = connection, upstream, False
+    def __init__(
+        self, connection: UpstreamConnection, upstream: HttpUpstream, release: Callable[[], None]
+    ) -> None:
+        self._connection, self._upstream = connection, upstream
+        self._release: Callable[[], None] | None = release
         self.status = connection.status
 
     def header(self, name: str) -> str:
@@ -114,12 +130,9 @@ class _Reply:
             raise failed(self._upstream, "broke off its reply") from None
 
     def close(self) -> None:
-        if not self._closed:
-            self._closed = True
-            if self._connection.is_reusable:
-                self._upstream.keep(self._connection)
-            else:
-                self._connection.abort()
+        if release := self._release:
+            self._release = None
+            release()
 
 
 @lru_cache(4096)

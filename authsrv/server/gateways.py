@@ -1,8 +1,9 @@
 """The front's gateways: which one a request is for, and its line in the log."""
 
+import sys
 import time
 from collections.abc import AsyncIterator, Sequence
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -16,6 +17,8 @@ if TYPE_CHECKING:
     from authsrv.gateway.assembly import Gateway
     from authsrv.gateway.authority import Introspect
 
+_MOST_FILES = 65_536
+
 
 class Gateways:
     def __init__(self, app: Flask, files: Sequence[Path]) -> None:
@@ -28,6 +31,10 @@ class Gateways:
             self.all = open_gateways(
                 app.extensions["node"], files, lambda path: bool(routes.allowed_methods(path))
             )
+            # A request takes two sockets, and half of all sockets are kept for the rest of authsrv.
+            share = raise_file_limit() // 4 // len(self.all)
+            for gateway in self.all:
+                gateway.upstream.most_open = share
 
     @asynccontextmanager
     async def running(self, introspect: "Introspect") -> AsyncIterator[None]:
@@ -53,3 +60,18 @@ class Gateways:
                 )
                 return True
         return False
+
+
+def raise_file_limit() -> int:
+    """Allow this process as many open files as it may have, and return that. 1,024 is usual."""
+    if sys.platform == "win32":
+        return _MOST_FILES
+    import resource
+
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    for wanted in _MOST_FILES, hard, 10_240:  # macOS refuses more than the last
+        if 0 <= soft < wanted <= _MOST_FILES:
+            with suppress(ValueError, OSError):
+                resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+                return wanted
+    return soft if 0 <= soft < _MOST_FILES else _MOST_FILES

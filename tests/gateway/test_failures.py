@@ -6,6 +6,7 @@ import sqlite3
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from functools import partial
 
 import pytest
 from sqlalchemy.exc import OperationalError
@@ -14,6 +15,7 @@ from starlette.responses import Response, StreamingResponse
 from authsrv.gateway import authority as local
 from authsrv.guard import authority as shared
 from authsrv.guard.http import sse
+from authsrv.server import gateways
 from authsrv.server.lookups import Lookups
 from tests.gateway.conftest import SETTINGS, TOOLS, Script, answer
 from tests.support.mcp import listen, serving, verdict
@@ -126,6 +128,28 @@ def test_calls_that_wait_for_the_upstream_hold_up_nothing_else(gateway, upstream
         finally:
             gate.set()
     assert {verdict(each.result()) for each in waiting} == {"ok"}
+
+
+def test_a_hung_upstream_cannot_use_up_the_processs_sockets(
+    authority, gateway, upstream, monkeypatch
+):
+    gate = threading.Event()
+    upstream.replies |= dict.fromkeys(["look", "health"], lambda message: later(gate, message))
+    monkeypatch.setattr(gateways, "raise_file_limit", lambda: 16)  # room for four
+    with authority.gateway(gateway.settings) as small, ThreadPoolExecutor(4) as pool:
+        token, calls = small.connect("key").token, []
+        try:
+            for who, tool, room in (None, "health", 1), (token, "look", 3):
+                call = partial(small.call, who, tool, route="/mcp" if who else "/mcp/public")
+                for waiting in range(1, room + 1):
+                    calls.append(pool.submit(call))
+                    eventually(lambda: len(upstream.calls(tool)) == waiting)  # noqa: B023
+                upstream.replies.pop(tool)
+                assert verdict(call()) == 503
+        finally:
+            gate.set()
+        assert {verdict(each.result()) for each in calls} == {"ok"}
+        assert verdict(small.call(token, "look")) == "ok"
 
 
 def test_an_event_that_never_ends_is_not_kept_in_memory(gateway, upstream, key, monkeypatch):

@@ -1,5 +1,7 @@
 """`authsrv serve --gateway FILE`, as its own process, on each database."""
 
+import subprocess
+import sys
 from contextlib import closing
 
 from authsrv.domain.resources.resources import all_resources
@@ -8,6 +10,15 @@ from tests.guard.harness import Deployed
 from tests.guard.hosts import as_toml, as_upstream
 from tests.guard.shop import RULES, make_shop
 from tests.support.mcp import listen, serving, subscribed, verdict
+
+
+def test_the_limit_on_open_files_is_raised_as_far_as_it_may_be():
+    code = (
+        "from resource import *; setrlimit(RLIMIT_NOFILE, (256, 900));"
+        "from authsrv.server.gateways import raise_file_limit;"
+        "print(raise_file_limit(), *getrlimit(RLIMIT_NOFILE))"
+    )
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "900 900 900\n"
 
 
 def test_one_port_serves_a_read_a_write_and_a_revoke_and_ends_its_streams_on_stopping(

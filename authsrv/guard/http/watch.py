@@ -49,8 +49,7 @@ class Watch:
         self._watcher = self._loop.create_task(self._watch())
 
     async def _watch(self) -> None:
-        tick = min(RECHECK_SECONDS, self._patience or RECHECK_SECONDS)
-        while not await self._client.hangs_up_within(tick) and await self._is_allowed():
+        while not await self._client.hangs_up_within(self._tick()) and await self._is_allowed():
             if self._loop.time() >= self._silent_at:
                 self.server_was_silent = True
                 break
@@ -58,6 +57,11 @@ class Watch:
         self._deadline.reschedule(self._loop.time() + (PERSON_SECONDS if self._is_write else 0))
         if self._is_write and self.server_was_silent:
             await self._client.send_result(outcome_unknown().as_result())
+
+    def _tick(self) -> float:
+        """Wake on a common beat, so that the checks of many streams share one query."""
+        seconds = min(RECHECK_SECONDS, self._patience or RECHECK_SECONDS)
+        return seconds - self._loop.time() % (seconds / 8)
 
     async def _is_allowed(self) -> bool:
         if self._still_allowed is None:
