@@ -16,13 +16,13 @@ from authsrv.web import access_log, api, context, errors, headers, health, sessi
 from authsrv.web.oauth import authorize, consent, metadata, register, tokens
 from authsrv.web.portal import account, agents, approvals, connections, keys
 from authsrv.web.signin import login as signin
-from authsrv.web.signin import wallet
+from authsrv.web.signin import pairing, wallet
 
 MAX_BODY = 64 * 1024
 
 _VIEWS = (
     *(metadata, register, authorize, consent, tokens),
-    *(signin, wallet),
+    *(signin, wallet, pairing),
     *(connections, agents, keys, approvals, account),
     *(api, health),
 )

@@ -47,6 +47,29 @@ for (const root of document.querySelectorAll("[data-wallet]")) {
     return `We got no signature from ${name}. Check that it is unlocked and try again.`;
   };
 
+  // EIP-3326. Returns whether the wallet is now on one of the chains.
+  const switchChain = async (provider, chainIds) => {
+    for (const id of chainIds) {
+      try {
+        const params = [{ chainId: `0x${id.toString(16)}` }];
+        await provider.request({ method: "wallet_switchEthereumChain", params });
+        return true;
+      } catch (error) {
+        if (error?.code === 4001) break;
+      }
+    }
+    return false;
+  };
+
+  // The wallet signed for another browser, where the person now types this code.
+  const showCode = (code) => {
+    const panel = document.querySelector("[data-with-code]");
+    panel.querySelector("[data-code]").textContent = `${code.slice(0, 4)} ${code.slice(4)}`;
+    document.querySelector("[data-before-code]").hidden = true;
+    panel.hidden = false;
+    panel.focus();
+  };
+
   // Buttons stay enabled: a wallet whose window was closed may never answer.
   const prove = async ({ name, provider }) => {
     const attempt = ++latestAttempt;
@@ -55,22 +78,30 @@ for (const root of document.querySelectorAll("[data-wallet]")) {
       report(`Choose an account in ${name}.`);
       const [address] = await provider.request({ method: "eth_requestAccounts" });
       if (!address) throw new Refusal(`Choose an account in ${name} and try again.`);
-      const chainId = Number(await provider.request({ method: "eth_chainId" }));
-      if (attempt !== latestAttempt) return;
-      const challenge = await post(root.dataset.challengeUrl, { address, chain_id: chainId });
 
-      report(`Sign the message in ${name}. It costs nothing and moves no funds.`);
-      const signature = await provider.request({
-        method: "personal_sign",
-        params: [toHex(challenge.message), address],
-      });
+      const sign = async () => {
+        const chainId = Number(await provider.request({ method: "eth_chainId" }));
+        if (attempt !== latestAttempt) throw new Refusal("A later attempt has taken over.");
+        const challenge = await post(root.dataset.challengeUrl, { address, chain_id: chainId });
+        report(`Sign the message in ${name}. It costs nothing and moves no funds.`);
+        const signature = await provider.request({
+          method: "personal_sign",
+          params: [toHex(challenge.message), address],
+        });
+        report("Checking your signature…");
+        return { challenge_id: challenge.challenge_id, signature };
+      };
 
-      report("Checking your signature…");
-      const { redirect } = await post(root.dataset.verifyUrl, {
-        challenge_id: challenge.challenge_id,
-        signature,
-      });
-      location.assign(redirect);
+      // Only its signature shows that a wallet is a smart one, for which the chain matters.
+      let signed = await sign();
+      let reply = await post(root.dataset.verifyUrl, { ...signed, can_switch: true });
+      if (reply.switch_to) {
+        report(`Switch networks in ${name}, then sign once more.`);
+        if (await switchChain(provider, reply.switch_to)) signed = await sign();
+        reply = await post(root.dataset.verifyUrl, signed);
+      }
+      if (reply.code) showCode(reply.code);
+      else location.assign(reply.redirect);
     } catch (error) {
       report(explain(error, name));
     }
@@ -94,11 +125,7 @@ for (const root of document.querySelectorAll("[data-wallet]")) {
       wallets.push({ name: "your wallet", provider: window.ethereum });
     }
     buttons.replaceChildren(...wallets.map(drawButton));
-    say(
-      wallets.length
-        ? ""
-        : "To use a wallet, install one in this browser or open this page in your wallet's app.",
-    );
+    document.querySelector("[data-without-wallet]")?.toggleAttribute("hidden", wallets.length > 0);
   };
 
   // EIP-6963: a wallet announces itself when asked, and again whenever it loads.
@@ -111,5 +138,4 @@ for (const root of document.querySelectorAll("[data-wallet]")) {
   window.addEventListener("ethereum#initialized", draw, { once: true });
   window.dispatchEvent(new Event("eip6963:requestProvider"));
   draw();
-  root.hidden = false;
 }

@@ -34,6 +34,8 @@ class BrowserWallet:
     signer: object  # a Key or a SmartWallet
     chain_id: int = 1
     rejects: str | None = None  # the method that the person says no to, such as "personal_sign"
+    knows: tuple[int, ...] = ()  # the chains that it can switch to
+    asked_to_switch: list[int] = field(default_factory=list)
     signed: list[str] = field(default_factory=list)
 
     def answer(self, request):
@@ -45,6 +47,12 @@ class BrowserWallet:
                 return {"result": [address]}
             case {"method": "eth_chainId"}:
                 return {"result": hex(self.chain_id)}
+            case {"method": "wallet_switchEthereumChain", "params": [{"chainId": wanted}]}:
+                self.asked_to_switch.append(int(wanted, 16))
+                if int(wanted, 16) not in self.knows:
+                    return {"error": {"code": 4902, "message": "Unrecognized chain."}}
+                self.chain_id = int(wanted, 16)
+                return {"result": None}
             case {"method": "personal_sign", "params": [data, by]} if by.lower() == address:
                 self.signed.append(bytes.fromhex(data.removeprefix("0x")).decode())
                 return {"result": self.signer.sign(self.signed[-1])}

@@ -20,11 +20,16 @@ class Purpose(StrEnum):
     SIGN_IN = "sign_in"
     LINK = "link"
     ONBOARD = "onboard"
+    CONFIRM = "confirm"
+    ENROL = "enrol"
+    PAIR = "pair"  # a wallet signs for another browser
 
 
 class Method(StrEnum):
     EMAIL = "email"
     WALLET = "wallet"
+    PAIRING = "pairing"
+    PASSKEY = "passkey"
 
 
 @dataclass(frozen=True)
@@ -62,6 +67,12 @@ class InvalidChallenge(Refusal):
             " somewhere else. Start again.",
             cause=cause,
         )
+
+
+def commit_challenge(db: Session, challenge: Challenge, binding: Binding, now: datetime) -> None:
+    challenge.binding, challenge.expires_at = binding.digest, now + LIFETIME
+    db.add(challenge)
+    db.commit()
 
 
 def find_challenge(

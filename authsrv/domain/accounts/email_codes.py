@@ -1,4 +1,4 @@
-"""Eight-digit codes sent by email."""
+"""Eight-digit codes, which are sent by email or shown in a wallet's browser."""
 
 import hmac
 import secrets
@@ -23,11 +23,11 @@ def new_code() -> str:
     return f"{secrets.randbelow(10**8):08}"
 
 
-def parse_code(text: str) -> str:
+def parse_code(text: str, source: str = "the email") -> str:
     """Return the eight digits in typed or pasted text, ignoring everything else in it."""
     digits = "".join(filter(str.isdecimal, text))
     if len(digits) != 8:
-        raise Refusal("Enter the 8 digits from the email.", code="invalid_code")
+        raise Refusal(f"Enter the 8 digits from {source}.", code="invalid_code")
     return f"{int(digits):08}"
 
 

@@ -10,24 +10,13 @@ from authsrv.core.errors import Forbidden
 from authsrv.core.events import Actor, EventKind, record
 from authsrv.core.revocations import survives_revoke_all
 from authsrv.core.secrets import digest, new_id, new_secret
+from authsrv.domain.accounts.devices import describe_device
 from authsrv.domain.accounts.models import BrowserSession, KnownBrowser
 from authsrv.domain.accounts.users import identities_of, lock_user
 
 LIFETIME = timedelta(days=14)
 FRESH_FOR = timedelta(minutes=10)
 BROWSER_MEMORY = timedelta(days=400)
-
-# The order matters: most browsers' User-Agent also names the browsers listed after them.
-_BROWSERS = {
-    "Edg": "Edge",
-    "OPR": "Opera",
-    "Firefox": "Firefox",
-    "FxiOS": "Firefox",
-    "CriOS": "Chrome",
-    "Chrome": "Chrome",
-    "Safari": "Safari",
-}
-_SYSTEMS = ("iPhone", "iPad", "Android", "Windows", "Mac", "Linux")
 
 _UNREVOKED = select(BrowserSession).where(survives_revoke_all(BrowserSession))
 
@@ -39,7 +28,7 @@ class NeedsFreshSignIn(Forbidden):
 
 def start_session(db: Session, user_id: str, identity: str, user_agent: str, now: datetime) -> str:
     secret = new_secret("bs")
-    about = {"user_id": user_id, "identity": identity, "device": _describe(user_agent)}
+    about = {"user_id": user_id, "identity": identity, "device": describe_device(user_agent)}
     times = {"signed_in_at": now, "expires_at": now + LIFETIME}
     db.add(BrowserSession(id=new_id("ses"), digest=digest(secret), **about, **times))
     record(db, EventKind.USER_SIGNED_IN, Actor.USER, now, **about)
@@ -94,9 +83,3 @@ def forget_browsers(db: Session, user_id: str, *, but: str | None = None) -> Non
 
 def _browser_key(browser: str, address: str) -> bytes:
     return digest(f"{browser}/{address}")
-
-
-def _describe(user_agent: str) -> str:
-    browser = next((name for mark, name in _BROWSERS.items() if mark in user_agent), "A browser")
-    system = next((name for name in _SYSTEMS if name in user_agent), None)
-    return f"{browser} on {system}" if system else browser

@@ -2,10 +2,10 @@
 
 import hmac
 from dataclasses import dataclass, field
-from datetime import datetime
 from ipaddress import ip_network
 from typing import Any
 
+from sqlalchemy import ColumnElement
 from sqlalchemy.orm import Session
 
 from authsrv.core.errors import Forbidden, Refusal, Unavailable
@@ -15,7 +15,7 @@ from authsrv.domain.accounts import challenges, email_codes, wallet_signatures
 from authsrv.domain.accounts.challenges import LIFETIME, Binding, Challenge, Method, Purpose
 from authsrv.domain.accounts.identities import parse_email
 from authsrv.domain.accounts.sessions import knows_browser
-from authsrv.domain.accounts.users import Proof
+from authsrv.domain.accounts.users import Proof, user_id_of
 
 
 @dataclass(frozen=True)
@@ -26,6 +26,13 @@ class ChallengeRequest:
     subject: str
     statement: str  # a wallet message takes one line of ASCII, with no double quotes
     context: dict[str, Any] = field(default_factory=dict)
+
+
+class SwitchChain(Exception):
+    """The wallet should sign again, on the first of these chains that it can switch to."""
+
+    def __init__(self, chain_ids: list[int]) -> None:
+        self.chain_ids = chain_ids
 
 
 def send_code(
@@ -58,7 +65,7 @@ def send_code(
         one.spend(db, charged, now)
     sealed = email_codes.seal(node.secret_key, address, code)
     challenge = Challenge(method=Method.EMAIL, address=address, expected=sealed, context=context)
-    _commit_challenge(db, challenge, request.binding, now)
+    challenges.commit_challenge(db, challenge, request.binding, now)
 
     subject = f"{node.settings.service_name}: {request.subject}"
     if node.mailer is None:
@@ -91,22 +98,29 @@ def redeem_code(
     node: Node, db: Session, challenge_id: str, binding: Binding, typed: str
 ) -> tuple[Proof, Challenge]:
     """Check a code and mark it used, for the caller to commit. A wrong try is committed here."""
-    now = node.clock()
-    challenge = challenges.find_challenge(db, challenge_id, Method.EMAIL, binding, now)
-    sealed = email_codes.seal(node.secret_key, challenge.address, email_codes.parse_code(typed))
+    challenge = challenges.find_challenge(db, challenge_id, Method.EMAIL, binding, node.clock())
     which = Challenge.id == challenge.id
     if binding.holder:  # after "send again" either code works, and a try counts for both
         which = (Challenge.binding == binding.digest) & (Challenge.address == challenge.address)
-    expected = challenges.count_try(db, which, now)
-    if not any(hmac.compare_digest(sealed, one) for one in expected):
-        db.commit()
-        raise Refusal("That code is not right. Check the email and try again.", code="invalid_code")
-    challenges.spend(db, which, now)
+    spend_code(node, db, which, challenge.address, typed, "the email")
     if share := challenge.context.get("share"):  # the address's owner asked, so refund them
         for rate_limit in email_codes.SHARES:
             rate_limit.refund(db, share)
         challenge.context = {**challenge.context, "share": None}
     return Proof(f"email:{challenge.address}"), challenge
+
+
+def spend_code(
+    node: Node, db: Session, which: ColumnElement[bool], sealed_for: str, typed: str, source: str
+) -> None:
+    """Spend the challenges if `typed` is the code of one. If not, commit the try and refuse."""
+    now = node.clock()
+    sealed = email_codes.seal(node.secret_key, sealed_for, email_codes.parse_code(typed, source))
+    expected = challenges.count_try(db, which, now)
+    if not any(hmac.compare_digest(sealed, one) for one in expected):
+        db.commit()
+        raise Refusal(f"That code is not right. Check {source} and try again.", code="invalid_code")
+    challenges.spend(db, which, now)
 
 
 def write_message(
@@ -125,26 +139,41 @@ def write_message(
     challenge = Challenge(
         method=Method.WALLET, address=signer, expected=message, context=request.context
     )
-    _commit_challenge(db, challenge, request.binding, now)
+    challenges.commit_challenge(db, challenge, request.binding, now)
     return challenge
 
 
-def _commit_challenge(db: Session, challenge: Challenge, binding: Binding, now: datetime) -> None:
-    challenge.binding, challenge.expires_at = binding.digest, now + LIFETIME
-    db.add(challenge)
-    db.commit()
-
-
 def redeem_signature(
-    node: Node, db: Session, challenge_id: str, binding: Binding, signature: str
+    node: Node,
+    db: Session,
+    challenge_id: str,
+    binding: Binding,
+    signature: str,
+    *,
+    can_switch: bool = False,
 ) -> tuple[Proof, Challenge]:
-    """Commit a try, then check the signature and mark it used, for the caller to commit."""
+    """Commit a try, then check the signature and mark it used, for the caller to commit.
+
+    With `can_switch`, a smart wallet that had better sign on another chain gets `SwitchChain`.
+    """
     now = node.clock()
     challenge = challenges.find_challenge(db, challenge_id, Method.WALLET, binding, now)
     challenges.count_try(db, Challenge.id == challenge.id, now)
     db.commit()
-    identity = wallet_signatures.verify(
-        challenge.expected, signature, node.chains, now, node.wallet_calls
-    )
+    registry = node.settings.agent_registry
+    registry_chain = int(registry.split(":")[1]) if registry else None
+    try:
+        identity = wallet_signatures.verify(
+            challenge.expected, signature, node.chains, now, node.wallet_calls
+        )
+    except wallet_signatures.UnlistedChain:
+        if can_switch and node.chains.ids:
+            raise SwitchChain(sorted(node.chains.ids, key=lambda c: c != registry_chain)) from None
+        raise
+    # A smart wallet owns agents only as its identity on the registry's chain. One that already has
+    # an account on its present chain stays there, or it would land in an empty account.
+    owners = (f"wallet:{challenge.address}", f"wallet:{registry_chain}:{challenge.address}")
+    if can_switch and registry_chain and identity not in owners and not user_id_of(db, identity):
+        raise SwitchChain([registry_chain])
     challenges.spend(db, Challenge.id == challenge.id, now)
     return Proof(identity), challenge

@@ -33,6 +33,10 @@ _CHAIN_NAMES = {
 _WRONG_SIGNATURE = "That signature does not match the wallet's address."
 
 
+class UnlistedChain(Refusal):
+    """The signature is not an ordinary key's, and its chain has no RPC to ask a contract on."""
+
+
 def write_message(
     *,
     issuer: str,
@@ -105,7 +109,7 @@ def _ask_contract(message: str, signed: bytes, address: str, chain_id: int, chai
     siwe's own check would report a failing RPC as a wrong signature, and sets no limit on gas.
     """
     if chain_id not in chains.ids:
-        raise Refusal(f"{_WRONG_SIGNATURE} {_smart_wallet_advice(chains)}")
+        raise UnlistedChain(f"{_WRONG_SIGNATURE} {_smart_wallet_advice(chains)}")
     call, yes = _validation(message, signed, address)
     try:
         [answer] = chains.connect(chain_id).call([call])

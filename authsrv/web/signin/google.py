@@ -82,10 +82,9 @@ def callback() -> ResponseReturnValue:
             raise Refusal("That Google sign-in has expired, or was begun elsewhere. Try again.")
         if request.args.get("error") == "access_denied":
             raise Refusal("Google sign-in was cancelled. Try again, or use another method.")
-        finish(intent, _proof(_verified_claims()))
+        return redirect(finish(intent, _proof(_verified_claims())), 303)
     except Refusal as refusal:
         return _back_to_sign_in(intent, refusal)
-    return redirect(intent.next, 303)
 
 
 def _verified_claims() -> Mapping[str, Any]:

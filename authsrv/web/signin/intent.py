@@ -51,8 +51,8 @@ def read_intent() -> Intent:
     return Intent("link" in query, local_path(query.get("next")), "confirm" in query)
 
 
-def finish(intent: Intent, proof: Proof) -> None:
-    """Link the identity or sign in with it, and commit."""
+def finish(intent: Intent, proof: Proof) -> str:
+    """Link the identity or sign in with it, commit, and return the path to go to next."""
     if intent.linking:
         added = link_identity(node(), db(), me(), proof, browser())
         db().commit()
@@ -64,3 +64,4 @@ def finish(intent: Intent, proof: Proof) -> None:
         )
         db().commit()
         sign_in(secret)
+    return intent.next

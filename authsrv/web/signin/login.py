@@ -16,7 +16,7 @@ from authsrv.web.client_ip import payer
 from authsrv.web.context import db, node, now
 from authsrv.web.forms import posted_from
 from authsrv.web.session import browser, is_fresh, local_path, public, signed_in, to_sign_in
-from authsrv.web.signin.intent import finish, read_intent
+from authsrv.web.signin.intent import Intent, finish, read_intent
 
 blueprint = Blueprint("signin", __name__)
 
@@ -55,8 +55,7 @@ def code_page(challenge_id: str) -> ResponseReturnValue:
     try:
         challenge = find_challenge(db(), challenge_id, Method.EMAIL, intent.binding, now())
     except InvalidChallenge as refusal:
-        access_log.refused(refusal)
-        return render_template("signin/lapsed.html", intent=intent), 400
+        return lapsed_page(intent, refusal)
     return render_template(
         "signin/code.html", intent=intent, address=challenge.address, printed=node().prints_codes
     )
@@ -69,8 +68,12 @@ def check_code(challenge_id: str) -> ResponseReturnValue:
     intent = read_intent()
     code = request.form.get("code", "")
     proof, _ = verification.redeem_code(node(), db(), challenge_id, intent.binding, code)
-    finish(intent, proof)
-    return redirect(intent.next, 303)
+    return redirect(finish(intent, proof), 303)
+
+
+def lapsed_page(intent: Intent, refusal: InvalidChallenge) -> ResponseReturnValue:
+    access_log.refused(refusal)
+    return render_template("signin/lapsed.html", intent=intent), 400
 
 
 @blueprint.post("/logout")

@@ -63,6 +63,21 @@ def signing_in(make_site, page, folder):
     yield "not found"
 
 
+@tour("signin/pairing.html", "signin/signing.html")
+def using_a_wallet_app(make_site, page, folder):
+    page.goto(f"{make_site(listen=True).url}/login")
+    press(page, "Continue with a wallet app")
+    unfold(page)
+    yield "asking"
+    page.goto(page.inner_text("#signing-url"))
+    yield "signing, with no wallet"
+    install_wallet(page, Key())
+    page.reload()
+    page.get_by_role("button", name="Continue with Test Wallet").click()
+    page.get_by_text("Never share this code").wait_for()
+    yield "code"
+
+
 @tour("oauth/consent.html", "oauth/refused.html")
 def consenting(make_site, page, folder):
     site, ada = enter(make_site, page)

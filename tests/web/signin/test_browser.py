@@ -12,6 +12,7 @@ from tests.support.marks import sqlite_only
 from tests.support.openid import OpenIDProvider
 from tests.support.programs import free_port
 from tests.support.wallet import install_wallet
+from tests.web.signin.test_pairing import IPHONE
 
 pytestmark = sqlite_only
 
@@ -72,13 +73,10 @@ def test_the_chosen_wallet_connects_an_app_after_a_first_try_is_rejected(make_si
     assert "Chain ID: 8453" in wallet.signed[0]
 
 
-def test_with_no_wallet_the_page_explains_and_an_older_wallet_signs_in_and_links(make_site, page):
+def test_an_older_wallet_signs_in_and_links(make_site, page):
     site, first, second = make_site(listen=True), Key(), Key()
-    page.goto(f"{site.url}/account")
-    expect(page.locator("main")).to_contain_text("install one in this browser")
-
     wallet = install_wallet(page, first, legacy=True)
-    page.reload()
+    page.goto(f"{site.url}/account")
     press(page, "Continue with your wallet")
     page.wait_for_url(f"{site.url}/account")
 
@@ -111,3 +109,42 @@ def test_a_smart_wallet_connects_on_its_chain_with_its_own_key(make_site, page, 
     del smart.sign
     press(page, "Continue with Test Wallet")
     assert connect(page, app) == smart.identity
+
+
+def test_a_wallet_in_a_second_browser_finishes_a_phones_consent(make_site, browser, page):
+    site, key = make_site(listen=True), Key()
+    wallet = install_wallet(page, key, legacy=True)
+    phone = {"viewport": {"width": 360, "height": 740}, "is_mobile": True, "has_touch": True}
+    with browser.new_context(user_agent=IPHONE, **phone) as context:
+        safari = context.new_page()
+        app = begin(safari, site)
+        press(safari, "Continue with a wallet app")
+        link = safari.get_by_role("link", name="Open in Coinbase Wallet").get_attribute("href")
+        expect(safari.get_by_alt_text("QR code")).to_be_hidden()
+
+        page.goto(query_of(link)["cb_url"])  # as the wallet app does
+        press(page, "Continue with your wallet")
+        expect(page.locator("#code")).to_be_visible()
+        safari.get_by_label("Code").fill(page.inner_text("#code"))
+        press(safari, "Sign in")
+        assert connect(safari, app) == key.identity
+
+    assert "Safari on iPhone" in wallet.signed[0]
+    page.goto(f"{site.url}/account")
+    expect(page.locator("h1")).to_have_text("Sign in")
+
+
+def test_only_a_smart_wallet_is_asked_to_switch_and_first_to_the_registrys_chain(
+    make_site, page, chain
+):
+    rpc_urls = {1: "http://127.0.0.1:9", **chain.rpc_urls}  # nothing is asked of the first
+    site = make_site(listen=True, rpc_urls=rpc_urls, agent_registry=chain.erc721().name)
+    smart, key = chain.smart_wallet(deployed=False), Key()
+    wallet = install_wallet(page, key, chain_id=137, knows=(1, chain.id))
+    for wallet.signer, switches in [(key, []), (smart, [chain.id])]:
+        page.context.clear_cookies()
+        page.goto(f"{site.url}/account")
+        press(page, "Continue with Test Wallet")
+        page.wait_for_url(f"{site.url}/account")
+        assert wallet.asked_to_switch == switches
+    assert accounts(site) == sorted([[key.identity], [smart.identity]])

@@ -14,10 +14,10 @@ def ask(person, address, chain_id=1, query=""):
     return reply.json()
 
 
-def answer(person, challenge, signer, query=""):
-    signed = signer.sign(challenge["message"])
+def answer(person, challenge, signer, query="", **more):
+    signed = {"signature": signer.sign(challenge["message"]), **more}
     return person.post_json(
-        f"/login/wallet/verify{query}", challenge_id=challenge["challenge_id"], signature=signed
+        f"/login/wallet/verify{query}", challenge_id=challenge["challenge_id"], **signed
     )
 
 
@@ -107,3 +107,20 @@ def test_a_hung_rpc_says_to_try_again_and_stops_no_ordinary_key(make_site, monke
         assert waiting.result().status_code == 503
     assert "Try again" in waiting.result().json()["error_description"]
     assert accounts(site) == [[key.identity]]
+
+
+@sqlite_only
+def test_a_new_smart_wallet_is_sent_to_the_registrys_chain_and_a_known_one_stays(make_site, chain):
+    rpc_urls = {1: "http://127.0.0.1:9", **chain.rpc_urls}  # nothing is asked of the first
+    site = make_site(rpc_urls=rpc_urls, agent_registry=f"eip155:1:0x{'1' * 40}")
+    smart = chain.smart_wallet(deployed=True)
+
+    person = site.person()
+    challenge = ask(person, smart.address, chain.id)
+    assert answer(person, challenge, smart, can_switch=True).json() == {"switch_to": [1]}
+    assert accounts(site) == []
+    assert "redirect" in answer(person, challenge, smart).json()  # it could not switch
+
+    person = site.person()
+    challenge = ask(person, smart.address, chain.id)
+    assert "redirect" in answer(person, challenge, smart, can_switch=True).json()

@@ -1,0 +1,100 @@
+"""A wallet in another browser: the page that asks for its code, and the page where it signs."""
+
+from urllib.parse import quote
+
+import segno
+from flask import Blueprint, redirect, render_template, request, url_for
+from flask.typing import ResponseReturnValue
+
+from authsrv.domain.accounts import pairing
+from authsrv.domain.accounts.challenges import InvalidChallenge, Method, find_challenge
+from authsrv.domain.accounts.devices import describe_device
+from authsrv.web.client_ip import limit
+from authsrv.web.context import db, node, now
+from authsrv.web.forms import posted_from
+from authsrv.web.session import browser, public
+from authsrv.web.signin import wallet
+from authsrv.web.signin.intent import finish, read_intent
+from authsrv.web.signin.login import lapsed_page
+
+blueprint = Blueprint("pairing", __name__)
+
+
+@blueprint.post("/login/wallet/pair")
+@public
+def begin() -> ResponseReturnValue:
+    intent = read_intent()
+    binding = intent.begin().binding
+    limit(wallet.CHALLENGES)
+    begun = pairing.begin(db(), binding, describe_device(request.user_agent.string), now())
+    return redirect(url_for(".code_page", pairing_id=begun.id, **intent.query), 303)
+
+
+@blueprint.get("/login/wallet/pair/<pairing_id>")
+@public
+def code_page(pairing_id: str) -> ResponseReturnValue:
+    intent = read_intent()
+    try:
+        find_challenge(db(), pairing_id, Method.PAIRING, intent.binding, now())
+    except InvalidChallenge as refusal:
+        return lapsed_page(intent, refusal)
+    url = _signing_url(pairing_id)
+    return render_template(
+        "signin/pairing.html",
+        intent=intent,
+        url=url,
+        apps=_wallet_links(url),
+        qr_code=segno.make_qr(url).svg_data_uri(light="#fff", omitsize=True),
+    )
+
+
+@blueprint.post("/login/wallet/pair/<pairing_id>")
+@public
+@posted_from(code_page)
+def check_code(pairing_id: str) -> ResponseReturnValue:
+    intent, code = read_intent(), request.form.get("code", "")
+    proof = pairing.redeem_code(node(), db(), pairing_id, intent.binding, code)
+    return redirect(finish(intent, proof), 303)
+
+
+@blueprint.get("/login/wallet/sign/<pairing_id>")
+@public
+def signing_page(pairing_id: str) -> ResponseReturnValue:
+    asked, url = pairing.find_unsigned(db(), pairing_id, now()), _signing_url(pairing_id)
+    return render_template(
+        "signin/signing.html",
+        pairing_id=pairing_id,
+        url=url,
+        apps=_wallet_links(url),
+        **asked.context,
+    )
+
+
+@blueprint.post("/login/wallet/sign/<pairing_id>/challenge")
+@public
+def challenge(pairing_id: str) -> ResponseReturnValue:
+    return wallet.write_message(pairing.message_request(db(), pairing_id, browser(), now()))
+
+
+@blueprint.post("/login/wallet/sign/<pairing_id>/verify")
+@public
+def verify(pairing_id: str) -> ResponseReturnValue:
+    proof = wallet.redeem_signature(pairing.message_binding(pairing_id, browser()))
+    code = pairing.issue_code(node(), db(), pairing_id, proof)
+    db().commit()
+    return {"code": code}
+
+
+def _signing_url(pairing_id: str) -> str:
+    return node().url(url_for(".signing_page", pairing_id=pairing_id))
+
+
+def _wallet_links(url: str) -> dict[str, str]:
+    """Return, for each of the main wallet apps, a link that opens `url` in its own browser."""
+    page, site = quote(url, safe=""), quote(node().settings.issuer, safe="")
+    return {
+        "MetaMask": f"https://link.metamask.io/dapp/{url.partition('://')[2]}",
+        "Coinbase Wallet": f"https://go.cb-w.com/dapp?cb_url={page}",
+        "Phantom": f"https://phantom.app/ul/browse/{page}?ref={site}",
+        "Trust Wallet": f"https://link.trustwallet.com/open_url?coin_id=60&url={page}",
+    }
