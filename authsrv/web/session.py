@@ -8,9 +8,10 @@ from typing import TypeVar, cast
 from flask import Flask, Response, current_app, g, redirect, request, session, url_for
 from flask.typing import ResponseReturnValue
 from flask_login import LoginManager, UserMixin, current_user, login_user
-from flask_wtf.csrf import CSRFProtect
+from flask_wtf.csrf import CSRFError, CSRFProtect, validate_csrf
 
-from authsrv.core.secrets import new_secret
+from authsrv.core.errors import Forbidden
+from authsrv.core.secrets import derived_secret, new_secret
 from authsrv.domain.accounts import sessions
 from authsrv.domain.accounts.models import BrowserSession
 from authsrv.web.context import db, for_machine, node, now
@@ -19,6 +20,7 @@ HOME = "/connections"
 
 View = TypeVar("View", bound=Callable[..., object])
 _csrf = CSRFProtect()
+_SIGNED_OUT_CSRF = "signed_out_csrf_token"
 
 
 @dataclass
@@ -76,13 +78,22 @@ def require_fresh() -> None:
 
 
 def sign_in(secret: str) -> None:
-    """Replace the whole cookie, CSRF token included, keeping only half-filled forms."""
-    draft = session.get("draft")
+    """Replace the cookie, keeping only what forms that are half filled in or still open need.
+
+    The new CSRF token depends on the browser and the account. It is unknown to whoever saw the
+    signed-out one, and a form in another tab still works after its owner signs in again.
+    """
+    kept = {name: session[name] for name in ("draft", _SIGNED_OUT_CSRF) if name in session}
+    if "_user_id" not in session and "csrf_token" in session:
+        kept[_SIGNED_OUT_CSRF] = session["csrf_token"]
+    user = _load(secret)
+    if not (user and user.session):
+        raise Forbidden("This browser was signed out. Sign in again.")
+    owner = f"{browser()} {user.session.user_id}"
     session.clear()
+    session.update(kept, csrf_token=derived_secret("csrf", node().secret_key.encode(), owner))
     session.permanent = True
-    if draft:
-        session["draft"] = draft
-    login_user(_LoginUser(secret))
+    login_user(user)
 
 
 def browser() -> str:
@@ -119,10 +130,26 @@ def _require_session_and_csrf() -> ResponseReturnValue | None:
     if request.endpoint in (None, "static") or for_machine():
         return None
     view = current_app.view_functions[str(request.endpoint)]
-    if not getattr(view, "is_public", False) and not signed_in():
+    is_public = getattr(view, "is_public", False)
+    if not is_public and not signed_in():
         return to_sign_in(this_page())
-    _csrf.protect()
+    try:
+        _csrf.protect()
+    except CSRFError:
+        # A sign-in form may have been open since before another tab signed in. Its token is good
+        # only for what needs no account, which rules out linking a method.
+        if not (is_public and "link" not in request.args and _sent_signed_out_token()):
+            raise
     return None
+
+
+def _sent_signed_out_token() -> bool:
+    sent = request.form.get("csrf_token") or request.headers.get("X-CSRFToken")
+    try:
+        validate_csrf(sent, token_key=_SIGNED_OUT_CSRF)
+    except ValueError:  # WTForms' ValidationError
+        return False
+    return True
 
 
 def _set_browser_cookie(response: Response) -> Response:
