@@ -8,6 +8,7 @@ import click
 _COMMANDS = (
     "serve",
     "demo",
+    "gateway",
     "check",
     "resource",
     "client",

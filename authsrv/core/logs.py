@@ -5,8 +5,11 @@ import logging
 import re
 import sys
 import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
 from contextvars import ContextVar
 from datetime import UTC, datetime
+from logging.handlers import BufferingHandler
 
 request_id: ContextVar[str | None] = ContextVar("request_id", default=None)
 
@@ -20,6 +23,18 @@ def configure(level: int = logging.INFO) -> None:
     logging.basicConfig(level=logging.WARNING, handlers=[handler])
     for name in ("authsrv", "uvicorn.error"):  # uvicorn's logger reports dead workers
         logging.getLogger(name).setLevel(level)
+
+
+@contextmanager
+def collect_warnings() -> Iterator[list[logging.LogRecord]]:
+    """Gather authsrv's warnings and errors, so that a command can print why something failed."""
+    handler, log = BufferingHandler(100), logging.getLogger("authsrv")
+    handler.setLevel(logging.WARNING)
+    log.addHandler(handler)
+    try:
+        yield handler.buffer
+    finally:
+        log.removeHandler(handler)
 
 
 def redact(text: str) -> str:

@@ -1,11 +1,9 @@
 """`authsrv check`: try all that a node depends on, without migrating or sending mail."""
 
-import logging
 import re
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from logging.handlers import BufferingHandler
+from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -20,6 +18,7 @@ from authsrv.core.database import open_engine, reason_for, statement_timeout
 from authsrv.core.errors import Refusal
 from authsrv.core.fetch import FetchError, post_json
 from authsrv.core.heartbeat import disagreements
+from authsrv.core.logs import collect_warnings
 from authsrv.core.mail import Mailer
 from authsrv.core.migrations import require_current
 from authsrv.core.node import make_mailer
@@ -33,17 +32,10 @@ from authsrv.domain.ownership.agents_api import AgentsApi
 from authsrv.domain.ownership.erc721 import Erc721Registry
 from authsrv.domain.ownership.statuses import in_use
 from authsrv.domain.resources.resources import all_resources
+from authsrv.server.check_result import CheckResult
 
 
-@dataclass(frozen=True)
-class CheckResult:
-    check: str
-    ok: bool
-    detail: str
-    fix: str | None = None
-
-
-def run_checks() -> Iterator[CheckResult]:
+def run_checks(gateways: Sequence[Path] = ()) -> Iterator[CheckResult]:
     try:
         settings = load_settings()
         settings.resolve_secret_key()
@@ -57,9 +49,9 @@ def run_checks() -> Iterator[CheckResult]:
 
     resources: list[str] = []
     agents: list[str] = []
-    results: list[
-        CheckResult
-    ] = []  # not yielded yet: a slow reader must not hold the transaction open
+    revision = None
+    # These are not yielded yet, because a slow reader must not hold the transaction open.
+    results: list[CheckResult] = []
     try:
         with statement_timeout(5), Session(engine) as db:
             if revision := require_current(db.connection()):
@@ -73,7 +65,7 @@ def run_checks() -> Iterator[CheckResult]:
             else:
                 results.append(_empty_database(db))
         if not resources:
-            fix = "Run `authsrv resource add URL`."
+            fix = "Run `authsrv serve --gateway FILE`, or `authsrv resource add URL`."
             results.append(CheckResult("resources", False, "No MCP server is registered.", fix))
     except SettingsError as error:
         fix = "Run this command with the release that the nodes run."
@@ -86,8 +78,15 @@ def run_checks() -> Iterator[CheckResult]:
 
     yield from results
     yield from _services(settings, agents)
+    for path in gateways:
+        from authsrv.server.gateway_checks import check_gateway  # its libraries slow the start
+
+        yield from check_gateway(path, settings, has_schema=bool(revision))
     for url in resources:
-        fix = "Serve it behind authsrv.guard, with the settings that `resource add` printed."
+        fix = (
+            "Serve it with `authsrv serve --gateway FILE`, or behind authsrv.guard with the"
+            " settings that `resource add` printed."
+        )
         yield _attempt(url, partial(_resource, url, settings.issuer), fix)
 
 
@@ -150,16 +149,12 @@ def _services(settings: Settings, agents: list[str]) -> Iterator[CheckResult]:
 
 def _attempt(name: str, check: Callable[[], str | None], fix: str) -> CheckResult:
     # A source's error says only that it failed, so capture the reason from its log.
-    warnings, log = BufferingHandler(100), logging.getLogger("authsrv")
-    warnings.setLevel(logging.WARNING)
-    log.addHandler(warnings)
-    try:
-        return CheckResult(name, True, check() or "It answers.")
-    except (Refusal, FetchError, OSError, ValueError) as error:
-        reason = warnings.buffer[0].getMessage() if warnings.buffer else str(error)
-        return CheckResult(name, False, one_line(reason)[:300], fix)
-    finally:
-        log.removeHandler(warnings)
+    with collect_warnings() as warnings:
+        try:
+            return CheckResult(name, True, check() or "It answers.")
+        except (Refusal, FetchError, OSError, ValueError) as error:
+            reason = warnings[0].getMessage() if warnings else str(error)
+            return CheckResult(name, False, one_line(reason)[:300], fix)
 
 
 def _smtp(mailer: Mailer) -> str:

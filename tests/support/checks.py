@@ -7,9 +7,11 @@ from click.testing import CliRunner
 from authsrv.cli import main
 
 
-def check(environment, **settings):
+def check(environment, *options, **settings):
     env = environment | {f"AUTHSRV_{name.upper()}": value for name, value in settings.items()}
-    result = CliRunner().invoke(main, ["check", "--json"], env=env, catch_exceptions=False)
+    result = CliRunner().invoke(
+        main, ["check", "--json", *options], env=env, catch_exceptions=False
+    )
     findings = {finding["check"]: finding for finding in json.loads(result.stdout)}
     assert result.exit_code == (1 if failures(findings) else 0)
     assert all(findings[name]["fix"] for name in failures(findings))

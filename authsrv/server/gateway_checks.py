@@ -1,0 +1,90 @@
+"""What `authsrv check --gateway FILE` tries: the file, its upstream, and that the two agree."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import closing
+from pathlib import Path
+from urllib.parse import urlsplit
+
+from authsrv.core.errors import Refusal
+from authsrv.core.node import Node
+from authsrv.core.settings import Settings
+from authsrv.core.text import one_line
+from authsrv.gateway.assembly import Gateway
+from authsrv.gateway.file import FIELD, GatewayFile, read_file, upstream_headers
+from authsrv.gateway.survey import arguments_of, read_lists
+from authsrv.guard.arguments import declared_only
+from authsrv.guard.config import LOOPBACK
+from authsrv.guard.exact_json import Json, as_object
+from authsrv.server.check_result import CheckResult
+
+_TOOLS = "tools/list"
+
+
+def check_gateway(path: Path, settings: Settings, has_schema: bool) -> Iterator[CheckResult]:
+    try:
+        file = read_file(path)
+        headers = upstream_headers(path, file)
+        if has_schema:  # the resource's scopes are in the database, which `Node` would create
+            with closing(Node(settings)) as node:
+                Gateway(node, path)
+    except Refusal as error:
+        detail = str(error).removeprefix(f"{path}: ")
+        yield CheckResult(str(path), False, detail, "Correct the file; see docs/gateway.md.")
+        return
+    try:
+        tools = read_lists(file.upstream, headers, [_TOOLS])[_TOOLS]
+    except Refusal as error:
+        fix = "Check that the server is running, and the file's upstream and [headers]."
+        yield CheckResult(f"{path} upstream", False, str(error), fix)
+        return
+    yield CheckResult(f"{path} upstream", True, "It answers.")
+    yield _rules(f"{path} rules", file, tools)
+    yield _bypass(f"{path} bypass", file.upstream, headers)
+
+
+def _rules(check: str, file: GatewayFile, tools: list[Json]) -> CheckResult:
+    """Leaving out a rule is how one hides a tool, so only a rule that misses is a failure."""
+    listed = {tool["name"]: as_object(tool.get("inputSchema")) for tool in tools}
+    taken = {name for tool in tools for name in arguments_of(tool)}
+    misnamed = {
+        f"{argument} in {name}"
+        for name, rule in file.tools.items()
+        for argument in (rule.amount, *FIELD.findall(rule.summary or ""))
+        if argument and name in listed and not declared_only({argument: None}, listed[name])
+    }
+    faults = [
+        *_naming("Rules that have no tool", file.tools.keys() - listed.keys()),
+        *_naming("Arguments that the rule's tool does not take", misnamed),
+        *_naming("[arguments] that no tool takes", file.arguments.keys() - taken),
+    ]
+    hidden = _naming(
+        "Tools that have no rule, and so are hidden", listed.keys() - file.tools.keys()
+    )
+    detail = " ".join([*faults, *hidden]) or "Every tool has a rule."
+    fix = "Correct or remove those names. `authsrv gateway init URL` prints the upstream's own."
+    return CheckResult(check, not faults, detail, fix if faults else None)
+
+
+def _bypass(check: str, url: str, headers: dict[str, str]) -> CheckResult:
+    """Whoever can reach the upstream by itself needs no token and no approval."""
+    public = {name: value for name, value in headers.items() if name.lower() == "host"}
+    if headers != public:
+        try:
+            read_lists(url, public, [_TOOLS])
+        except Refusal:
+            return CheckResult(check, True, "The upstream refuses a request without [headers].")
+    elif urlsplit(url).hostname in LOOPBACK:
+        detail = (
+            "The upstream answers without a header from the gateway, so any program on this"
+            " machine can call it. Make sure that it listens on loopback only."
+        )
+        return CheckResult(check, True, detail)
+    detail = "The upstream answers without a header from the gateway, so callers can go around it."
+    fix = "Have the upstream refuse every request that lacks a secret, and send that in [headers]."
+    return CheckResult(check, False, detail, fix)
+
+
+def _naming(what: str, names: Iterable[str]) -> list[str]:
+    """Return one sentence that lists the names, or none if there are no names."""
+    shown = [one_line(name)[:128] for name in sorted(names)]
+    return [f"{what}: {', '.join(shown)}."] if shown else []
