@@ -1,9 +1,13 @@
 """The flow through real nginx and TLS, with the configuration that the docs give."""
 
+import asyncio
 from pathlib import Path
 
 import httpx2
+import pytest
+from starlette.responses import StreamingResponse
 
+from tests.gateway.conftest import authority, scripted  # noqa: F401
 from tests.support.actors import answer_in
 from tests.support.marks import sqlite_only
 from tests.support.operations import METRICS_TOKEN, log_lines, port_of, reached_at
@@ -13,7 +17,7 @@ from tests.support.tls import make_certificate
 CONFIG = Path(__file__).parents[1] / "deploy" / "nginx.conf"
 
 
-def start_nginx(folder, port, upstream_port):
+def start_nginx(folder, port, upstream_port, defaults=""):
     config = CONFIG.read_text()
     for theirs, ours in {
         "listen 443": f"listen 127.0.0.1:{port}",
@@ -27,7 +31,7 @@ def start_nginx(folder, port, upstream_port):
     temporary = "".join(f"{kind}_temp_path {folder}/{kind};" for kind in kinds)
     (folder / "nginx.conf").write_text(
         f"daemon off; master_process off; pid {folder}/pid; error_log stderr; events {{}}"
-        f"http {{ access_log off; {temporary}\n{config} }}"
+        f"http {{ access_log off; {temporary} {defaults}\n{config} }}"
     )
     command = [require("nginx"), "-e", "stderr", "-c", folder / "nginx.conf"]
     return running(command, port=port, log=folder / "nginx.log")
@@ -77,3 +81,31 @@ def test_no_log_holds_a_query_string_while_a_node_is_down(tmp_path):
     logs = "".join(path.read_text() for path in tmp_path.glob("*.log"))
     assert "hunter2" not in logs
     assert f"127.0.0.1:{down} 502" in logs
+
+
+def test_a_gateways_large_calls_and_silent_streams_pass_through_nginx(scripted, tmp_path):  # noqa: F811
+    async def one_event_then_silence():
+        yield 'data: {"jsonrpc": "2.0", "method": "notifications/tools/list_changed"}\n\n'
+        await asyncio.Future()
+
+    stream = StreamingResponse(one_event_then_silence(), media_type="text/event-stream")
+    scripted.script.replies["GET"] = lambda _: stream
+    port, trust = free_port(), make_certificate(tmp_path).client_context()
+    url = f"https://127.0.0.1:{port}/mcp"
+    headers = {
+        "Authorization": f"Bearer {scripted.connect('key').token}",
+        "Accept": "application/json, text/event-stream",
+    }
+    impatient = "proxy_read_timeout 200ms;"  # in place of nginx's own 60 seconds
+    with (
+        start_nginx(tmp_path, port, scripted.http.base_url.port, impatient),
+        httpx2.Client(verify=trust, trust_env=False, headers=headers, timeout=20) as http,
+    ):
+        params = {"name": "look", "arguments": {"n": "x" * 2_000_000}}
+        call = {"jsonrpc": "2.0", "id": 1, "method": "tools/call", "params": params}
+        assert http.post(url, json=call).json()["result"] == {"content": []}
+        with http.stream("GET", url, timeout=1.5) as reply:
+            chunks = reply.iter_text()
+            assert "list_changed" in next(chunks)
+            with pytest.raises(httpx2.ReadTimeout):  # the client gives up first
+                next(chunks)
