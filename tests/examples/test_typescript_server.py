@@ -1,135 +1,74 @@
-"""examples/server.ts, copied out as an operator would, against a real authsrv."""
+"""examples/server.ts, copied out as an operator would, behind a real gateway."""
 
 import json
 import shutil
-from contextlib import ExitStack, closing
+import tomllib
+from contextlib import closing
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 
+from tests.guard.conftest import authority  # noqa: F401
+from tests.support.checks import check, failures
 from tests.support.mcp import Wire, result_of, sdk_client
 from tests.support.programs import NODE_MODULES, free_port, require, require_node, running
-from tests.support.site import local_site
-from tests.support.smtp import Mailbox
 
-EXAMPLE = Path(__file__).parents[2] / "examples" / "server.ts"
-TIP = {"to": "bob", "cents": 1050}
+EXAMPLES = Path(__file__).parents[2] / "examples"
+TIP = {"to": "bob", "usd": 10.5}
 
 
 @pytest.fixture(scope="module")
-def tips(tmp_path_factory):
+def tips(authority, tmp_path_factory):  # noqa: F811
     require_node()
-    folder, port, authsrv_port = tmp_path_factory.mktemp("tips"), free_port(), free_port()
-    origin = f"http://127.0.0.1:{port}"
-    with Mailbox() as mailbox, ExitStack() as authsrv:
-
-        def start():
-            url, options = f"sqlite:///{folder}/authsrv.db", {"listen": True, "resource": None}
-            return authsrv.enter_context(
-                local_site(url, mailbox, folder, port=authsrv_port, **options)
-            )
-
-        site = start()
-        site.resource = site.add_resource(f"{origin}/mcp")
-        (folder / ".env").write_text(
-            f"AUTHSRV_ISSUER={site.issuer}\nAUTHSRV_RESOURCE={site.resource.url}\n"
-            f"AUTHSRV_CLIENT_ID={site.resource.client_id}\n"
-            f"AUTHSRV_CLIENT_SECRET={site.resource.client_secret}\nPORT={port}\n"
-        )
-        (folder / "node_modules").symlink_to(NODE_MODULES)
-        shutil.copy(EXAMPLE, folder)
-        command, wire = [require("tsx"), "--env-file=.env", "server.ts"], Wire(origin)
-        with running(command, port=port, log=folder / "log", cwd=folder), closing(wire.http):
-            world = SimpleNamespace(site=site, wire=wire, stop_authsrv=authsrv.close)
-
-            def restart():
-                resource, world.site = world.site.resource, start()
-                resource.site, world.site.resource = world.site, resource
-
-            world.restart_authsrv = restart
-            yield world
+    folder, port = tmp_path_factory.mktemp("tips"), free_port()
+    (folder / ".env").write_text(f"GATEWAY_SECRET={'s' * 32}\nPORT={port}\n")
+    (folder / "node_modules").symlink_to(NODE_MODULES)
+    shutil.copy(EXAMPLES / "server.ts", folder)
+    rules = (EXAMPLES / "gateway.toml").read_text().replace(":3001", f":{port}")
+    (folder / "gateway.toml").write_text(rules)
+    command = [require("tsx"), "--env-file=.env", "server.ts"]
+    with (
+        running(command, port=port, log=folder / "log", cwd=folder),
+        pytest.MonkeyPatch.context() as patch,
+    ):
+        patch.chdir(folder)
+        with authority.gateway(tomllib.loads(rules)) as gateway:
+            gateway.upstream = f"http://127.0.0.1:{port}"
+            yield gateway
 
 
-def use(tips, token, tool, **arguments):
-    return json.loads(result_of(tips.wire.call(token, tool, arguments))["content"][0]["text"])
-
-
-def test_a_401_leads_through_the_metadata_to_authsrv(tips):
-    reply = tips.wire.rpc(None, "tools/list")
-    url = f"{tips.wire.origin}/.well-known/oauth-protected-resource/mcp"
-    assert reply.status_code == 401
-    assert (
-        reply.headers["WWW-Authenticate"] == f'Bearer resource_metadata="{url}", scope="mcp:read"'
-    )
-    metadata = tips.wire.http.get(url).json()
-    assert metadata["resource"] == tips.site.resource.url
-    assert metadata["authorization_servers"] == [tips.site.issuer]
+def use(tips, holder, tool, **arguments):
+    return json.loads(result_of(tips.call(holder.token, tool, arguments))["content"][0]["text"])
 
 
 @pytest.mark.anyio
-async def test_the_official_client_reads_until_its_connection_is_revoked(tips):
-    token = tips.site.register().connect(tips.site.sign_in("read@example.com")).access
-    async with sdk_client(tips.site.resource.url, token) as client:
-        assert [tool.name for tool in (await client.list_tools()).tools] == ["whoami", "tip"]
-        assert "Atlas" in (await client.call_tool("whoami", {})).content[0].text
-    tips.site.resource.api("/connections/revoke", token=token)
-    reply = tips.wire.call(token, "whoami")
+async def test_the_official_client_reads_as_its_own_agent(tips):
+    app = tips.connect("app")
+    async with sdk_client(tips.config.resource, app.token) as client:
+        assert [tool.name for tool in (await client.list_tools()).tools] == ["total", "tip"]
+        [total] = (await client.call_tool("total", {})).content
+    assert json.loads(total.text) == {"agentId": app.agent_id, "usd": 0}
+
+
+def test_a_tip_runs_once_it_is_approved_and_for_that_agent_alone(tips):
+    app, other = tips.connect("app"), tips.connect("app")
+    asked = use(tips, app, "tip", **TIP)
+    assert (asked["summary"], float(asked["amountUsd"])) == ("Tip bob 10.5 dollars", 10.5)
+    assert use(tips, app, "total")["usd"] == 0
+    tips.approve(asked["approvalUrl"])
+    assert use(tips, app, "tip", **TIP) == {"tipped": "bob", "usd": 10.5}
+    assert [use(tips, each, "total")["usd"] for each in (app, other)] == [10.5, 0]
+
+
+@pytest.mark.parametrize("secret", [{}, {"Gateway-Secret": "guess"}])
+def test_it_refuses_a_request_that_is_not_the_gateways(tips, secret):
+    direct = Wire(tips.upstream)
+    with closing(direct.http):
+        reply = direct.call(None, "tip", TIP, headers={"Authsrv-Agent-Id": "atlas", **secret})
     assert reply.status_code == 401
-    assert 'error="invalid_token"' in reply.headers["WWW-Authenticate"]
 
 
-def test_too_little_scope_is_a_403_that_names_what_is_needed(tips):
-    owner = tips.site.sign_in("scope@example.com")
-    key = owner.create_key()
-    reply = tips.wire.call(key, "tip", TIP)
-    assert reply.status_code == 403
-    assert 'error="insufficient_scope"' in reply.headers["WWW-Authenticate"]
-    assert 'scope="mcp:read mcp:trade"' in reply.headers["WWW-Authenticate"]
-
-    call = {"jsonrpc": "2.0", "method": "tools/call"}
-    batch = [
-        {**call, "id": 1, "params": {"name": "whoami"}},
-        {**call, "id": 2, "params": {"name": "tip", "arguments": TIP}},
-    ]
-    bearer = {"Authorization": f"Bearer {key}"}
-    assert tips.wire.http.post("/mcp", json=batch, headers=bearer).status_code == 403
-    bootstrap = owner.create_bootstrap_token(tips.site.resource.introspect(key).json()["agent_id"])
-    assert tips.wire.call(bootstrap, "whoami").status_code == 403
-
-
-def test_a_write_runs_once_and_only_after_the_owner_approves(tips):
-    owner = tips.site.sign_in("write@example.com")
-    key = owner.create_key(scope="mcp:trade")
-    asked = use(tips, key, "tip", **TIP)
-    assert (asked["code"], asked["summary"]) == ("CONFIRMATION_REQUIRED", "Tip bob $10.50")
-    again = {**TIP, "confirmationToken": asked["confirmationToken"]}
-    assert use(tips, key, "tip", **again)["code"] == "CONFIRMATION_REQUIRED"
-
-    owner.post(asked["approvalUrl"], decision="allow")
-    assert use(tips, key, "tip", **again | {"to": "eve"})["code"] == "CONFIRMATION_INVALID"
-    assert use(tips, key, "tip", **again) == {"tipped": "bob", "usd": "10.50"}
-    repeat = use(tips, key, "tip", **again)
-    assert repeat["code"] == "ALREADY_RAN"
-    assert "succeeded" in repeat["message"]
-    assert use(tips, key, "whoami")["tippedCents"] == 1050
-
-
-def test_an_unattended_key_stops_at_the_daily_limit(tips):
-    owner = tips.site.sign_in("limit@example.com")
-    key = owner.create_key(scope="mcp:trade", confirm="never", daily_limit="20")
-    assert use(tips, key, "tip", **TIP)["tipped"] == "bob"
-    assert use(tips, key, "tip", **TIP)["code"] == "POLICY_DAILY_LIMIT"
-    assert use(tips, key, "whoami")["tippedCents"] == 1050
-
-
-def test_an_outage_is_a_503_and_the_key_works_afterwards(tips):
-    key = tips.site.sign_in("outage@example.com").create_key()
-    tips.stop_authsrv()
-    try:
-        reply = tips.wire.call(key, "whoami")
-    finally:
-        tips.restart_authsrv()
-    assert (reply.status_code, reply.headers["Retry-After"]) == (503, "5")
-    assert "WWW-Authenticate" not in reply.headers
-    assert use(tips, key, "whoami")["agent"] == "Atlas"
+def test_its_gateway_file_passes_the_check(tips):
+    results = check(tips.site.environment, "--gateway=gateway.toml")
+    assert results["gateway.toml rules"]["detail"] == "Every tool has a rule."
+    assert not [name for name in failures(results) if name.startswith("gateway.toml")]
