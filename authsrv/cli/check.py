@@ -4,19 +4,13 @@ from pathlib import Path
 import click
 
 from authsrv.cli.console import json_option, to_json
+from authsrv.cli.gateway import gateway_option
 from authsrv.server.check_result import CheckResult
 from authsrv.server.checks import run_checks
 
 
 @click.command()
-@click.option(
-    "--gateway",
-    "gateways",
-    multiple=True,
-    type=click.Path(path_type=Path, readable=False),
-    metavar="FILE",
-    help="Also try this gateway file against its upstream. Repeatable.",
-)
+@gateway_option(help="Also try this gateway file against its upstream. Repeatable.")
 @json_option
 def check(gateways: tuple[Path, ...], as_json: bool) -> None:
     """Try the settings and every service they name. Exits 1 if any fails."""

@@ -1,9 +1,19 @@
 """`authsrv gateway`: prepare the file that `authsrv serve --gateway` takes."""
 
 import re
+from functools import partial
 from pathlib import Path
 
 import click
+
+gateway_option = partial(
+    click.option,
+    "--gateway",
+    "gateways",
+    multiple=True,
+    type=click.Path(path_type=Path, readable=False),
+    metavar="FILE",
+)
 
 
 @click.group()

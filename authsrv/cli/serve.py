@@ -9,6 +9,7 @@ import click
 import uvicorn
 
 from authsrv.app import create_app
+from authsrv.cli.gateway import gateway_option
 from authsrv.core import logs
 from authsrv.core.node import Node
 from authsrv.core.settings import load_settings
@@ -22,14 +23,7 @@ log = logging.getLogger(__name__)
 @click.option("--host", default="127.0.0.1", show_default=True)
 @click.option("--port", default=8000, show_default=True, type=click.IntRange(1, 65535))
 @click.option("--workers", default=1, show_default=True, type=click.IntRange(1))
-@click.option(
-    "--gateway",
-    "gateways",
-    multiple=True,
-    type=click.Path(path_type=Path, readable=False),
-    metavar="FILE",
-    help="Also guard the MCP server that this file describes. Repeatable.",
-)
+@gateway_option(help="Also guard the MCP server that this file describes. Repeatable.")
 @click.pass_context
 def serve(
     context: click.Context, host: str, port: int, workers: int, gateways: tuple[Path, ...]

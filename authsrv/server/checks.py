@@ -98,7 +98,7 @@ def _database(engine: Engine, revision: str) -> CheckResult:
 
 
 def _empty_database(db: Session) -> CheckResult:
-    """Raise if a table could not be created. The trial is never committed."""
+    """Report an empty database as ready, after a trial CREATE TABLE that is never committed."""
     db.begin_nested()  # without it, SQLite would run the statement outside any transaction
     db.execute(text("CREATE TABLE probe (id integer)"))
     detail = f"{db.get_bind().dialect.name}, empty. The next start migrates it."
