@@ -19,6 +19,7 @@ from authsrv.core.node import Node
 from authsrv.core.revocations import Revocation
 from authsrv.core.settings import load_settings
 from authsrv.domain.admin.cleanup import count_covered, finish_revocation
+from authsrv.domain.admin.delivery import send_own_messages
 from authsrv.domain.admin.listings import Record
 from authsrv.domain.resources.models import Confirm
 
@@ -49,11 +50,13 @@ def read_text(file: TextIO, *, megabytes: int = 1) -> str:
 
 
 def open_node(*, migrate: bool = False) -> Node:
-    """Return a node that sends its queued mail and closes when the command ends."""
+    """Return a node that sends its own messages and closes when the command ends."""
     context = click.get_current_context()
     # A command may touch every row, and the operator can interrupt it, so it has no timeout.
     context.with_resource(statement_timeout(None))
-    return context.with_resource(closing(Node(load_settings(), migrate=migrate)))
+    node = context.with_resource(closing(Node(load_settings(), migrate=migrate)))
+    context.call_on_close(lambda: send_own_messages(node))
+    return node
 
 
 @contextmanager

@@ -47,6 +47,11 @@ def fetch_document(url: str) -> Reply:
     return _exchange(url, None, {}, DOCUMENT_SECONDS, DOCUMENT_BYTES, trusted=False)
 
 
+def post_to_stranger(url: str, body: bytes, headers: Mapping[str, str]) -> Reply:
+    """POST to a URL that a stranger chose, under the same rules as `fetch_document`."""
+    return _exchange(url, body, headers, DOCUMENT_SECONDS, DOCUMENT_BYTES, trusted=False)
+
+
 def post_json(
     url: str,
     payload: object,

@@ -5,15 +5,15 @@ import re
 import smtplib
 import ssl
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager, suppress
 from email.message import EmailMessage
-from email.utils import formatdate, make_msgid, parseaddr
+from email.utils import formatdate, parseaddr
 from urllib.parse import unquote, urlsplit
 
 from authsrv.core.bulkhead import Bulkhead
 from authsrv.core.errors import Refusal, Unavailable
 from authsrv.core.logs import redact
+from authsrv.core.secrets import new_id
 from authsrv.core.text import one_line
 from authsrv.core.urls import LOOPBACK_HOSTS
 
@@ -31,32 +31,20 @@ class Mailer:
         self._sender = sender
         self._domain = domain
         self._bulkhead = Bulkhead()
-        self._background = ThreadPoolExecutor(2, "mail")
-        self._closing = False
 
     def send(self, to: str, subject: str, body: str) -> None:
+        """Send a mail for which a request is waiting."""
         with self._bulkhead:
-            self._deliver(to, subject, body)
+            self.deliver(to, subject, body, new_id("msg"))
 
-    def send_later(self, to: str, subject: str, body: str) -> None:
-        """Queue a mail to be sent in the background. A failure is logged, and is not retried."""
-
-        def deliver() -> None:
-            try:
-                self._deliver(to, subject, body)
-            except Unavailable:
-                if self._closing:  # drop the queue, or each mail's timeout would delay the exit
-                    self._background.shutdown(wait=False, cancel_futures=True)
-
-        self._background.submit(deliver)
-
-    def _deliver(self, to: str, subject: str, body: str) -> None:
+    def deliver(self, to: str, subject: str, body: str, message_id: str) -> None:
+        """Send a mail. A retry keeps its `message_id`, so that a mailbox can drop a duplicate."""
         message = EmailMessage()
         message["From"] = self._sender
         message["To"] = to
         message["Subject"] = subject
         message["Date"] = formatdate(usegmt=True)
-        message["Message-ID"] = make_msgid(domain=self._domain)
+        message["Message-ID"] = f"<{message_id}@{self._domain}>"
         message["Auto-Submitted"] = "auto-generated"
         message.set_content(body, cte="7bit" if body.isascii() else "quoted-printable")
         try:
@@ -107,11 +95,6 @@ class Mailer:
             yield smtp
             with suppress(OSError):  # the mail is already accepted
                 smtp.quit()
-
-    def close(self) -> None:
-        """Wait for the queue to be sent, or for the server to fail."""
-        self._closing = True
-        self._background.shutdown()
 
 
 def _text(reply: bytes | str) -> str:

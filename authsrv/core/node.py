@@ -1,13 +1,13 @@
 """A node is one running authsrv: its settings, clock, database, mailer and chain clients."""
 
 from collections.abc import Callable
+from contextlib import ExitStack
 from email.utils import formataddr
 from functools import cached_property
 from typing import Any, TypeVar, cast
 from urllib.parse import urlsplit
 
-from sqlalchemy import event
-from sqlalchemy.orm import Session, sessionmaker
+from sqlalchemy.orm import sessionmaker
 
 from authsrv.core.bulkhead import Bulkhead
 from authsrv.core.chain import Chains
@@ -16,8 +16,6 @@ from authsrv.core.database import open_engine
 from authsrv.core.mail import Mailer
 from authsrv.core.migrations import prepare
 from authsrv.core.settings import Settings
-
-OUTBOX = "outbox"
 
 T = TypeVar("T")
 
@@ -37,8 +35,6 @@ class Node:
         self.engine = open_engine(self.database_url, pool_size=settings.database_pool_size)
         self.revision = prepare(self.engine, migrate=migrate or demo)
         self.session = sessionmaker(self.engine, expire_on_commit=False)
-        event.listen(self.session, "after_commit", self._send_outbox)
-        event.listen(self.session, "after_rollback", lambda db: db.info.pop(OUTBOX, None))
 
         self.mailer = make_mailer(settings)
         self.prints_codes = self.mailer is None and (demo or settings.on_loopback)
@@ -47,6 +43,7 @@ class Node:
             {chain: str(url) for chain, url in settings.rpc_urls.items()}, clock=clock
         )
         self._shared: dict[object, Any] = {}
+        self.on_close = ExitStack()  # features add what must stop before the database is closed
         self.source_calls = Bulkhead()
         self.claim_calls = Bulkhead()
         self.wallet_calls = Bulkhead()
@@ -70,14 +67,8 @@ class Node:
         return cast("T", self._shared[make])
 
     def close(self) -> None:
-        if self.mailer:
-            self.mailer.close()
+        self.on_close.close()
         self.engine.dispose()
-
-    def _send_outbox(self, db: Session) -> None:
-        for mail in db.info.pop(OUTBOX, ()):
-            assert self.mailer
-            self.mailer.send_later(*mail)
 
 
 def make_mailer(settings: Settings) -> Mailer | None:

@@ -9,6 +9,7 @@ from functools import partial
 from authsrv.core.database import OUTAGES, statement_timeout
 from authsrv.core.heartbeat import Heartbeat
 from authsrv.core.node import Node
+from authsrv.domain.admin.delivery import courier
 from authsrv.domain.connections.usage import UsageTracker
 from authsrv.server.jobs import JOBS, run_if_due
 
@@ -32,6 +33,7 @@ class Scheduler:
                 self._threads.append(self._thread(name, job, POLL_SECONDS))
 
     def start(self) -> None:
+        courier(self._node).start()
         for thread in self._threads:
             thread.start()
 

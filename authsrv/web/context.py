@@ -9,6 +9,7 @@ from sqlalchemy.orm import Session
 
 from authsrv.core.database import OUTAGES, STATEMENT_TIMEOUT
 from authsrv.core.node import Node
+from authsrv.domain.admin.delivery import courier
 
 DATABASE_SECONDS = 5
 
@@ -19,6 +20,7 @@ class MachineBlueprint(Blueprint):
 
 def install(app: Flask, node: Node) -> None:
     app.extensions["node"] = node
+    app.before_request(courier(node).start)  # not sooner, because a WSGI server may yet fork
     app.before_request(_set_statement_timeout)
     app.teardown_appcontext(_close_db)
 

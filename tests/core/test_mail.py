@@ -74,19 +74,3 @@ def test_off_loopback_only_the_plain_scheme_goes_without_tls(mailbox, monkeypatc
 def test_a_hung_server_is_given_up_on(hung_url):
     with pytest.raises(Unavailable):
         mailer(hung_url).send(ADA, "Subject", "Body")
-
-
-def test_closing_sends_the_queue(mailbox):
-    sender = mailer(mailbox.url)
-    for _ in range(20):
-        sender.send_later(ADA, "Subject", "Body")
-    sender.close()
-    assert len(mailbox.messages) == 20
-
-
-def test_closing_does_not_try_the_whole_queue_on_a_hung_server(hung_url, caplog):
-    sender = mailer(hung_url)
-    for _ in range(50):
-        sender.send_later(ADA, "Subject", "Body")
-    sender.close()
-    assert 0 < caplog.text.count("Mail was not sent") < 50

@@ -6,6 +6,7 @@ from sqlalchemy import Engine, event, func, select
 
 from authsrv.domain.admin.confirmed_time import ClockReading
 from authsrv.domain.admin.prune import prune
+from tests.support.outbox import in_courier
 
 
 class Crash(BaseException):
@@ -18,7 +19,7 @@ def crashing_after(commits):
     left = iter(range(commits))
 
     def commit_or_crash(connection):
-        if next(left, None) is None:
+        if not in_courier() and next(left, None) is None:
             connection.connection.rollback()
             raise Crash
 

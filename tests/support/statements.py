@@ -4,6 +4,8 @@ from contextlib import contextmanager
 
 from sqlalchemy import event
 
+from tests.support.outbox import in_courier
+
 
 @contextmanager
 def statements_of(site):
@@ -11,7 +13,8 @@ def statements_of(site):
     seen = []
 
     def note(_connection, _cursor, statement, parameters, *_):
-        seen.append((statement, parameters))
+        if not in_courier():
+            seen.append((statement, parameters))
 
     event.listen(site.node.engine, "before_cursor_execute", note)
     try:

@@ -18,6 +18,7 @@ from authsrv.core.revocations import Revocation
 from authsrv.domain.accounts.models import BrowserSession, Erasure, KnownBrowser
 from authsrv.domain.connections.models import Connection, EndReason
 from authsrv.domain.connections.revoke import covered_by, end_connections
+from authsrv.domain.outbox.notify import forget_user
 from authsrv.domain.writes.models import Write
 
 BATCHES_IN_A_REQUEST = 20
@@ -65,7 +66,9 @@ def finish_revocation(db: Session, revocation: Revocation) -> Iterator[int]:
 
 
 def _erase(db: Session, user_id: str, last_event_id: int) -> Iterator[int]:
-    # Writes go first: until then, a server's report on one could still add an event.
+    with batch(db):
+        forget_user(db, user_id)
+    # Writes go before events: until then, a server's report on one could still add an event.
     yield from delete_in_batches(db, Write, Write.user_id == user_id)
 
     named = select(Connection.id).where(Connection.user_id == user_id, Connection.identity != "")

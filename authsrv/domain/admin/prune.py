@@ -19,10 +19,13 @@ from authsrv.domain.clients.models import Client, ClientKind, SpentAssertion
 from authsrv.domain.connections.models import Authorization, Connection, EndReason, Token
 from authsrv.domain.connections.revoke import end_connections
 from authsrv.domain.connections.submissions import Submission
+from authsrv.domain.outbox.models import Message, Subscription
 from authsrv.domain.writes.models import Write, WriteAttempt
 
 REPLAY_WINDOW = timedelta(hours=1)  # expired rows are kept this long, to recognize a replay
 ATTEMPT_RETENTION = timedelta(days=2)
+MESSAGE_RETENTION = timedelta(days=30)  # for those that were never delivered
+SUBSCRIPTION_RETENTION = timedelta(days=180)  # since its browser last signed in
 UNAPPROVED_CLIENT_RETENTION = timedelta(days=7)
 
 
@@ -58,6 +61,8 @@ def _retention(now: datetime, history: timedelta) -> list[tuple[type[Base], Colu
         (Authorization, Authorization.expires_at < now - REPLAY_WINDOW),
         (Token, Token.expires_at < now - REPLAY_WINDOW),
         (WriteAttempt, WriteAttempt.created_at < now - ATTEMPT_RETENTION),
+        (Message, Message.created_at < now - MESSAGE_RETENTION),
+        (Subscription, Subscription.renewed_at < now - SUBSCRIPTION_RETENTION),
         (Client, never_approved),
         (Event, Event.at < now - history),
         (Write, Write.created_at < now - history),

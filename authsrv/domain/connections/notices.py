@@ -8,12 +8,13 @@ from collections.abc import Iterable
 
 from sqlalchemy.orm import Session
 
-from authsrv.core.node import OUTBOX, Node
-from authsrv.domain.accounts.users import Proof, identities_of
+from authsrv.core.node import Node
+from authsrv.domain.accounts.users import Proof
 from authsrv.domain.connections.limit_fields import Limits, differences, in_words, label
 from authsrv.domain.connections.limits import MergedLimits, stored_limits
 from authsrv.domain.connections.models import Connection, Credential, EndReason
 from authsrv.domain.connections.revoke import EndedConnection
+from authsrv.domain.outbox.notify import mail
 
 MORE_ACCESS = "A connection was given more access"
 
@@ -51,7 +52,7 @@ def linked(node: Node, db: Session, user_id: str, proof: Proof) -> None:
         "This can now be used to sign in to your account:\n\n"
         f"{kind.capitalize()}: {proof.label or name}\n{_not_you(node)}"
     )
-    _send(node, db, user_id, "A sign-in method was linked", body)
+    mail(node, db, user_id, "A sign-in method was linked", body)
 
 
 def ownership_ended(node: Node, db: Session, ended: Iterable[EndedConnection]) -> None:
@@ -61,7 +62,7 @@ def ownership_ended(node: Node, db: Session, ended: Iterable[EndedConnection]) -
             f'Your agent "{one.agent_name}" {change}, so the apps and keys that you had connected'
             f" to it have lost their access.\n\nSee which:\n{node.url('/connections')}\n"
         )
-        _send(node, db, one.user_id, f"Your agent {change}", body)
+        mail(node, db, one.user_id, f"Your agent {change}", body)
 
 
 def _changes(db: Session, connection: Connection, before: Limits) -> list[str]:
@@ -89,18 +90,8 @@ def _about(
         node.url(f"/connections/{connection.id}"),
         _not_you(node),
     ]
-    _send(node, db, connection.user_id, subject, "\n".join(lines))
+    mail(node, db, connection.user_id, subject, "\n".join(lines))
 
 
 def _not_you(node: Node) -> str:
     return f"\nIf this was not you, secure your account:\n{node.url('/account/secure')}\n"
-
-
-def _send(node: Node, db: Session, user_id: str, subject: str, body: str) -> None:
-    if node.mailer is None:
-        return
-    subject = f"{node.settings.service_name}: {subject}"
-    for identity in identities_of(db, user_id):
-        if identity.kind == "email":
-            address = identity.name.removeprefix("email:")
-            db.info.setdefault(OUTBOX, []).append((address, subject, body))

@@ -13,6 +13,7 @@ from authsrv.server.jobs import run_if_due
 from tests.support.crowd import agent_of, key_of
 from tests.support.markets import endings, state
 from tests.support.marks import sqlite_only
+from tests.support.outbox import deliver
 from tests.support.site import in_parallel
 
 
@@ -103,8 +104,7 @@ def test_sweeps_at_once_end_and_announce_each_connection_once(api, make_site, as
     assert endings(site) == {"owner_changed": 10}
     with site.node.session() as db:
         assert len(db.scalars(select(Event).filter_by(kind="connection.ended")).all()) == 10
-    for node in nodes:
-        node.mailer.close()
+    deliver(site)
     assert len(site.mailbox.messages) == 10
 
 

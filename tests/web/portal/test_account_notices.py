@@ -3,6 +3,7 @@ import socket
 from tests.support.accounts import is_signed_in
 from tests.support.chain import Key
 from tests.support.marks import sqlite_only
+from tests.support.outbox import deliver
 from tests.support.smtp import text_of
 
 pytestmark = sqlite_only
@@ -41,7 +42,7 @@ def test_what_did_not_happen_or_lowers_access_is_not_announced(site, ada, app):
     ada.approve(app.authorize(ada), agent_id="agt_0")
     ada.sign_in(WORK, link=1)
     ada.sign_in(ADA, link=1)
-    site.node.mailer.close()
+    deliver(site)
     assert sum("Your code is" not in text_of(mail) for mail in site.mailbox.messages) == 1
 
 
@@ -54,6 +55,6 @@ def test_a_hung_or_dead_mail_server_fails_no_request(make_site, caplog):
         ada.create_key(resource=site.add_resource("https://other.example.com/mcp"))
         assert "Mail was not sent" not in caplog.text  # the request did not wait for it
     assert ada.sign_in_with_wallet(Key(), link=True).status_code == 200
-    site.node.mailer.close()
+    deliver(site)
     assert "Mail was not sent" in caplog.text
     assert is_signed_in(ada)

@@ -2,6 +2,7 @@
 
 from tests.support.accounts import accounts
 from tests.support.actors import words
+from tests.support.outbox import deliver
 from tests.support.smtp import text_of
 
 
@@ -17,7 +18,7 @@ def test_google_and_a_code_reach_one_account_where_google_is_the_authority(make_
     ]
 
     google.sign_in(site.person(), sub="1", email="ada@gmail.com")
-    site.node.mailer.close()
+    deliver(site)
     [notice] = [mail for mail in site.mailbox.messages if "was linked" in mail["Subject"]]
     assert notice["To"] == "ada@gmail.com"
     assert "Google: ada@gmail.com" in text_of(notice)

@@ -1,0 +1,79 @@
+"""The notification that approval requests are waiting. A flood of requests makes one.
+
+The first request is announced at once. Those that follow within `QUIET` are announced together
+when it ends, in a message that replaces the first on the screen. If the owner has answered a
+request meanwhile, they are keeping up, and the next is announced at once.
+"""
+
+from collections.abc import Sequence
+from datetime import datetime, timedelta
+
+from sqlalchemy import exists, select, update
+from sqlalchemy.orm import Session, joinedload
+
+from authsrv.core.database import changed, lock
+from authsrv.core.money import dollars
+from authsrv.core.node import Node
+from authsrv.domain.connections.models import Connection, live
+from authsrv.domain.outbox import queue
+from authsrv.domain.outbox.courier import NotDelivered
+from authsrv.domain.outbox.models import Message, MessageKind, Subscription
+from authsrv.domain.outbox.senders import send_push
+from authsrv.domain.outbox.subscriptions import signed_in_subscriptions
+from authsrv.domain.resources.models import Confirm
+from authsrv.domain.writes.models import Write, WriteState
+from authsrv.domain.writes.states import is_open
+
+QUIET = timedelta(seconds=30)
+TOPIC = "requests"
+
+
+def send_request_notification(node: Node, message: Message) -> datetime | None:
+    this = Subscription.id == message.recipient
+    with node.session.begin() as db:
+        device, now = lock(db, Subscription, this), node.clock()
+        if not (device and signed_in_subscriptions(db, now, this) and db.get(Message, message.id)):
+            return None
+        # This message stands in for the device's others. They are removed before the requests are
+        # read, so a request that commits in between keeps its own message.
+        others = select(Message.id).filter_by(
+            user_id=device.user_id, recipient=device.id, kind=MessageKind.REQUEST
+        )
+        queue.remove(db, Message.id.in_(others), Message.id != message.id)
+        if not (waiting := _waiting(db, device.user_id, now)):
+            return None
+        last = device.notified_at
+        if last and abs(now - last) < QUIET and not _answered_since(db, device.user_id, last):
+            return last + QUIET
+        device.notified_at = now
+    try:
+        send_push(node, device, _content(waiting), waiting[0].expires_at - now, TOPIC)
+    except NotDelivered:
+        with node.session.begin() as db:  # so that the retry is not held back
+            changed(db, update(Subscription).where(this).values(notified_at=None))
+        raise
+    return None
+
+
+def _waiting(db: Session, user_id: str, now: datetime) -> Sequence[Write]:
+    """Return the two newest requests that only the site can approve."""
+    unanswered = Write.state == WriteState.PENDING, Write.confirm == Confirm.SITE
+    query = select(Write).join(Connection).options(joinedload(Write.connection))
+    query = query.where(Write.user_id == user_id, is_open(now), live(now), *unanswered)
+    return db.scalars(query.order_by(Write.expires_at.desc()).limit(2)).all()
+
+
+def _answered_since(db: Session, user_id: str, moment: datetime) -> bool:
+    recent = Write.user_id == user_id, Write.expires_at >= moment  # this much has an index
+    answered = (Write.approved_at >= moment) | (Write.rejected_at >= moment)
+    return bool(db.scalar(select(exists().where(*recent, answered))))
+
+
+def _content(waiting: Sequence[Write]) -> dict[str, str]:
+    newest, *older = waiting
+    amount = "" if newest.amount is None else f"{dollars(newest.amount)} · "
+    return {
+        "title": "Requests are waiting for you" if older else "A request is waiting for you",
+        "body": f"{newest.connection.agent.name} · {amount}{newest.summary}",
+        "path": "/approvals" if older else f"/approvals/{newest.id}",
+    }

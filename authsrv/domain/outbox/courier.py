@@ -1,0 +1,192 @@
+"""The threads that deliver the outbox. Every node runs them, and each message goes to one.
+
+One thread watches for due messages, and starts up to `WIDTH` others for each lane. A service that
+hangs therefore holds only its own threads. Delivery is at least once: a message is deleted after
+it has been sent, so a crash between the two sends it again.
+"""
+
+import logging
+import threading
+import time
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager
+from datetime import datetime
+from functools import partial
+
+from sqlalchemy.orm import Session
+
+from authsrv.core.database import OUTAGES, sqlite_write_queue, statement_timeout
+from authsrv.core.node import Node
+from authsrv.domain.outbox import queue
+from authsrv.domain.outbox.models import Message, MessageKind
+from authsrv.domain.outbox.notify import MAIL_LANE
+
+log = logging.getLogger(__name__)
+
+WIDTH = 4
+POLL_SECONDS = 1  # for retries, and for what other nodes and commands left
+FLUSH_SECONDS = 10
+STOP_SECONDS = 2
+DATABASE_SECONDS = 5
+
+
+class NotDelivered(Exception):
+    """A try failed, and another may succeed. The text is for the operator, and holds no secret."""
+
+
+# A sender returns None when it has finished with a message, or else a time to be called again.
+Sender = Callable[[Node, Message], datetime | None]
+
+
+class Courier:
+    def __init__(
+        self,
+        node: Node,
+        senders: Mapping[MessageKind, Sender],
+        collect: Callable[[Node], object] = lambda node: None,
+    ) -> None:
+        """`collect` is called before each look at the outbox, and may add messages to it."""
+        self._node, self._senders, self._collect = node, senders, collect
+        self._bell = node.shared(queue.Doorbell)
+        self._watcher: threading.Thread | None = None
+        self._changed = threading.Condition()  # guards the fields below
+        self._threads = Counter[str]()  # by lane
+        self._taken: set[str] = set()  # the messages that those threads have
+        self._stopping = self._stopped = False
+        node.on_close.callback(self._stop)
+
+    def start(self) -> None:
+        """Start watching the outbox, unless this process already does."""
+        with self._changed:
+            if not (self._stopping or (self._watcher and self._watcher.is_alive())):
+                self._watcher = threading.Thread(target=self._watch, name="outbox", daemon=True)
+                self._watcher.start()
+
+    def flush(self, lanes: Collection[str] | None = None) -> None:
+        """Try what is due, and wait a few seconds at most. A command calls this as it ends."""
+        deadline = time.monotonic() + FLUSH_SECONDS
+        with _logging_errors():
+            while self._dispatch(lanes) or self._threads.total():
+                if not self._wait_until_idle(deadline):
+                    return
+
+    def _stop(self) -> None:
+        """Let the tries that have begun finish. One that takes too long is left to its lease."""
+        deadline = time.monotonic() + STOP_SECONDS
+        self._stopping = True
+        self._bell.set()
+        if self._watcher:
+            self._watcher.join(STOP_SECONDS)
+        self._wait_until_idle(deadline)
+        self._stopped = True
+
+    def _wait_until_idle(self, deadline: float) -> bool:
+        with self._changed:
+            seconds = deadline - time.monotonic()
+            return (
+                self._changed.wait_for(lambda: not self._threads.total(), seconds) and seconds > 0
+            )
+
+    def _watch(self) -> None:
+        answering = True
+        while not self._stopping:
+            self._bell.clear()
+            # An outage is logged when it begins, and not again each second.
+            with _logging_errors(quiet=not answering):
+                answering = False
+                self._dispatch()
+                answering = True
+            with _logging_errors(quiet=not answering):
+                self._collect(self._node)
+            if not self._stopping:
+                self._bell.wait(POLL_SECONDS)
+
+    def _dispatch(self, lanes: Collection[str] | None = None) -> int:
+        """Start a thread for each due message whose lane has room, and return how many."""
+        started = 0
+        with self._node.session() as db:
+            for lane in queue.lanes(db) if lanes is None else lanes:
+                if lane == MAIL_LANE and self._node.mailer is None:
+                    continue  # left for a node that has a mail server
+                for message_id in self._due(db, lane):
+                    with self._changed:
+                        if self._threads[lane] < WIDTH and self._take(message_id):
+                            work = partial(self._work, lane, message_id)
+                            threading.Thread(target=work, name="outbox", daemon=True).start()
+                            self._threads[lane] += 1
+                            started += 1
+        return started
+
+    def _due(self, db: Session, lane: str) -> Collection[str]:
+        with self._changed:
+            taken = list(self._taken)
+        return queue.due(db, lane, self._node.clock(), WIDTH, taken)
+
+    def _take(self, message_id: str) -> bool:
+        with self._changed:
+            if self._stopping or message_id in self._taken:
+                return False
+            self._taken.add(message_id)
+            return True
+
+    def _work(self, lane: str, message_id: str | None) -> None:
+        """Deliver one message, and go on with its lane until nothing there is due."""
+        with _logging_errors():
+            while message_id:
+                try:
+                    self._deliver(message_id)
+                finally:
+                    with self._changed:
+                        self._taken.remove(message_id)
+                if self._stopping:
+                    break
+                with self._node.session() as db:
+                    message_id = next(filter(self._take, self._due(db, lane)), None)
+        with self._changed:
+            self._threads[lane] -= 1
+            self._changed.notify_all()
+
+    def _deliver(self, message_id: str) -> None:
+        with self._transaction() as db:
+            message = queue.claim(db, message_id, self._node.clock())
+        if message is None:
+            return
+        error = again_at = None
+        try:
+            again_at = self._senders[message.kind](self._node, message)
+        except NotDelivered as failure:
+            error = str(failure)
+            log.warning("The %s message %s was not delivered: %s", message.kind, message.id, error)
+        except OUTAGES:
+            raise
+        except Exception as failure:
+            error = type(failure).__name__
+            log.exception("The %s message %s could not be sent", message.kind, message.id)
+        if self._stopped:
+            return
+        with self._transaction() as db:
+            if error is not None:
+                queue.record_failure(db, message, error, self._node.clock())
+            elif again_at:
+                queue.postpone(db, message, again_at)
+            else:
+                queue.remove(db, Message.id == message.id)
+
+    @contextmanager
+    def _transaction(self) -> Iterator[Session]:
+        with self._node.session() as db, sqlite_write_queue(db), db.begin():
+            yield db
+
+
+@contextmanager
+def _logging_errors(*, quiet: bool = False) -> Iterator[None]:
+    """Log an error and go on. The messages are still stored, so a later round finds them."""
+    try:
+        with statement_timeout(DATABASE_SECONDS):
+            yield
+    except OUTAGES:
+        if not quiet:
+            log.warning("The outbox will be tried again: the database did not answer")
+    except Exception:
+        log.exception("The outbox failed")

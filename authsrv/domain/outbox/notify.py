@@ -1,0 +1,63 @@
+"""Telling a user something. Each function joins the caller's transaction, and never waits."""
+
+from datetime import datetime
+
+from sqlalchemy import delete
+from sqlalchemy.orm import Session
+
+from authsrv.core.database import changed
+from authsrv.core.node import Node
+from authsrv.domain.accounts.users import identities_of
+from authsrv.domain.outbox import queue
+from authsrv.domain.outbox.models import Message, MessageKind, Subscription
+from authsrv.domain.outbox.push import lane_of
+from authsrv.domain.outbox.subscriptions import signed_in_subscriptions
+
+MAIL_LANE = "mail"
+
+
+def mail(node: Node, db: Session, user_id: str, subject: str, body: str) -> None:
+    """Mail each of the user's addresses. Keep names that apps and users chose out of `subject`."""
+    if node.mailer is None:
+        return
+    payload = {"subject": f"{node.settings.service_name}: {subject}", "body": body}
+    for identity in identities_of(db, user_id):
+        if identity.kind == "email":
+            address = identity.name.removeprefix("email:")
+            queue.enqueue(node, db, MessageKind.MAIL, MAIL_LANE, address, payload, user_id)
+
+
+def announce(
+    node: Node, db: Session, user_id: str, subject: str, body: str, path: str = "/account"
+) -> None:
+    """Tell the user by mail and by push. The notification shows `subject`, and opens `path`."""
+    mail(node, db, user_id, subject, body)
+    content = {"title": node.settings.service_name, "body": subject, "path": path}
+    _push(node, db, user_id, MessageKind.PUSH, content)
+
+
+def announce_request(node: Node, db: Session, user_id: str) -> bool:
+    """Tell the owner's devices of a new approval request. Return whether there are any.
+
+    The notification describes whatever is still waiting when it is sent.
+    """
+    return _push(node, db, user_id, MessageKind.REQUEST, {})
+
+
+def gets_notifications(db: Session, user_id: str, now: datetime) -> bool:
+    return bool(signed_in_subscriptions(db, now, Subscription.user_id == user_id))
+
+
+def forget_user(db: Session, user_id: str) -> None:
+    """Erase a deleted account's subscriptions, and the messages that it has not been sent."""
+    changed(db, delete(Subscription).where(Subscription.user_id == user_id))
+    queue.remove(db, Message.user_id == user_id)
+
+
+def _push(
+    node: Node, db: Session, user_id: str, kind: MessageKind, content: dict[str, str]
+) -> bool:
+    devices = signed_in_subscriptions(db, node.clock(), Subscription.user_id == user_id)
+    for device in devices:
+        queue.enqueue(node, db, kind, lane_of(device), device.id, content, user_id)
+    return bool(devices)

@@ -1,0 +1,82 @@
+"""Sending one Web Push message (RFC 8030), encrypted (RFC 8291) and signed (RFC 8292)."""
+
+import base64
+import hmac
+import json
+from collections.abc import Mapping
+from datetime import datetime, timedelta
+from functools import lru_cache
+from urllib.parse import urlsplit
+
+import http_ece
+from cryptography.hazmat.primitives.asymmetric import ec
+from cryptography.hazmat.primitives.serialization import Encoding, PublicFormat
+
+from authsrv.core.fetch import Reply, post_to_stranger
+from authsrv.core.node import Node
+from authsrv.core.urls import origin
+from authsrv.domain.outbox.models import Subscription
+
+_SERVICES = ("googleapis.com", "push.apple.com", "push.services.mozilla.com", "notify.windows.com")
+_MAX_TEXT = 300  # characters in each field, so that the message fits in 4096 bytes
+
+
+def lane_of(subscription: Subscription) -> str:
+    """Give each browser's maker a lane. Other hosts share one, since a user can name any number."""
+    host = urlsplit(subscription.endpoint).hostname or ""
+    return "push:" + next((name for name in _SERVICES if host.endswith(f".{name}")), "other")
+
+
+def server_key(node: Node) -> str:
+    """Return the public key to which browsers bind their subscriptions."""
+    point = node.shared(_signing_key).public_key()
+    raw = point.public_bytes(Encoding.X962, PublicFormat.UncompressedPoint)
+    return base64.urlsafe_b64encode(raw).decode().rstrip("=")
+
+
+def post(
+    node: Node,
+    subscription: Subscription,
+    content: Mapping[str, str],
+    lifetime: timedelta,
+    topic: str | None = None,
+) -> Reply:
+    """Send `content`. A later message with the same `topic` replaces it, also on the screen."""
+    fields = {name: _shorten(text) for name, text in content.items()} | {"tag": topic}
+    body = http_ece.encrypt(
+        json.dumps(fields, ensure_ascii=False).encode(),
+        private_key=ec.generate_private_key(ec.SECP256R1()),
+        dh=subscription.public_key,
+        auth_secret=subscription.auth_secret,
+    )
+    hour = node.clock().replace(minute=0, second=0, microsecond=0)
+    audience = origin(urlsplit(subscription.endpoint))
+    token = _token(node.shared(_signing_key), node.settings.issuer, audience, hour)
+    headers = {
+        "Authorization": f"vapid t={token}, k={server_key(node)}",
+        "Content-Encoding": "aes128gcm",
+        "Content-Type": "application/octet-stream",
+        "TTL": str(max(int(lifetime.total_seconds()), 0)),
+        "Urgency": "high",
+        **({"Topic": topic} if topic else {}),
+    }
+    return post_to_stranger(subscription.endpoint, body, headers)
+
+
+def _signing_key(node: Node) -> ec.EllipticCurvePrivateKey:
+    """Derive the key from the secret key, so that all nodes share it and it needs no setting."""
+    seed = hmac.digest(node.secret_key.encode(), b"vapid", "sha256")
+    return ec.derive_private_key(int.from_bytes(seed[:31]) + 1, ec.SECP256R1())  # below the order
+
+
+@lru_cache(16)
+def _token(key: ec.EllipticCurvePrivateKey, issuer: str, audience: str, hour: datetime) -> str:
+    """Return the same token for an hour, as Apple's service asks."""
+    from joserfc import jwk, jwt  # slow to import, and most commands send no push message
+
+    claims = {"aud": audience, "sub": issuer, "exp": int((hour + timedelta(hours=12)).timestamp())}
+    return jwt.encode({"alg": "ES256"}, claims, jwk.ECKey.import_key(key))
+
+
+def _shorten(text: str) -> str:
+    return text if len(text) <= _MAX_TEXT else text[: _MAX_TEXT - 1] + "…"

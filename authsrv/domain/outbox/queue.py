@@ -1,0 +1,91 @@
+"""Adding messages to the outbox, claiming them, and recording how each try went."""
+
+import threading
+from collections.abc import Collection, Iterator, Sequence
+from datetime import datetime, timedelta
+from typing import Any
+
+from sqlalchemy import ColumnElement, delete, event, func, select, update
+from sqlalchemy.orm import Session
+
+from authsrv.core.clock import CLOCK_SKEW
+from authsrv.core.database import changed
+from authsrv.core.node import Node
+from authsrv.core.secrets import new_id
+from authsrv.domain.outbox.models import Message, MessageKind
+
+LEASE = timedelta(seconds=20)  # after this, a message that a killed node had claimed is due again
+# The seconds to wait after each failure, a little over a day in all. Counting the tries, and not
+# the hours, means that neither a long downtime nor a wrong clock makes us give up.
+RETRY_DELAYS = (5, 15, 60, 300, 900, 1800, *[3600] * 24)
+_LONGEST_WAIT = timedelta(seconds=max(RETRY_DELAYS)) + CLOCK_SKEW
+
+
+class Doorbell(threading.Event):
+    """Wakes this node's courier when a transaction that added messages has committed."""
+
+    def __init__(self, _node: Node) -> None:
+        super().__init__()
+        self.lanes: set[str] = set()  # those that this node has added to
+
+
+def enqueue(
+    node: Node,
+    db: Session,
+    kind: MessageKind,
+    lane: str,
+    recipient: str,
+    payload: dict[str, Any],
+    user_id: str | None = None,
+) -> None:
+    """Add a message to the caller's transaction. It is sent after the commit, or not at all."""
+    now, bell = node.clock(), node.shared(Doorbell)
+    to = {"lane": lane, "recipient": recipient, "user_id": user_id}
+    db.add(Message(id=new_id("msg"), kind=kind, payload=payload, created_at=now, due_at=now, **to))
+    bell.lanes.add(lane)
+    if Doorbell not in db.info:
+        db.info[Doorbell] = bell
+        event.listen(db, "after_commit", lambda _: bell.set())
+
+
+def lanes(db: Session) -> Iterator[str]:
+    """Yield each lane that holds messages. Unlike DISTINCT, this does not read a whole backlog."""
+    lane: str | None = ""
+    while lane := db.scalar(select(func.min(Message.lane)).where(Message.lane > lane)):
+        yield lane
+
+
+def due(db: Session, lane: str, now: datetime, limit: int, skip: Collection[str]) -> Sequence[str]:
+    """Return the ids of a lane's due messages, longest waiting first."""
+    ids = select(Message.id).where(Message.lane == lane, Message.id.not_in(skip))
+    ids = ids.order_by(Message.due_at).limit(limit)
+    overdue, misdated = _due_times(now)
+    return db.scalars(ids.where(overdue)).all() or db.scalars(ids.where(misdated)).all()
+
+
+def claim(db: Session, message_id: str, now: datetime) -> Message | None:
+    """Take a due message for one try. Return None if another thread or node was first."""
+    overdue, misdated = _due_times(now)
+    take = update(Message).where(Message.id == message_id, overdue | misdated)
+    return db.scalar(take.values(due_at=now + LEASE).returning(Message))
+
+
+def _due_times(now: datetime) -> tuple[ColumnElement[bool], ColumnElement[bool]]:
+    """Match times that have come, and times so far ahead that only a wrong clock sets them."""
+    return Message.due_at <= now, Message.due_at > now + _LONGEST_WAIT
+
+
+def remove(db: Session, *which: ColumnElement[bool]) -> int:
+    return changed(db, delete(Message).where(*which))
+
+
+def postpone(db: Session, message: Message, until: datetime) -> None:
+    changed(db, update(Message).where(Message.id == message.id).values(due_at=until))
+
+
+def record_failure(db: Session, message: Message, error: str, now: datetime) -> None:
+    """Schedule the next try, or give up if that was the last."""
+    delays = RETRY_DELAYS[message.failures :]
+    due_at = now + timedelta(seconds=delays[0]) if delays else None
+    this = update(Message).where(Message.id == message.id, Message.failures == message.failures)
+    changed(db, this.values(due_at=due_at, failures=message.failures + 1, error=error))
