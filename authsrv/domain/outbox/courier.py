@@ -67,7 +67,7 @@ class Courier:
         """Try what is due, and wait a few seconds at most. A command calls this as it ends."""
         deadline = time.monotonic() + FLUSH_SECONDS
         with _logging_errors():
-            while self._dispatch(lanes) or self._threads.total():
+            while self._dispatch(lanes) or not self._is_idle():
                 if not self._wait_until_idle(deadline):
                     return
 
@@ -84,9 +84,11 @@ class Courier:
     def _wait_until_idle(self, deadline: float) -> bool:
         with self._changed:
             seconds = deadline - time.monotonic()
-            return (
-                self._changed.wait_for(lambda: not self._threads.total(), seconds) and seconds > 0
-            )
+            return seconds > 0 and self._changed.wait_for(self._is_idle, seconds)
+
+    def _is_idle(self) -> bool:
+        with self._changed:
+            return not self._threads.total()
 
     def _watch(self) -> None:
         answering = True
