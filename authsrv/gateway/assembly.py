@@ -17,16 +17,18 @@ from authsrv.domain.resources.scopes import DEFAULT_SCOPES
 from authsrv.gateway import pricing
 from authsrv.gateway.authority import Introspect, LocalAuthority
 from authsrv.gateway.file import GatewayFile, Mistake, ToolEntry, read_file, upstream_headers
+from authsrv.gateway.input_check import check_arguments
 from authsrv.gateway.rulebook import FileRules
 from authsrv.gateway.upstream import HttpUpstream
 from authsrv.guard import builtin_tools
 from authsrv.guard.confirmation import Confirmation
 from authsrv.guard.http.origins import Origins
 from authsrv.guard.http.routes import ResourceEndpoint
+from authsrv.guard.messages import Link
 from authsrv.guard.offerings import Offerings
 from authsrv.guard.policy import Policy
 from authsrv.guard.rate_limits import RateLimiter
-from authsrv.guard.rules import ScopeOrder, make_rule, write_names
+from authsrv.guard.rules import Call, Decide, Read, ScopeOrder, Write, make_rule, write_names
 from authsrv.guard.sealing import Sealer
 
 
@@ -94,11 +96,8 @@ class Gateway:
         return next((each for each in all_resources(db) if each.url == self.resource), None)
 
 
-def open_gateways(
-    node: Node, files: Sequence[Path], is_authsrvs: Callable[[str], bool]
-) -> list[Gateway]:
-    """Check every file, and only then register their resources. `is_authsrvs` is given a path."""
-    gateways = [Gateway(node, file) for file in files]
+def check_paths(gateways: Sequence[Gateway], is_authsrvs: Callable[[str], bool]) -> None:
+    """Refuse a gateway that would serve a path of authsrv's own, or of another gateway's."""
     for gateway in gateways:
         endpoint = gateway.endpoint
         for path in (*endpoint.views, f"{endpoint.tool_prefix}name"):
@@ -108,9 +107,6 @@ def open_gateways(
             if others:
                 advice = "Give the resource a folder of its own, such as /trading/mcp."
                 raise Mistake(gateway.path, ("resource",), f"{others[0]} serves {path}. {advice}")
-    for gateway in gateways:
-        gateway.register()
-    return gateways
 
 
 def _rules_in(path: Path, file: GatewayFile, scopes: ScopeOrder) -> FileRules:
@@ -128,13 +124,24 @@ def _rules_in(path: Path, file: GatewayFile, scopes: ScopeOrder) -> FileRules:
     for name, tool in file.tools.items():
         with _blaming(path, "tools", name):
             kind = "depends" if tool.rule == "actions" else tool.rule
-            more = deciding(tool) | {"may_ask": tool.may_ask}
+            more: dict[str, Any] = deciding(tool) | {"may_ask": tool.may_ask}
+            if "decide" in more:
+                more["decide"] = _after_checking_input(more["decide"], rules)
             rules.tools[name] = make_rule(kind, scopes, tool.scope, tool.accepts, **more)
     for table in "resources", "prompts":
         for name, item in getattr(file, table).items():
             with _blaming(path, table, name):
                 getattr(rules, table)[name] = make_rule(item.rule, scopes, item.scope, item.accepts)
     return rules
+
+
+def _after_checking_input(decide: Decide, rules: FileRules) -> Decide:
+    async def checked(call: Call, link: Link) -> Read | Write:
+        if spec := rules.known_tool(call.tool):
+            check_arguments(dict(call.arguments), spec.input_schema)
+        return await decide(call, link)
+
+    return checked
 
 
 @contextmanager

@@ -20,6 +20,7 @@ from authsrv.guard.rules import IDEMPOTENCY_ARGUMENT, TOKEN_ARGUMENT
 MAX_BYTES = 1024 * 1024
 FIELD = re.compile(r"\{([\w-]+)\}")  # in a summary: the name of an argument
 
+_HOW_TO_START = "`authsrv gateway init URL` prints a file to start from."
 _HEADER_NAME = re.compile(r"[!#$%&'*+.^_`|~0-9A-Za-z-]+")
 _OWN_HEADERS = re.compile(
     r"(authsrv-|mcp-|content-).*|accept(-encoding)?|connection|last-event-id|transfer-encoding",
@@ -115,15 +116,17 @@ def read_file(path: Path) -> GatewayFile:
             raise Mistake(path, (), "It is over 1 MiB. Check that this is the right file.")
         # PowerShell's `>` writes UTF-16.
         text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+        if not text.strip():
+            raise Mistake(path, (), f"It is empty. {_HOW_TO_START}")
         file = GatewayFile.model_validate(tomllib.loads(text))
     except OSError as error:
-        advice = "`authsrv gateway init URL` prints a file to start from."
-        raise Mistake(path, (), f"{error.strerror}. {advice}") from None
+        raise Mistake(path, (), f"{error.strerror}. {_HOW_TO_START}") from None
     except ValidationError as error:
         faults = sorted(error.errors(), key=lambda fault: fault["type"] != "extra_forbidden")
         raise Mistake(path, *_explain(faults[0])) from None
     except ValueError as error:
-        raise Mistake(path, (), f"It is not valid TOML in UTF-8: {error}.") from None
+        pasted = " It holds a no-break space: type a plain one." if b"\xc2\xa0" in data else ""
+        raise Mistake(path, (), f"It is not valid TOML in UTF-8: {error}.{pasted}") from None
     for key, advice in _cross_check(file):
         raise Mistake(path, key, advice)
     return file

@@ -62,14 +62,14 @@ def as_listed(tool: Json, rule: Rule, credential: Credential, hidden: Mapping[st
 
 
 def with_security_schemes(tool: Json, rule: Rule, scopes: ScopeOrder) -> Json:
-    """ChatGPT offers to step up only for a tool that lists these, and looks in two places."""
+    """Add `securitySchemes` to the tool and its `_meta`. ChatGPT needs them to offer a step-up."""
     scheme = {"type": "oauth2", "scopes": scopes.up_to(rule.scope)} if rule.scope else None
     schemes = {"securitySchemes": [scheme or {"type": "noauth"}]}
     return tool | schemes | {"_meta": as_object(tool.get("_meta")) | schemes}
 
 
 def with_rule(tool: Json, rule: Rule) -> Json:
-    """An entry of `GET /tools`."""
+    """Add the rule to a tool, as `GET /tools` shows it."""
     described = {"kind": rule.kind, "scope": rule.scope, "accepts": rule.accepts}
     actions = {"write_actions": rule.actions} if rule.actions else {}
     return tool | {"rule": described | actions}

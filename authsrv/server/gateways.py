@@ -23,18 +23,11 @@ _MOST_FILES = 65_536
 class Gateways:
     def __init__(self, app: Flask, files: Sequence[Path]) -> None:
         self._app = app
-        self.all: list[Gateway] = []
-        if files:
-            from authsrv.gateway.assembly import open_gateways  # its libraries slow the start
-
-            routes = app.url_map.bind("")
-            self.all = open_gateways(
-                app.extensions["node"], files, lambda path: bool(routes.allowed_methods(path))
-            )
+        self.all = read_gateways(app, files)
+        for gateway in self.all:
+            gateway.register()
             # A request takes two sockets, and half of all sockets are kept for the rest of authsrv.
-            share = raise_file_limit() // 4 // len(self.all)
-            for gateway in self.all:
-                gateway.upstream.most_open = share
+            gateway.upstream.most_open = raise_file_limit() // 4 // len(self.all)
 
     @asynccontextmanager
     async def running(self, introspect: "Introspect") -> AsyncIterator[None]:
@@ -60,6 +53,17 @@ class Gateways:
                 )
                 return True
         return False
+
+
+def read_gateways(app: Flask, files: Sequence[Path]) -> list["Gateway"]:
+    """Check the files, alone and together. This registers nothing."""
+    if not files:
+        return []
+    from authsrv.gateway.assembly import Gateway, check_paths  # its libraries slow the start
+
+    gateways, routes = [Gateway(app.extensions["node"], f) for f in files], app.url_map.bind("")
+    check_paths(gateways, lambda path: bool(routes.allowed_methods(path)))
+    return gateways
 
 
 def raise_file_limit() -> int:

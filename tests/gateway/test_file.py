@@ -35,6 +35,7 @@ def registered(authority):
     ("text", "message"),
     [
         ("[tools\n", "a.toml: It is not valid TOML in UTF-8: .* line 2"),
+        ("timeout =\u00a09", "no-break space"),
         ('upstrem = "x"', "upstrem: There is no such key. Use upstream."),
         ('resource = "http://mcp.example/mcp"', "resource: The server's URL .*https"),
         ('rate_limit = "lots"', "rate_limit: .*60/minute"),
@@ -85,6 +86,11 @@ def test_an_upstream_that_is_no_plain_url_is_refused_and_not_quoted(start, url):
     with pytest.raises(Refusal, match=r"a.toml: upstream: ") as refused:
         start(f'upstream = "{url}"')
     assert "s3cret" not in refused.value.message
+
+
+def test_an_empty_file_is_told_how_to_get_one(start):
+    with pytest.raises(Refusal, match=r"It is empty\. `authsrv gateway init URL`"):
+        start("\n")
 
 
 def test_two_gateways_need_paths_of_their_own_and_are_registered_once(start, authority):

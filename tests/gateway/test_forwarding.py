@@ -275,6 +275,29 @@ def test_an_amount_that_the_upstream_might_read_otherwise_is_refused(
     assert upstream.calls("tip") == []
 
 
+@pytest.mark.parametrize(
+    ("arguments", "told"),
+    [
+        ({"usd": 5}, "'to' is a required property"),
+        ({"to": "b", "usd": "7"}, "usd: '7' is not of type 'number'"),
+        ({"to": "b", "usd": 0.001}, "usd: 0.001 is less than the minimum"),
+        ({"to": "a" * 50 + "!", "usd": 0.07, "toolCallId": 1}, "approvalUrl"),
+    ],
+)
+def test_the_owner_is_not_asked_about_a_write_that_breaks_its_schema(
+    gateway, upstream, arguments, told
+):
+    usd = {"type": "number", "minimum": 0.01, "multipleOf": 0.01}
+    schema = {
+        "$schema": "http://json-schema.org/draft-07/schema#",
+        "properties": {"to": {"pattern": "^(a+)+$"}, "usd": usd, "account": {"type": "string"}},
+        "required": ["to", "usd", "account"],
+        "additionalProperties": False,
+    }
+    upstream.replies["tools/list"] = {"tools": [{"name": "tip", "inputSchema": schema}]}
+    assert told in gateway.call(gateway.connect("app").token, "tip", arguments).text
+
+
 def quoting(upstream, **quote):
     upstream.replies["preview"] = {"structuredContent": {"summary": "Buy ETH", **quote}}
 

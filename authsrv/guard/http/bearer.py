@@ -31,7 +31,7 @@ def challenge(refusal: HttpRefusal, metadata_url: str, scopes: ScopeOrder) -> st
 
 
 def is_chatgpt(who: Caller, user_agent: str) -> bool:
-    """ChatGPT steps up on a challenge in a tool's result. Others ignore that and need the 403."""
+    """Tell ChatGPT, which steps up on a challenge in a result, from apps that need the 403."""
     user_agent = user_agent.lower()
     if who.client_id.startswith("https://chatgpt.com/oauth/codex/") or "codex" in user_agent:
         return False

@@ -107,7 +107,7 @@ class Declarations:
         return self._rules.get(inspect.unwrap(function)) if function else None
 
     def _passive_rule(self, registered: object) -> Rule | None:
-        """Only a tool call can be confirmed, so a resource or prompt gets no rule that writes."""
+        """Return the rule of a resource or prompt, unless it writes: only tools are confirmed."""
         rule = self._rule(registered)
         return rule if rule and not rule.decide else None
 

@@ -193,7 +193,7 @@ class Guard:
         return await admit_judged(ctx, onward)
 
     def _move_middleware_last(self) -> None:
-        """After ours, no other middleware can change a call."""
+        """Put our middleware last, so that no other can change a call after it."""
         self._server.middleware.remove(self._middleware)
         self._server.middleware.append(self._middleware)
 

@@ -34,7 +34,7 @@ async def noting_not_run(tool: Tool | None, call: Awaitable[Any]) -> Any:
 
 
 def _note_beginning(tool: Tool) -> None:
-    """The SDK calls `call_fn` once every resolver has succeeded."""
+    """Wrap the `call_fn` of a tool, which the SDK calls once every resolver has succeeded."""
     if "call_fn" not in vars(metadata := tool.fn_metadata):
         call_fn = metadata.call_fn
 
