@@ -1,8 +1,11 @@
-"""Schema changes for: waiting"""
+"""Asking only above an amount"""
+
+import sqlalchemy as sa
+from alembic import op
 
 revision = "0007"
 down_revision = "0006"
 
 
 def upgrade() -> None:
-    pass
+    op.add_column("connections", sa.Column("ask_above", sa.BigInteger()))

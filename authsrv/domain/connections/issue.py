@@ -22,7 +22,7 @@ from authsrv.domain.connections.limits import (
     record_access,
 )
 from authsrv.domain.connections.models import Connection, Credential, Token, TokenKind
-from authsrv.domain.resources.models import Confirm, Resource
+from authsrv.domain.resources.models import Resource
 from authsrv.domain.resources.scopes import SETUP
 
 
@@ -73,7 +73,7 @@ def limits_for_scope(limits: Limits, resource: Resource, scope: str) -> Limits:
     """Drop what an owner typed about trading from a grant that cannot trade."""
     if scope == SETUP or resource.scopes.get(scope).writes:
         return limits
-    return replace(limits, confirm=Confirm.SITE, daily=None)
+    return replace(limits.always_asking(), daily=None)
 
 
 def open_connection(
@@ -107,7 +107,9 @@ def open_connection(
         wanted = limits_for_scope(wanted, params.resource, params.scope)
     if wanted.daily is None:  # connecting again never lifts the agent's limit
         wanted = replace(wanted, daily=current.daily)
-    merged = merge_limits(replace(current, confirm=wanted.confirm), wanted, params.seen)
+    # When to ask is chosen with each grant, so there is no old value that it could loosen.
+    current = replace(current, confirm=wanted.confirm, ask_above=wanted.ask_above)
+    merged = merge_limits(current, wanted, params.seen)
     apply_limits(db, connection, ownership, merged, now, fresh=params.fresh)
     db.add(connection)
     db.flush()

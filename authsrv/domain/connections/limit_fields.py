@@ -15,6 +15,7 @@ from authsrv.domain.resources.models import Confirm, Resource
 from authsrv.domain.resources.scopes import DEFAULT_SCOPES
 
 _CONFIRM_WORDS = {Confirm.SITE: "on this site", Confirm.CHAT: "in the chat", Confirm.NEVER: "never"}
+_UNSET_WORDS = {"tools": "all", "expires_at": "none", "ask_above": "always ask"}
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,11 @@ class Limits:
     tools: frozenset[str] | None = None
     expires_at: datetime | None = None
     daily: Decimal | None = None
+    ask_above: Decimal | None = None  # writes up to this run unasked; with None, none does
+
+    def always_asking(self) -> "Limits":
+        """Return these limits, with every write approved on the site."""
+        return replace(self, confirm=Confirm.SITE, ask_above=None)
 
 
 class InvalidLimits(Refusal):
@@ -75,6 +81,9 @@ class LimitFields(BaseModel):
         None, alias="end_date"
     )
     daily: Annotated[Decimal | None, PlainValidator(_amount)] = Field(None, alias="daily_limit")
+    ask_above: Annotated[Decimal | None, PlainValidator(lambda typed: _amount(typed) or None)] = (
+        None
+    )
 
     def given(self, current: Limits) -> dict[str, Any]:
         """Return the fields that are set. An end on the day of the current one is that end."""
@@ -117,6 +126,7 @@ def label(name: str, resource: Resource | None) -> str:
         "tools": "Allowed actions",
         "expires_at": "Last day",
         "daily": "Most per 24 hours",
+        "ask_above": "Ask only above",
     }[name]
 
 
@@ -124,7 +134,7 @@ def in_words(limits: Limits, name: str) -> str:
     """Return the value of one limit, for a person."""
     match getattr(limits, name):
         case None:
-            return {"tools": "all", "expires_at": "none"}.get(name, "no limit")
+            return _UNSET_WORDS.get(name, "no limit")
         case Confirm() as confirm:
             return _CONFIRM_WORDS[confirm]
         case Decimal() as amount:

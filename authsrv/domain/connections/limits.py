@@ -61,6 +61,7 @@ def limits_of(connection: Connection, daily: Decimal | None = None) -> Limits:
         None if tools is None else frozenset(tools),
         connection.expires_at,
         daily,
+        connection.ask_above,
     )
 
 
@@ -74,8 +75,8 @@ def stored_limits(db: Session, connection: Connection) -> Limits:
 
 
 def carried_limits(replaced: Connection, daily: Decimal | None = None) -> Limits:
-    """Return the limits that a replacement inherits. Each grant chooses its confirmation mode."""
-    return replace(limits_of(replaced, daily), confirm=Confirm.SITE)
+    """Return the limits that a replacement inherits. Each grant chooses when it asks."""
+    return limits_of(replaced, daily).always_asking()
 
 
 def merge_limits(current: Limits, wanted: Limits, seen: LimitFields = NOTHING_SEEN) -> MergedLimits:
@@ -120,7 +121,7 @@ def apply_limits(
         _check_nothing_needs_daily_limit(db, connection, now)
     if merged.loosened and not fresh:
         raise NeedsFreshSignIn
-    connection.confirm = limits.confirm
+    connection.confirm, connection.ask_above = limits.confirm, limits.ask_above
     connection.write_limit = limits.per_write
     connection.allowed_tools = None if limits.tools is None else sorted(limits.tools)
     connection.expires_at = limits.expires_at
@@ -134,6 +135,8 @@ def check_limits(limits: Limits, now: datetime) -> None:
         raise InvalidLimits({"end_date": "The end date is in the past."})
     if limits.daily is None and limits.confirm is not Confirm.SITE:
         raise InvalidLimits({"daily_limit": "Set a daily limit, or confirm on this site."})
+    if limits.daily is None and limits.ask_above:
+        raise InvalidLimits({"daily_limit": "Set a daily limit, or be asked about every amount."})
 
 
 def daily_limits_of(db: Session, user_id: str) -> dict[str, Decimal | None]:
@@ -168,6 +171,7 @@ def access_detail(scope: str, limits: Limits) -> dict[str, Any]:
     return {
         "scope": scope,
         "confirm": limits.confirm,
+        "ask_above_usd": amount_text(limits.ask_above),
         "write_limit_usd": amount_text(limits.per_write),
         "daily_limit_usd": amount_text(limits.daily),
         "allowed_tools": None if limits.tools is None else sorted(limits.tools),
@@ -192,6 +196,8 @@ def store_daily_limits(db: Session, amounts: Mapping[tuple[str, str], Decimal | 
 def _is_looser(name: str, new: Limits, old: Limits) -> bool:
     if name == "confirm":
         return list(Confirm).index(new.confirm) > list(Confirm).index(old.confirm)
+    if name == "ask_above":
+        return (new.ask_above or 0) > (old.ask_above or 0)
     value, was = getattr(new, name), getattr(old, name)
     return was is not None and (value is None or not value <= was)  # for tools, "is a subset of"
 
@@ -211,7 +217,7 @@ def _check_nothing_needs_daily_limit(db: Session, connection: Connection, now: d
             Connection.agent_id == connection.agent_id,
             Connection.user_id == connection.user_id,
             Connection.id != connection.id,
-            Connection.confirm != Confirm.SITE,
+            (Connection.confirm != Confirm.SITE) | Connection.ask_above.is_not(None),
             Connection.credential != Credential.BOOTSTRAP,
             live(now),
         )

@@ -77,6 +77,7 @@ class Connection(Revocable, Base):
     scope: Mapped[str]  # the highest one granted
 
     confirm: Mapped[Confirm]
+    ask_above: Mapped[Decimal | None]  # writes up to this amount run unasked
     write_limit: Mapped[Decimal | None]
     allowed_tools: Mapped[list[str] | None]
     expires_at: Mapped[datetime | None]

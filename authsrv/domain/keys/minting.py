@@ -68,8 +68,8 @@ def mint_bootstrap(
     label: str = BOOTSTRAP_LABEL,
 ) -> tuple[Connection, str]:
     """Mint a token that cannot write. The keys that it makes inherit `confirm` and the limits."""
-    check_limits(replace(params.limits, confirm=Confirm.SITE), now)
-    limits = replace(params.limits, confirm=confirm, expires_at=now + BOOTSTRAP_LIFETIME)
+    check_limits(limits := params.limits.always_asking(), now)
+    limits = replace(limits, confirm=confirm, expires_at=now + BOOTSTRAP_LIFETIME)
     setup = replace(params, scope=SETUP, limits=limits)
     connection = open_connection(db, setup, Credential.BOOTSTRAP, parse_label(label), now)
     connection.keys_expire_at = params.limits.expires_at

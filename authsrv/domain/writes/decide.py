@@ -19,7 +19,7 @@ from authsrv.core.node import Node
 from authsrv.core.secrets import derived_secret, digest, new_id
 from authsrv.domain.agents.freshness import configured_sources, why_unconfirmed
 from authsrv.domain.agents.models import Ownership
-from authsrv.domain.connections.models import Connection
+from authsrv.domain.connections.models import Connection, Credential
 from authsrv.domain.connections.validation import (
     BEARERS,
     TokenContext,
@@ -39,6 +39,7 @@ CONFIRMED_WITHIN = timedelta(minutes=1)
 RECHECK_AFTER = timedelta(seconds=50)  # early, so that the answer outlasts a wait for the locks
 DRIFT = Decimal("1.01")  # a confirmation covers the amount that was shown, times this
 MAX_WAITING = 200
+REFUSED_FOR = timedelta(minutes=1)  # after a rejection, so that a model cannot nag its owner
 
 
 def decide(node: Node, db: Session, context: TokenContext, call: WriteRequest) -> Decision:
@@ -109,7 +110,18 @@ class _Decider:
         draft.confirm, draft.over_limit = allowed.confirm, allowed.over_limit
         if draft.confirm is Confirm.NEVER and not presented:
             return self._start(draft)
+        if allowed.small and not self._may_be_unwanted():
+            draft.confirm = Confirm.NEVER
         return self._start_or_ask(presented)
+
+    def _may_be_unwanted(self) -> bool:
+        """Return whether this call was just rejected, or may repeat one whose reply was lost."""
+        if queries.last_rejection(self.db, self.draft, self.now):
+            return True
+        # A program marks a new write with a new idempotency key. A model cannot be trusted to.
+        if self.draft.idempotency_key and self.connection.credential is Credential.KEY:
+            return False
+        return queries.recent_twin(self.db, self.draft, self.now) is not None
 
     def _resume(self, attempt: WriteAttempt | None, wrong: Refused) -> Decision:
         """Continue a running write, after a lost reply or when the client sends the tool input."""
@@ -135,6 +147,9 @@ class _Decider:
         matching.sort(key=lambda write: (write.approved_at is None, write is not presented))
         request = next(filter(self._is_covered_by, matching), draft)
         if request is draft:
+            rejected_at = queries.last_rejection(self.db, draft, self.now)
+            if rejected_at and self.now - rejected_at < REFUSED_FOR:
+                return replies.REJECTED
             if len(waiting) - len(matching) >= MAX_WAITING:
                 raise TooMany("Too many writes are waiting to be confirmed. Nothing ran.", 60)
             draft.origin_id = matching[0].origin_id if matching else draft.origin_id

@@ -19,6 +19,7 @@ from authsrv.guard.decisions import Refused
 class Allowed:
     confirm: Confirm
     over_limit: bool = False
+    small: bool = False  # the owner is asked only about larger amounts
 
 
 def check_connection(connection: Connection, call: WriteRequest) -> Refused | None:
@@ -50,7 +51,8 @@ def check_limits(
     spent = spent_today(db, ownership, now)
     remaining = max(limit - spent, Decimal(0))
     if amount <= remaining:
-        return Allowed(connection.confirm)
+        small = connection.ask_above is not None and amount <= connection.ask_above
+        return Allowed(connection.confirm, small=small)
     if call.exit:  # an owner can always get out of a position
         return Allowed(Confirm.SITE, over_limit=True)
     retry_at = freed_by(db, ownership, spent + amount - limit, now) if amount <= limit else None

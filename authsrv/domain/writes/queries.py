@@ -2,7 +2,7 @@
 
 from datetime import datetime
 
-from sqlalchemy import ColumnElement, exists, select
+from sqlalchemy import ColumnElement, and_, exists, func, select
 from sqlalchemy.orm import Session
 
 from authsrv.core.clock import CLOCK_SKEW
@@ -34,11 +34,19 @@ def recent_twin(db: Session, write: Write, now: datetime) -> Write | None:
 
 def was_rejected(db: Session, write: Write, which: ColumnElement[bool]) -> bool:
     """Return whether the owner rejected a request for the same call from the same connection."""
-    rejected = exists().where(
+    return bool(db.scalar(select(exists().where(_rejected_twins(write), which))))
+
+
+def last_rejection(db: Session, write: Write, now: datetime) -> datetime | None:
+    """Return when the owner last rejected the same call, if that was in the last 10 minutes."""
+    recent = (Write.rejected_at > now - LIFETIME) & (Write.rejected_at <= now + CLOCK_SKEW)
+    return db.scalar(select(func.max(Write.rejected_at)).where(_rejected_twins(write), recent))
+
+
+def _rejected_twins(write: Write) -> ColumnElement[bool]:
+    return and_(
         Write.connection_id == write.connection_id,
         Write.fingerprint == write.fingerprint,
         Write.started_at.is_(None),
         Write.state == WriteState.REJECTED,
-        which,
     )
-    return bool(db.scalar(select(rejected)))

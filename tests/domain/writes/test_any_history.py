@@ -29,6 +29,8 @@ class Link:
     way: str
     most: int
     tools: set
+    ask_above: int = 0
+    is_key: bool = False
     trades: bool = True
     ended: bool = False
 
@@ -47,7 +49,7 @@ class Request:
     family: object = field(default_factory=object)  # shared with its renewals
     reply: dict | None = None
     approved: bool = False
-    rejected: bool = False
+    rejected: int | None = None
     started: int | None = None
     counted: Fraction = 0
     outcome: str | None = None
@@ -80,7 +82,9 @@ class Rules:
         for first in self.started(link):
             if key and first.key == key:
                 return "ALREADY_RAN" if same(first.call, call) else "IDEMPOTENCY_KEY_REUSED"
-        if shown and any(r.rejected for r in self.requests if r.family is shown.family):
+        if shown and any(
+            r.rejected is not None and r.family is shown.family for r in self.requests
+        ):
             return "CONFIRMATION_REJECTED"
         if not link.trades:
             return "INSUFFICIENT_SCOPE"
@@ -95,6 +99,13 @@ class Rules:
             return code, None
         over = (amount or 0) > self.left(link.trader.owner)
         way = "site" if over or amount is None else link.way
+        alike = [r for r in self.requests if r.link is link and same(r.call, call)]
+        since_no = min([DAY, *(self.now - r.rejected for r in alike if r.rejected is not None)])
+        since_run = min([DAY, *(self.now - r.started for r in alike if r.started is not None)])
+        repeats = since_run < 10 * MINUTE and not (key and link.is_key)
+        small = link.ask_above and not over and amount is not None and amount <= link.ask_above
+        if small and since_no >= 10 * MINUTE and not repeats:
+            way = "never"
 
         def is_twin(r):
             merges = link.way != "never" and same(r.call, call) and r.key == key
@@ -107,6 +118,8 @@ class Rules:
         twins = [r for r in self.requests if self.is_open(r) and is_twin(r)]
         twins.sort(key=lambda r: (not r.approved, r is not shown, -r.until))
         if new := (request := next(filter(covers, twins), None)) is None:
+            if since_no < MINUTE and (shown or way != "never"):
+                return "CONFIRMATION_REJECTED", None
             request = Request(link, call, key, amount, way, self.now + 10 * MINUTE, over)
             request.family = (twins or [shown or request])[0].family
             self.requests.append(request)
@@ -153,7 +166,7 @@ class History(RuleBasedStateMachine):
             self.answer: 12,
             self.report: 8,
             self.change: 12,
-            self.replace: 2,
+            self.replace: 4,
             self.wait: 9,
             self.connect: 3 if any(not link.ended for link in self.links) else 100,
             self.revoke: 1.5,
@@ -185,16 +198,17 @@ class History(RuleBasedStateMachine):
             self.signed_in[self.owner] = self.rules.now
         way, most = self.pick(WAYS), self.pick([NO_LIMIT, NO_LIMIT, 40])
         form = {"confirm": way, "write_limit": most, "scope": "mcp:trade", **self.agent}
+        form["ask_above"] = self.pick([0, 0, 20])
         if self.rules.daily == NO_LIMIT:
             form["daily_limit"] = self.rules.daily = self.pick([60, 100])
-        if way == "never" or self.pick([True, False]):
+        if is_key := way == "never" or self.pick([True, False]):
             trader = Trader.with_key(self.owner, **form)
         else:
             got = self.app.connect(self.owner, **form)
             trader = Trader(self.owner, self.site.resource, got.access, got.id, got.agent_id)
             self.refresh[got.id] = got.refresh
         self.agent = {"agent_id": trader.agent_id}
-        self.links.append(Link(trader, way, most, set(TOOLS)))
+        self.links.append(Link(trader, way, most, set(TOOLS), form["ask_above"], is_key))
 
     def write(self):
         link = self.some_link()
@@ -242,6 +256,7 @@ class History(RuleBasedStateMachine):
         assert got == expected, (link, call, amount, shown, self.rules.now, reply)
         self.seen[got] += 1
         self.seen[f"{got} {'with' if shown else 'without'} a token, {request and request.way}"] += 1
+        self.seen["small"] += got == "run" and request.way == "never" != link.way
         if got == OVER:
             assert Fraction(reply["remaining_usd"]) == self.rules.left(self.owner)
         if request:
@@ -278,7 +293,8 @@ class History(RuleBasedStateMachine):
             return
         if decision == "deny":
             for request in question, *filter(self.rules.is_open, family):
-                request.rejected, request.until = True, self.rules.now
+                if request.rejected is None:
+                    request.rejected, request.until = self.rules.now, self.rules.now
         elif not question.approved and self.rules.is_open(question):
             question.approved, question.until = True, self.rules.now + 10 * MINUTE
 
@@ -306,7 +322,7 @@ class History(RuleBasedStateMachine):
 
     def limits_of(self, link):
         limits = {"confirm": link.way, "write_limit": link.most, "daily_limit": self.rules.daily}
-        return {**limits, "tools": sorted(link.tools)}
+        return {**limits, "tools": sorted(link.tools), "ask_above": link.ask_above}
 
     def change(self):
         """Open a connection's page in one more tab, then change one field in any open tab."""
@@ -324,6 +340,7 @@ class History(RuleBasedStateMachine):
             "write_limit": [20, 40, NO_LIMIT],
             "daily_limit": [50, 100, 200],
             "tools": [TOOLS, TOOLS[:1]],
+            "ask_above": [0, 10, 40],
         }
         name, now = self.pick([*choices]), self.limits_of(link)
         new = self.pick(choices[name])
@@ -334,7 +351,9 @@ class History(RuleBasedStateMachine):
         self.seen["saved in an old tab"] += shown != now
         size = {"confirm": WAYS.index, "tools": len}.get(name, int)
         if shown[name] == now[name] and (self.fresh() or size(new) < size(now[name])):
-            link.way, link.most, self.rules.daily, tools = {**now, name: new}.values()
+            link.way, link.most, self.rules.daily, tools, link.ask_above = (
+                now | {name: new}
+            ).values()
             link.tools = set(tools)
         # Amounts and tools that are just too much show the limits that are now in force.
         for amount, tool in (link.most + 1, TOOLS[0]), (self.rules.daily + 1, TOOLS[1]):
@@ -397,7 +416,7 @@ def test_no_history_runs_a_write_that_the_rules_forbid(site, app, make_site):
         *("run with a token, site", "run with a token, chat", "run without a token, never"),
         *("run without a token, site", "waiting without a token, chat", "site with a token, site"),
         *("waiting with a token, site", "asked again", "released", "restarted"),
-        *("saved in an old tab", "replaced with limits"),
+        *("saved in an old tab", "replaced with limits", "small"),
         *(OVER, "POLICY_BLOCKED", "INSUFFICIENT_SCOPE", "ALREADY_RAN", "IDEMPOTENCY_KEY_REUSED"),
         *("CONFIRMATION_INVALID", "CONFIRMATION_REJECTED"),
         *("revoked", "transferred", "INVALID_TOKEN"),

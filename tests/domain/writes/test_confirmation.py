@@ -50,6 +50,7 @@ def test_in_the_chat_the_token_works_at_once_unless_the_form_was_declined(ada, a
     chat = Trader.with_app(ada, app, confirm="chat", daily_limit="100")
     declined = chat.ask()
     assert chat.report(declined, "declined").status_code == 204
+    ada.site.clock.advance(minutes=1)
     asked = chat.ask()
     assert (asked["confirm"], asked.get("approval_url")) == ("chat", None)
     assert [chat.confirms(one) for one in (asked, asked, declined)] == [
@@ -89,7 +90,19 @@ def test_an_amount_may_rise_by_one_percent_and_is_counted_as_it_runs(ada):
         assert key.confirms(renewed, now) == ASK
         assert key.confirms(asked, shown) == ASK  # the old approval is spent
         key.decide(renewed, "deny")
+        ada.site.clock.advance(minutes=1)
     assert key.remaining() == "859.00"
+
+
+def test_a_rejected_call_is_refused_for_a_minute_unless_it_has_another_request(site, ada):
+    key = Trader.with_key(ada)
+    approved = key.approved(idempotency_key="first")
+    key.decide(key.ask(), "deny")
+    site.clock.advance(seconds=59)
+    assert [key.tries(), key.tries(idempotency_key="new")] == ["CONFIRMATION_REJECTED"] * 2
+    assert [key.tries(arguments={"other": 1}), key.confirms(approved)] == [ASK, "run"]
+    site.clock.advance(seconds=1)
+    assert key.tries() == ASK
 
 
 def test_polling_cannot_creep_the_amount_up(ada):

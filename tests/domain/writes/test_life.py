@@ -226,6 +226,7 @@ def test_rejecting_a_repeat_also_stops_the_write_that_is_released_later(site, ad
     site.clock.advance(seconds=1)
     chat.decide(chat.ask(), "deny")
     chat.undispatched(FIRST)
+    site.clock.advance(minutes=1)
     assert [chat.confirms(lost), chat.tries()] == ["CONFIRMATION_REJECTED", ASK]
 
 

@@ -73,6 +73,7 @@ def test_two_connections_cannot_both_spend_what_is_left(ada, monkeypatch):
 def test_a_rejection_either_stops_the_write_or_is_told_it_came_too_late(ada):
     key = Trader.with_key(ada)
     for _ in range(12):
+        ada.site.clock.advance(minutes=1)  # a rejected call is refused for that long
         asked = key.approved()
         answer, page = in_parallel(partial(key.confirms, asked), partial(key.decide, asked, "deny"))
         assert (answer, page.status_code) in (("run", 409), ("CONFIRMATION_REJECTED", 200))

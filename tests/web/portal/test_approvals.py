@@ -62,8 +62,8 @@ def test_a_rejection_is_final_and_an_approval_can_be_taken_back_until_it_runs(ad
         assert key.decide(asked).status_code == 409
         assert key.confirms(asked) == "CONFIRMATION_REJECTED"
 
-    asked = key.approved()
-    key.repeat(asked)
+    asked = key.approved(arguments={})
+    key.repeat(asked, arguments={})
     late = key.decide(asked, "deny")
     assert late.status_code == 409
     assert "already started" in words(late)
