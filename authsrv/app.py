@@ -14,7 +14,7 @@ from authsrv.core.node import Node
 from authsrv.core.settings import load_settings
 from authsrv.web import access_log, api, context, errors, headers, health, session, templating
 from authsrv.web.oauth import authorize, consent, metadata, register, tokens
-from authsrv.web.portal import account, agents, approvals, connections, keys
+from authsrv.web.portal import account, agents, approvals, connections, keys, notifications
 from authsrv.web.signin import login as signin
 from authsrv.web.signin import pairing, wallet
 
@@ -24,7 +24,7 @@ _VIEWS = (
     *(metadata, register, authorize, consent, tokens),
     *(signin, wallet, pairing),
     *(connections, agents, keys, approvals, account),
-    *(api, health),
+    *(notifications, api, health),
 )
 _FOR_BROWSER_CLIENTS = [r"/\.well-known/.*", "/register$", "/token$", "/revoke$"]
 

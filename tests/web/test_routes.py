@@ -17,6 +17,8 @@ WITHOUT_A_SESSION = {
     "GET /authorize/x",
     "GET /brand.css",
     "GET /logo",
+    "GET /manifest.webmanifest",
+    "GET /service-worker.js",
     "GET /static/x",
     "GET /login",
     "GET /login/code/x",
