@@ -78,10 +78,10 @@ def run_checks(gateways: Sequence[Path] = ()) -> Iterator[CheckResult]:
 
     yield from results
     yield from _services(settings, agents)
-    for path in gateways:
-        from authsrv.server.gateway_checks import check_gateway  # its libraries slow the start
+    if gateways:
+        from authsrv.server.gateway_checks import check_gateways  # its libraries slow the start
 
-        yield from check_gateway(path, settings, has_schema=bool(revision))
+        yield from check_gateways(gateways, settings, has_schema=bool(revision))
     for url in resources:
         fix = (
             "Serve it with `authsrv serve --gateway FILE`, or behind authsrv.guard with the"

@@ -1,36 +1,46 @@
 """What `authsrv check --gateway FILE` tries: the file, its upstream, and that the two agree."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
 from pathlib import Path
 from urllib.parse import urlsplit
 
+from authsrv.app import create_app
 from authsrv.core.errors import Refusal
 from authsrv.core.node import Node
 from authsrv.core.settings import Settings
 from authsrv.core.text import one_line
-from authsrv.gateway.assembly import Gateway
 from authsrv.gateway.file import FIELD, GatewayFile, read_file, upstream_headers
 from authsrv.gateway.survey import arguments_of, read_lists
 from authsrv.guard.arguments import declared_only
 from authsrv.guard.config import LOOPBACK
 from authsrv.guard.exact_json import Json, as_object
 from authsrv.server.check_result import CheckResult
+from authsrv.server.gateways import read_gateways
 
 _TOOLS = "tools/list"
 
 
-def check_gateway(path: Path, settings: Settings, has_schema: bool) -> Iterator[CheckResult]:
-    try:
-        file = read_file(path)
-        headers = upstream_headers(path, file)
-        if has_schema:  # the resource's scopes are in the database, which `Node` would create
-            with closing(Node(settings)) as node:
-                Gateway(node, path)
-    except Refusal as error:
-        detail = str(error).removeprefix(f"{path}: ")
-        yield CheckResult(str(path), False, detail, "Correct the file; see docs/gateway.md.")
-        return
+def check_gateways(
+    paths: Sequence[Path], settings: Settings, has_schema: bool
+) -> Iterator[CheckResult]:
+    sound: list[Path] = []
+    for path in paths:
+        try:
+            file = read_file(path)
+            headers = upstream_headers(path, file)
+            if has_schema:  # the resource's scopes are in the database, which `Node` would create
+                with closing(Node(settings)) as node:
+                    read_gateways(create_app(node), [*sound, path])
+        except Refusal as error:
+            detail = str(error).removeprefix(f"{path}: ")
+            yield CheckResult(str(path), False, detail, "Correct the file; see docs/gateway.md.")
+        else:
+            sound.append(path)
+            yield from _upstream(path, file, headers)
+
+
+def _upstream(path: Path, file: GatewayFile, headers: dict[str, str]) -> Iterator[CheckResult]:
     try:
         tools = read_lists(file.upstream, headers, [_TOOLS])[_TOOLS]
     except Refusal as error:

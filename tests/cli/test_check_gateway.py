@@ -29,6 +29,8 @@ def environment(make_site, upstream, tmp_path, monkeypatch):
 
 def save(name, upstream, **settings):
     usual = {"upstream": upstream, "headers": SECRET, "tools": {"look": READ, "tip": TIP}}
+    if name != "a":
+        usual["resource"] = f"https://mcp.example.com/{name}/mcp"
     Path(name).write_text(as_toml(usual | settings))
     return f"--gateway={name}"
 
@@ -86,6 +88,14 @@ def test_each_faulty_gateway_is_reported_with_its_cause(environment, upstream):
     }
     assert [*failed] == [*causes]
     assert all(cause in failed[name] for name, cause in causes.items()), failed
+
+
+@sqlite_only
+def test_it_finds_paths_that_collide(environment, upstream):
+    twin = save("twin", upstream, resource=f"{environment['AUTHSRV_ISSUER']}/mcp2")
+    login = save("login", upstream, resource=f"{environment['AUTHSRV_ISSUER']}/login")
+    assert "twin serves" in failures(check(environment, "--gateway=a", twin))["twin"]
+    assert "authsrv serves /login" in failures(check(environment, login))["login"]
 
 
 def test_checking_a_gateway_leaves_an_empty_database_empty(upstream, tmp_path, monkeypatch):
