@@ -17,7 +17,7 @@ from authsrv.core.errors import Refusal
 from authsrv.core.heartbeat import disagreements
 from authsrv.core.secrets import digest, matches
 from authsrv.core.storage import free_bytes, probe_write
-from authsrv.domain.ownership.gauges import ownership_health
+from authsrv.domain.ownership.statuses import ownership_health
 from authsrv.web.context import MachineBlueprint, db, node, now
 
 blueprint = MachineBlueprint("metrics", __name__)

@@ -27,8 +27,7 @@ from authsrv.domain.keys.import_batches import (
 from authsrv.domain.keys.key_file import BadLines, Row, each_line, each_row
 from authsrv.domain.ownership import recheck
 from authsrv.domain.ownership.answers import Owners
-from authsrv.domain.ownership.pacing import ask_in_batches
-from authsrv.domain.ownership.sources import sources_of
+from authsrv.domain.ownership.sources import ask_in_batches, sources_of
 from authsrv.domain.resources.models import Resource
 
 

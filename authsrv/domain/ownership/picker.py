@@ -21,9 +21,9 @@ from authsrv.domain.agents.agents import (
 from authsrv.domain.agents.models import Agent, SourceKind
 from authsrv.domain.connections import submissions
 from authsrv.domain.ownership import recheck
-from authsrv.domain.ownership.adoption import adopt_agent
 from authsrv.domain.ownership.answers import AgentListing
-from authsrv.domain.ownership.sources import sources_of
+from authsrv.domain.ownership.sources import Unanswered, sources_of
+from authsrv.domain.ownership.transfers import adopt_agent
 
 CATCH_UP = 3.0  # seconds that the operator's API gets to know an agent that it has just made
 
@@ -191,7 +191,7 @@ def _ask_and_adopt(
     with node.source_calls:
         answers, asked_at = recheck.confirm(node, source, [listing.id])
     if (owners := answers.get(listing.id)) is None:
-        raise recheck.Unanswered(node, source)
+        raise Unanswered(node, source)
     ownership = adopt_agent(db, user_id, source, listing, owners, asked_at, node.clock())
     db.commit()
     return ownership.id

@@ -3,7 +3,7 @@
 import logging
 import threading
 from collections import Counter
-from collections.abc import Collection, Container, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from datetime import datetime, timedelta
 from functools import lru_cache
@@ -25,36 +25,12 @@ from authsrv.domain.connections.revoke import EndedConnection
 from authsrv.domain.connections.validation import TokenContext, Validity, find_token, validate_token
 from authsrv.domain.ownership import statuses
 from authsrv.domain.ownership.answers import NO_REPLY, Owners
-from authsrv.domain.ownership.sources import sources_of
+from authsrv.domain.ownership.sources import TRIES, Unanswered, ask, sources_of
 from authsrv.domain.ownership.statuses import OwnershipRow
 
 log = logging.getLogger(__name__)
 
-TRIES = 3  # failures in a row after which a source is left alone
 _RECENT = timedelta(hours=1)
-
-
-class Unanswered(Unavailable):
-    def __init__(self, node: Node, source: SourceKind) -> None:
-        asked = who_answers_for(source)
-        fault = (
-            "did not say who owns the agent" if asked in sources_of(node) else "is not configured"
-        )
-        super().__init__(
-            "We could not confirm who owns this agent. Try again in a moment.",
-            cause=f"the {asked.label} {fault}",
-        )
-
-
-def ask(
-    node: Node, source: SourceKind, agent_ids: Sequence[str], expected: Container[str] = ()
-) -> tuple[Mapping[str, Owners], datetime]:
-    """Ask the source who owns these agents. Return its answers and the time of asking."""
-    asked_at, ids = node.clock(), list(dict.fromkeys(agent_ids))
-    if source is SourceKind.DATABASE and (api := sources_of(node).agents_api):
-        return api.claims(ids), asked_at
-    known = sources_of(node).get(source)
-    return known.owners(ids, expected) if known else NO_REPLY, asked_at
 
 
 def probe_is_broken(node: Node, source: SourceKind, since: datetime | None = None) -> bool:

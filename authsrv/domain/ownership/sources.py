@@ -1,10 +1,21 @@
-"""The outside sources of ownership that a node's settings name."""
+"""The outside sources that a node's settings name, and asking them no faster than they allow."""
 
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
+from datetime import datetime, timedelta
+from itertools import chain, islice
+from time import sleep
+from typing import Protocol, TypeVar
+
+from authsrv.core.errors import Unavailable
 from authsrv.core.node import Node
+from authsrv.domain.agents.freshness import who_answers_for
 from authsrv.domain.agents.models import SourceKind
 from authsrv.domain.ownership.agents_api import AgentsApi
-from authsrv.domain.ownership.answers import Source
+from authsrv.domain.ownership.answers import NO_REPLY, Owners, Source
 from authsrv.domain.ownership.erc721 import Erc721Registry
+
+TRIES = 3  # failures in a row after which a source is left alone
+SILENCE = timedelta(minutes=1)
 
 
 class Sources(dict[SourceKind, Source]):
@@ -21,3 +32,70 @@ class Sources(dict[SourceKind, Source]):
 
 def sources_of(node: Node) -> Sources:
     return node.shared(Sources)
+
+
+class Unanswered(Unavailable):
+    def __init__(self, node: Node, source: SourceKind) -> None:
+        asked = who_answers_for(source)
+        fault = (
+            "did not say who owns the agent" if asked in sources_of(node) else "is not configured"
+        )
+        super().__init__(
+            "We could not confirm who owns this agent. Try again in a moment.",
+            cause=f"the {asked.label} {fault}",
+        )
+
+
+def ask(
+    node: Node, source: SourceKind, agent_ids: Sequence[str], expected: Container[str] = ()
+) -> tuple[Mapping[str, Owners], datetime]:
+    """Ask the source who owns these agents. Return its answers and the time of asking."""
+    asked_at, ids = node.clock(), list(dict.fromkeys(agent_ids))
+    if source is SourceKind.DATABASE and (api := sources_of(node).agents_api):
+        return api.claims(ids), asked_at
+    known = sources_of(node).get(source)
+    return known.owners(ids, expected) if known else NO_REPLY, asked_at
+
+
+class AboutAgent(Protocol):
+    @property
+    def agent_id(self) -> str: ...
+
+
+Item = TypeVar("Item", bound=AboutAgent)
+
+
+def ask_in_batches(
+    node: Node, kind: SourceKind, items: Iterable[Item], owner_of: Callable[[Item], str | None]
+) -> Iterator[tuple[list[Item], Mapping[str, Owners], datetime]]:
+    """Yield each batch with its answers and the time of asking. While waiting, yield empty ones.
+
+    Agents that a rate limit turned away keep their place, and are asked about in smaller batches.
+    This stops early if the source fails several batches in a row, or is silent for a minute.
+    """
+    source = sources_of(node)[who_answers_for(kind)]
+    rest, size = iter(items), source.batch_size
+    again: list[Item] = []
+    failures, waited, heard_at = 0, 0.0, node.clock()
+    while batch := list(islice(chain(again, rest), size)):
+        while seconds := source.throttle.seconds_left():
+            if waited + seconds > SILENCE.total_seconds():
+                return
+            sleep(min(seconds, 1))
+            waited += min(seconds, 1)
+            yield [], {}, node.clock()
+        expected = {owner for one in batch if (owner := owner_of(one))}
+        answers, asked_at = ask(node, kind, [one.agent_id for one in batch], expected)
+        again = again[size:]
+        if answers:
+            waited, heard_at = 0, node.clock()
+        if source.throttle.seconds_left():
+            again = [one for one in batch if one.agent_id not in answers] + again
+            size = max(len(batch) // 2, 1)
+            batch = [one for one in batch if one.agent_id in answers]
+        else:
+            size = min(size + 1, source.batch_size)
+            failures = failures + 1 if answers is NO_REPLY else 0
+        yield batch, answers, asked_at
+        if failures >= TRIES or node.clock() - heard_at > SILENCE:
+            return

@@ -48,37 +48,22 @@ class OwnershipRow(NamedTuple):
     block: int
 
 
-_ROW = [getattr(Ownership, name) for name in OwnershipRow._fields]
-
-
 def find_ownerships(
-    db: Session, source: SourceKind, *where: ColumnElement[bool]
-) -> list[OwnershipRow]:
-    return [*map(OwnershipRow._make, db.execute(_select(source, *_ROW).where(*where)))]
-
-
-def page(
     db: Session,
     source: SourceKind,
-    order: Sequence[str],
-    after: OwnershipRow | None,
-    size: int,
     *where: ColumnElement[bool],
+    order: Sequence[ColumnElement[Any]] = (),
+    limit: int | None = None,
 ) -> list[OwnershipRow]:
-    """Return the ownerships that follow `after`, in the order of the named fields."""
-    columns = [getattr(Ownership, name) for name in order]
-    rows = _select(source, *_ROW).where(*where).order_by(*columns).limit(size)
-    if after:
-        rows = rows.where(sa.tuple_(*columns) > tuple(getattr(after, name) for name in order))
-    return [*map(OwnershipRow._make, db.execute(rows))]
+    rows = _select(source, *(getattr(Ownership, name) for name in OwnershipRow._fields))
+    return [*map(OwnershipRow._make, db.execute(rows.where(*where).order_by(*order).limit(limit)))]
 
 
 def sample(
     db: Session, source: SourceKind, now: datetime, size: int, *where: ColumnElement[bool]
 ) -> list[OwnershipRow]:
     """Return a random sample of the ownerships in use, as a fault may hit only old or new ones."""
-    rows = _select(source, *_ROW).where(in_use(now), *where)
-    return [*map(OwnershipRow._make, db.execute(rows.order_by(sa.func.random()).limit(size)))]
+    return find_ownerships(db, source, in_use(now), *where, order=[sa.func.random()], limit=size)
 
 
 def count_ownerships(db: Session, source: SourceKind, *where: ColumnElement[bool]) -> int:
@@ -95,6 +80,16 @@ def count_by_status(
     for status, unknown, count in db.execute(groups.group_by(Ownership.standing, "stale")):
         counts[None if unknown else status] += count
     return counts
+
+
+def ownership_health(db: Session, now: datetime) -> tuple[datetime | None, int]:
+    """Return when the least recently checked agent was checked, and how many are paused."""
+    counts = sa.select(
+        sa.func.min(Ownership.answered_at).filter(Ownership.identity.is_not(None)),
+        sa.func.count().filter(Ownership.standing != OwnershipStatus.OWNER),
+    )
+    oldest, paused = db.execute(counts.where(in_use(now))).one()
+    return oldest, paused
 
 
 def disowned_ids(db: Session, source: SourceKind, *where: ColumnElement[bool]) -> Sequence[int]:

@@ -5,7 +5,7 @@ from collections.abc import Generator, Iterator
 from dataclasses import dataclass
 from datetime import datetime
 
-from sqlalchemy import ColumnElement
+from sqlalchemy import ColumnElement, tuple_
 
 from authsrv.core.events import Actor, EventKind, record
 from authsrv.core.node import Node
@@ -15,8 +15,7 @@ from authsrv.domain.connections import notices
 from authsrv.domain.connections.models import EndReason
 from authsrv.domain.connections.revoke import EndedConnection
 from authsrv.domain.ownership import recheck, statuses
-from authsrv.domain.ownership.pacing import ask_in_batches
-from authsrv.domain.ownership.sources import sources_of
+from authsrv.domain.ownership.sources import ask_in_batches, sources_of
 from authsrv.domain.ownership.statuses import OwnershipRow, in_use
 from authsrv.domain.ownership.transfers import end_unowned
 
@@ -166,16 +165,16 @@ def _due(
 ) -> Iterator[OwnershipRow]:
     """Yield the ownerships to check: first those never checked, then the least recently checked."""
     size = sources_of(node)[who_answers_for(kind)].batch_size
-    for order in (["id"], ["asked_at", "id"]):
-        last = None
+    for fields in (["id"], ["asked_at", "id"]):
+        order, rest = [getattr(Ownership, name) for name in fields], which
         while True:
             # If the clock steps back, what this run has asked about must not look due again.
             started_at = min(started_at, node.clock())
             unset = is_unset(Ownership.asked_at, node.clock())
-            due = unset if order == ["id"] else Ownership.asked_at < started_at
+            due = unset if fields == ["id"] else Ownership.asked_at < started_at
             with node.session() as db:
-                page = statuses.page(db, kind, order, last, size, due, which)
+                page = statuses.find_ownerships(db, kind, due, rest, order=order, limit=size)
             if not page:
                 break
             yield from page
-            last = page[-1]
+            rest = which & (tuple_(*order) > tuple(getattr(page[-1], name) for name in fields))

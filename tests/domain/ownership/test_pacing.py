@@ -5,7 +5,7 @@ from email.utils import format_datetime
 
 import pytest
 
-from authsrv.domain.ownership import pacing
+from authsrv.domain.ownership import sources
 from authsrv.domain.ownership.agents_api import AgentsApi
 from authsrv.domain.ownership.erc721 import Erc721Registry
 from authsrv.server.jobs import run_if_due
@@ -122,7 +122,7 @@ def test_every_agent_is_reached_through_an_rpc_that_rations_calls(
         rows = [(k, on_chain.registry.agent_id(n), wallet.identity) for n, k in enumerate(keys)]
         assert import_keys(site, rows).exit_code == 0
 
-        monkeypatch.setattr(pacing, "sleep", lambda s: site.clock.advance(seconds=s))
+        monkeypatch.setattr(sources, "sleep", lambda s: site.clock.advance(seconds=s))
         rpc.ration(site.clock, allowed, seconds)
         site.clock.advance(hours=1)
         for _ in range(sweeps):
