@@ -1,4 +1,4 @@
-from collections import Counter
+from dataclasses import asdict
 
 import click
 from rich.console import Console
@@ -6,7 +6,7 @@ from rich.progress import MofNCompleteColumn, Progress
 
 from authsrv.cli.console import count_connections, json_option, open_node, print_records, to_json
 from authsrv.domain.admin.listings import Record
-from authsrv.domain.agents.models import OwnershipStatus, SourceKind
+from authsrv.domain.agents.models import SourceKind
 from authsrv.domain.connections.revoke import EndedConnection
 from authsrv.domain.ownership import sweep as job
 from authsrv.domain.ownership.recheck import advice
@@ -24,7 +24,6 @@ def sweep(dry_run: bool, force: bool, as_json: bool) -> None:
     """Check now who owns every connected agent. Exits 1 if a source fails or seems broken."""
     node = open_node()
     started_at = node.clock()
-    counts: Counter[OwnershipStatus | None] = Counter()
     ended: list[EndedConnection] = []
     held: list[SourceKind] = []
     columns = (*Progress.get_default_columns(), MofNCompleteColumn())
@@ -36,8 +35,8 @@ def sweep(dry_run: bool, force: bool, as_json: bool) -> None:
                     progress.advance(task, count)
                 case job.SuspectSource(source):
                     held.append(source)
-                case job.Totals(standings):
-                    counts = standings
+                case job.Totals():
+                    totals = asdict(step)
                 case EndedConnection():
                     ended.append(step)
     if not dry_run:
@@ -52,24 +51,15 @@ def sweep(dry_run: bool, force: bool, as_json: bool) -> None:
         }
         for one in ended
     ]
-    totals = {
-        "confirmed": counts[OwnershipStatus.OWNER],
-        "changing_hands": counts[OwnershipStatus.OUTGOING],
-        "paused": counts[OwnershipStatus.DISOWNED] + counts[OwnershipStatus.GONE],
-        "unknown": counts[None],
-    }
     if as_json:
         click.echo(to_json({**totals, "held": held, "dry_run": dry_run, "ended": records}, 2))
     else:
         click.echo(f"{'Would end' if dry_run else 'Ended'} {count_connections(len(ended))}.")
         if records:
             print_records(records, as_json=False, none="")
-        if sources_of(node) or counts:
-            click.echo(
-                "Owners: "
-                + ", ".join(f"{n} {name.replace('_', ' ')}" for name, n in totals.items())
-                + "."
-            )
+        if sources_of(node) or any(totals.values()):
+            counts = (f"{count} {name.replace('_', ' ')}" for name, count in totals.items())
+            click.echo(f"Owners: {', '.join(counts)}.")
         for source in held:
             click.echo(advice(source))
     if totals["unknown"] or held:

@@ -18,8 +18,8 @@ def _sweep(node: Node, started_at: datetime) -> Iterator[object]:
     for step in sweep(node, started_at):
         if isinstance(step, SuspectSource):
             log.error("%s", advice(step.source))
-        elif isinstance(step, Totals) and (unknown := step.counts[None]):
-            log.warning("The sweep could not confirm the owners of %d agents", unknown)
+        elif isinstance(step, Totals) and step.unknown:
+            log.warning("The sweep could not confirm the owners of %d agents", step.unknown)
         yield step
 
 

@@ -39,9 +39,12 @@ class SuspectSource:
 
 @dataclass(frozen=True)
 class Totals:
-    """The last step, which counts the connected agents by status. None means unknown."""
+    """The last step, which counts the ownerships that are in use."""
 
-    counts: Counter[OwnershipStatus | None]
+    confirmed: int
+    changing_hands: int
+    paused: int
+    unknown: int
 
 
 Step = Checked | SuspectSource | EndedConnection | Totals
@@ -81,7 +84,10 @@ def sweep(
         with node.session() as db:
             for kind in _kinds(node, source):
                 counts += statuses.count_by_status(db, kind, started_at, node.clock())
-    yield Totals(counts)
+    paused = counts[OwnershipStatus.DISOWNED] + counts[OwnershipStatus.GONE]
+    yield Totals(
+        counts[OwnershipStatus.OWNER], counts[OwnershipStatus.OUTGOING], paused, counts[None]
+    )
 
 
 def _kinds(node: Node, source: SourceKind) -> list[SourceKind]:
