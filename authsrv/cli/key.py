@@ -16,7 +16,7 @@ from authsrv.domain.connections.limit_fields import parse_limits
 from authsrv.domain.keys.import_batches import ImportParams
 from authsrv.domain.keys.key_file import MAX_MEGABYTES, read_key_file
 from authsrv.domain.keys.key_import import import_keys
-from authsrv.domain.resources import resources
+from authsrv.domain.resources.resources import named_or_only_resource
 
 
 @click.group()
@@ -50,12 +50,10 @@ def import_file(
     text = read_text(file, megabytes=MAX_MEGABYTES)
     node = open_node()
     with node.session() as db:
-        servers = (
-            [resources.get_resource(db, resource)] if resource else resources.all_resources(db)
-        )
-    if len(servers) != 1:
+        server = named_or_only_resource(db, resource)
+    if server is None:
         raise click.UsageError("Name a server with --resource. See `authsrv resource list`.")
-    scopes = servers[0].scopes
+    scopes = server.scopes
     if scope and scope not in scopes.names:
         raise click.UsageError(f"--scope must be one of {', '.join(scopes.names)}.")
     limits = parse_limits({"confirm": confirm, "daily_limit": daily_limit})
@@ -63,8 +61,6 @@ def import_file(
         raise click.UsageError("--daily-limit is blank. Give an amount, such as 250.")
 
     rows = read_key_file(text, scopes, scope or scopes.lowest.name, ignore)
-    counts = asdict(
-        import_keys(node, rows, ImportParams(servers[0].id, limits.confirm, limits.daily))
-    )
+    counts = asdict(import_keys(node, rows, ImportParams(server.id, limits.confirm, limits.daily)))
     lines = (f"{name.replace('_', ' ').capitalize()}: {count:,}" for name, count in counts.items())
     click.echo(to_json(counts, 2) if as_json else "\n".join(lines))

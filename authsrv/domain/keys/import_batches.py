@@ -23,6 +23,7 @@ from authsrv.core.secrets import new_id
 from authsrv.domain.accounts.models import Identity, User
 from authsrv.domain.accounts.users import Proof, identity_row
 from authsrv.domain.agents.agents import check_agent_count
+from authsrv.domain.agents.freshness import as_owner
 from authsrv.domain.agents.models import Agent, DailyLimit, Ownership, OwnershipStatus, SourceKind
 from authsrv.domain.connections.issue import lock_resource
 from authsrv.domain.connections.limit_fields import Limits
@@ -60,6 +61,9 @@ class ConfirmedOwner:
     block: int = 0
 
 
+Confirmed = Mapping[str, ConfirmedOwner]  # by agent id
+
+
 @dataclass(frozen=True)
 class ImportCounts:
     imported: int = 0
@@ -72,14 +76,10 @@ class ImportCounts:
 
 
 def check_keys(
-    db: Session,
-    rows: Sequence[Row],
-    agents: Mapping[str, ConfirmedOwner],
-    params: ImportParams,
-    now: datetime,
+    db: Session, rows: Sequence[Row], owners: Confirmed, params: ImportParams, now: datetime
 ) -> None:
     """Refuse the lines that `store_keys` would refuse. It locks and stores nothing."""
-    plan = _BatchPlan(db, rows, agents, params, now)
+    plan = _BatchPlan(db, rows, owners, params, now)
 
     def check(row: Row) -> None:
         plan.add(row)
@@ -91,15 +91,11 @@ def check_keys(
 
 
 def store_keys(
-    db: Session,
-    rows: Sequence[Row],
-    agents: Mapping[str, ConfirmedOwner],
-    params: ImportParams,
-    now: datetime,
+    db: Session, rows: Sequence[Row], owners: Confirmed, params: ImportParams, now: datetime
 ) -> ImportCounts:
     """Store one batch. Its lines are checked again, now under lock."""
     _lock_all(db, rows, params.resource_id)
-    plan = _BatchPlan(db, rows, agents, params, now)
+    plan = _BatchPlan(db, rows, owners, params, now)
     each_row(rows, plan.add)
     for model in _INSERT_ORDER:
         if plan.new[model]:
@@ -138,11 +134,11 @@ class _BatchPlan:
         self,
         db: Session,
         rows: Sequence[Row],
-        confirmed: Mapping[str, ConfirmedOwner],
+        owners: Confirmed,
         params: ImportParams,
         now: datetime,
     ) -> None:
-        self.confirmed, self.params, self.now = confirmed, params, now
+        self.confirmed, self.params, self.now = owners, params, now
         self.new: dict[type[Base], list[dict[str, Any]]] = defaultdict(list)
 
         self.users = _user_ids(db, rows)
@@ -151,15 +147,12 @@ class _BatchPlan:
         disabled = sa.select(User.id).where(User.disabled_at.is_not(None))
         self.disabled = {user_id for (user_id,) in among(db, disabled, User.id, user_ids)}
         agents = sa.select(Agent.id, Agent.source, Agent.archived_at)
-        self.agents = {
-            agent_id: (source, archived_at)
-            for agent_id, source, archived_at in among(db, agents, Agent.id, agent_ids)
-        }
-        self.ownerships: dict[tuple[str, str], Ownership] = {
+        self.agents = {found[0]: found[1:] for found in among(db, agents, Agent.id, agent_ids)}
+        # An ownership that this file adds is None here.
+        self.ownerships: dict[tuple[str, str], Ownership | None] = {
             (ownership.agent_id, ownership.user_id): ownership
             for (ownership,) in among(db, sa.select(Ownership), Ownership.agent_id, agent_ids)
         }
-        self.new_ownerships: set[tuple[str, str]] = set()
         self.limits: dict[tuple[str, str], Decimal | None] = {
             (limit.agent_id, limit.user_id): limit.amount
             for (limit,) in among(db, sa.select(DailyLimit), DailyLimit.agent_id, agent_ids)
@@ -230,16 +223,10 @@ class _BatchPlan:
             raise Refusal("Another agent here has the same id.")
         elif self.agents[row.agent_id][1]:
             raise Refusal("The agent is archived.")
-        elif is_local and pair not in self.ownerships and pair not in self.new_ownerships:
+        elif is_local and pair not in self.ownerships:
             raise Refusal("The agent has another owner, here or on an earlier line.")
 
-        answer = {
-            "identity": None if is_local else row.owner,
-            "standing": OwnershipStatus.OWNER,
-            "asked_at": confirmed.asked_at,
-            "answered_at": confirmed.asked_at,
-            "block": confirmed.block,
-        }
+        answer = as_owner(None if is_local else row.owner, confirmed.asked_at, confirmed.block)
         if ownership := self.ownerships.get(pair):
             # Keep a stored answer that is newer, unless a wrong clock dated it in the future.
             asked_at, latest = confirmed.asked_at, self.now + CLOCK_SKEW
@@ -250,8 +237,8 @@ class _BatchPlan:
                     setattr(ownership, name, value)
             if ownership.standing is not OwnershipStatus.OWNER:
                 raise Refusal("The agent's owner has just changed.")
-        elif pair not in self.new_ownerships:
-            self.new_ownerships.add(pair)
+        elif pair not in self.ownerships:
+            self.ownerships[pair] = None
             self._insert(Ownership, agent_id=row.agent_id, user_id=user_id, **answer)
 
     def _daily_limit(self, pair: tuple[str, str]) -> Decimal | None:

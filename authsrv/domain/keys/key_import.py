@@ -91,13 +91,11 @@ def _confirm_owners(node: Node, rows: Sequence[Row]) -> dict[str, ConfirmedOwner
     recheck.move_claimed(node, list(lines))
     with node.session() as db:
         known = dict(among(db, select(Agent.id, Agent.source), Agent.id, lines))
-    kinds = each_line(
+    sources = each_line(
         ((line, agent_id) for agent_id, line in lines.items()),
-        lambda agent_id: known.get(agent_id) or _source_of_new(node, agent_id),
+        lambda agent_id: ConfirmedOwner(known.get(agent_id) or _source_of_new(node, agent_id)),
     )
-    confirmed = {
-        agent_id: ConfirmedOwner(kind) for agent_id, kind in zip(lines, kinds, strict=True)
-    }
+    confirmed = dict(zip(lines, sources, strict=True))
     owners: dict[str, Owners] = {}
     one_row_each = {row.agent_id: row for row in rows}.values()
     for kind in sources_of(node):

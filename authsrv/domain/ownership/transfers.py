@@ -11,7 +11,7 @@ from authsrv.core.errors import NotFound, Refusal
 from authsrv.core.events import Actor, EventKind, record
 from authsrv.domain.accounts.users import identities_of, lock_user
 from authsrv.domain.agents.agents import NotYours, lock_local_agent, lock_ownership
-from authsrv.domain.agents.freshness import answered_before
+from authsrv.domain.agents.freshness import answered_before, as_owner
 from authsrv.domain.agents.models import Agent, Ownership, OwnershipStatus, SourceKind
 from authsrv.domain.connections.models import Connection, EndReason
 from authsrv.domain.connections.revoke import EndedConnection, end_connections
@@ -45,13 +45,7 @@ def adopt_agent(
         raise Refusal("Another agent here has the same id. Contact support.", cause=cause)
     if not db.scalar(select(exists().where(Ownership.agent_id == agent.id))):
         agent.onboarded_at = None  # an earlier owner's history
-    answer = {
-        "identity": identity,
-        "standing": OwnershipStatus.OWNER,
-        "asked_at": asked_at,
-        "answered_at": asked_at,
-        "block": owners.block,
-    }
+    answer = as_owner(identity, asked_at, owners.block)
     db.execute(
         upsert(db, Ownership)
         .values(agent_id=listing.id, user_id=user_id, **answer)

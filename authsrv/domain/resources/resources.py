@@ -78,6 +78,12 @@ def get_resource(db: Session, url: str) -> Resource:
     raise NotFound(f"{wanted} is not registered. See `authsrv resource list`.")
 
 
+def named_or_only_resource(db: Session, url: str | None) -> Resource | None:
+    """Return the resource at this URL or, with no URL, the only one. Return None if unclear."""
+    found = [get_resource(db, url)] if url else all_resources(db)
+    return found[0] if len(found) == 1 else None
+
+
 def matches_resource(requested: str, url: str) -> bool:
     """Return whether a `resource` parameter can name this URL: in full, or by its bare origin."""
     return canonical_url(requested) in (url, origin(urlsplit(url)))
