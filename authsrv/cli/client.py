@@ -2,23 +2,8 @@ from typing import TextIO
 
 import click
 
-from authsrv.cli.console import (
-    TEXT_FILE,
-    json_option,
-    print_records,
-    read_text,
-    run_revocation,
-    to_json,
-    transaction,
-)
-from authsrv.domain.admin import listings
-from authsrv.domain.admin.operator import (
-    add_client,
-    block_client,
-    pin_client,
-    unblock_client,
-    unpin_client,
-)
+from authsrv.cli import console
+from authsrv.domain.admin import listings, operator
 
 
 @click.group()
@@ -30,8 +15,10 @@ def client() -> None:
 @click.option("--name", help="What pages call the app.")
 @click.option("--redirect-uri", "redirect_uris", multiple=True, help="May be given several times.")
 @click.option("--public", is_flag=True, help="The app cannot keep a secret.")
-@click.option("--document", type=TEXT_FILE, help="Pin this copy of a client ID metadata document.")
-@json_option
+@click.option(
+    "--document", type=console.TEXT_FILE, help="Pin this copy of a client ID metadata document."
+)
+@console.json_option
 def add(
     name: str | None,
     redirect_uris: tuple[str, ...],
@@ -44,41 +31,41 @@ def add(
     by_document = bool(document) and not (name or redirect_uris or public)
     if not (by_hand or by_document):
         raise click.UsageError("Give --name and --redirect-uri, or --document alone.")
-    with transaction() as (db, now):
+    with console.transaction() as (db, now):
         if document:
-            added, secret = pin_client(db, read_text(document), now), None
+            added, secret = operator.pin_client(db, console.read_text(document), now), None
         else:
-            added, secret = add_client(db, name or "", redirect_uris, now, public=public)
+            added, secret = operator.add_client(db, name or "", redirect_uris, now, public=public)
     credentials = {"client_id": added.id, **({"client_secret": secret} if secret else {})}
     lines = "\n".join(f"{field}: {value}" for field, value in credentials.items())
-    click.echo(to_json(credentials, 2) if as_json else lines)
+    click.echo(console.to_json(credentials, 2) if as_json else lines)
 
 
 @client.command("list")
 @click.option(
     "--all", "everything", is_flag=True, help="Also those that registered and were never approved."
 )
-@json_option
+@console.json_option
 def list_clients(everything: bool, as_json: bool) -> None:
     """List apps, newest first."""
-    with transaction() as (db, _):
+    with console.transaction() as (db, _):
         records = listings.clients(db, everything=everything)
-    print_records(records, as_json, "No app has been approved or added.")
+    console.print_records(records, as_json, "No app has been approved or added.")
 
 
 @client.command()
 @click.argument("client_id")
 def block(client_id: str) -> None:
     """Refuse an app and end its connections."""
-    run_revocation("Blocked.", lambda db, now: block_client(db, client_id, now))
+    console.run_revocation("Blocked.", lambda db, now: operator.block_client(db, client_id, now))
 
 
 @client.command()
 @click.argument("client_id")
 def unblock(client_id: str) -> None:
     """Let an app connect again. Its old connections stay ended."""
-    with transaction() as (db, now):
-        unblock_client(db, client_id, now)
+    with console.transaction() as (db, now):
+        operator.unblock_client(db, client_id, now)
     click.echo("Unblocked.")
 
 
@@ -86,6 +73,6 @@ def unblock(client_id: str) -> None:
 @click.argument("client_id")
 def unpin(client_id: str) -> None:
     """Go back to fetching an app's document. Its connections are kept."""
-    with transaction() as (db, now):
-        unpin_client(db, client_id, now)
+    with console.transaction() as (db, now):
+        operator.unpin_client(db, client_id, now)
     click.echo("Unpinned.")

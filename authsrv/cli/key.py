@@ -3,15 +3,7 @@ from typing import TextIO
 
 import click
 
-from authsrv.cli.console import (
-    TEXT_FILE,
-    confirm_option,
-    daily_limit_option,
-    json_option,
-    open_node,
-    read_text,
-    to_json,
-)
+from authsrv.cli import console
 from authsrv.domain.connections.limit_fields import parse_limits
 from authsrv.domain.keys.import_batches import ImportParams
 from authsrv.domain.keys.key_file import MAX_MEGABYTES, read_key_file
@@ -25,13 +17,13 @@ def key() -> None:
 
 
 @key.command("import")
-@click.argument("file", type=TEXT_FILE)
+@click.argument("file", type=console.TEXT_FILE)
 @click.option("--resource", metavar="URL", help="The server they are for, if there are several.")
 @click.option("--scope", help="For rows that give none. By default, the lowest.")
-@confirm_option
-@daily_limit_option
+@console.confirm_option
+@console.daily_limit_option
 @click.option("--ignore", metavar="COLUMN", multiple=True, help="A column not to read.")
-@json_option
+@console.json_option
 def import_file(
     file: TextIO,
     resource: str | None,
@@ -47,8 +39,8 @@ def import_file(
     Columns: key or key_sha256, agent_id, owner
     Optional: label, scope, expires_at, agent_name
     """
-    text = read_text(file, megabytes=MAX_MEGABYTES)
-    node = open_node()
+    text = console.read_text(file, megabytes=MAX_MEGABYTES)
+    node = console.open_node()
     with node.session() as db:
         server = named_or_only_resource(db, resource)
     if server is None:
@@ -63,4 +55,4 @@ def import_file(
     rows = read_key_file(text, scopes, scope or scopes.lowest.name, ignore)
     counts = asdict(import_keys(node, rows, ImportParams(server.id, limits.confirm, limits.daily)))
     lines = (f"{name.replace('_', ' ').capitalize()}: {count:,}" for name, count in counts.items())
-    click.echo(to_json(counts, 2) if as_json else "\n".join(lines))
+    click.echo(console.to_json(counts, 2) if as_json else "\n".join(lines))

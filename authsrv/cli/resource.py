@@ -6,21 +6,10 @@ from pydantic import ValidationError
 from sqlalchemy import select
 from sqlalchemy.orm import Session
 
-from authsrv.cli.console import (
-    TEXT_FILE,
-    confirm_option,
-    daily_limit_option,
-    json_option,
-    print_records,
-    read_text,
-    run_revocation,
-    to_json,
-    transaction,
-)
+from authsrv.cli import console
 from authsrv.core.heartbeat import SILENCE, Worker
 from authsrv.core.settings import Settings, load_settings
-from authsrv.domain.admin import listings
-from authsrv.domain.admin.operator import disable_onboarding, remove_resource, rotate_resource
+from authsrv.domain.admin import listings, operator
 from authsrv.domain.connections.limit_fields import Limits, parse_limits
 from authsrv.domain.keys.onboarding import offer_onboarding
 from authsrv.domain.resources import resources
@@ -38,14 +27,14 @@ def resource() -> None:
 @click.option("--name", help="What pages call it. By default, its host.")
 @click.option(
     "--scopes",
-    type=TEXT_FILE,
+    type=console.TEXT_FILE,
     help="A JSON list of its own scopes, lowest first: name, label, description, writes.",
 )
-@json_option
+@console.json_option
 def add(url: str, name: str | None, scopes: TextIO | None, as_json: bool) -> None:
     """Register an MCP server and print its credentials, once."""
     own_scopes = _read_scopes(scopes) if scopes else None
-    with transaction() as (db, now):
+    with console.transaction() as (db, now):
         added, secret = resources.add_resource(db, url, now, name=name, scopes=own_scopes)
         issuer = _issuer(db, now)
     _print_credentials(issuer, added, secret, as_json)
@@ -53,37 +42,39 @@ def add(url: str, name: str | None, scopes: TextIO | None, as_json: bool) -> Non
 
 @resource.command()
 @click.argument("url")
-@json_option
+@console.json_option
 def rotate(url: str, as_json: bool) -> None:
     """Replace a server's secret. The old one stops at once; connections are kept."""
-    with transaction() as (db, now):
-        found, secret = rotate_resource(db, url, now)
+    with console.transaction() as (db, now):
+        found, secret = operator.rotate_resource(db, url, now)
         issuer = _issuer(db, now)
     _print_credentials(issuer, found, secret, as_json)
 
 
 @resource.command("list")
-@json_option
+@console.json_option
 def list_resources(as_json: bool) -> None:
     """List the registered servers."""
-    with transaction() as (db, _):
+    with console.transaction() as (db, _):
         records = listings.resources(db)
-    print_records(records, as_json, "No server is registered. Run `authsrv resource add URL`.")
+    console.print_records(
+        records, as_json, "No server is registered. Run `authsrv resource add URL`."
+    )
 
 
 @resource.command()
 @click.argument("url")
 @click.option("--scope", help="The scope of its keys. By default, the lowest.")
-@confirm_option
-@daily_limit_option
+@console.confirm_option
+@console.daily_limit_option
 @click.option("--off", is_flag=True, help="Turn onboarding off. Keys already made are kept.")
 def onboarding(
     url: str, scope: str | None, confirm: str, daily_limit: str | None, off: bool
 ) -> None:
     """Let agents get a key for this server without a browser."""
-    with transaction() as (db, now):
+    with console.transaction() as (db, now):
         if off:
-            disable_onboarding(db, url, now)
+            operator.disable_onboarding(db, url, now)
         else:
             limits = parse_limits({"confirm": confirm, "daily_limit": daily_limit}).over(Limits())
             scope = offer_onboarding(db, url, scope, limits, now).onboarding_scope
@@ -94,12 +85,12 @@ def onboarding(
 @click.argument("url")
 def remove(url: str) -> None:
     """Remove a server and end its connections."""
-    run_revocation("Removed.", lambda db, now: remove_resource(db, url, now))
+    console.run_revocation("Removed.", lambda db, now: operator.remove_resource(db, url, now))
 
 
 def _read_scopes(file: TextIO) -> Scopes:
     try:
-        return Scopes.model_validate_json(read_text(file))
+        return Scopes.model_validate_json(console.read_text(file))
     except ValidationError as error:
         fault = error.errors()[0]
         place = "".join(f"{part}: " for part in fault["loc"])
@@ -122,7 +113,7 @@ def _print_credentials(issuer: str, registered: Resource, secret: str, as_json: 
         "client_secret": secret,
     }
     if as_json:
-        click.echo(to_json(credentials, 2))
+        click.echo(console.to_json(credentials, 2))
         return
     click.echo("# Put these in the MCP server's environment. The secret is not shown again.")
     for name, value in credentials.items():
