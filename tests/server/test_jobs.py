@@ -5,8 +5,7 @@ from functools import partial
 
 import pytest
 
-from authsrv.server.jobs import JOBS, run_if_due
-from authsrv.server.leases import LEASE, Job, LeaseLost, take_lease
+from authsrv.server.jobs import JOBS, LEASE, Job, LeaseLost, run_if_due, take_lease
 from tests.support.crowd import agent_of
 from tests.support.markets import endings
 from tests.support.site import eventually, in_parallel

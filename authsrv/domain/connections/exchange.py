@@ -13,9 +13,9 @@ from sqlalchemy import bindparam, insert, select, update
 from sqlalchemy.orm import Session
 
 from authsrv.core.errors import Refusal
+from authsrv.core.heartbeat import downtime
 from authsrv.core.rate_limits import RateLimit
 from authsrv.core.secrets import derived_secret, digest, new_secret
-from authsrv.core.uptime import downtime
 from authsrv.domain.connections.models import Authorization, Connection, EndReason, Token, TokenKind
 from authsrv.domain.connections.revoke import end_connections
 from authsrv.domain.connections.validation import TokenContext, Validity, find_token, validate_token

@@ -4,8 +4,7 @@ from datetime import timedelta
 
 import pytest
 
-from authsrv.server.jobs import run_if_due
-from authsrv.server.leases import take_lease
+from authsrv.server.jobs import run_if_due, take_lease
 from tests.support.markets import endings, state
 from tests.support.marks import sqlite_only
 
