@@ -5,7 +5,7 @@ from datetime import datetime, timedelta
 from enum import Enum, auto
 from functools import cache
 from itertools import cycle
-from typing import NamedTuple
+from typing import Annotated, NamedTuple, get_args, get_type_hints
 
 import sqlalchemy as sa
 from sqlalchemy.orm import Session
@@ -23,38 +23,40 @@ BEARERS = frozenset({TokenKind.ACCESS, TokenKind.KEY, TokenKind.BOOTSTRAP})
 
 
 class TokenContext(NamedTuple):
-    """A token and all that its validity depends on, read at one instant."""
+    """A token and all that its validity depends on, read at one instant from the columns named."""
 
-    digest: bytes
-    kind: TokenKind
-    generation: int
-    issued_at: datetime
-    token_expires_at: datetime | None
-    spent_at: datetime | None
-    salt: bytes | None
-    connection_id: str
-    credential: Credential
-    user_id: str
-    client_id: str | None
-    scope: str
-    identity: str
-    ends_at: datetime | None
-    ended_at: datetime | None
-    last_used_at: datetime | None
-    used_generation: int
-    user_disabled_at: datetime | None
-    client_is_public: bool | None
-    client_blocked_at: datetime | None
-    agent_id: str
-    agent_name: str
-    source: SourceKind
-    standing: OwnershipStatus | None  # None when the user is not an owner
-    answered_at: datetime | None
-    resource_id: str
-    resource_url: str
-    resource_scopes: Scopes
-    resource_secret_digest: bytes
-    resource_removed_at: datetime | None
+    digest: Annotated[bytes, Token.digest]
+    kind: Annotated[TokenKind, Token.kind]
+    generation: Annotated[int, Token.generation]
+    issued_at: Annotated[datetime, Token.issued_at]
+    token_expires_at: Annotated[datetime | None, Token.expires_at]
+    spent_at: Annotated[datetime | None, Token.spent_at]
+    salt: Annotated[bytes | None, Token.salt]
+    connection_id: Annotated[str, Connection.id]
+    credential: Annotated[Credential, Connection.credential]
+    user_id: Annotated[str, Connection.user_id]
+    client_id: Annotated[str | None, Connection.client_id]
+    scope: Annotated[str, Connection.scope]
+    identity: Annotated[str, sa.func.coalesce(Ownership.identity, Connection.identity)]
+    ends_at: Annotated[datetime | None, Connection.expires_at]
+    ended_at: Annotated[datetime | None, Connection.closed_at]
+    last_used_at: Annotated[datetime | None, Connection.last_used_at]
+    used_generation: Annotated[int, Connection.used_generation]
+    user_disabled_at: Annotated[datetime | None, User.disabled_at]
+    client_is_public: Annotated[bool | None, Client.public]
+    client_blocked_at: Annotated[datetime | None, Client.blocked_at]
+    agent_id: Annotated[str, Agent.id]
+    agent_name: Annotated[str, Agent.name]
+    source: Annotated[SourceKind, Agent.source]
+    standing: Annotated[
+        OwnershipStatus | None, Ownership.standing
+    ]  # None when the user is not an owner
+    answered_at: Annotated[datetime | None, Ownership.answered_at]
+    resource_id: Annotated[str, Resource.id]
+    resource_url: Annotated[str, Resource.url]
+    resource_scopes: Annotated[Scopes, Resource.scopes]
+    resource_secret_digest: Annotated[bytes, Resource.secret_digest]
+    resource_removed_at: Annotated[datetime | None, Resource.removed_at]
 
     @property
     def expires_at(self) -> datetime | None:
@@ -66,39 +68,9 @@ class TokenContext(NamedTuple):
         return " ".join(self.resource_scopes.implied_by(self.scope))
 
 
+_FIELDS = get_type_hints(TokenContext, include_extras=True)
 _TOKENS = (
-    sa.select(
-        Token.digest,
-        Token.kind,
-        Token.generation,
-        Token.issued_at,
-        Token.expires_at,
-        Token.spent_at,
-        Token.salt,
-        Connection.id,
-        Connection.credential,
-        Connection.user_id,
-        Connection.client_id,
-        Connection.scope,
-        sa.func.coalesce(Ownership.identity, Connection.identity),
-        Connection.expires_at,
-        Connection.closed_at,
-        Connection.last_used_at,
-        Connection.used_generation,
-        User.disabled_at,
-        Client.public,
-        Client.blocked_at,
-        Agent.id,
-        Agent.name,
-        Agent.source,
-        Ownership.standing,
-        Ownership.answered_at,
-        Resource.id,
-        Resource.url,
-        Resource.scopes,
-        Resource.secret_digest,
-        Resource.removed_at,
-    )
+    sa.select(*(get_args(field)[1] for field in _FIELDS.values()))
     .join_from(Token, Connection, Connection.id == Token.connection_id)
     .join(User, User.id == Connection.user_id)
     .join(Agent, Agent.id == Connection.agent_id)
