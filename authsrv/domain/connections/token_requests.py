@@ -26,29 +26,28 @@ _CLIENT = select(Client.public, Client.secret_digest, Client.blocked_at).where(
 
 
 @dataclass(frozen=True)
-class ClientCredentials:
+class TokenRequest:
+    """A call to /token or /revoke: the client's credentials, and the code or token presented."""
+
+    endpoint: str
     client_id: str
     secret: str | None
     assertion: str | None
     claims: Claims | None
+    parameter: str  # the name of the form field that held the token
+    token: str
 
 
 def authenticate(
-    node: Node,
-    db: Session,
-    sent: ClientCredentials,
-    parameter: str,
-    token: str,
-    endpoint: str,
-    identify: Callable[..., None],
+    node: Node, db: Session, sent: TokenRequest, identify: Callable[..., None]
 ) -> TokenContext:
     """Authenticate the client, and return the context of the code or token that it presented.
 
     Any credential that is sent is verified, and spending an assertion commits. Another client's
     token gets the same reply as an unknown one. `identify` receives ids for the access log.
     """
-    client_id, secret, assertion, claims = sent.client_id, sent.secret, sent.assertion, sent.claims
-    if not (secret or assertion):  # most apps: the token's row has all that we need
+    client_id, token, parameter = sent.client_id, sent.token, sent.parameter
+    if not (sent.secret or sent.assertion):  # most apps: the token's row has all that we need
         context = find_token(db, token)
         is_own = context and context.client_id == client_id
         if context and is_own and context.client_is_public and not context.client_blocked_at:
@@ -61,15 +60,15 @@ def authenticate(
     identify(client_id=client_id)
     if client.blocked_at:
         raise UnknownClient("The client is blocked.")
-    if assertion and claims:
+    if sent.assertion and sent.claims:
         context = find_token(db, token)
         user_id = context.user_id if context and context.client_id == client_id else None
-        verify_assertion(node, db, client_id, assertion, user_id)
-        audiences = {node.url(path) for path in ("", "/", "/token", endpoint)}
-        spend_assertion(db, claims, audiences, node.clock())
+        verify_assertion(node, db, client_id, sent.assertion, user_id)
+        audiences = {node.url(path) for path in ("", "/", "/token", sent.endpoint)}
+        spend_assertion(db, sent.claims, audiences, node.clock())
         db.commit()
-    elif secret:
-        if not matches(secret, client.secret_digest):
+    elif sent.secret:
+        if not matches(sent.secret, client.secret_digest):
             raise InvalidClient("The client secret is wrong.")
     elif not client.public:
         raise InvalidClient("This client must authenticate.")

@@ -6,14 +6,8 @@ from flask import request
 
 from authsrv.core.authorization_header import read_authorization
 from authsrv.core.errors import Refusal
-from authsrv.domain.clients.assertions import (
-    ASSERTION_TYPE,
-    InvalidClient,
-    UnknownClient,
-    read_claims,
-)
-from authsrv.domain.connections import token_requests
-from authsrv.domain.connections.token_requests import ClientCredentials
+from authsrv.domain.clients import assertions
+from authsrv.domain.connections.token_requests import TokenRequest, authenticate
 from authsrv.domain.connections.validation import TokenContext
 from authsrv.web import access_log
 from authsrv.web.context import db, node
@@ -26,27 +20,21 @@ def authenticate_request(parameter: str) -> TokenContext:
     assertion = form.get("client_assertion")
     if sum(map(bool, (basic_secret, form.get("client_secret"), assertion))) > 1:
         raise Refusal("Use one way to authenticate the client.")
-    if assertion and form.get("client_assertion_type") != ASSERTION_TYPE:
-        raise InvalidClient(f"client_assertion_type must be {ASSERTION_TYPE}.")
-    claims = read_claims(assertion) if assertion else None
+    if assertion and form.get("client_assertion_type") != assertions.ASSERTION_TYPE:
+        raise assertions.InvalidClient(
+            f"client_assertion_type must be {assertions.ASSERTION_TYPE}."
+        )
+    claims = assertions.read_claims(assertion) if assertion else None
 
     names = {basic_id, form.get("client_id", ""), claims.sub if claims else ""} - {""}
     if len(names) > 1:
         raise Refusal("The request names two clients.")
     if not names:
-        raise UnknownClient("The request names no client.")
+        raise assertions.UnknownClient("The request names no client.")
     client_id, secret = names.pop(), basic_secret or form.get("client_secret")
-
-    credentials = ClientCredentials(client_id, secret, assertion, claims)
-    return token_requests.authenticate(
-        node(),
-        db(),
-        credentials,
-        parameter,
-        form.get(parameter, ""),
-        request.path,
-        access_log.identify,
-    )
+    token = form.get(parameter, "")
+    sent = TokenRequest(request.path, client_id, secret, assertion, claims, parameter, token)
+    return authenticate(node(), db(), sent, access_log.identify)
 
 
 def _basic() -> tuple[str, str]:
