@@ -23,6 +23,7 @@ from tests.support.bulk import prune_up_to_now
 from tests.support.chain import Key
 from tests.support.keys import claims, import_keys, old_key, unended
 from tests.support.marks import sqlite_only
+from tests.support.outbox import deliver
 from tests.support.site import in_parallel
 
 ADA, BOB = "ada@example.com", "bob@example.com"
@@ -36,6 +37,7 @@ def imported(site, rows, *options, **header):
 
 
 def everything(site):
+    deliver(site)  # or a notice might leave the outbox between two looks
     with site.node.session() as db:
         return [db.execute(select(table)).all() for table in Base.metadata.sorted_tables]
 
