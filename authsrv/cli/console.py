@@ -18,6 +18,7 @@ from authsrv.core.money import amount_text
 from authsrv.core.node import Node
 from authsrv.core.revocations import Revocation
 from authsrv.core.settings import load_settings
+from authsrv.core.text import counted
 from authsrv.domain.admin.cleanup import count_covered, finish_revocation
 from authsrv.domain.admin.delivery import send_own_messages
 from authsrv.domain.admin.listings import Record
@@ -101,11 +102,7 @@ def print_records(records: Sequence[Record], as_json: bool, none: str) -> None:
 
 
 def print_ended(count: int, summary: str) -> None:
-    click.echo(f"{summary} Ended {count_connections(count)}.")
-
-
-def count_connections(count: int) -> str:
-    return f"{count} connection{'' if count == 1 else 's'}"
+    click.echo(f"{summary} Ended {counted(count, 'connection')}.")
 
 
 def _plain(value: object) -> str:

@@ -5,6 +5,8 @@ from dataclasses import asdict
 
 import click
 
+from authsrv.core.text import counted
+
 
 @click.group()
 def manifest() -> None:
@@ -28,14 +30,7 @@ def check(files: tuple[str, ...], as_json: bool) -> None:
     else:
         for finding in catalog.findings:
             click.echo(str(finding))
-        found, usable = (
-            _count(len(catalog.findings), "finding"),
-            _count(len(catalog.actions), "action"),
-        )
-        click.echo(f"{found}; {usable} callable.")
+        found = counted(len(catalog.findings), "finding")
+        click.echo(f"{found}; {counted(len(catalog.actions), 'action')} callable.")
     if catalog.findings:
         raise SystemExit(1)
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number} {noun}{'' if number == 1 else 's'}"

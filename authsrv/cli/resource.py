@@ -1,14 +1,11 @@
-from datetime import datetime
 from typing import TextIO
 
 import click
 from pydantic import ValidationError
-from sqlalchemy import select
-from sqlalchemy.orm import Session
 
 from authsrv.cli import console
-from authsrv.core.heartbeat import SILENCE, Worker
-from authsrv.core.settings import Settings, load_settings
+from authsrv.core.heartbeat import current_issuer
+from authsrv.core.settings import load_settings
 from authsrv.domain.admin import listings, operator
 from authsrv.domain.connections.limit_fields import Limits, parse_limits
 from authsrv.domain.keys.onboarding import offer_onboarding
@@ -36,7 +33,7 @@ def add(url: str, name: str | None, scopes: TextIO | None, as_json: bool) -> Non
     own_scopes = _read_scopes(scopes) if scopes else None
     with console.transaction() as (db, now):
         added, secret = resources.add_resource(db, url, now, name=name, scopes=own_scopes)
-        issuer = _issuer(db, now)
+        issuer = current_issuer(db, load_settings(), now)
     _print_credentials(issuer, added, secret, as_json)
 
 
@@ -47,7 +44,7 @@ def rotate(url: str, as_json: bool) -> None:
     """Replace a server's secret. The old one stops at once; connections are kept."""
     with console.transaction() as (db, now):
         found, secret = operator.rotate_resource(db, url, now)
-        issuer = _issuer(db, now)
+        issuer = current_issuer(db, load_settings(), now)
     _print_credentials(issuer, found, secret, as_json)
 
 
@@ -95,14 +92,6 @@ def _read_scopes(file: TextIO) -> Scopes:
         fault = error.errors()[0]
         place = "".join(f"{part}: " for part in fault["loc"])
         raise click.ClickException(f"{file.name}: {place}{fault['msg']}") from None
-
-
-def _issuer(db: Session, now: datetime) -> str:
-    """Return the issuer. The default one depends on `serve --port`, so ask a running worker."""
-    issuer = load_settings().issuer
-    if issuer != Settings.model_fields["issuer"].default:
-        return issuer
-    return db.scalar(select(Worker.issuer).where(Worker.seen_at > now - SILENCE)) or issuer
 
 
 def _print_credentials(issuer: str, registered: Resource, secret: str, as_json: bool) -> None:

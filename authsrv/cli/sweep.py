@@ -4,7 +4,8 @@ import click
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
-from authsrv.cli.console import count_connections, json_option, open_node, print_records, to_json
+from authsrv.cli.console import json_option, open_node, print_records, to_json
+from authsrv.core.text import counted
 from authsrv.domain.admin.listings import Record
 from authsrv.domain.agents.models import SourceKind
 from authsrv.domain.connections.revoke import EndedConnection
@@ -54,7 +55,7 @@ def sweep(dry_run: bool, force: bool, as_json: bool) -> None:
     if as_json:
         click.echo(to_json({**totals, "held": held, "dry_run": dry_run, "ended": records}, 2))
     else:
-        click.echo(f"{'Would end' if dry_run else 'Ended'} {count_connections(len(ended))}.")
+        click.echo(f"{'Would end' if dry_run else 'Ended'} {counted(len(ended), 'connection')}.")
         if records:
             print_records(records, as_json=False, none="")
         if sources_of(node) or any(totals.values()):

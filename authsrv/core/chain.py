@@ -45,9 +45,9 @@ CallResult = bytes | Reverted | None  # None means that the RPC itself failed
 
 class Chains:
     def __init__(
-        self, rpc_urls: Mapping[int, str], *, seconds: float = 8.0, clock: Clock = system_clock
+        self, rpc_urls: Mapping[int, object], *, seconds: float = 8.0, clock: Clock = system_clock
     ) -> None:
-        self._urls = dict(rpc_urls)
+        self._urls = {chain_id: str(url) for chain_id, url in rpc_urls.items()}
         self._seconds = seconds
         self.ids = tuple(sorted(rpc_urls))
         self.throttles: dict[int, Throttle] = defaultdict(lambda: Throttle(clock))

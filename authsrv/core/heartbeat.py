@@ -42,6 +42,13 @@ def disagreements(db: Session, settings: Settings, now: datetime) -> list[str]:
     return sorted(found)
 
 
+def current_issuer(db: Session, settings: Settings, now: datetime) -> str:
+    """Return the issuer. The default one depends on `serve --port`, so ask a running worker."""
+    if settings.issuer != Settings.model_fields["issuer"].default:
+        return settings.issuer
+    return db.scalar(select(Worker.issuer).where(Worker.seen_at > now - SILENCE)) or settings.issuer
+
+
 class Heartbeat:
     def __init__(self, node: Node) -> None:
         self._node = node

@@ -39,9 +39,7 @@ class Node:
         self.mailer = make_mailer(settings)
         self.prints_codes = self.mailer is None and (demo or settings.on_loopback)
 
-        self.chains = Chains(
-            {chain: str(url) for chain, url in settings.rpc_urls.items()}, clock=clock
-        )
+        self.chains = Chains(settings.rpc_urls, clock=clock)
         self._shared: dict[object, Any] = {}
         self.on_close = ExitStack()  # features add what must stop before the database is closed
         self.source_calls = Bulkhead()

@@ -30,3 +30,7 @@ def parse_name(text: str, what: str, limit: int = 60) -> str:
     if len(name) > limit:
         raise Refusal(f"Use at most {limit} characters for {what}.")
     return name
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number} {noun}{'' if number == 1 else 's'}"

@@ -41,9 +41,8 @@ def run_checks(gateways: Sequence[Path] = ()) -> Iterator[CheckResult]:
         settings.resolve_secret_key()
         engine = open_engine(settings.resolve_database_url())
     except SettingsError as error:
-        yield CheckResult(
-            "settings", False, str(error), "Correct it in the environment or in .env."
-        )
+        fix = "Correct it in the environment or in .env."
+        yield CheckResult("settings", False, str(error), fix)
         return
     yield CheckResult("settings", True, f"The issuer is {settings.issuer}.")
 
@@ -133,7 +132,7 @@ def _services(settings: Settings, agents: list[str]) -> Iterator[CheckResult]:
     if settings.google_client_id:
         fix = "Check the AUTHSRV_GOOGLE_ settings, and that this host can reach Google."
         yield _attempt("google", partial(_google, settings), fix)
-    chains = Chains({chain: str(url) for chain, url in settings.rpc_urls.items()})
+    chains = Chains(settings.rpc_urls)
     for chain in chains.ids:
         fix = f"Check the URL for {chain} in AUTHSRV_RPC_URLS."
         yield _attempt(f"rpc {chain}", partial(chains.check, chain), fix)

@@ -18,9 +18,7 @@ from authsrv.domain.connections.issue import (
     open_connection,
     store_token,
 )
-from authsrv.domain.connections.limits import (
-    check_limits,
-)
+from authsrv.domain.connections.limits import check_limits
 from authsrv.domain.connections.models import Connection, Credential, TokenKind, live
 from authsrv.domain.resources.models import Confirm, Resource
 from authsrv.domain.resources.scopes import SETUP
