@@ -44,7 +44,7 @@ class Claims(BaseModel):
 
 
 def read_claims(assertion: str) -> Claims:
-    """The claims, not yet verified: they name the client whose keys will verify them."""
+    """Return the claims without verifying them, to learn which client's keys to verify with."""
     try:
         return Claims.model_validate_json(jws.extract_compact(assertion.encode()).payload)
     except _UNREADABLE:

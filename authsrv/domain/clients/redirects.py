@@ -28,7 +28,7 @@ def check_redirect_uri(uri: str) -> None:
 
 
 def is_registered(uri: str, registered: list[str]) -> bool:
-    """An exact match, but for the port of a loopback URI (RFC 8252 §7.3)."""
+    """Return whether the URI matches exactly. A loopback URI may have any port (RFC 8252 §7.3)."""
     try:
         parts = split_url(uri)
     except ValueError:

@@ -98,7 +98,7 @@ def look_up(db: sa.Connection, queries: Sequence[Query]) -> list[Found]:
 
 
 def answer(node: Node, query: Query, found: Found) -> dict[str, Any]:
-    """Return the response. On `Unconfirmed`, recheck the agent's owner and look up again."""
+    """Return the response. If this raises `Unconfirmed`, the caller must recheck and retry."""
     if not found.authenticated:
         raise UnknownResource(query.resource_id)
     context, now = found.context, node.clock()

@@ -48,7 +48,7 @@ def created_by(db: Session, key: str) -> str | None:
 
 
 def finish(db: Session, key: str, attempt_id: str, created_id: str, now: datetime) -> None:
-    """Remember the result for as long as the session that sent the form can last."""
+    """Store the id that the form created, for as long as the sender's session can last."""
     claimed = update(Submission).filter_by(digest=digest(key), attempt_id=attempt_id)
     if not changed(db, claimed.values(created_id=created_id, expires_at=now + sessions.LIFETIME)):
         raise InProgress("the claim on the form lapsed, and a repeat took it")

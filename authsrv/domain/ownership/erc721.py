@@ -35,7 +35,7 @@ class Erc721Registry:
     batch_size = 50
 
     def __init__(self, name: str, chains: Chains) -> None:
-        """`name` is `eip155:<chain id>:<contract>`, in lower case."""
+        """Take the registry's name as `eip155:<chain id>:<contract>`, in lower case."""
         _, chain_id, self.contract = name.split(":")
         self.name = name
         self.chain_id = int(chain_id)

@@ -133,7 +133,7 @@ def choose_new(
 def create_at_api(
     node: Node, db: Session, identities: list[str], name: str, before: Container[str]
 ) -> AgentListing:
-    """Commit, then create an agent. `before` holds the ids that the API listed until now."""
+    """Commit, then have the API create an agent. Refuse one that is stored or is in `before`."""
     api = sources_of(node).agents_api
     assert api
     db.commit()

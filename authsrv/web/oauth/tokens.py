@@ -45,7 +45,7 @@ def token() -> Response:
 
 @blueprint.post("/revoke")
 def revoke() -> dict[str, Any]:
-    """Either token ends its whole connection. An unknown one, or another client's, ends nothing."""
+    """End the connection of an access or refresh token, if it is this client's own."""
     _check_form("token")
     try:
         context = authenticate_request("token")

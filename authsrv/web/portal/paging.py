@@ -19,7 +19,7 @@ class Page(Generic[Item]):
 
 
 def paged(fetch: Callable[[int, int], Sequence[Item]]) -> Page[Item]:
-    """The page that the request asks for. `fetch` takes an offset and a limit."""
+    """Return the page that the request asks for. `fetch` takes an offset and a limit."""
     number = min(max(request.args.get("page", 1, int), 1), 100_000)
     items = fetch((number - 1) * SIZE, SIZE + 1)
     return Page(items[:SIZE], number, len(items) > SIZE)
