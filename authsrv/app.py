@@ -12,18 +12,36 @@ from authsrv.core import logs
 from authsrv.core.assets import ASSETS
 from authsrv.core.node import Node
 from authsrv.core.settings import load_settings
-from authsrv.web import access_log, api, context, errors, headers, health, session, templating
+from authsrv.web import (
+    access_log,
+    api,
+    context,
+    errors,
+    headers,
+    health,
+    session,
+    step_up,
+    templating,
+)
 from authsrv.web.oauth import authorize, consent, metadata, register, tokens
-from authsrv.web.portal import account, agents, approvals, connections, keys, notifications
+from authsrv.web.portal import (
+    account,
+    agents,
+    approvals,
+    connections,
+    keys,
+    notifications,
+    passkeys,
+)
+from authsrv.web.signin import confirm, pairing, passkey, wallet
 from authsrv.web.signin import login as signin
-from authsrv.web.signin import pairing, wallet
 
 MAX_BODY = 64 * 1024
 
 _VIEWS = (
     *(metadata, register, authorize, consent, tokens),
-    *(signin, wallet, pairing),
-    *(connections, agents, keys, approvals, account),
+    *(signin, wallet, pairing, passkey, confirm),
+    *(connections, agents, keys, approvals, account, passkeys),
     *(notifications, api, health),
 )
 _FOR_BROWSER_CLIENTS = [r"/\.well-known/.*", "/register$", "/token$", "/revoke$"]
@@ -54,7 +72,8 @@ def create_app(node: Node | None = None) -> Flask:
 
     access_log.install(app)
     context.install(app, node)
-    session.install(app, https=node.settings.on_https)
+    session.install(app, https=node.settings.on_https, signed_out=step_up.put_off_until_signed_in)
+    step_up.install(app)
     errors.install(app)
     templating.install(app, node.settings)
     app.after_request(headers.add_headers)

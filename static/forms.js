@@ -27,3 +27,6 @@ for (const button of document.querySelectorAll("[data-copy]")) {
     setTimeout(() => (button.firstChild.textContent = "Copy"), 2000);
   });
 }
+
+// The person has confirmed this form on the page before. See templates/signin/confirm.html.
+document.querySelector("[data-send-at-once]")?.requestSubmit();

@@ -1,8 +1,15 @@
 import click
 
-from authsrv.cli.console import json_option, print_ended, print_records, run_revocation, transaction
+from authsrv.cli.console import (
+    json_option,
+    open_node,
+    print_ended,
+    print_records,
+    run_revocation,
+    transaction,
+)
 from authsrv.domain.accounts.users import find_user
-from authsrv.domain.admin import listings
+from authsrv.domain.admin import listings, recovery
 from authsrv.domain.admin.account_lifecycle import (
     disable_user,
     enable_user,
@@ -70,3 +77,12 @@ def enable(identity: str) -> None:
     with transaction() as (db, now):
         enable_user(db, find_user(db, identity), now)
     click.echo("Enabled.")
+
+
+@user.command("reset-passkeys")
+@click.argument("identity")
+def reset_passkeys(identity: str) -> None:
+    """Remove a user's passkeys, sign them out and pause their trading. Check who is asking."""
+    count = recovery.reset_passkeys(open_node(), identity)
+    removed = f"Removed {count} passkey{'' if count == 1 else 's'}."
+    click.echo(f"{removed} The user is signed out everywhere, and trading is paused.")

@@ -130,6 +130,7 @@ class Settings(BaseModel):
     support_url: Link | None = None
     allow_signup: bool = True
     allow_agent_creation: bool = True
+    require_passkey: bool = False
 
     @model_validator(mode="after")
     def _check_pairs(self) -> Self:
@@ -146,7 +147,17 @@ class Settings(BaseModel):
                 raise ValueError(f"AUTHSRV_{needed.upper()}: needed with AUTHSRV_{given.upper()}")
         if self.agent_registry and int(self.agent_registry.split(":")[1]) not in self.rpc_urls:
             raise ValueError("AUTHSRV_RPC_URLS: needs the chain of AUTHSRV_AGENT_REGISTRY")
+        if self.require_passkey and not self.offers_passkeys:
+            raise ValueError(
+                "AUTHSRV_REQUIRE_PASSKEY: browsers refuse passkeys on an IP address. Give"
+                " AUTHSRV_ISSUER a host name, such as http://localhost:8000"
+            )
         return self
+
+    @property
+    def offers_passkeys(self) -> bool:
+        """Whether the issuer's host is a name. Browsers refuse passkeys on an IP address."""
+        return not re.fullmatch(r"[0-9.]+|.*:.*", str(urlsplit(self.issuer).hostname))
 
     @property
     def on_loopback(self) -> bool:

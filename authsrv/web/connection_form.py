@@ -9,11 +9,9 @@ from flask import request
 
 from authsrv.core.errors import Refusal
 from authsrv.domain.accounts.sessions import lock_session
-from authsrv.domain.connections.issue import (
-    ConnectionParams,
-    limits_for_scope,
-    lock_resource,
-)
+from authsrv.domain.agents.agents import parse_agent_name
+from authsrv.domain.connections.grants import Grant, require_for_grant
+from authsrv.domain.connections.issue import ConnectionParams, limits_for_scope, lock_resource
 from authsrv.domain.connections.limit_fields import PUBLIC_NAMES, LimitFields, Limits, parse_limits
 from authsrv.domain.connections.limits import check_limits
 from authsrv.domain.connections.models import Connection
@@ -23,16 +21,20 @@ from authsrv.domain.resources.models import Resource
 from authsrv.web.context import db, node, now
 from authsrv.web.forms import SEEN
 from authsrv.web.once import choose_new_agent
-from authsrv.web.session import is_fresh, me
+from authsrv.web.session import me
+from authsrv.web.step_up import assurance
 
 
-def choose_agent() -> picker.Choice:
+def choose_agent(grant: Grant) -> picker.Choice:
     """Check or create the form's agent. This may commit, so validate the other fields first."""
     form, user_id = request.form, me().user_id
     match form.get("agent_id"):
         case None | "":
             raise Refusal("Choose an agent.")
         case "new":
+            if sources_of(node()).agents_api:  # ask now: creating an agent there cannot be undone
+                name = parse_agent_name(form.get("agent_name", ""))
+                require_for_grant(db(), user_id, assurance(), grant, name)
             return choose_new_agent()
         case "registry" if sources_of(node()).registry:
             return picker.choose_from_registry(node(), db(), user_id, form.get("registry_id", ""))
@@ -80,7 +82,7 @@ def lock_params(
         scope,
         limits,
         seen=_seen_for_new(resource, agent_id, limits, replaces=replaced is not None),
-        fresh=is_fresh(),
+        assurance=assurance(),
         replaces_id=replaced.id if replaced else None,
     )
 

@@ -11,10 +11,10 @@ from werkzeug.exceptions import HTTPException, InternalServerError
 
 from authsrv.core.database import OUTAGES, reason_for
 from authsrv.core.errors import Refusal, TooMany, Unavailable
-from authsrv.domain.accounts.sessions import NeedsFreshSignIn
-from authsrv.web import access_log
+from authsrv.domain.accounts.step_up import NeedsStepUp
+from authsrv.web import access_log, step_up
 from authsrv.web.context import for_machine
-from authsrv.web.session import this_page, to_sign_in
+from authsrv.web.session import this_page
 
 log = logging.getLogger(__name__)
 
@@ -82,6 +82,9 @@ def _respond(error: Exception) -> ResponseReturnValue:
     unrouted = request.endpoint is None and "text/html" not in request.headers.get("Accept", "")
     if for_machine() or request.is_json or unrouted:
         return error_body(refusal), refusal.status, headers
-    if isinstance(refusal, NeedsFreshSignIn):
-        return to_sign_in(this_page(), fresh="1")
+    if isinstance(refusal, NeedsStepUp):
+        try:
+            return step_up.put_off(refusal)
+        except Exception as failure:  # Flask would not call this handler a second time
+            return _respond(failure)
     return render_template("error.html", refusal=refusal, back=this_page()), refusal.status, headers

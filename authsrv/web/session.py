@@ -3,6 +3,8 @@
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
+from datetime import timedelta
+from functools import partial
 from typing import TypeVar, cast
 
 from flask import Flask, Response, current_app, g, redirect, request, session, url_for
@@ -29,7 +31,8 @@ class _LoginUser(UserMixin):  # type: ignore[misc]
     session: BrowserSession | None = None
 
 
-def install(app: Flask, *, https: bool) -> None:
+def install(app: Flask, *, https: bool, signed_out: Callable[[], ResponseReturnValue]) -> None:
+    """`signed_out` replies to a visitor who asks for a page that needs a session."""
     # The __Host- prefix keeps a sibling subdomain from planting a cookie of its own.
     prefix = "__Host-" if https else ""
     app.config.update(
@@ -40,14 +43,15 @@ def install(app: Flask, *, https: bool) -> None:
         SESSION_COOKIE_SAMESITE="Lax",
         SESSION_REFRESH_EACH_REQUEST=False,
         SESSION_PROTECTION=None,  # it signs a phone out whenever its address changes
-        PERMANENT_SESSION_LIFETIME=sessions.LIFETIME,
+        # The cookie outlasts its session, so that a form which is open by then is not lost.
+        PERMANENT_SESSION_LIFETIME=sessions.LIFETIME + timedelta(days=1),
         WTF_CSRF_CHECK_DEFAULT=False,
         WTF_CSRF_SSL_STRICT=False,  # it refuses browsers that send no Referer
         WTF_CSRF_TIME_LIMIT=None,
     )
     LoginManager(app, add_context_processor=False).user_loader(_load)
     _csrf.init_app(app)
-    app.before_request(_require_session_and_csrf)
+    app.before_request(partial(_require_session_and_csrf, signed_out))
     app.after_request(_set_browser_cookie)
 
 
@@ -72,18 +76,13 @@ def is_fresh() -> bool:
     return abs(now() - me().signed_in_at) < sessions.FRESH_FOR
 
 
-def require_fresh() -> None:
-    if not is_fresh():
-        raise sessions.NeedsFreshSignIn
-
-
 def sign_in(secret: str) -> None:
-    """Replace the cookie, keeping only what forms that are half filled in or still open need.
+    """Replace the cookie, keeping only what forms that are still open need.
 
     The new CSRF token depends on the browser and the account. It is unknown to whoever saw the
     signed-out one, and a form in another tab still works after its owner signs in again.
     """
-    kept = {name: session[name] for name in ("draft", _SIGNED_OUT_CSRF) if name in session}
+    kept = {name: session[name] for name in (_SIGNED_OUT_CSRF,) if name in session}
     if "_user_id" not in session and "csrf_token" in session:
         kept[_SIGNED_OUT_CSRF] = session["csrf_token"]
     user = _load(secret)
@@ -92,6 +91,7 @@ def sign_in(secret: str) -> None:
     owner = f"{browser()} {user.session.user_id}"
     session.clear()
     session.update(kept, csrf_token=derived_secret("csrf", node().secret_key.encode(), owner))
+    session["account"] = user.session.user_id  # whose an open form is, once the session has ended
     session.permanent = True
     login_user(user)
 
@@ -126,13 +126,15 @@ def _load(secret: str) -> _LoginUser | None:
     return _LoginUser(secret, found) if found else None
 
 
-def _require_session_and_csrf() -> ResponseReturnValue | None:
+def _require_session_and_csrf(
+    signed_out: Callable[[], ResponseReturnValue],
+) -> ResponseReturnValue | None:
     if request.endpoint in (None, "static") or for_machine():
         return None
     view = current_app.view_functions[str(request.endpoint)]
     is_public = getattr(view, "is_public", False)
     if not is_public and not signed_in():
-        return to_sign_in(this_page())
+        return signed_out()
     try:
         _csrf.protect()
     except CSRFError:

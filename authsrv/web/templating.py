@@ -14,7 +14,7 @@ from authsrv.domain.connections.limit_fields import describe, in_words, last_day
 from authsrv.domain.resources.models import Resource
 from authsrv.domain.resources.scopes import DEFAULT_SCOPES
 from authsrv.web.context import node, now
-from authsrv.web.forms import resumed, typed
+from authsrv.web.forms import typed
 from authsrv.web.session import me, public, signed_in
 
 blueprint = Blueprint("brand", __name__)
@@ -28,7 +28,6 @@ def install(app: Flask, settings: Settings) -> None:
         me=me,
         signed_in=signed_in,
         typed=typed,
-        resumed=resumed,
         now=now,
         new_id=new_id,
     )

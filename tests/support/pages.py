@@ -6,11 +6,11 @@ from urllib.parse import urlencode
 from tests.support.actors import App
 
 
-def share_session(person, page):
+def share_session(person, page, url=None):
     """Make `page` the same signed-in browser as `person`."""
     page.context.add_cookies(
         [
-            {"name": cookie.name, "value": cookie.value, "url": person.site.url}
+            {"name": cookie.name, "value": cookie.value, "url": url or person.site.url}
             for cookie in person.http.cookies.jar
         ]
     )

@@ -28,6 +28,8 @@ WITHOUT_A_SESSION = {
     "POST /login",
     "POST /login/code/x",
     "POST /login/google",
+    "POST /login/passkey",
+    "POST /login/passkey/options",
     "POST /login/wallet/challenge",
     "POST /login/wallet/pair",
     "POST /login/wallet/pair/x",

@@ -1,6 +1,6 @@
 from datetime import datetime
 
-from sqlalchemy import ForeignKey, Index
+from sqlalchemy import BigInteger, ForeignKey, Index
 from sqlalchemy.orm import Mapped, mapped_column, relationship
 
 from authsrv.core.database import Base, Serial
@@ -49,6 +49,7 @@ class BrowserSession(Revocable, Base):
     user_id: Mapped[str] = mapped_column(ForeignKey("users.id"), index=True)
     identity: Mapped[str] = mapped_column(ForeignKey("identities.name"), index=True)
     device: Mapped[str]
+    passkey_id: Mapped[str | None]  # if a passkey signed in, `identity` is the account's first
     signed_in_at: Mapped[datetime]
     expires_at: Mapped[datetime] = mapped_column(index=True)
 
@@ -63,3 +64,27 @@ class KnownBrowser(Revocable, Base):
     key: Mapped[bytes] = mapped_column(primary_key=True)
     user_id: Mapped[str] = mapped_column(ForeignKey("users.id"), index=True)
     expires_at: Mapped[datetime] = mapped_column(index=True)
+
+
+class Passkey(Base):
+    __tablename__ = "passkeys"
+
+    id: Mapped[str] = mapped_column(primary_key=True)
+    user_id: Mapped[str] = mapped_column(ForeignKey("users.id"), index=True)
+    credential_id: Mapped[bytes] = mapped_column(unique=True)
+    public_key: Mapped[bytes]
+    sign_count: Mapped[int] = mapped_column(BigInteger)
+    name: Mapped[str]
+    created_at: Mapped[datetime]
+    enrolled_at: Mapped[datetime]  # since when the account has had a passkey, without a gap
+    last_used_at: Mapped[datetime | None]
+
+
+class Recovery(Base):
+    """A request, made without a passkey, to remove all of an account's passkeys."""
+
+    __tablename__ = "recoveries"
+
+    user_id: Mapped[str] = mapped_column(ForeignKey("users.id"), primary_key=True)
+    device: Mapped[str]
+    due_at: Mapped[datetime] = mapped_column(index=True)

@@ -21,14 +21,18 @@ BROWSER_MEMORY = timedelta(days=400)
 _UNREVOKED = select(BrowserSession).where(survives_revoke_all(BrowserSession))
 
 
-class NeedsFreshSignIn(Forbidden):
-    def __init__(self) -> None:
-        super().__init__("Sign in again to do this.", code="fresh_sign_in_needed")
-
-
-def start_session(db: Session, user_id: str, identity: str, user_agent: str, now: datetime) -> str:
+def start_session(
+    db: Session,
+    user_id: str,
+    identity: str,
+    user_agent: str,
+    now: datetime,
+    passkey_id: str | None = None,
+) -> str:
     secret = new_secret("bs")
     about = {"user_id": user_id, "identity": identity, "device": describe_device(user_agent)}
+    if passkey_id:
+        about["passkey_id"] = passkey_id
     times = {"signed_in_at": now, "expires_at": now + LIFETIME}
     db.add(BrowserSession(id=new_id("ses"), digest=digest(secret), **about, **times))
     record(db, EventKind.USER_SIGNED_IN, Actor.USER, now, **about)

@@ -13,6 +13,7 @@ from authsrv.core.revocations import lock_revoke_all
 from authsrv.core.secrets import new_id
 from authsrv.domain.accounts.identities import parse_identity
 from authsrv.domain.accounts.models import Identity, User
+from authsrv.domain.accounts.step_up import has_passkey
 
 MAX_IDENTITIES = 20
 
@@ -24,6 +25,7 @@ class Proof:
     identity: str
     label: str | None = None
     vouches_for: str | None = None  # an email identity, when the provider is its authority
+    passkey_id: str | None = None
 
 
 def identities_of(db: Session, user_id: str) -> list[Identity]:
@@ -70,6 +72,8 @@ def get_or_create_user(db: Session, proof: Proof, now: datetime, *, sign_up: boo
         if address and (user := _lock_user_of(db, address)):
             if _has_google(db, user.id):
                 address = None  # a second `sub` means that the address has passed to someone else
+            elif has_passkey(db, user.id):
+                return user  # as the address would, since a new method needs the passkey
             else:
                 _attach(db, user.id, proof, now)
         elif sign_up:

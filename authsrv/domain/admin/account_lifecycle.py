@@ -10,8 +10,17 @@ from authsrv.core.errors import NotFound, Refusal
 from authsrv.core.events import Actor, EventKind, record
 from authsrv.core.revocations import Revocation, lock_revoke_all
 from authsrv.domain.accounts.challenges import Challenge
-from authsrv.domain.accounts.models import BrowserSession, Erasure, Identity, User
+from authsrv.domain.accounts.models import (
+    BrowserSession,
+    Erasure,
+    Identity,
+    Passkey,
+    Recovery,
+    User,
+)
 from authsrv.domain.accounts.sessions import end_sessions, forget_browsers, lock_session
+from authsrv.domain.accounts.step_up import Action, Assurance, Change, Need, require
+from authsrv.domain.accounts.steps import Step
 from authsrv.domain.accounts.users import identities_of
 from authsrv.domain.admin.cleanup import commit_and_clean_up
 from authsrv.domain.agents.agents import lock_ownership, ownerships_of
@@ -29,17 +38,19 @@ def sign_out_browser(db: Session, session: BrowserSession, browser: str, session
     forget_browsers(db, session.user_id, but=browser)
 
 
-def unlink(
-    db: Session, session: BrowserSession, browser: str, identity: str, now: datetime
-) -> None:
+def unlink(db: Session, assurance: Assurance, browser: str, identity: str, now: datetime) -> None:
+    session = assurance.browser_session
     _forget_challenges(db, [identity])
     lock_session(db, session)
     user_id = session.user_id
-    names = [one.name for one in identities_of(db, user_id)]
+    labels = {one.name: one.label for one in identities_of(db, user_id)}
+    names = list(labels)
     if identity not in names:
         raise NotFound("Your account has no such sign-in method.")
     if names == [identity]:
         raise Refusal("This is your only way to sign in. Link another one first.")
+    action = Action("Unlink a sign-in method", (Change("Method", labels[identity]),))
+    require(db, user_id, assurance, Need.ACCOUNT, action)
     owned = delete(Ownership).where(Ownership.identity == identity).returning(Ownership.agent_id)
     through_it = Connection.agent_id.in_(db.scalars(owned).all())
     end_connections(db, EndReason.IDENTITY_UNLINKED, now, Connection.user_id == user_id, through_it)
@@ -109,18 +120,21 @@ def revoke_everyone(db: Session, now: datetime) -> Revocation:
     return revoke_in_bulk(db, EndReason.REVOKED_BY_OPERATOR, now)
 
 
-def delete_account(db: Session, session: BrowserSession, now: datetime) -> None:
+def delete_account(db: Session, assurance: Assurance, now: datetime) -> None:
     """Close the account, commit, and erase its history.
 
     Bare ids are kept, so that the operator can still hand on an agent that holds funds.
     """
+    session = assurance.browser_session
     user_id = session.user_id
     _forget_challenges(db, [identity.name for identity in identities_of(db, user_id)])
     lock_session(db, session)
     _forget_agents(db, user_id)
+    change = Change("Sign-in methods, connections and history", "removed for good")
+    require(db, user_id, assurance, Need.ACCOUNT, Action("Delete your account", (change,)))
     _disable(db, user_id, EndReason.ACCOUNT_DELETED, now)
 
-    for model in (DailyLimit, Identity):
+    for model in (DailyLimit, Identity, Passkey, Recovery, Step):
         changed(db, delete(model).where(model.user_id == user_id))
     changed(db, update(User).where(User.id == user_id).values(deleted_at=now))
     record(db, EventKind.USER_DELETED, Actor.USER, now, user_id=user_id)

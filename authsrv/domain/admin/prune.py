@@ -13,8 +13,10 @@ from authsrv.core.node import Node
 from authsrv.core.rate_limits import Counter
 from authsrv.domain.accounts.challenges import Challenge
 from authsrv.domain.accounts.models import BrowserSession, KnownBrowser
+from authsrv.domain.accounts.steps import Step
 from authsrv.domain.admin.cleanup import finish_pending
 from authsrv.domain.admin.confirmed_time import confirm_time
+from authsrv.domain.admin.recovery import finish_due_recoveries
 from authsrv.domain.clients.models import Client, ClientKind, SpentAssertion
 from authsrv.domain.connections.models import Authorization, Connection, EndReason, Token
 from authsrv.domain.connections.revoke import end_connections
@@ -36,6 +38,7 @@ def prune(node: Node) -> Iterator[int]:
         now = confirm_time(db, node.clock())
         db.commit()
         yield from _end_lapsed(db, now)
+        yield from finish_due_recoveries(node, db, now)
         for model, expired in _retention(now, timedelta(days=node.settings.history_days)):
             yield from delete_in_batches(db, model, expired)
 
@@ -56,6 +59,7 @@ def _retention(now: datetime, history: timedelta) -> list[tuple[type[Base], Colu
         (Challenge, Challenge.expires_at < now),
         (BrowserSession, BrowserSession.expires_at < now),
         (KnownBrowser, KnownBrowser.expires_at < now),
+        (Step, Step.expires_at < now),
         (Submission, Submission.expires_at < now),
         (SpentAssertion, SpentAssertion.expires_at < now - REPLAY_WINDOW),
         (Authorization, Authorization.expires_at < now - REPLAY_WINDOW),

@@ -8,15 +8,22 @@ from authsrv.core.errors import Forbidden
 from authsrv.core.node import Node
 from authsrv.domain.accounts import sessions, users
 from authsrv.domain.accounts.models import BrowserSession
+from authsrv.domain.accounts.step_up import Action, Assurance, Change, Need, require
 from authsrv.domain.accounts.users import Proof
 from authsrv.domain.connections import notices
+from authsrv.domain.outbox import subscriptions
 
 
 def link_identity(
-    node: Node, db: Session, session: BrowserSession, proof: Proof, browser: str
+    node: Node, db: Session, assurance: Assurance, proof: Proof, browser: str
 ) -> bool:
     """Link the identity and notify the owner. Return False if it was linked already."""
+    session = assurance.browser_session
     sessions.lock_session(db, session)
+    if users.user_id_of(db, proof.identity) != session.user_id:
+        method = Change("Method", proof.label or proof.identity.rpartition(":")[2])
+        action = Action("Link a sign-in method", (method,))
+        require(db, session.user_id, assurance, Need.ACCOUNT, action)
     if added := users.link(db, session.user_id, proof, node.clock()):
         notices.linked(node, db, session.user_id, proof)
     _remember_browser(db, browser, session.user_id, proof, node.clock())
@@ -46,8 +53,14 @@ def open_session(
             )
         sessions.end_sessions(db, earlier.user_id, BrowserSession.id == earlier.id)
     if user.id == would_join:
-        notices.linked(node, db, user.id, proof)
-    secret = sessions.start_session(db, user.id, proof.identity, user_agent, node.clock())
+        if users.user_id_of(db, proof.identity):
+            notices.linked(node, db, user.id, proof)
+        else:  # the account has a passkey, so the identity was not linked
+            proof = Proof(str(proof.vouches_for))
+    secret = sessions.start_session(
+        db, user.id, proof.identity, user_agent, node.clock(), proof.passkey_id
+    )
+    subscriptions.resume(db, user.id, browser, secret, node.clock())
     _remember_browser(db, browser, user.id, proof, node.clock())
     return secret
 

@@ -10,9 +10,11 @@ from authsrv.core.database import lock
 from authsrv.core.errors import Refusal
 from authsrv.core.events import Actor, EventKind
 from authsrv.core.secrets import new_id
+from authsrv.domain.accounts.step_up import Assurance
 from authsrv.domain.accounts.users import lock_user
 from authsrv.domain.agents.agents import lock_ownership
 from authsrv.domain.agents.models import Ownership
+from authsrv.domain.connections.grants import Grant, require_for_grant
 from authsrv.domain.connections.limit_fields import LimitFields, Limits
 from authsrv.domain.connections.limits import (
     NOTHING_SEEN,
@@ -38,7 +40,7 @@ class ConnectionParams:
     limits: Limits = Limits()  # noqa: RUF009 (frozen)
     actor: Actor = Actor.USER
     seen: LimitFields = NOTHING_SEEN  # the limits that the owner was shown
-    fresh: bool = False  # whether the owner has signed in recently enough to loosen one
+    assurance: Assurance = Assurance()  # noqa: RUF009 (frozen)
     replaces_id: str | None = None  # the connection whose limits carry over
 
 
@@ -102,7 +104,7 @@ def open_connection(
         scope=params.scope,
         created_at=now,
     )
-    wanted = params.limits
+    before, wanted = current, params.limits
     if params.actor is Actor.USER:
         wanted = limits_for_scope(wanted, params.resource, params.scope)
     if wanted.daily is None:  # connecting again never lifts the agent's limit
@@ -110,7 +112,17 @@ def open_connection(
     # When to ask is chosen with each grant, so there is no old value that it could loosen.
     current = replace(current, confirm=wanted.confirm, ask_above=wanted.ask_above)
     merged = merge_limits(current, wanted, params.seen)
-    apply_limits(db, connection, ownership, merged, now, fresh=params.fresh)
+    apply_limits(db, connection, ownership, merged, now)
+    grant = Grant(credential, label, params.resource, params.scope, merged.limits)
+    require_for_grant(
+        db,
+        params.user_id,
+        params.assurance,
+        grant,
+        ownership.agent.name,
+        before,
+        loosens=merged.loosened,
+    )
     db.add(connection)
     db.flush()
     record_access(db, EventKind.CONNECTION_OPENED, params.actor, connection, ownership, now)

@@ -18,7 +18,6 @@ from authsrv.core.database import upsert
 from authsrv.core.errors import Refusal
 from authsrv.core.events import Actor, EventKind, record
 from authsrv.core.money import amount_text
-from authsrv.domain.accounts.sessions import NeedsFreshSignIn
 from authsrv.domain.agents.models import DailyLimit, Ownership
 from authsrv.domain.connections.limit_fields import (
     PUBLIC_NAMES,
@@ -102,25 +101,20 @@ def apply_limits(
     ownership: Ownership,
     merged: MergedLimits,
     now: datetime,
-    *,
-    fresh: bool,
 ) -> None:
     """Store the result of `merge_limits`, or refuse all of it.
 
-    The caller has held the ownership's lock since it read the current limits.
+    The caller has held the ownership's lock since it read the current limits, and asks
+    `grants.py` before it commits a looser one.
     """
     limits = merged.limits
     if limits.confirm is Confirm.NEVER and connection.credential is Credential.APP:
         raise Refusal("Only a key can run writes unconfirmed. Choose another way to confirm.")
     if conflicts := merged.stale + merged.unseen:
-        if not merged.stale and not fresh:
-            raise NeedsFreshSignIn  # the page that follows shows the current values
         raise _conflict(merged, conflicts, db.get_one(Resource, connection.resource_id))
     check_limits(limits, now)
     if limits.daily is None and ownership.daily_limit is not None:
         _check_nothing_needs_daily_limit(db, connection, now)
-    if merged.loosened and not fresh:
-        raise NeedsFreshSignIn
     connection.confirm, connection.ask_above = limits.confirm, limits.ask_above
     connection.write_limit = limits.per_write
     connection.allowed_tools = None if limits.tools is None else sorted(limits.tools)

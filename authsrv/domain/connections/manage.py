@@ -9,11 +9,12 @@ from authsrv.core.database import lock
 from authsrv.core.errors import NotFound, Refusal
 from authsrv.core.events import Actor, EventKind
 from authsrv.core.node import Node
-from authsrv.domain.accounts.sessions import NeedsFreshSignIn
+from authsrv.domain.accounts.step_up import Assurance
 from authsrv.domain.agents.agents import lock_ownership
 from authsrv.domain.agents.models import Ownership
 from authsrv.domain.connections import notices
 from authsrv.domain.connections.authorizations import approve
+from authsrv.domain.connections.grants import require_for_change
 from authsrv.domain.connections.issue import ConnectionParams, lock_current_limits
 from authsrv.domain.connections.limit_fields import LimitFields
 from authsrv.domain.connections.limits import (
@@ -67,17 +68,25 @@ def connect_app(
 
 
 def change_scope(
-    node: Node, db: Session, connection: Connection, scope: str, seen: str | None, *, fresh: bool
+    node: Node,
+    db: Session,
+    connection: Connection,
+    scope: str,
+    seen: str | None,
+    assurance: Assurance,
 ) -> None:
-    """Change the scope from the next call on, and notify the owner if it is raised."""
+    """Change the scope from the next call on, and notify the owner if it is raised.
+
+    `seen` is the scope that the form showed, and `assurance` is what its sender has proved.
+    """
     now = node.clock()
     ownership = _lock(db, connection, now)
     if scope == seen:  # the form was left as it was, so a newer choice stands
         return
     scopes = connection.resource.scopes
     raised = not scopes.covers(connection.scope, scopes.get(scope).name)
-    if raised and not fresh:
-        raise NeedsFreshSignIn
+    if raised:
+        require_for_change(db, assurance, connection, scope=scope)
     if scope != connection.scope:
         connection.scope = scope
         kind = EventKind.CONNECTION_RAISED if raised else EventKind.CONNECTION_LOWERED
@@ -92,14 +101,15 @@ def change_limits(
     connection: Connection,
     typed: LimitFields,
     seen: LimitFields,
-    *,
-    fresh: bool,
+    assurance: Assurance,
 ) -> MergedLimits:
     now = node.clock()
     ownership = _lock(db, connection, now)
     current = limits_of(connection, ownership.daily_limit)
     merged = merge_limits(current, typed.over(current), seen)
-    apply_limits(db, connection, ownership, merged, now, fresh=fresh)
+    apply_limits(db, connection, ownership, merged, now)
+    if merged.loosened:
+        require_for_change(db, assurance, connection, limits=(current, merged.limits))
     if merged.limits != current:
         record_access(db, EventKind.CONNECTION_LIMITED, Actor.USER, connection, ownership, now)
     notices.limits_changed(node, db, connection, merged)

@@ -13,6 +13,7 @@ from authsrv.core.errors import Forbidden, NotFound, Refusal
 from authsrv.core.events import Actor
 from authsrv.core.node import Node
 from authsrv.core.rate_limits import RateLimit
+from authsrv.domain.accounts.step_up import Assurance
 from authsrv.domain.accounts.users import lock_user
 from authsrv.domain.agents.agents import lock_ownership
 from authsrv.domain.connections import notices
@@ -82,7 +83,14 @@ def create_key(node: Node, db: Session, caller: TokenContext, body: NewKey) -> K
     ends = filter(None, [expires_at, bootstrap.keys_expire_at])
     limits = replace(limits_of(bootstrap), expires_at=min(ends, default=None))
     params = ConnectionParams(
-        caller.user_id, bootstrap.identity, caller.agent_id, resource, scope, limits, Actor.APP
+        caller.user_id,
+        bootstrap.identity,
+        caller.agent_id,
+        resource,
+        scope,
+        limits,
+        Actor.APP,
+        assurance=Assurance(node.settings.require_passkey, delegated_at=bootstrap.created_at),
     )
     connection, key = mint_key(db, params, body.label, now)
     notices.connected(node, db, connection)

@@ -23,10 +23,12 @@ from authsrv.domain.accounts.challenges import (
     Purpose,
     unspend,
 )
+from authsrv.domain.accounts.step_up import Assurance
 from authsrv.domain.accounts.users import Proof, get_or_create_user, identities_of, lock_user
 from authsrv.domain.agents.agents import parse_agent_name
 from authsrv.domain.agents.models import Agent
 from authsrv.domain.connections import notices
+from authsrv.domain.connections.grants import Grant, require_for_grant
 from authsrv.domain.connections.issue import ConnectionParams
 from authsrv.domain.connections.limit_fields import Limits
 from authsrv.domain.connections.limits import check_limits
@@ -40,6 +42,7 @@ from authsrv.domain.resources.models import Confirm, Resource
 from authsrv.domain.resources.resources import enable_onboarding, get_resource
 
 BINDING = Binding(Purpose.ONBOARD)
+KEY_LABEL = "Onboarding key"
 NOT_OFFERED = "This server does not offer onboarding. Sign in with a browser instead."
 
 
@@ -95,7 +98,7 @@ def complete(node: Node, db: Session, proof: Proof, challenge: Challenge) -> Onb
     resource = db.get_one(Resource, challenge.context["resource_id"])
     _check_terms(node, resource, challenge)
     try:
-        choice = _create_agent(node, db, proof, challenge)
+        choice = _create_agent(node, db, proof, challenge, resource)
     except Unavailable as outage:
         db.rollback()
         unspend(db, challenge.id)
@@ -119,8 +122,9 @@ def complete(node: Node, db: Session, proof: Proof, challenge: Challenge) -> Onb
         resource.onboarding_scope,
         limits,
         Actor.APP,
+        assurance=Assurance(node.settings.require_passkey),
     )
-    connection, key = mint_key(db, params, "Onboarding key", now)
+    connection, key = mint_key(db, params, KEY_LABEL, now)
     _, bootstrap_token = mint_bootstrap(db, params, now, limits.confirm)
     connection.agent.onboarded_at = now
     notices.onboarded(node, db, connection)
@@ -134,7 +138,9 @@ def complete(node: Node, db: Session, proof: Proof, challenge: Challenge) -> Onb
     )
 
 
-def _create_agent(node: Node, db: Session, proof: Proof, challenge: Challenge) -> picker.Choice:
+def _create_agent(
+    node: Node, db: Session, proof: Proof, challenge: Challenge, resource: Resource
+) -> picker.Choice:
     """Make the account, if it is new, only once the operator's API has made the agent."""
 
     def account() -> str:
@@ -144,7 +150,11 @@ def _create_agent(node: Node, db: Session, proof: Proof, challenge: Challenge) -
         return picker.choose_new(node, db, account(), challenge.context["agent_name"])
     db.commit()  # the challenge is spent, so no other request works on it
     # Try the sign-up and roll it back, so that no agent is made for an account that is refused.
-    identities = [identity.name for identity in identities_of(db, account())]
+    user_id = account()
+    identities = [identity.name for identity in identities_of(db, user_id)]
+    key = Grant(Credential.KEY, KEY_LABEL, resource, str(resource.onboarding_scope), Limits())
+    assurance = Assurance(node.settings.require_passkey)
+    require_for_grant(db, user_id, assurance, key, challenge.context["agent_name"])
     db.rollback()
     listing = _create_once(node, db, identities, challenge)
     return picker.confirm_new(node, db, account(), listing)

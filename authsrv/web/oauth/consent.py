@@ -7,16 +7,18 @@ from authsrv.core.errors import Refusal
 from authsrv.core.secrets import derived_secret
 from authsrv.domain.clients.redirects import destination
 from authsrv.domain.connections import authorizations
+from authsrv.domain.connections.grants import Grant
 from authsrv.domain.connections.limits import carried_limits, daily_limits_of
 from authsrv.domain.connections.manage import connect_app
-from authsrv.domain.connections.models import Authorization, Connection
+from authsrv.domain.connections.models import Authorization, Connection, Credential
 from authsrv.domain.ownership import picker
 from authsrv.web.connection_form import choose_agent, lock_params, read_new_limits
 from authsrv.web.context import db, node, now
 from authsrv.web.forms import posted_from
 from authsrv.web.oauth.authorize import ToApp, answer_url
 from authsrv.web.once import create_once, submitted
-from authsrv.web.session import browser, me, public, require_fresh, signed_in, to_sign_in
+from authsrv.web.session import browser, me, public, signed_in, to_sign_in
+from authsrv.web.step_up import resumable
 
 blueprint = Blueprint("consent", __name__, url_prefix="/authorize/<authorization_id>")
 
@@ -42,6 +44,7 @@ def page(authorization_id: str) -> ResponseReturnValue:
 
 
 @blueprint.post("")
+@resumable("Give your answer to the app")
 @posted_from(page)
 def decide(authorization_id: str) -> ResponseReturnValue:
     authorization = authorizations.find_authorization(
@@ -87,9 +90,8 @@ def _approve(authorization: Authorization, code: str) -> Connection:
     ticked = Connection.id == request.form.get("replace", "")
     replaced = authorizations.earlier_connection(db(), authorization, me().user_id, now(), ticked)
     limits = read_new_limits(resource, scope.name)
-    if scope.writes:
-        require_fresh()
-    choice = choose_agent()
+    label = authorization.client.name
+    choice = choose_agent(Grant(Credential.APP, label, resource, scope.name, limits))
 
     authorizations.lock_client(db(), authorization, now())
     params = lock_params(choice, resource, scope.name, limits, replaced)

@@ -4,13 +4,15 @@ from flask import Blueprint, render_template, request, session
 from flask.typing import ResponseReturnValue
 
 from authsrv.core.errors import NotFound
+from authsrv.domain.accounts.passkeys import passkeys_of
 from authsrv.domain.accounts.sessions import sessions_of
 from authsrv.domain.accounts.users import identities_of
 from authsrv.domain.admin import account_lifecycle
 from authsrv.domain.agents.agents import ownerships_of
 from authsrv.web.context import db, now
 from authsrv.web.forms import done, posted_from
-from authsrv.web.session import browser, me, require_fresh
+from authsrv.web.session import browser, me
+from authsrv.web.step_up import assurance, resumable
 
 blueprint = Blueprint("account", __name__, url_prefix="/account")
 
@@ -20,6 +22,7 @@ def index() -> ResponseReturnValue:
     return render_template(
         "portal/account.html",
         identities=identities_of(db(), me().user_id),
+        passkeys=passkeys_of(db(), me().user_id),
         sessions=sessions_of(db(), me().user_id, now()),
     )
 
@@ -45,10 +48,11 @@ def unlink_page() -> ResponseReturnValue:
 
 
 @blueprint.post("/unlink")
+@resumable("Unlink the sign-in method")
 @posted_from(unlink_page)
 def unlink() -> ResponseReturnValue:
-    require_fresh()
-    account_lifecycle.unlink(db(), me(), browser(), request.args.get("identity", ""), now())
+    identity = request.args.get("identity", "")
+    account_lifecycle.unlink(db(), assurance(), browser(), identity, now())
     return done("Unlinked. Your other browsers are signed out.", ".index")
 
 
@@ -56,11 +60,15 @@ def unlink() -> ResponseReturnValue:
 def secure_page() -> ResponseReturnValue:
     identities = identities_of(db(), me().user_id)
     return render_template(
-        "portal/secure.html", identities=identities, secured="done" in request.args
+        "portal/secure.html",
+        identities=identities,
+        passkeys=passkeys_of(db(), me().user_id),
+        secured="done" in request.args,
     )
 
 
 @blueprint.post("/secure")
+@resumable("Secure your account")
 def secure() -> ResponseReturnValue:
     account_lifecycle.secure_account(db(), me(), browser(), now())
     return done(
@@ -76,9 +84,9 @@ def delete_page() -> ResponseReturnValue:
 
 
 @blueprint.post("/delete")
+@resumable("Delete your account")
 @posted_from(delete_page)
 def delete() -> ResponseReturnValue:
-    require_fresh()
-    account_lifecycle.delete_account(db(), me(), now())
+    account_lifecycle.delete_account(db(), assurance(), now())
     session.clear()
     return done("Your account is deleted.", "signin.page")

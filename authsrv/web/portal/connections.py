@@ -22,7 +22,8 @@ from authsrv.web.connection_form import read_limits, read_seen
 from authsrv.web.context import db, node, now
 from authsrv.web.forms import SEEN, done, posted_from
 from authsrv.web.portal.paging import paged
-from authsrv.web.session import is_fresh, me
+from authsrv.web.session import me
+from authsrv.web.step_up import assurance, resumable
 
 blueprint = Blueprint("connections", __name__)
 
@@ -66,12 +67,13 @@ def show(connection_id: str) -> ResponseReturnValue:
 
 
 @blueprint.post("/connections/<connection_id>/scope")
+@resumable("Change the connection's access")
 @posted_from(show)
 def change_scope(connection_id: str) -> ResponseReturnValue:
     connection = _mine(connection_id)
     lock_session(db(), me())
     scope, seen = request.form.get("scope", ""), request.form.get(f"{SEEN}scope")
-    manage.change_scope(node(), db(), connection, scope, seen, fresh=is_fresh())
+    manage.change_scope(node(), db(), connection, scope, seen, assurance())
     message = f"Access is now “{connection.access}”, from the next call."
     if "page" in request.form:
         return _back_to_list(message)
@@ -79,18 +81,20 @@ def change_scope(connection_id: str) -> ResponseReturnValue:
 
 
 @blueprint.post("/connections/<connection_id>/limits")
+@resumable("Save the connection's limits")
 @posted_from(show)
 def change_limits(connection_id: str) -> ResponseReturnValue:
     connection = _mine(connection_id)
     lock_session(db(), me())
     resource = connection.resource
     typed, seen = read_limits(resource, connection.allowed_tools or ()), read_seen(resource)
-    merged = manage.change_limits(node(), db(), connection, typed, seen, fresh=is_fresh())
+    merged = manage.change_limits(node(), db(), connection, typed, seen, assurance())
     kept = sentences("{label} stays {value}.", merged.kept, merged.limits, resource)
     return done(" ".join(["The limits are saved.", *kept]), ".show", connection_id=connection_id)
 
 
 @blueprint.post("/connections/<connection_id>/revoke")
+@resumable("Revoke the connection")
 def revoke(connection_id: str) -> ResponseReturnValue:
     connection = _mine(connection_id)
     manage.revoke(db(), me().user_id, now(), Connection.id == connection.id)
@@ -98,6 +102,7 @@ def revoke(connection_id: str) -> ResponseReturnValue:
 
 
 @blueprint.post("/connections/revoke")
+@resumable(lambda: "Revoke all connections" + ("" if "all" in request.form else " to the agent"))
 def revoke_many() -> ResponseReturnValue:
     if agent_id := request.form.get("agent_id"):
         count = manage.revoke(db(), me().user_id, now(), Connection.agent_id == agent_id)

@@ -7,16 +7,12 @@ from flask.typing import ResponseReturnValue
 
 from authsrv.core.errors import Refusal
 from authsrv.domain.accounts.sessions import lock_session
+from authsrv.domain.connections.grants import Grant
 from authsrv.domain.connections.limit_fields import Limits
 from authsrv.domain.connections.limits import daily_limits_of, stored_limits
 from authsrv.domain.connections.manage import get_connection
-from authsrv.domain.connections.models import Connection
-from authsrv.domain.keys.minting import (
-    BOOTSTRAP_LABEL,
-    lock_ceiling,
-    mint_for_owner,
-    parse_label,
-)
+from authsrv.domain.connections.models import Connection, Credential
+from authsrv.domain.keys.minting import BOOTSTRAP_LABEL, lock_ceiling, mint_for_owner, parse_label
 from authsrv.domain.ownership import picker
 from authsrv.domain.resources.models import Resource
 from authsrv.domain.resources.resources import all_resources
@@ -25,15 +21,14 @@ from authsrv.web.connection_form import choose_agent, lock_params, read_limits, 
 from authsrv.web.context import db, node
 from authsrv.web.forms import done, posted_from
 from authsrv.web.once import create_once
-from authsrv.web.session import is_fresh, me, require_fresh, this_page, to_sign_in
+from authsrv.web.session import me
+from authsrv.web.step_up import resumable
 
 blueprint = Blueprint("keys", __name__, url_prefix="/keys")
 
 
 @blueprint.get("/new")
 def new() -> ResponseReturnValue:
-    if not is_fresh():
-        return to_sign_in(this_page(), fresh="1")
     resources = all_resources(db())
     return render_template(
         "portal/key_form.html",
@@ -45,12 +40,14 @@ def new() -> ResponseReturnValue:
 
 
 @blueprint.post("/new")
+@resumable("Create the key")
 @posted_from(new)
 def create() -> ResponseReturnValue:
     return _show_once(_make_key)
 
 
 @blueprint.post("/bootstrap")
+@resumable("Create a bootstrap token")
 @posted_from(new)
 def bootstrap() -> ResponseReturnValue:
     return _show_once(_make_bootstrap_token)
@@ -59,12 +56,14 @@ def bootstrap() -> ResponseReturnValue:
 def _make_key(resource: Resource) -> tuple[Connection, str]:
     scope = resource.scopes.get(request.form.get("scope") or resource.scopes.lowest.name).name
     label, limits = parse_label(request.form.get("label", "")), read_new_limits(resource, scope)
-    return mint_for_owner(node(), db(), lock_params(choose_agent(), resource, scope, limits), label)
+    choice = choose_agent(Grant(Credential.KEY, label, resource, scope, limits))
+    return mint_for_owner(node(), db(), lock_params(choice, resource, scope, limits), label)
 
 
 def _make_bootstrap_token(resource: Resource) -> tuple[Connection, str]:
     label = parse_label(request.form.get("label", "").strip() or BOOTSTRAP_LABEL)
-    limits, choice = read_new_limits(resource, SETUP), choose_agent()
+    limits = read_new_limits(resource, SETUP)
+    choice = choose_agent(Grant(Credential.BOOTSTRAP, label, resource, SETUP, limits))
     lock_session(db(), me())
     lock_ceiling(db(), resource, request.form.get("ceiling", resource.scopes.lowest.name))
     return mint_for_owner(node(), db(), lock_params(choice, resource, SETUP, limits), label)
@@ -80,7 +79,6 @@ def _show_once(make: Callable[[Resource], tuple[Connection, str]]) -> ResponseRe
     resource = _chosen(all_resources(db()))
 
     def create_and_show() -> tuple[str, ResponseReturnValue]:
-        require_fresh()
         if resource is None:
             raise Refusal("Choose a server.")
         connection, secret = make(resource)

@@ -1,17 +1,19 @@
 """Why an identity is being proved, and what happens once it is. The same for every method."""
 
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
-from flask import flash, request
+from flask import flash, request, url_for
 
 from authsrv.core.errors import Forbidden
 from authsrv.domain.accounts import verification
 from authsrv.domain.accounts.challenges import Binding, Purpose
+from authsrv.domain.accounts.step_up import Action, Need, NeedsStepUp, require
 from authsrv.domain.accounts.users import Proof
 from authsrv.domain.admin.sign_in import link_identity, open_session
 from authsrv.web.context import db, node
-from authsrv.web.session import browser, local_path, me, require_fresh, sign_in, signed_in
+from authsrv.web.session import browser, local_path, me, sign_in, signed_in
+from authsrv.web.step_up import assurance, keep
 
 
 @dataclass(frozen=True)
@@ -38,7 +40,7 @@ class Intent:
         binding = self.binding
         if not self.linking:
             return verification.ChallengeRequest(binding, "Your sign-in code", _SIGN_IN)
-        require_fresh()
+        require(db(), me().user_id, assurance(), Need.FRESH, Action("Link a sign-in method"))
         return verification.ChallengeRequest(binding, "Your code to link this address", _LINK)
 
 
@@ -54,14 +56,25 @@ def read_intent() -> Intent:
 def finish(intent: Intent, proof: Proof) -> str:
     """Link the identity or sign in with it, commit, and return the path to go to next."""
     if intent.linking:
-        added = link_identity(node(), db(), me(), proof, browser())
-        db().commit()
-        flash("Linked. You can now sign in with it." if added else "That was already linked.")
-    else:
-        user_agent = request.user_agent.string
-        secret = open_session(
-            node(), db(), proof, browser(), user_agent, signed_in(), confirming=intent.confirming
-        )
-        db().commit()
-        sign_in(secret)
+        return link(proof, intent.next)
+    user_agent = request.user_agent.string
+    secret = open_session(
+        node(), db(), proof, browser(), user_agent, signed_in(), confirming=intent.confirming
+    )
+    db().commit()
+    sign_in(secret)
     return intent.next
+
+
+def link(proof: Proof, next_path: str) -> str:
+    """Link the identity, or keep its proof until the account's passkey has confirmed that."""
+    try:
+        # The sign-in was fresh when the proof was asked for.
+        added = link_identity(node(), db(), replace(assurance(), fresh=True), proof, browser())
+    except NeedsStepUp as needed:
+        form = {name: [value] for name, value in asdict(proof).items() if value}
+        url = url_for("confirm.link_proved", next=next_path)
+        return keep(me().user_id, needed.action, needed.missing, url=url, form=form, page=next_path)
+    db().commit()
+    flash("Linked. You can now sign in with it." if added else "That was already linked.")
+    return next_path

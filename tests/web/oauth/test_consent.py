@@ -1,9 +1,10 @@
 import re
 from functools import partial
 
-from tests.support.actors import CALLBACK, answer_in, query_of, words
+from tests.support.actors import CALLBACK, answer_in, words
 from tests.support.clients import tokens_in
 from tests.support.marks import sqlite_only
+from tests.support.passkeys import finish_step
 from tests.support.site import in_parallel
 
 
@@ -33,9 +34,7 @@ def test_granting_trade_needs_a_fresh_sign_in(site, ada, app):
     consent = app.authorize(ada)
     login = ada.approve(consent, scope="mcp:trade")
     assert login.url.path == "/login"
-    again = ada.sign_in(**query_of(login.url))
-    assert (again.url, chosen(again, "scope")) == (consent.url, [])
-    code = answer_in(ada.approve(again, scope="mcp:trade"))["code"]
+    code = answer_in(finish_step(ada, login))["code"]
     assert tokens_in(app.redeem(code))["scope"] == "mcp:read mcp:trade"
 
 

@@ -161,16 +161,16 @@ def test_a_half_filled_form_survives_the_fresh_sign_in(signed_in, site, app):
         page.get_by_label(label).check()
     press(page, "Allow")
     expect(page.get_by_label("Email address")).to_be_focused()
-    type_code(page, site)
+    expect(page.get_by_role("main")).to_contain_text("$1,000.00")
 
-    expect(page.get_by_role("status")).to_contain_text("Nothing has changed yet")
+    press(page, "Go back instead")
     for label, text in typed.items():
         expect(page.get_by_label(label)).to_be_visible()
         expect(page.get_by_label(label)).to_have_value(text)
     expect(page.locator("[name=tools]:checked")).to_have_value("place_order")
-    expect(page.locator("[name=scope]:checked")).to_have_count(0)
-    page.get_by_label("Read and trade").check()
     press(page, "Allow")
+    type_code(page, site)
+    page.wait_for_url("**/callback?*")
     assert granted(app, page.url)["agent_name"] == "Borealis"
 
 

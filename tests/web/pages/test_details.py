@@ -86,18 +86,6 @@ def test_a_server_with_its_own_scopes_is_never_said_to_trade(make_site):
         assert not re.search("trad(e|ing)", words(reply), re.I), reply.url
 
 
-def test_a_draft_too_big_for_the_cookie_keeps_its_limits_and_allows_no_action(site, ada, app):
-    tools = [f"a_long_name_for_action_{number}" for number in range(100)]
-    site.resource.declare_writes(*tools)
-    site.clock.advance(minutes=11)
-    consent = app.authorize(ada)
-    ada.approve(consent, scope="mcp:trade", write_limit="77", allow="some", tools=tools)
-    back = ada.sign_in(next=consent.url.path)
-    assert 'value="77"' in back.text
-    assert "could not keep all" in words(back)
-    assert re.findall(r'name="(?:allow|tools)" value="(\w+)" checked', back.text) == ["some"]
-
-
 def test_the_operator_sets_name_logo_colour_and_links(page, make_site, tmp_path):
     logo = tmp_path / "logo.svg"
     logo.write_text('<svg xmlns="http://www.w3.org/2000/svg" width="40" height="20"/>')

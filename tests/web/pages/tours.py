@@ -5,6 +5,7 @@ from tests.support.actors import code_in
 from tests.support.backend import ExampleBackend
 from tests.support.chain import Key
 from tests.support.pages import ask_consent, pinned_app, press, share_session
+from tests.support.passkeys import install_authenticator, on_localhost
 from tests.support.wallet import install_wallet
 
 LONG = "W" * 60
@@ -261,3 +262,27 @@ def branded(make_site, page, folder):
         share_session(site.sign_in("ada@example.com"), page)
         ask_consent(page, site.register(client_name=RIGHT_TO_LEFT))
         yield f"consent, {accent}"
+
+
+@tour("signin/confirm.html", "portal/recover.html")
+def using_passkeys(make_site, page, folder):
+    site, ada = enter(make_site, page, **on_localhost())
+    connected = pinned_app(site).connect(ada, scope="mcp:trade", end_date="2099-01-01")
+    share_session(ada, page, site.issuer)
+    install_authenticator(page)
+    page.goto(f"{site.issuer}/connections")
+    yield "offer"
+    press(page, "Add a passkey")
+    page.goto(f"{site.issuer}/connections/{connected.id}")
+    page.get_by_label("Last day").fill("2100-01-01")
+    page.get_by_role("button", name="Save").last.click()
+    page.wait_for_url("**/confirm/*")
+    yield "confirm"
+    site.clock.advance(days=1)
+    ada.sign_in()
+    share_session(ada, page, site.issuer)
+    page.goto(f"{site.issuer}/account/passkeys/recover")
+    yield "recover"
+    press(page, "Start recovery")
+    unfold(page)
+    yield "account, in recovery"

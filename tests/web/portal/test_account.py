@@ -50,7 +50,7 @@ def test_linking_unlinking_and_deleting_need_a_fresh_sign_in_and_then_resume(sit
     assert wallet.json()["error"] == "fresh_sign_in_needed"
     steps = {
         "/login?link=1": "Link a sign-in method",
-        f"/account/unlink?identity={WORK}": "work@example.com?",
+        f"/account/unlink?identity={WORK}": "Unlink a sign-in method",
         "/account/delete": "Delete your account",
     }
     for path, heading in steps.items():

@@ -9,6 +9,7 @@ from authsrv.web.portal.paging import SIZE
 from tests.support.actors import App, words
 from tests.support.marks import sqlite_only
 from tests.support.pages import pinned_app
+from tests.support.passkeys import finish_step
 from tests.support.statements import statements_of
 
 REASONS = {
@@ -138,10 +139,10 @@ def test_access_is_lowered_and_raised_from_the_list(site, ada, app):
 
     asked = ada.post(change, scope="mcp:trade", page=1)
     assert "Confirm that it's you" in words(asked)
-    assert "Choose again, and save" in words(ada.sign_in(next=asked.url.params["next"]))
+    assert "Access from Read only to Read and trade" in words(asked)
     assert scope_of(site, connected) == "mcp:read"
     assert ada.post(change, scope="mcp:admin").status_code == 400
-    ada.post(change, scope="mcp:trade")
+    assert finish_step(ada, asked).url.path == "/connections"
     assert scope_of(site, connected) == "mcp:read mcp:trade"
 
 

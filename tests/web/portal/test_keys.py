@@ -99,7 +99,6 @@ def test_the_lines_on_the_page_work_against_a_guarded_server(make_site):
 def test_keys_and_bootstrap_tokens_need_a_fresh_sign_in(site, ada):
     agent_id = claims(site, ada.create_key())["agent_id"]
     site.clock.advance(minutes=11)
-    assert ada.get("/keys/new").url.path == "/login"
     for path in ("/keys/new", "/keys/bootstrap"):
         assert ada.post(path, label="Late", agent_id=agent_id).url.path == "/login"
     ada.sign_in()

@@ -128,7 +128,7 @@ def test_no_other_path_loosens_anything_on_an_old_sign_in(site, ada, app):
         ada.post("/keys/new", **same, label="More", scope="mcp:read", daily_limit="101"),
         ada.post("/keys/new", **same, label="More", scope="mcp:trade", confirm="never"),
         ada.post("/keys/bootstrap", **same),
-        reader.post("limits", daily_limit="101"),
+        reader.post("limits", daily_limit="101", seen_daily_limit="100"),
         reader.post("scope", scope="mcp:trade"),
     ):
         assert asks_for_sign_in(page)

@@ -4,7 +4,7 @@ from datetime import timedelta
 
 import pytest
 
-from tests.support.actors import answer_in, query_of, secret_in, words
+from tests.support.actors import answer_in, secret_in, words
 from tests.support.keys import claims, enable_onboarding, keys_api
 from tests.support.marks import sqlite_only
 from tests.support.smtp import text_of
@@ -164,27 +164,14 @@ def test_limits_typed_with_a_bootstrap_token_bind_its_keys(site, ada):
 def test_what_was_typed_before_a_fresh_sign_in_survives_reloads_and_other_tabs(site, ada, app):
     key = Trader.unattended(ada, write_limit="30")
     site.clock.advance(minutes=11)
-    form = consent(ada, app)
-    login = form.submit(scope="mcp:trade", daily_limit="70", **NARROW)
-    limits_form(key).submit(write_limit="40")
-    ada.sign_in(**query_of(login.url))
-    new = allow(app, ada.form(ada.get(form.url), "Allow"))
+    first = consent(ada, app).submit(scope="mcp:trade", daily_limit="70", **NARROW)
+    second = limits_form(key).submit(write_limit="40")
+    assert "Most per trade from $30.00 to $40.00" in words(ada.get(second.url))
+    ada.sign_in()
+    new = allow(app, ada.form(ada.get(first.url), "Confirm"))
     assert saved(new) == ("20.00", "70.00", ["place_order"], "2026-04-15")
-
-    assert "Now $30.00" in words(key.page())
-    page = limits_form(key).submit()
-    assert "Nothing has changed yet" not in words(page)
+    ada.form(ada.get(second.url), "Confirm").submit()
     assert saved(key)[:2] == ("40.00", "70.00")
-
-
-@sqlite_only
-def test_an_abandoned_draft_is_forgotten(site, ada):
-    key = Trader.unattended(ada)
-    site.clock.advance(minutes=11)
-    limits_form(key).submit(daily_limit="900")
-    assert saved(key)[1] == "900"
-    site.clock.advance(minutes=31)
-    assert saved(key)[1] == "100.00"
 
 
 @sqlite_only

@@ -1,0 +1,106 @@
+"""The one rule for when being signed in is not enough.
+
+An operation calls `require` with what it is about to do and with what its caller has proved. An
+account that has a passkey needs it for anything that could spend. Other accounts need a recent
+sign-in.
+"""
+
+from dataclasses import dataclass
+from datetime import datetime
+from enum import Enum, StrEnum, auto
+
+from sqlalchemy import exists, select
+from sqlalchemy.orm import Session
+
+from authsrv.core.errors import Forbidden
+from authsrv.domain.accounts.models import BrowserSession, Passkey
+
+
+class Need(Enum):
+    """What is at stake in an operation."""
+
+    FRESH = auto()  # nothing that spends: any recent sign-in is enough
+    ACCOUNT = auto()  # who can sign in
+    TRADING = auto()  # what may be spent
+    APPROVAL = auto()  # one write: without a passkey, any sign-in is enough
+
+
+class Missing(StrEnum):
+    FRESH_SIGN_IN = "fresh_sign_in"
+    PASSKEY = "passkey"
+
+
+@dataclass(frozen=True)
+class Change:
+    label: str
+    after: str
+    before: str | None = None
+
+
+@dataclass(frozen=True)
+class Action:
+    """What is about to happen, in the owner's words. The title is an order: "Make a key"."""
+
+    title: str
+    changes: tuple[Change, ...] = ()
+
+
+@dataclass(frozen=True)
+class Assurance:
+    """What the caller has proved. The default is nothing."""
+
+    passkey_required: bool = False  # the operator requires one for trading
+    session: BrowserSession | None = None
+    fresh: bool = False
+    passkey_id: str | None = None  # the passkey that answered for this very request
+    delegated_at: datetime | None = None  # when the caller's bootstrap token was made
+    operator: bool = False
+
+    @property
+    def browser_session(self) -> BrowserSession:
+        assert self.session, "only a signed-in person can do this"
+        return self.session
+
+    @property
+    def event_detail(self) -> dict[str, str]:
+        """Who acted, from which device, and how they proved it."""
+        if self.session is None:
+            return {}
+        method = "passkey" if self.passkey_id else "session"
+        return {"identity": self.session.identity, "device": self.session.device, "method": method}
+
+
+OPERATOR = Assurance(operator=True)
+
+
+class NeedsStepUp(Forbidden):
+    def __init__(self, missing: Missing, action: Action) -> None:
+        message = {
+            Missing.FRESH_SIGN_IN: "Sign in again to do this.",
+            Missing.PASSKEY: "This needs the owner's passkey. Do it in a browser, on this site.",
+        }[missing]
+        super().__init__(message, code=f"{missing}_needed")
+        self.missing, self.action = missing, action
+
+
+def require(db: Session, user_id: str, assurance: Assurance, need: Need, action: Action) -> None:
+    """Raise `NeedsStepUp` unless the caller has proved enough for the action."""
+    if assurance.operator:
+        return
+    theirs = select(Passkey.id, Passkey.enrolled_at).where(Passkey.user_id == user_id)
+    passkeys = dict(db.execute(theirs).all())
+    if assurance.passkey_id in passkeys:
+        return
+    # Making a bootstrap token takes the passkey, if the account has one by then.
+    if passkeys and assurance.delegated_at and min(passkeys.values()) < assurance.delegated_at:
+        return
+    required = assurance.passkey_required and need in (Need.TRADING, Need.APPROVAL)
+    if required or (passkeys and need is not Need.FRESH):
+        raise NeedsStepUp(Missing.PASSKEY, action)
+    # A caller with no browser has just proved an identity, or holds a bootstrap token.
+    if assurance.session and not assurance.fresh and need is not Need.APPROVAL:
+        raise NeedsStepUp(Missing.FRESH_SIGN_IN, action)
+
+
+def has_passkey(db: Session, user_id: str) -> bool:
+    return db.execute(select(exists().where(Passkey.user_id == user_id))).scalar_one()

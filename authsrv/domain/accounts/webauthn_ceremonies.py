@@ -1,0 +1,168 @@
+"""WebAuthn: asking a browser to make or use a passkey, and checking what it answers.
+
+Each challenge works once, for one binding, and every answer needs user verification. The library
+is imported on first use, because it slows the start.
+"""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Any
+from urllib.parse import urlsplit
+
+from sqlalchemy import select, update
+from sqlalchemy.orm import Session
+
+from authsrv.core.database import changed
+from authsrv.core.errors import Refusal
+from authsrv.core.node import Node
+from authsrv.domain.accounts import challenges, steps
+from authsrv.domain.accounts.challenges import Binding, Challenge, Method
+from authsrv.domain.accounts.models import Passkey
+from authsrv.domain.accounts.users import lock_user
+
+_TIMEOUT_MS = 300_000
+_UNKNOWN = "No account here has that passkey. It may have been removed. Use another method."
+
+
+class InvalidAnswer(Refusal):
+    code = "invalid_passkey"
+
+
+@dataclass(frozen=True)
+class NewCredential:
+    credential_id: bytes
+    public_key: bytes
+    sign_count: int
+
+
+def creation_options(
+    node: Node, db: Session, binding: Binding, user_id: str, label: str, known: Sequence[Passkey]
+) -> dict[str, Any]:
+    from webauthn import generate_registration_options
+    from webauthn.helpers import options_to_json_dict, structs
+
+    options = generate_registration_options(
+        rp_id=_rp_id(node),
+        rp_name=node.settings.service_name,
+        user_id=user_id.encode(),
+        user_name=label,
+        challenge=_open_challenge(db, binding, node.clock() + steps.LIFETIME),  # it may be put off
+        timeout=_TIMEOUT_MS,
+        authenticator_selection=structs.AuthenticatorSelectionCriteria(
+            resident_key=structs.ResidentKeyRequirement.REQUIRED,
+            user_verification=structs.UserVerificationRequirement.REQUIRED,
+        ),
+        exclude_credentials=[structs.PublicKeyCredentialDescriptor(p.credential_id) for p in known],
+    )
+    return options_to_json_dict(options)
+
+
+def request_options(
+    node: Node, db: Session, binding: Binding, allowed: Sequence[Passkey]
+) -> dict[str, Any]:
+    """With no passkey in `allowed`, the browser offers any that it has for this site."""
+    from webauthn import generate_authentication_options
+    from webauthn.helpers import options_to_json_dict, structs
+
+    options = generate_authentication_options(
+        rp_id=_rp_id(node),
+        challenge=_open_challenge(db, binding, node.clock() + challenges.LIFETIME),
+        timeout=_TIMEOUT_MS,
+        allow_credentials=[structs.PublicKeyCredentialDescriptor(p.credential_id) for p in allowed],
+        user_verification=structs.UserVerificationRequirement.REQUIRED,
+    )
+    return options_to_json_dict(options)
+
+
+def verify_creation(node: Node, db: Session, binding: Binding, answer: str) -> NewCredential:
+    from webauthn import verify_registration_response
+    from webauthn.helpers import parse_registration_credential_json
+
+    with _reading_answer():
+        credential = parse_registration_credential_json(answer)
+        challenge = _challenge_in(credential.response.client_data_json)
+        made = verify_registration_response(credential=credential, **_expected(node, challenge))
+    _spend_challenge(db, challenge, binding, node.clock())
+    return NewCredential(made.credential_id, made.credential_public_key, made.sign_count)
+
+
+def verify_assertion(node: Node, db: Session, binding: Binding, answer: str) -> Passkey:
+    """Return the passkey that signed the answer, and lock its user."""
+    from webauthn import verify_authentication_response
+    from webauthn.helpers import parse_authentication_credential_json
+
+    with _reading_answer():
+        credential = parse_authentication_credential_json(answer)
+        challenge = _challenge_in(credential.response.client_data_json)
+    passkey = db.scalar(select(Passkey).where(Passkey.credential_id == credential.raw_id))
+    if passkey is None or credential.response.user_handle not in (None, passkey.user_id.encode()):
+        raise InvalidAnswer(_UNKNOWN)
+    with _reading_answer():
+        signed = verify_authentication_response(
+            credential=credential,
+            credential_public_key=passkey.public_key,
+            credential_current_sign_count=passkey.sign_count,
+            **_expected(node, challenge),
+        )
+    _spend_challenge(db, challenge, binding, node.clock())
+    lock_user(db, passkey.user_id)  # a removal has now either finished, or waits for our commit
+    used = update(Passkey).where(Passkey.id == passkey.id)
+    if not changed(db, used.values(sign_count=signed.new_sign_count, last_used_at=node.clock())):
+        raise InvalidAnswer(_UNKNOWN)
+    return passkey
+
+
+def _rp_id(node: Node) -> str:
+    if not node.settings.offers_passkeys:
+        raise Refusal("Passkeys do not work at this site's address.")
+    return str(urlsplit(node.settings.issuer).hostname)
+
+
+def _expected(node: Node, challenge_id: str) -> dict[str, Any]:
+    return {
+        "expected_challenge": challenge_id.encode(),
+        "expected_rp_id": _rp_id(node),
+        "expected_origin": node.settings.issuer,
+        "require_user_verification": True,
+    }
+
+
+def _open_challenge(db: Session, binding: Binding, expires_at: datetime) -> bytes:
+    """Store a challenge. Its id is random, so the id is what the passkey signs."""
+    challenge = Challenge(
+        method=Method.PASSKEY,
+        binding=binding.digest,
+        address="",
+        expected="",
+        context={},
+        expires_at=expires_at,
+    )
+    db.add(challenge)
+    db.flush()
+    return challenge.id.encode()
+
+
+def _challenge_in(client_data: bytes) -> str:
+    from webauthn.helpers import parse_client_data_json
+
+    return parse_client_data_json(client_data).challenge.decode("ascii")
+
+
+def _spend_challenge(db: Session, challenge_id: str, binding: Binding, now: datetime) -> None:
+    challenges.find_challenge(db, challenge_id, Method.PASSKEY, binding, now)
+    challenges.spend(db, Challenge.id == challenge_id, now)
+
+
+@contextmanager
+def _reading_answer() -> Iterator[None]:
+    try:
+        yield
+    except Refusal:
+        raise
+    except Exception as error:  # for malformed input, the library lets its parsers' errors out
+        raise InvalidAnswer(
+            "We could not verify that passkey. Try again, and unlock it when you are asked.",
+            cause=f"{type(error).__name__}: {error!s:.120}",
+        ) from None

@@ -1,0 +1,129 @@
+"""Adding, naming, removing and signing in with passkeys."""
+
+from datetime import datetime
+
+from sqlalchemy import ColumnElement, delete, exists, false, or_, select
+from sqlalchemy.orm import Session
+
+from authsrv.core.database import changed, upsert
+from authsrv.core.errors import NotFound, Refusal
+from authsrv.core.events import Actor, EventKind, record
+from authsrv.core.node import Node
+from authsrv.core.secrets import new_id
+from authsrv.core.text import parse_name
+from authsrv.domain.accounts import sessions, webauthn_ceremonies
+from authsrv.domain.accounts.challenges import Binding
+from authsrv.domain.accounts.models import BrowserSession, Passkey, Recovery
+from authsrv.domain.accounts.passkeys import is_provisional, passkeys_of
+from authsrv.domain.accounts.step_up import Action, Assurance, Change, Need, has_passkey, require
+from authsrv.domain.accounts.users import Proof, identities_of
+from authsrv.domain.admin import passkey_notices
+from authsrv.domain.connections.models import Connection
+from authsrv.domain.resources.resources import all_resources
+
+MAX_PASSKEYS = 20
+
+
+def add_passkey(
+    node: Node, db: Session, assurance: Assurance, binding: Binding, answer: str, name: str
+) -> Passkey:
+    session, now = assurance.browser_session, node.clock()
+    name = _parse_name(name.strip() or session.device)
+    made = webauthn_ceremonies.verify_creation(node, db, binding, answer)
+    sessions.lock_session(db, session)
+    user_id = session.user_id
+    others = passkeys_of(db, user_id)
+    if len(others) >= MAX_PASSKEYS:
+        raise Refusal(f"An account can have {MAX_PASSKEYS} passkeys. Remove one first.")
+    require(db, user_id, assurance, Need.ACCOUNT, Action("Add a passkey", (Change("Name", name),)))
+    passkey_id = new_id("pky")
+    row = upsert(db, Passkey).values(
+        id=passkey_id,
+        user_id=user_id,
+        name=name,
+        created_at=now,
+        # Otherwise an intruder could add a second passkey to outlast the owner's day to object.
+        enrolled_at=others[0].enrolled_at if others else now,
+        **vars(made),
+    )
+    if not changed(db, row.on_conflict_do_nothing()):
+        raise Refusal("That passkey has been added already.")
+    record(db, EventKind.PASSKEY_ADDED, Actor.USER, now, user_id=user_id, passkey_id=passkey_id)
+    passkey = db.get_one(Passkey, passkey_id)
+    passkey_notices.added(node, db, passkey, session.device, is_first=not others)
+    return passkey
+
+
+def rename_passkey(db: Session, assurance: Assurance, passkey_id: str, name: str) -> Passkey:
+    """Renaming needs the passkey too: a misleading name could get the wrong one removed."""
+    name = _parse_name(name)
+    passkey = _lock_passkey(db, assurance.browser_session, passkey_id)
+    if name != passkey.name:
+        action = Action("Rename a passkey", (Change("Name", name, passkey.name),))
+        require(db, passkey.user_id, assurance, Need.ACCOUNT, action)
+        passkey.name = name
+    return passkey
+
+
+def remove_passkey(node: Node, db: Session, assurance: Assurance, passkey_id: str) -> Passkey:
+    session, now = assurance.browser_session, node.clock()
+    passkey = _lock_passkey(db, session, passkey_id)
+    changes = [Change("Passkey", passkey.name)]
+    if len(passkeys_of(db, passkey.user_id)) == 1:
+        changes.append(Change("Trading is protected by", "any sign-in method", "your passkey"))
+    need = Need.FRESH if is_provisional(passkey, now) else Need.ACCOUNT
+    require(db, passkey.user_id, assurance, need, Action("Remove a passkey", tuple(changes)))
+    delete_passkeys(db, passkey.user_id, Actor.USER, now, Passkey.id == passkey.id, but=session.id)
+    passkey_notices.removed(node, db, passkey)
+    return passkey
+
+
+def delete_passkeys(
+    db: Session,
+    user_id: str,
+    actor: Actor,
+    now: datetime,
+    *where: ColumnElement[bool],
+    but: str = "",
+) -> int:
+    """Delete passkeys and the sessions that they began, except session `but`.
+
+    The caller has locked the user.
+    """
+    theirs = delete(Passkey).where(Passkey.user_id == user_id, *where)
+    ids = db.scalars(theirs.returning(Passkey.id)).all()
+    sessions.end_sessions(db, user_id, BrowserSession.passkey_id.in_(ids), BrowserSession.id != but)
+    if not has_passkey(db, user_id):
+        changed(db, delete(Recovery).where(Recovery.user_id == user_id))
+    for one in ids:
+        record(db, EventKind.PASSKEY_REMOVED, actor, now, user_id=user_id, passkey_id=one)
+    return len(ids)
+
+
+def redeem_passkey(node: Node, db: Session, binding: Binding, answer: str) -> Proof:
+    """A passkey belongs to an account and to no identity, so it signs in as the account's first."""
+    passkey = webauthn_ceremonies.verify_assertion(node, db, binding, answer)
+    return Proof(identities_of(db, passkey.user_id)[0].name, passkey_id=passkey.id)
+
+
+def has_granted_trading(db: Session, user_id: str) -> bool:
+    trades = [
+        (Connection.resource_id == resource.id) & (Connection.scope == scope.name)
+        for resource in all_resources(db)
+        for scope in resource.scopes.root
+        if scope.writes
+    ]
+    granted = exists().where(Connection.user_id == user_id, or_(false(), *trades))
+    return db.execute(select(granted)).scalar_one()
+
+
+def _lock_passkey(db: Session, session: BrowserSession, passkey_id: str) -> Passkey:
+    sessions.lock_session(db, session)
+    for passkey in passkeys_of(db, session.user_id):
+        if passkey.id == passkey_id:
+            return passkey
+    raise NotFound("Your account has no such passkey.")
+
+
+def _parse_name(text: str) -> str:
+    return parse_name(text, "a name for the passkey")

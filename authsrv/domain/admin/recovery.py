@@ -1,0 +1,103 @@
+"""Removing an account's passkeys without one: by waiting a day, or by the operator's decision."""
+
+from collections.abc import Iterator
+from datetime import datetime
+
+from sqlalchemy import delete, select
+from sqlalchemy.orm import Session
+
+from authsrv.core.database import changed, lock
+from authsrv.core.errors import Refusal
+from authsrv.core.events import Actor, EventKind, record
+from authsrv.core.node import Node
+from authsrv.domain.accounts.models import Recovery, User
+from authsrv.domain.accounts.passkeys import WAITING_PERIOD
+from authsrv.domain.accounts.sessions import end_sessions, forget_browsers, lock_session
+from authsrv.domain.accounts.step_up import Action, Assurance, Change, Need, has_passkey, require
+from authsrv.domain.accounts.users import find_user
+from authsrv.domain.admin import passkey_notices
+from authsrv.domain.admin.passkeys import delete_passkeys
+from authsrv.domain.agents.agents import lock_ownership, ownerships_of
+from authsrv.domain.connections.limits import record_access
+from authsrv.domain.connections.models import Connection, Credential, EndReason, live
+from authsrv.domain.connections.revoke import end_connections
+from authsrv.domain.writes.approvals import cancel_open_requests
+
+
+def start_recovery(node: Node, db: Session, assurance: Assurance) -> None:
+    """Start the wait and announce it. Asking again does not move its end."""
+    session, now = assurance.browser_session, node.clock()
+    lock_session(db, session)
+    user_id = session.user_id
+    if not has_passkey(db, user_id):
+        raise Refusal("This account has no passkey, so there is nothing to recover.")
+    if db.get(Recovery, user_id):
+        return
+    change = Change("Passkeys", "all removed in 24 hours, and trading paused")
+    require(db, user_id, assurance, Need.FRESH, Action("Start recovery", (change,)))
+    recovery = Recovery(user_id=user_id, device=session.device, due_at=now + WAITING_PERIOD)
+    db.add(recovery)
+    record(db, EventKind.RECOVERY_STARTED, Actor.USER, now, user_id=user_id, device=session.device)
+    passkey_notices.recovery_started(node, db, recovery)
+
+
+def cancel_recovery(node: Node, db: Session, assurance: Assurance) -> None:
+    session = assurance.browser_session
+    lock_session(db, session)
+    user_id = session.user_id
+    if not changed(db, delete(Recovery).where(Recovery.user_id == user_id)):
+        raise Refusal("No recovery is under way.")
+    change = Change("Passkeys", "kept", "about to be removed")
+    require(db, user_id, assurance, Need.ACCOUNT, Action("Cancel the recovery", (change,)))
+    record(db, EventKind.RECOVERY_CANCELLED, Actor.USER, node.clock(), user_id=user_id)
+    passkey_notices.recovery_cancelled(node, db, user_id)
+
+
+def finish_recovery(node: Node, db: Session, user_id: str, now: datetime) -> None:
+    """Remove the passkeys if the wait is over and nobody has cancelled it."""
+    lock(db, User, User.id == user_id)
+    if changed(db, delete(Recovery).where(Recovery.user_id == user_id, Recovery.due_at <= now)):
+        _reset(node, db, user_id, Actor.SYSTEM)
+
+
+def finish_due_recoveries(node: Node, db: Session, now: datetime) -> Iterator[int]:
+    for user_id in db.scalars(select(Recovery.user_id).where(Recovery.due_at <= now)).all():
+        finish_recovery(node, db, user_id, now)
+        db.commit()
+        yield 1
+
+
+def reset_passkeys(node: Node, identity: str) -> int:
+    """Remove a user's passkeys for the operator, sign them out everywhere, and commit."""
+    with node.session.begin() as db:
+        user_id = find_user(db, identity).id
+        lock(db, User, User.id == user_id)
+        if not has_passkey(db, user_id):
+            raise Refusal("This user has no passkey. Nothing was changed.")
+        end_sessions(db, user_id)
+        forget_browsers(db, user_id)
+        return _reset(node, db, user_id, Actor.OPERATOR)
+
+
+def _reset(node: Node, db: Session, user_id: str, actor: Actor) -> int:
+    now = node.clock()
+    count = delete_passkeys(db, user_id, actor, now)
+    for agent_id in sorted(owned.agent_id for owned in ownerships_of(db, user_id)):
+        _pause_trading(db, user_id, agent_id, actor, now)
+    record(db, EventKind.PASSKEYS_RESET, actor, now, user_id=user_id)
+    passkey_notices.reset(node, db, user_id, by_operator=actor is Actor.OPERATOR)
+    return count
+
+
+def _pause_trading(db: Session, user_id: str, agent_id: str, actor: Actor, now: datetime) -> None:
+    """Lower each connection to reading, and end those that have no such access."""
+    ownership = lock_ownership(db, user_id, agent_id)
+    cancel_open_requests(db, agent_id, user_id, now)
+    theirs = select(Connection).filter_by(user_id=user_id, agent_id=agent_id).where(live(now))
+    for connection in db.scalars(theirs).all():
+        reading = [scope.name for scope in connection.resource.scopes.root if not scope.writes]
+        if connection.credential is Credential.BOOTSTRAP or not reading:
+            end_connections(db, EndReason.ACCOUNT_SECURED, now, Connection.id == connection.id)
+        elif connection.scope not in reading:
+            connection.scope = reading[-1]
+            record_access(db, EventKind.CONNECTION_LOWERED, actor, connection, ownership, now)

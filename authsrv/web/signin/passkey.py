@@ -1,0 +1,52 @@
+"""Signing in with a passkey."""
+
+from dataclasses import replace
+from datetime import timedelta
+from typing import Any
+
+from flask import Blueprint, flash, redirect, request, url_for
+from flask.typing import ResponseReturnValue
+
+from authsrv.core.errors import Refusal
+from authsrv.core.rate_limits import RateLimit
+from authsrv.domain.accounts import webauthn_ceremonies
+from authsrv.domain.accounts.challenges import Binding, Purpose
+from authsrv.domain.accounts.passkeys import passkeys_of
+from authsrv.domain.admin.passkeys import redeem_passkey
+from authsrv.web import access_log
+from authsrv.web.client_ip import limit
+from authsrv.web.context import db, node
+from authsrv.web.session import browser, public, signed_in
+from authsrv.web.signin.intent import finish, read_intent
+
+blueprint = Blueprint("passkey", __name__, url_prefix="/login/passkey")
+
+CHALLENGES = RateLimit("passkey sign-ins", 600, timedelta(minutes=1))
+
+
+@blueprint.post("/options")
+@public
+def options() -> dict[str, Any]:
+    limit(CHALLENGES)
+    mine = passkeys_of(db(), earlier.user_id) if (earlier := signed_in()) else []
+    asked = webauthn_ceremonies.request_options(node(), db(), _binding(), mine)
+    db().commit()
+    return asked
+
+
+@blueprint.post("")
+@public
+def verify() -> ResponseReturnValue:
+    intent, answer = replace(read_intent(), linking=False), request.form.get("passkey", "")
+    try:
+        proof = redeem_passkey(node(), db(), _binding(), answer)
+        return redirect(finish(intent, proof), 303)
+    except Refusal as refusal:
+        db().rollback()
+        access_log.refused(refusal)
+        flash(refusal.message, "error")
+        return redirect(url_for("signin.page", fresh="1", **intent.query), 303)
+
+
+def _binding() -> Binding:
+    return Binding(Purpose.SIGN_IN, browser())

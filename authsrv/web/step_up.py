@@ -1,0 +1,156 @@
+"""Confirming who you are in the middle of a form, without losing the form.
+
+A view passes `assurance()` to the domain and does nothing else. If that is not enough, the domain
+raises `NeedsStepUp`, and `put_off` keeps the form as a step. /confirm/<id> shows what will change,
+and posts the step's id to the form's own address, where the kept fields take its place.
+"""
+
+from collections.abc import Callable
+from datetime import timedelta
+from typing import cast
+
+from flask import Flask, current_app, flash, g, redirect, request, session, url_for
+from flask.typing import ResponseReturnValue
+from flask_wtf.csrf import validate_csrf
+from werkzeug.datastructures import ImmutableMultiDict
+
+from authsrv.core.errors import Refusal
+from authsrv.core.rate_limits import RateLimit
+from authsrv.domain.accounts import steps, webauthn_ceremonies
+from authsrv.domain.accounts.challenges import Binding, Purpose
+from authsrv.domain.accounts.step_up import Action, Assurance, Missing, NeedsStepUp
+from authsrv.web import access_log
+from authsrv.web.context import db, for_machine, node, now
+from authsrv.web.session import View, browser, is_fresh, me, signed_in, this_page, to_sign_in
+
+PASSKEY_REQUESTS = RateLimit("passkey requests", 120, timedelta(minutes=1))
+_NOT_KEPT = {"csrf_token", "passkey", "step"}
+
+
+class StepGone(Refusal):
+    def __init__(self) -> None:
+        super().__init__(
+            "That change waited too long, or was begun in another browser or account, so it was not"
+            " made. Go back and start it again."
+        )
+
+
+def install(app: Flask) -> None:
+    app.before_request(_resume_step)
+
+
+def assurance(subject: str | None = None) -> Assurance:
+    """Return what this request's sender has proved.
+
+    Give a `subject`, such as a write's id, if the form's button is marked `with_passkey(subject)`.
+    That spends the passkey's answer and commits, so do it before taking any lock.
+    """
+    if subject and "passkey" in request.form:
+        g.passkey_id = _verify_passkey(subject)
+    return Assurance(node().settings.require_passkey, me(), is_fresh(), g.get("passkey_id"))
+
+
+def resumable(title: str | Callable[[], str]) -> Callable[[View], View]:
+    """Keep this view's form if the sign-in has expired, and offer to finish it after the next."""
+
+    def mark(view: View) -> View:
+        view.step_title = title  # type: ignore[attr-defined]
+        return view
+
+    return mark
+
+
+def binding_for(subject: str) -> Binding:
+    return Binding(Purpose.CONFIRM, f"{browser()} {me().id} {subject}")
+
+
+def put_off(needed: NeedsStepUp) -> ResponseReturnValue:
+    """Undo this request's work, keep its form, and ask the person to confirm."""
+    db().rollback()
+    if request.method != "POST":
+        return to_sign_in(this_page(), fresh="1")
+    if "passkey_id" in g:
+        flash("That passkey could not confirm this, so nothing has changed. Try again.", "error")
+    return redirect(keep(me().user_id, needed.action, needed.missing), 303)
+
+
+def put_off_until_signed_in() -> ResponseReturnValue:
+    """Send a signed-out visitor to sign in, keeping the form of a view that is `resumable`."""
+    title = getattr(current_app.view_functions[str(request.endpoint)], "step_title", None)
+    user_id = session.get("account")
+    if request.method != "POST" or not (title and user_id) or "step" in request.form:
+        return to_sign_in(this_page())
+    try:
+        validate_csrf(request.form.get("csrf_token"))
+    except ValueError:  # WTForms' ValidationError: another site may have sent the form
+        return to_sign_in(this_page())
+    action = Action(title() if callable(title) else title)
+    return to_sign_in(keep(user_id, action, Missing.FRESH_SIGN_IN))
+
+
+def keep(
+    user_id: str,
+    action: Action,
+    missing: Missing,
+    *,
+    url: str | None = None,
+    form: dict[str, list[str]] | None = None,
+    page: str | None = None,
+) -> str:
+    """Commit a step, by default for this request's form, and return the path that confirms it."""
+    earlier = resumed_step()
+    step = steps.keep_step(
+        db(),
+        user_id,
+        browser(),
+        action,
+        missing,
+        now(),
+        url=url or _this_url(),
+        page=page or (earlier.page if earlier else g.get("form_page") or this_page()),
+        form=form or {name: sent for name, sent in request.form.lists() if name not in _NOT_KEPT},
+    )
+    db().commit()
+    return url_for("confirm.page", step_id=step.id)
+
+
+def find_step(step_id: str | None) -> steps.Step | None:
+    if not (step_id and signed_in()):
+        return None
+    return steps.find_step(db(), step_id, me().user_id, browser(), now())
+
+
+def resumed_step() -> steps.Step | None:
+    """Return the step whose form this request sends."""
+    return cast("steps.Step | None", g.get("step"))
+
+
+def _resume_step() -> None:
+    if request.method != "POST" or for_machine() or "step" not in request.form:
+        return
+    step = find_step(request.form["step"])
+    if step is None or step.url != _this_url():
+        raise StepGone
+    if "passkey" in request.form:
+        g.passkey_id = _verify_passkey(step.id)
+    step.sent_at = now()
+    db().commit()
+    g.step = step
+    request.form = ImmutableMultiDict(step.form)
+
+
+def _verify_passkey(subject: str) -> str | None:
+    """Return the id of the passkey that answered. Without one, the domain asks again if it must."""
+    try:
+        answer = request.form["passkey"]
+        passkey = webauthn_ceremonies.verify_assertion(node(), db(), binding_for(subject), answer)
+    except Refusal as refusal:
+        db().rollback()
+        access_log.refused(refusal)
+        return None
+    db().commit()
+    return passkey.id
+
+
+def _this_url() -> str:
+    return request.full_path.rstrip("?")
