@@ -26,7 +26,7 @@ class Function:
 
 
 def parse_function(signature: str) -> Function | None:
-    """None unless the signature is well formed and each input has a name of its own."""
+    """Parse a signature. Return None if it is malformed, or an input has no name of its own."""
     head = re.split(r"(?<=[ )])returns ?\(", " ".join(signature.split()))[0]
     if not (match := _SIGNATURE.fullmatch(head)):
         return None
@@ -66,7 +66,7 @@ def is_address(value: Any) -> bool:
 
 
 def integer(value: Any) -> int | None:
-    """A JSON integer or a string of decimal digits. `int` alone would take `1_0` and `True`."""
+    """Read a JSON integer or a string of digits. Unlike `int`, give None for `1_0` and `True`."""
     if isinstance(value, str) and re.fullmatch("-?[0-9]{1,78}", value):
         return int(value)
     return value if type(value) is int else None
@@ -84,5 +84,5 @@ def fits(kind: str, value: Any) -> bool:
 
 
 def words(name: str) -> str:
-    """`sendTo`, `send_to` and `SEND-TO` are all `send to`."""
+    """Split a name into words: `sendTo`, `send_to` and `SEND-TO` all give `send to`."""
     return " ".join(re.findall("[A-Z]+(?![a-z])|[A-Z]?[a-z]+", name)).lower()

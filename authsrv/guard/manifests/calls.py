@@ -108,7 +108,7 @@ def call_faults(entry: Entry, write: WriteBlock, contracts: Contracts | None) ->
 def _args(
     args: dict[str, Any], function: abi.Function, keys: tuple[str, ...] = ()
 ) -> Iterator[tuple[str, Place, Any]]:
-    """A tuple's fields may be bound in a nested object or by dotted keys."""
+    """Yield each argument's path, place and source. A tuple's fields may be nested or dotted."""
     for key, source in args.items():
         path = ".".join((*keys, key))
         if isinstance(source, dict) and source and path not in function.inputs:

@@ -42,12 +42,12 @@ class Action:
     _entry: Entry = field(repr=False)
 
     def validate(self, params: Any) -> None:
-        """Raises `InvalidParams`. It can take a second of CPU time, so call it on a thread."""
+        """Raise `InvalidParams` for bad parameters. This can take a second, so use a thread."""
         schemas.check_params(self.input_schema, params)
         _check_bindings(self._entry, params)
 
     def spend(self, params: Mapping[str, Any]) -> int | None:
-        """What valid parameters spend, in the token's base units. None is unknown, not free."""
+        """Return what valid parameters spend, in the token's base units, or None if unknown."""
         write = self._entry.write
         if not (write and (function := abi.parse_function(write.call.function))):
             return None
@@ -62,7 +62,7 @@ class Catalog:
 
     @classmethod
     def load(cls, files: Iterable[str | PathLike[str]]) -> Self:
-        """A bad or missing file raises nothing: it gives findings, and no action."""
+        """Load the files. A bad or missing one raises nothing: it gives findings and no action."""
         manifests = [_Manifest(Path(file)) for file in {realpath(f): f for f in files}.values()]
         _mark_clashes(manifests)
         return cls(

@@ -45,7 +45,7 @@ def within(place: Place, faults: Iterable[Fault]) -> Faults:
 
 
 def spell(place: Place, root: str = "") -> str:
-    """`actions[0].write.exit`, or `$` for the whole file."""
+    """Write a place as a path, such as `actions[0].write.exit`, or `$` for the whole file."""
     steps = (
         f".{step}" if isinstance(step, str) and _is_plain(step) else f"[{quote(step)}]"
         for step in place

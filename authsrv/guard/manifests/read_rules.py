@@ -137,7 +137,7 @@ def _is_executor(tool: str) -> bool:
 
 
 def _takes_input(text: str, entry: Entry) -> bool:
-    """Braces inside a longer text, as in GraphQL, count only around a parameter's name."""
+    """Return whether a caller fills in any of the text. Other braces, as in GraphQL, are text."""
     names_one = entry.properties.keys() & _PLACEHOLDER.findall(text)
     return bool(names_one or _PLACEHOLDER.fullmatch(text) or _BINDING.match(text))
 

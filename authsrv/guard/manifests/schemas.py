@@ -126,7 +126,7 @@ def _subschemas(node: Schema, place: Place) -> Iterator[tuple[Place, Schema]]:
 
 
 def _bare(schema: Any) -> Any:
-    """On meeting `$schema`, jsonschema would go back to its own validator, which has no limits."""
+    """Strip `$schema` and `$id`. With `$schema`, jsonschema would run without our limits."""
     if isinstance(schema, list):
         return [_bare(item) for item in schema]
     if not isinstance(schema, dict):
@@ -215,7 +215,7 @@ def _hashable(value: Any) -> Any:
 
 
 def _is_boolean(_: Any, value: Any) -> bool:
-    """`unevaluatedProperties` follows references without running a keyword, but asks this."""
+    """Test the type, and also the deadline: `unevaluatedProperties` calls nothing else of ours."""
     _check_deadline()
     return isinstance(value, bool)
 

@@ -38,7 +38,7 @@ def _name_faults(name: str, app_id: str) -> Faults:
 
 
 def exit_faults(write: WriteBlock, writes: dict[str, WriteBlock], unread: set[str]) -> Faults:
-    """`unread` names the actions whose own faults keep us from knowing what they are."""
+    """Check the write that closes a position. `unread` names actions that could not be parsed."""
     fix = "Name the write of this app that closes the position."
     if write.exit is None:
         if write.opens_position:
@@ -51,7 +51,7 @@ def exit_faults(write: WriteBlock, writes: dict[str, WriteBlock], unread: set[st
 
 
 def _is_one_way(write: WriteBlock) -> bool:
-    """A call can be its own reverse, as a swap is, only if more than amounts can vary."""
+    """Return whether only amounts can vary. Such a call cannot undo itself, as a swap can."""
     function = abi.parse_function(write.call.function)
     chosen = [slot.kind for slot in calls.slots(write, function) if slot.param] if function else []
     return all(kind.startswith("uint") for kind in chosen)
