@@ -37,6 +37,11 @@ def demo_settings(port: int, public_url: str | None) -> Settings:
     return settings.model_copy(update={"data_dir": parent.expanduser() / FOLDER})
 
 
+def server_url(settings: Settings, path: str = "/mcp") -> str:
+    """Return an address of the MCP server. Some apps would look for localhost on IPv6 only."""
+    return settings.issuer.replace("http://localhost:", "http://127.0.0.1:") + path
+
+
 def _origin_of(pasted: str) -> str:
     url = pasted.strip()
     try:
@@ -67,7 +72,7 @@ def register(node: Node) -> tuple[str, str]:
     One resource follows the demo from address to address, so its connections are kept and an app
     that names no resource can mean only this one.
     """
-    url = node.url("/mcp")
+    url = server_url(node.settings)
     with node.session.begin() as db:
         resource = next((one for one in resources.all_resources(db) if one.name == NAME), None)
         if resource is None:

@@ -9,13 +9,15 @@ from contextlib import suppress
 
 import uvicorn
 from starlette.applications import Starlette
+from starlette.requests import HTTPConnection
+from starlette.responses import RedirectResponse, Response
 from starlette.types import Receive, Scope, Send
 
 from authsrv.core import logs
 from authsrv.core.errors import Refusal
 from authsrv.core.node import Node
 from authsrv.demo import terminal
-from authsrv.demo.deployment import demo_settings, register, sole_use
+from authsrv.demo.deployment import demo_settings, register, server_url, sole_use
 from authsrv.demo.server import create_app, serves
 from authsrv.demo.tour import take_tour
 from authsrv.server.front import Front
@@ -30,7 +32,7 @@ def run(port: int, public_url: str | None, *, with_tour: bool) -> None:
         client_id, client_secret = register(node)
         tools = create_app(
             issuer=settings.issuer,
-            resource=node.url("/mcp"),
+            resource=server_url(settings),
             client_id=client_id,
             client_secret=client_secret,
             internal_url=f"http://127.0.0.1:{port}",
@@ -48,11 +50,25 @@ def _listen(port: int) -> socket.socket:
     return listener
 
 
+def _to_localhost(node: Node, scope: Scope) -> Response | None:
+    """Send a browser that opens a page at 127.0.0.1 to where its cookies and passkeys are."""
+    request = HTTPConnection(scope)
+    opens_page = (
+        scope.get("method") == "GET" and request.headers.get("Sec-Fetch-Mode") == "navigate"
+    )
+    by_address = request.headers.get("Host", "").partition(":")[0] == "127.0.0.1"
+    if not (opens_page and by_address and node.settings.issuer.startswith("http://localhost")):
+        return None
+    target = scope["raw_path"] + b"?" + scope["query_string"]
+    return RedirectResponse(node.url("/" + target.decode("latin-1").lstrip("/").rstrip("?")))
+
+
 class _DemoServer(uvicorn.Server):
     def __init__(self, front: Front, tools: Starlette, port: int, with_tour: bool) -> None:
         async def app(scope: Scope, receive: Receive, send: Send) -> None:
             for_tools = scope["type"] == "lifespan" or serves(scope["path"])
-            await (tools if for_tools else front)(scope, receive, send)
+            handler = tools if for_tools else _to_localhost(front.node, scope) or front
+            await handler(scope, receive, send)
 
         super().__init__(uvicorn.Config(app, port=port, **UVICORN))
         self._front, self._with_tour = front, with_tour

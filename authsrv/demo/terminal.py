@@ -6,13 +6,14 @@ from rich.console import Console
 from rich.text import Text
 
 from authsrv.core.node import Node
+from authsrv.demo.deployment import server_url
 
 # A command or link that is folded cannot be copied.
 console = Console(soft_wrap=True, highlight=False, markup=False, emoji=False)
 
 
 def banner(node: Node, port: int) -> None:
-    url = node.url("/mcp")
+    url = server_url(node.settings)
     heading("authsrv demo", "is running, with paper money. Ctrl-C stops it.")
     _row("MCP server", url)
     _row("Connections", node.url("/connections"))
