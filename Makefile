@@ -1,7 +1,7 @@
 # Each target installs what it needs first. ARGS goes to the command: make run ARGS="--port 9000"
 BIN := .venv/bin
-PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
-LOCK := $(BIN)/uv pip compile pyproject.toml --quiet --universal --python-version 3.11 \
+PIP := $(BIN)/python -m pip --quiet --disable-pip-version-check
+LOCK := $(BIN)/uv pip compile --quiet --universal --python-version 3.11 \
 	--no-annotate --custom-compile-command "make lock"
 
 .PHONY: run try test bench lock
@@ -12,7 +12,7 @@ run: .venv/run.installed
 try: .venv/run.installed
 	@$(BIN)/authsrv demo --try $(ARGS)
 
-test: .venv/dev.installed
+test: .venv/dev.installed .venv/upstreams/fastmcp/installed .venv/upstreams/mcp1/installed
 	@scripts/install-programs node postgresql pgbouncer nginx chromium tests/package.json
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
@@ -26,18 +26,30 @@ bench: .venv/dev.installed
 
 # Keeps the pinned versions that still fit pyproject.toml; ARGS=--upgrade moves them all.
 lock: | $(BIN)/uv
-	$(LOCK) --all-extras --group dev --output-file requirements/dev.txt $(ARGS)
-	$(LOCK) --extra mcp --constraints requirements/dev.txt --output-file requirements/run.txt
+	$(LOCK) pyproject.toml --all-extras --group dev --output-file requirements/dev.txt $(ARGS)
+	$(LOCK) pyproject.toml --extra mcp --constraints requirements/dev.txt \
+		--output-file requirements/run.txt
+	echo "fastmcp" | $(LOCK) - --output-file requirements/fastmcp.txt $(ARGS)
+	echo "mcp<2" | $(LOCK) - --output-file requirements/mcp1.txt $(ARGS)
 
-# uv is several times quicker, but only pip knows of a mirror that is named in pip's settings.
+# Installs $(2) into the virtual environment $(1). uv is several times quicker, but only pip knows of
+# a mirror that is named in pip's settings.
+install = echo "Installing $< into $(1)"; \
+	$(BIN)/uv pip install --quiet --compile-bytecode --python $(1)/bin/python --no-deps $(2) || \
+	$(PIP) --python $(1)/bin/python install --no-deps $(2)
+
 .venv/%.installed: requirements/%.txt pyproject.toml | $(BIN)/uv
-	@echo "Installing $< into .venv"
-	@$(BIN)/uv pip install --quiet --compile-bytecode --python $(BIN)/python --no-deps -r $< -e . || \
-		$(PIP) --no-deps -r $< -e .
+	@$(call install,.venv,-r $< -e .)
+	@touch $@
+
+# The MCP servers that tests put behind the gateway need other versions of packages than authsrv.
+.venv/upstreams/%/installed: requirements/%.txt | $(BIN)/uv
+	@$(BIN)/python -m venv --clear --without-pip $(@D)
+	@$(call install,$(@D),-r $<)
 	@touch $@
 
 $(BIN)/uv: | $(BIN)/pip
-	@$(PIP) uv==0.14.0
+	@$(PIP) install uv==0.14.0
 
 # Prefers the versions of Python for which every locked package has a wheel.
 $(BIN)/pip:
