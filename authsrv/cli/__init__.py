@@ -17,6 +17,7 @@ _COMMANDS = (
     "key",
     "sweep",
     "events",
+    "webhook",
     "db",
     "manifest",
 )

@@ -24,6 +24,7 @@ from urllib.parse import SplitResult, quote, unquote, urlsplit
 
 DOCUMENT_BYTES = 64 * 1024
 DOCUMENT_SECONDS = 5.0
+REPLY_BYTES = 1024 * 1024
 
 _FRAMING_BYTES = 64 * 1024  # allowed on top of a body, for headers and chunk sizes
 _GLOBAL_UNICAST = ip_network("2000::/3")
@@ -58,11 +59,18 @@ def post_json(
     *,
     headers: Mapping[str, str] | None = None,
     seconds: float = 5.0,
-    max_bytes: int = 1024 * 1024,
+    max_bytes: int = REPLY_BYTES,
 ) -> Reply:
     """POST to a URL that the operator chose, at any address. Userinfo is sent as Basic."""
-    sent = {"Content-Type": "application/json", **(headers or {})}
-    return _exchange(url, json.dumps(payload).encode(), sent, seconds, max_bytes, trusted=True)
+    return post_encoded_json(url, json.dumps(payload), headers or {}, seconds, max_bytes)
+
+
+def post_encoded_json(
+    url: str, body: str, headers: Mapping[str, str], seconds: float, max_bytes: int = REPLY_BYTES
+) -> Reply:
+    """Do as `post_json` does, for a caller that signs the exact text."""
+    sent = {"Content-Type": "application/json", **headers}
+    return _exchange(url, body.encode(), sent, seconds, max_bytes, trusted=True)
 
 
 def _exchange(

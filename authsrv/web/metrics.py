@@ -17,6 +17,7 @@ from authsrv.core.errors import Refusal
 from authsrv.core.heartbeat import disagreements
 from authsrv.core.secrets import digest, matches
 from authsrv.core.storage import free_bytes, probe_write
+from authsrv.domain.outbox.queue import count_messages
 from authsrv.domain.ownership.statuses import ownership_health
 from authsrv.web.context import MachineBlueprint, db, node, now
 
@@ -92,3 +93,11 @@ def _database_gauges() -> Iterator[GaugeMetricFamily]:
         "Differences in secret key or issuer between this node and the others",
         len(disagreements(db(), node().settings, now())),
     )
+    messages = GaugeMetricFamily(
+        "authsrv_outbox_messages",
+        "Mails, push messages and webhooks that have not been delivered",
+        labels=("kind", "state"),
+    )
+    for labels, count in count_messages(db()).items():
+        messages.add_metric(labels, count)
+    yield messages

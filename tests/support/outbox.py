@@ -18,12 +18,15 @@ from sqlalchemy import select
 
 from authsrv.core import fetch
 from authsrv.domain.admin.delivery import courier
+from authsrv.domain.admin.webhook_delivery import queue_events
 from authsrv.domain.outbox.models import Message
 from tests.support.tls import make_certificate
 
 
 def deliver(site):
     """Return once the site has tried every message that is due."""
+    while queue_events(site.node):
+        pass
     courier(site.node).flush()
 
 

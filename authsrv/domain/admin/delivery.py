@@ -2,6 +2,7 @@
 
 from authsrv.core.node import Node
 from authsrv.domain.admin.request_notifications import send_request_notification
+from authsrv.domain.admin.webhook_delivery import queue_events, send_webhook
 from authsrv.domain.outbox.courier import Courier, Sender
 from authsrv.domain.outbox.models import MessageKind
 from authsrv.domain.outbox.queue import Doorbell
@@ -11,6 +12,7 @@ _SENDERS: dict[MessageKind, Sender] = {
     MessageKind.MAIL: send_mail,
     MessageKind.PUSH: send_announcement,
     MessageKind.REQUEST: send_request_notification,
+    MessageKind.WEBHOOK: send_webhook,
 }
 
 
@@ -25,4 +27,4 @@ def send_own_messages(node: Node) -> None:
 
 
 def _make_courier(node: Node) -> Courier:
-    return Courier(node, _SENDERS)
+    return Courier(node, _SENDERS, collect=queue_events)

@@ -9,6 +9,7 @@ from sqlalchemy.orm import Session
 from authsrv.core.events import Event
 from authsrv.domain.accounts.models import Identity, User
 from authsrv.domain.accounts.users import find_user
+from authsrv.domain.admin.event_feed import NAMED_EVENTS
 from authsrv.domain.agents.models import Agent, Ownership
 from authsrv.domain.clients.models import Client, ClientKind
 from authsrv.domain.connections.manage import live_connections
@@ -91,7 +92,7 @@ def resources(db: Session) -> list[Record]:
 
 
 def events(db: Session, since: datetime | None, identity: str | None) -> Iterator[Record]:
-    query = select(Event.__table__).order_by(Event.id).execution_options(yield_per=1000)
+    query = NAMED_EVENTS.execution_options(yield_per=1000)
     if since:
         query = query.where(Event.at >= since)
     if identity:

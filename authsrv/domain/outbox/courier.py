@@ -44,9 +44,9 @@ class Courier:
         self,
         node: Node,
         senders: Mapping[MessageKind, Sender],
-        collect: Callable[[Node], object] = lambda node: None,
+        collect: Callable[[Node], bool],
     ) -> None:
-        """`collect` is called before each look at the outbox, and may add messages to it."""
+        """`collect` is called each round. It may add messages, and returns True if it has more."""
         self._node, self._senders, self._collect = node, senders, collect
         self._bell = node.shared(queue.Doorbell)
         self._watcher: threading.Thread | None = None
@@ -98,9 +98,9 @@ class Courier:
             with _logging_errors(quiet=not answering):
                 answering = False
                 self._dispatch()
+                if self._collect(self._node):
+                    self._bell.set()
                 answering = True
-            with _logging_errors(quiet=not answering):
-                self._collect(self._node)
             if not self._stopping:
                 self._bell.wait(POLL_SECONDS)
 

@@ -3,9 +3,10 @@
 import threading
 from collections.abc import Collection, Iterator, Sequence
 from datetime import datetime, timedelta
+from itertools import product
 from typing import Any
 
-from sqlalchemy import ColumnElement, delete, event, func, select, update
+from sqlalchemy import ColumnElement, case, delete, event, func, select, update
 from sqlalchemy.orm import Session
 
 from authsrv.core.clock import CLOCK_SKEW
@@ -81,6 +82,16 @@ def remove(db: Session, *which: ColumnElement[bool]) -> int:
 
 def postpone(db: Session, message: Message, until: datetime) -> None:
     changed(db, update(Message).where(Message.id == message.id).values(due_at=until))
+
+
+def count_messages(db: Session) -> dict[tuple[str, str], int]:
+    """Count the messages of each kind that are waiting, being retried, or given up."""
+    state = case(
+        (Message.due_at.is_(None), "failed"), (Message.failures > 0, "retrying"), else_="waiting"
+    ).label("state")
+    found = db.execute(select(Message.kind, state, func.count()).group_by(Message.kind, "state"))
+    none = dict.fromkeys(product(map(str, MessageKind), ("waiting", "retrying", "failed")), 0)
+    return none | {(str(kind), state): count for kind, state, count in found}
 
 
 def record_failure(db: Session, message: Message, error: str, now: datetime) -> None:

@@ -1,0 +1,88 @@
+import click
+
+from authsrv.cli.console import json_option, open_node, print_records, to_json, transaction
+from authsrv.domain.admin import webhooks
+from authsrv.domain.outbox.models import Webhook
+
+webhook_argument = click.argument("name", metavar="ID_OR_URL")
+
+
+@click.group()
+def webhook() -> None:
+    """Have events posted to your backend."""
+
+
+@webhook.command()
+@click.argument("url")
+@click.option(
+    "--event",
+    "kinds",
+    multiple=True,
+    metavar="KIND",
+    help='Such as connection.ended or "write.*". May be given several times. By default, all.',
+)
+@json_option
+def add(url: str, kinds: tuple[str, ...], as_json: bool) -> None:
+    """Add an endpoint and print its signing secret, once."""
+    node = open_node()
+    with node.session.begin() as db:
+        added, secret = webhooks.add_webhook(node, db, url, kinds)
+    _print_secret(added, secret, as_json)
+
+
+@webhook.command("list")
+@json_option
+def list_webhooks(as_json: bool) -> None:
+    """List endpoints, with how many messages each has not yet taken."""
+    with transaction() as (db, _):
+        records = webhooks.list_webhooks(db)
+    print_records(records, as_json, "There are no webhooks. Add one with `authsrv webhook add`.")
+
+
+@webhook.command()
+@webhook_argument
+@json_option
+def rotate(name: str, as_json: bool) -> None:
+    """Replace an endpoint's secret. Deliveries that it refuses meanwhile are retried."""
+    node = open_node()
+    with node.session.begin() as db:
+        found = webhooks.find_webhook(db, name)
+        secret = webhooks.rotate_webhook(node, db, found)
+    _print_secret(found, secret, as_json)
+
+
+@webhook.command()
+@webhook_argument
+def remove(name: str) -> None:
+    """Remove an endpoint, and drop the messages that it has not taken."""
+    node = open_node()
+    with node.session() as db:
+        dropped = webhooks.remove_webhook(node, db, webhooks.find_webhook(db, name))
+    click.echo(f"Removed. Undelivered messages dropped: {dropped}.")
+
+
+@webhook.command()
+@click.argument("name", metavar="[ID_OR_URL]", required=False)
+@click.option("--limit", type=click.IntRange(1, 100_000), default=100, show_default=True)
+@json_option
+def failures(name: str | None, limit: int, as_json: bool) -> None:
+    """List messages whose last try failed, newest first. With no next try, we have given up."""
+    with transaction() as (db, _):
+        only = None if name is None else webhooks.find_webhook(db, name)
+        records = webhooks.list_failures(db, only, limit)
+    print_records(records, as_json, "No delivery is failing.")
+
+
+@webhook.command()
+@click.argument("name", metavar="[ID_OR_URL]", required=False)
+def resend(name: str | None) -> None:
+    """Have the server send failed messages again: all, an endpoint's, or one by its id."""
+    node = open_node()
+    with node.session() as db:
+        count = webhooks.resend(node, db, name)
+    click.echo(f"Messages to be sent again: {count}.")
+
+
+def _print_secret(found: Webhook, secret: str, as_json: bool) -> None:
+    fields = {"id": found.id, "url": found.url, "events": found.kinds, "secret": secret}
+    click.echo(to_json(fields, 2) if as_json else f"id: {found.id}\nsecret: {secret}")

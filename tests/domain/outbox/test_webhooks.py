@@ -1,0 +1,227 @@
+import json
+import os
+import signal
+from datetime import UTC, datetime, timedelta
+from functools import partial
+
+import pytest
+from sqlalchemy import insert
+from standardwebhooks import Webhook, WebhookVerificationError
+
+from authsrv.core.events import Actor, Event, EventKind, event_row
+from authsrv.core.heartbeat import Heartbeat
+from authsrv.domain.outbox import courier, queue
+from tests.support.accounts import everything_stored
+from tests.support.marks import sqlite_only
+from tests.support.outbox import Receiver, deliver, undelivered
+from tests.support.site import MovedClock, eventually, in_parallel
+from tests.support.statements import statements_of
+from tests.support.writes import StoppedClock, Trader
+
+TOKEN = "a-token-for-metrics"
+
+
+@pytest.fixture
+def site(make_site):
+    """Its clock starts at the real time, with which the reference library compares signatures."""
+    site = make_site(clock=StoppedClock(datetime.now(UTC)), metrics_token=TOKEN)
+    site.resource.declare_writes("place_order")
+    return site
+
+
+@pytest.fixture
+def backend():
+    with Receiver() as running:
+        yield running
+
+
+def add(site, backend, *kinds):
+    return site.records("webhook", "add", backend.url, *(f"--event={kind}" for kind in kinds))
+
+
+def verified(backend, webhook):
+    return [Webhook(webhook["secret"]).verify(one.body, one.headers) for one in backend.received]
+
+
+def happen(site, count=1):
+    with site.node.session.begin() as db:
+        db.execute(
+            insert(Event), [event_row(EventKind.SWEEP_FORCED, Actor.SYSTEM, site.clock())] * count
+        )
+
+
+def gauge(site, state):
+    text = site.http.get("/metrics", headers={"Authorization": f"Bearer {TOKEN}"}).text
+    name = f'authsrv_outbox_messages{{kind="webhook",state="{state}"}} '
+    return float(text.partition(name)[2].split()[0])
+
+
+def test_the_chosen_events_arrive_signed_and_name_the_app_key_and_server(site, ada, backend):
+    Trader.with_key(ada).post("revoke")  # before the webhook
+    webhook = add(site, backend, " Connection.Ended, write.*")
+    app = site.register(client_name="Zoë’s chat")
+    chat, key = Trader.with_app(ada, app), Trader.with_key(ada, label="Script")
+    key.ask()
+    chat.post("revoke")
+    deliver(site)
+
+    asked, ended = sorted(verified(backend, webhook), key=lambda event: event["data"]["id"])
+    assert (asked["type"], ended["type"]) == ("write.asked", "connection.ended")
+    assert ended["timestamp"] == site.clock().isoformat(timespec="seconds")
+    names = [
+        [one["data"][name] for name in ("app", "client_id", "key_label")] for one in (asked, ended)
+    ]
+    assert names == [[None, None, "Script"], ["Zoë’s chat", app.client_id, None]]
+    assert ended["data"]["resource"] == site.resource.url
+    assert ended["data"]["detail"] == {"reason": "revoked"}
+    assert ended["data"] == json.loads(site.cli("events").stdout.splitlines()[-1])
+    assert webhook["secret"].removeprefix("whsec_").lower() not in everything_stored(site)
+
+
+@sqlite_only
+def test_a_failure_is_retried_shown_counted_and_sent_again(site, backend):
+    webhook, backend.status = add(site, backend), 500
+    happen(site)
+    deliver(site)
+    [failure] = site.records("webhook", "failures")
+    assert (failure["type"], failure["error"]) == ("sweep.forced", "The endpoint answered 500.")
+    assert (gauge(site, "retrying"), gauge(site, "failed")) == (1, 0)
+    site.clock.advance(seconds=10)
+    deliver(site)
+    assert len(backend.received) == 2
+
+    backend.status = 302
+    for _ in queue.RETRY_DELAYS:
+        site.clock.advance(hours=1)
+        deliver(site)
+    assert site.records("webhook", "failures", backend.url)[0]["next_try"] is None
+    assert (gauge(site, "retrying"), gauge(site, "failed")) == (0, 1)
+    assert site.records("webhook", "list")[0]["failures"] == 1
+    assert {one.headers["webhook-id"] for one in backend.received} == {failure["id"]}
+
+    site.clock.offset, backend.status, backend.received = timedelta(), 204, []
+    assert "again: 1" in site.cli("webhook", "resend").stdout
+    deliver(site)
+    assert [event["data"]["id"] for event in verified(backend, webhook)] == [failure["event_id"]]
+    assert (site.records("webhook", "failures"), gauge(site, "failed")) == ([], 0)
+
+
+@sqlite_only
+def test_an_endpoint_that_hangs_delays_nothing_else(site, ada, backend):
+    with Receiver() as hung:
+        hung.answering.clear()
+        add(site, hung)
+        add(site, backend)
+        happen(site, 30)
+        ada.create_key()
+        site.mailbox.wait_for(ada.email, containing="A key was made")
+        eventually(lambda: len(backend.received) >= 32)
+        assert len(hung.received) == courier.WIDTH  # none of them has timed out yet
+
+
+def test_several_nodes_send_each_event_once(site, make_site, backend, monkeypatch):
+    monkeypatch.setattr("authsrv.core.batches.SIZE", 7)
+    webhook = add(site, backend)
+    happen(site, 30)
+    sites = [site, *(make_site(clock=site.clock) for _ in range(2))]
+    in_parallel(*(partial(deliver, one) for one in sites))
+    ids = [event["data"]["id"] for event in verified(backend, webhook)]
+    assert len(ids) == len(set(ids)) == 30
+
+
+@sqlite_only
+def test_none_is_lost_across_kill_9(make_live_site, make_site, backend):
+    killed = make_live_site()
+    webhook = add(killed, backend, "sweep.forced")
+    backend.answering.clear()
+    happen(killed, 10)
+    eventually(lambda: len(backend.received) == courier.WIDTH)
+    os.kill(killed.process.pid, signal.SIGKILL)
+    killed.process.wait()
+    happen(killed, 10)  # so some are being sent, some are queued, and some are not even that
+
+    backend.received = []
+    backend.answering.set()
+    make_site(clock=MovedClock(killed.clock() + queue.LEASE)).http.get("/healthz")
+    eventually(lambda: len({event["data"]["id"] for event in verified(backend, webhook)}) == 20)
+
+
+@sqlite_only
+def test_a_write_runs_no_statement_for_webhooks(site, ada, backend):
+    key = Trader.unattended(ada)
+    key.ask()
+    with statements_of(site) as without:
+        key.ask()
+    add(site, backend)
+    with statements_of(site) as with_one:
+        key.ask()
+    assert len(with_one) == len(without)
+    assert not [text for text, _ in with_one if "webhooks" in text or "outbox" in text]
+
+
+@sqlite_only
+def test_an_event_that_is_sent_after_its_account_was_deleted_names_nobody(site, backend):
+    webhook, backend.status = add(site, backend), 500
+    lovelace = site.sign_in("lovelace@example.com")
+    key = Trader.with_key(lovelace, label="Analytical", agent_name="Babbage")
+    lovelace.post("/agents/archive", agent_id=key.agent_id)
+    lovelace.post("/account/delete")
+    deliver(site)
+    backend.status, backend.received = 200, []
+    site.cli("webhook", "resend", webhook["id"])
+    deliver(site)
+    events = verified(backend, webhook)
+    assert {"connection.ended", "user.deleted"} <= {event["type"] for event in events}
+    for word in ("lovelace", "analytical", "babbage"):
+        assert word not in json.dumps(events).lower() + everything_stored(site)
+
+
+@sqlite_only
+def test_a_new_secret_key_loses_nothing_and_asks_for_a_new_secret(site, make_site, backend):
+    old = add(site, backend, "sweep.*")
+    changed = make_site(clock=site.clock, secret_key="another" * 5)
+    happen(changed)
+    deliver(changed)
+    [failure] = changed.records("webhook", "failures")
+    assert f"authsrv webhook rotate {old['id']}" in failure["error"]
+
+    Heartbeat(changed.node).announce()
+    assert "SECRET_KEY differs" in site.cli("webhook", "rotate", old["id"]).output
+    new = changed.records("webhook", "rotate", old["id"])
+    changed.cli("webhook", "resend", failure["id"])
+    deliver(changed)
+    assert len(verified(backend, new)) == 1
+    with pytest.raises(WebhookVerificationError):
+        verified(backend, old)
+
+
+def test_removing_a_webhook_drops_its_messages(site, backend):
+    add(site, backend)
+    backend.status = 500
+    happen(site, 2)
+    deliver(site)
+    assert "dropped: 2" in site.cli("webhook", "remove", f" {backend.url.upper()}/ ").stdout
+    happen(site)
+    deliver(site)
+    assert (len(backend.received), undelivered(site)) == (2, [])
+    assert site.records("webhook", "list") == []
+    assert "webhook.removed" in site.cli("events").stdout
+
+
+@sqlite_only
+def test_bad_input_is_refused_by_name_and_changes_nothing(site, backend):
+    add(site, backend)
+    before, other = everything_stored(site), f"{backend.url}/other"
+    for arguments, said in [
+        (["add", backend.url + "/"], "has a webhook already"),
+        (["add", other.removeprefix("http://")], "must start with a scheme"),
+        (["add", other.replace("http", "ftp")], "must use https"),
+        (["add", other, "--event", "connection.revoked"], 'matches "connection.revoked"'),
+        (["add", other, "--event", ""], "No kind of event"),
+        (["remove", other], "No webhook has"),
+        (["resend", ""], "No webhook has"),
+        (["resend", "msg_0"], "No undelivered message"),
+    ]:
+        result = site.cli("webhook", *arguments)
+        assert (result.exit_code, said in result.output) == (1, True), result.output
+    assert everything_stored(site) == before
