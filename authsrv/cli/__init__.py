@@ -15,6 +15,7 @@ _COMMANDS = (
     "agent",
     "user",
     "key",
+    "admin-token",
     "sweep",
     "events",
     "webhook",
@@ -30,7 +31,8 @@ class _Commands(click.Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in _COMMANDS:
             return None
-        command: click.Command = getattr(import_module(f"authsrv.cli.{cmd_name}"), cmd_name)
+        name = cmd_name.replace("-", "_")
+        command: click.Command = getattr(import_module(f"authsrv.cli.{name}"), name)
         return command
 
     def invoke(self, ctx: click.Context) -> Any:

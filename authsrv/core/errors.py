@@ -1,5 +1,8 @@
 """The errors that are raised on purpose. The web layer turns each into a page or JSON."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 
 class Refusal(Exception):
     """The request cannot be granted.
@@ -30,6 +33,11 @@ class NotFound(Refusal):
     code = "not_found"
 
 
+class Conflict(Refusal):
+    status = 409
+    code = "conflict"
+
+
 class TooMany(Refusal):
     status = 429
     code = "too_many_requests"
@@ -44,3 +52,14 @@ class Unavailable(Refusal):
 
     status = 503
     code = "temporarily_unavailable"
+
+
+@contextmanager
+def about_field(name: str) -> Iterator[None]:
+    """Begin the message of any refusal in this block with the field that caused it."""
+    try:
+        yield
+    except Refusal as refusal:
+        if refusal.status < 500:
+            refusal.message = f"{name}: {refusal.message}"
+        raise

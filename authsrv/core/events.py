@@ -1,5 +1,9 @@
 """The append-only record of who did what. It never holds a secret."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
 from datetime import datetime
 from enum import StrEnum
 from typing import Any
@@ -18,6 +22,8 @@ class Actor(StrEnum):
 
 
 class EventKind(StrEnum):
+    ADMIN_TOKEN_ADDED = "admin_token.added"
+    ADMIN_TOKEN_REVOKED = "admin_token.revoked"
     AGENT_ARCHIVED = "agent.archived"
     AGENT_CREATED = "agent.created"
     AGENT_MOVED = "agent.moved"
@@ -83,10 +89,36 @@ class Event(Base):
     at: Mapped[datetime] = mapped_column(index=True)
     kind: Mapped[str]
     actor: Mapped[Actor]
+    admin_token: Mapped[str | None]  # the name of the token that made the change
     user_id: Mapped[str | None]
     agent_id: Mapped[str | None]
     connection_id: Mapped[str | None]
     detail: Mapped[dict[str, Any]]
+
+
+@dataclass(frozen=True)
+class _Operator:
+    token_name: str | None
+
+
+_operator: ContextVar[_Operator | None] = ContextVar("operator", default=None)
+
+
+@contextmanager
+def as_operator(token_name: str | None = None) -> Iterator[None]:
+    """Attribute the events of this block to the operator, and to the admin token if there is one.
+
+    The operator can then call what a user calls, and no function has to pass the token's name on.
+    """
+    before = _operator.set(_operator.get() or _Operator(token_name))
+    try:
+        yield
+    finally:
+        _operator.reset(before)
+
+
+def operator_is_acting() -> bool:
+    return _operator.get() is not None
 
 
 def record(db: Session, kind: EventKind, actor: Actor, now: datetime, **fields: Any) -> None:
@@ -104,7 +136,12 @@ def event_row(
     **detail: object,
 ) -> dict[str, object]:
     subject = {"user_id": user_id, "agent_id": agent_id, "connection_id": connection_id}
-    return {"at": now, "kind": kind, "actor": actor, "detail": detail, **subject}
+    operator = _operator.get()
+    who = {
+        "actor": Actor.OPERATOR if operator and actor is Actor.USER else actor,
+        "admin_token": operator and operator.token_name,
+    }
+    return {"at": now, "kind": kind, "detail": detail, **who, **subject}
 
 
 def history_of(db: Session, connection_id: str, offset: int, limit: int) -> list[Event]:

@@ -2,15 +2,22 @@
 
 import re
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass
 from enum import Enum
 from typing import Any, TypeVar, get_type_hints
 
 from flask import Response, request
-from pydantic import BaseModel, TypeAdapter
+from flask.typing import ResponseReturnValue
+from pydantic import BaseModel, TypeAdapter, ValidationError
 from werkzeug.routing import PathConverter
 
 from authsrv.core.authorization_header import read_authorization
+from authsrv.core.bodies import Body
+from authsrv.core.errors import Refusal
+from authsrv.core.events import as_operator
+from authsrv.domain.admin import tokens
+from authsrv.domain.admin.tokens import Access, AdminToken
 from authsrv.domain.connections.exchange import why_invalid
 from authsrv.domain.connections.introspection import CONFIRMED_WITHIN, Unconfirmed, UnknownResource
 from authsrv.domain.connections.models import TokenKind
@@ -20,6 +27,7 @@ from authsrv.domain.ownership.recheck import validate_with_recheck
 from authsrv.domain.resources.models import Resource
 from authsrv.domain.resources.resources import authenticate_resource
 from authsrv.web import access_log
+from authsrv.web.api import idempotency
 from authsrv.web.context import MachineBlueprint, db, node, now
 from authsrv.web.forms import json_body
 
@@ -43,6 +51,8 @@ class Auth(Enum):
 
     RESOURCE = "resource"
     BOOTSTRAP = "bootstrap"
+    ADMIN = "admin"  # a read-only token is enough for a GET
+    LOGIN = "login"  # an admin token that was made with --login
     ANYONE = "anyone"  # none, but a resource may send its own
 
 
@@ -54,7 +64,9 @@ class Endpoint:
     status: int
     handler: Callable[..., Any]
     body: type[BaseModel] | None
+    query: type[BaseModel] | None
     reply: TypeAdapter[Any] | None
+    headers: tuple[str, ...]  # the optional ones that it reads
 
     @property
     def parameters(self) -> list[str]:
@@ -64,24 +76,42 @@ class Endpoint:
 ENDPOINTS: list[Endpoint] = []
 
 
-def endpoint(method: str, path: str, auth: Auth, status: int = 200) -> Callable[[Handler], Handler]:
-    """Route to a handler that takes `caller` and perhaps `body`. Its types are the schema."""
+def endpoint(
+    method: str, path: str, auth: Auth, status: int = 200, headers: tuple[str, ...] = ()
+) -> Callable[[Handler], Handler]:
+    """Route to a handler. It may take `caller`, `query` and `body`. Its types are the schema."""
+
+    if auth is Auth.ADMIN and method == "POST":
+        headers += (idempotency.HEADER,)
 
     def register(handler: Handler) -> Handler:
         hints = get_type_hints(handler, include_extras=True)
         reply = None if hints["return"] is type(None) else TypeAdapter(hints["return"])
-        declared = Endpoint(
-            method, path, auth, status if reply else 204, handler, hints.get("body"), reply
-        )
+        models = hints.get("body"), hints.get("query"), reply
+        declared = Endpoint(method, path, auth, status if reply else 204, handler, *models, headers)
         ENDPOINTS.append(declared)
 
-        def view(**arguments: Any) -> Response:
-            arguments["caller"] = _authenticate(auth)
+        def view(**arguments: Any) -> ResponseReturnValue:
+            caller = _authenticate(auth)
+            if "caller" in hints:
+                arguments["caller"] = caller
+            if declared.query:
+                arguments["query"] = _read_query(declared.query)
+            elif auth is Auth.ADMIN:
+                _read_query(Body)  # a filter that does not exist must not seem to have worked
             if declared.body:
                 arguments["body"] = json_body(declared.body)
-            result = handler(**arguments)
+
+            def run() -> bytes:
+                with as_operator(caller.name) if isinstance(caller, AdminToken) else nullcontext():
+                    result = handler(**arguments)
+                omit_nulls = auth is not Auth.ADMIN
+                return reply.dump_json(result, exclude_none=omit_nulls) if reply else b""
+
+            if idempotency.HEADER in headers and idempotency.HEADER in request.headers:
+                return idempotency.answer_once(_bearer(), declared.status, run)
+            content = run()
             db().commit()
-            content = reply.dump_json(result, exclude_none=True) if reply else b""
             return Response(content, declared.status, mimetype="application/json")
 
         blueprint.add_url_rule(path, handler.__name__, view, methods=[method])
@@ -90,10 +120,33 @@ def endpoint(method: str, path: str, auth: Auth, status: int = 200) -> Callable[
     return register
 
 
-def _authenticate(auth: Auth) -> Resource | TokenContext | None:
+def _read_query(model: type[BaseModel]) -> BaseModel:
+    for name, values in request.args.lists():
+        if len(values) > 1:
+            raise Refusal(f"{name[:60]}: Send it once.")
+    try:
+        return model.model_validate(request.args.to_dict())
+    except ValidationError as error:
+        fault = error.errors()[0]
+        raise Refusal(f"{str(fault['loc'][0])[:60]}: {fault['msg']}.") from None
+
+
+def _bearer() -> str:
     sent = read_authorization(request.headers.get("Authorization"))
+    return sent.token or "" if sent and sent.type == "bearer" else ""
+
+
+def _authenticate(auth: Auth) -> Resource | TokenContext | AdminToken | None:
     if auth is Auth.BOOTSTRAP:
-        return _validate_bootstrap_token(sent.token or "" if sent and sent.type == "bearer" else "")
+        return _validate_bootstrap_token(_bearer())
+    if auth in (Auth.ADMIN, Auth.LOGIN):
+        needed = Access.READ if request.method in ("GET", "HEAD") else Access.WRITE
+        token = tokens.authenticate(
+            db(), _bearer(), Access.LOGIN if auth is Auth.LOGIN else needed, now()
+        )
+        access_log.identify(admin_token=token.name)
+        return token
+    sent = read_authorization(request.headers.get("Authorization"))
     if sent and sent.type == "basic":
         resource = authenticate_resource(db(), sent.username or "", sent.password or "")
     elif auth is Auth.ANYONE:

@@ -51,6 +51,8 @@ def document() -> dict[str, Any]:
             "securitySchemes": {
                 "resource": {"type": "http", "scheme": "basic"},
                 "bootstrap": {"type": "http", "scheme": "bearer"},
+                "admin": {"type": "http", "scheme": "bearer"},
+                "login": {"type": "http", "scheme": "bearer"},
             },
         },
     }
@@ -64,10 +66,7 @@ def _operation(one: Endpoint, content: dict[tuple[str, JsonSchemaMode], Any]) ->
         "operationId": name,
         "summary": one.handler.__doc__,
         "security": security,
-        "parameters": [
-            {"name": parameter, "in": "path", "required": True, "schema": {"type": "string"}}
-            for parameter in one.parameters
-        ],
+        "parameters": _parameters(one),
         "responses": {
             str(one.status): {"description": "Done.", **content.get((name, "serialization"), {})},
             "default": {"description": "Refused.", **content["error", "serialization"]},
@@ -76,3 +75,22 @@ def _operation(one: Endpoint, content: dict[tuple[str, JsonSchemaMode], Any]) ->
     if one.body:
         operation["requestBody"] = {"required": True, **content[name, "validation"]}
     return operation
+
+
+def _parameters(one: Endpoint) -> list[dict[str, Any]]:
+    text = {"type": "string"}
+    found = [
+        {"name": name, "in": "path", "required": True, "schema": text} for name in one.parameters
+    ]
+    if one.query:
+        query = one.query.model_json_schema()
+        found += [
+            {
+                "name": name,
+                "in": "query",
+                "required": name in query.get("required", ()),
+                "schema": s,
+            }
+            for name, s in query["properties"].items()
+        ]
+    return found + [{"name": name, "in": "header", "schema": text} for name in one.headers]

@@ -36,7 +36,8 @@ def test_it_describes_every_route_with_sound_schemas(site):
     }
     assert set(operations(document)) == routes - {("GET", "/openapi.json")}
     for (_, path), operation in operations(document).items():
-        assert [one["name"] for one in operation["parameters"]] == re.findall(r"{(\w+)}", path)
+        in_path = [one["name"] for one in operation["parameters"] if one["in"] == "path"]
+        assert in_path == re.findall(r"{(\w+)}", path)
         assert operation["summary"]
     schemas = document["components"]["schemas"]
     for schema in schemas.values():
@@ -94,4 +95,5 @@ def test_real_requests_and_replies_of_every_operation_match_it(site):
             succeeded.add(name)
             if "requestBody" in operation:
                 check(operation["requestBody"], reply.request.content)
-    assert succeeded == set(operations(document))
+    # The admin API's replies are checked by its own driver, in every test that uses it.
+    assert succeeded == {one for one in operations(document) if not one[1].startswith("/admin/")}

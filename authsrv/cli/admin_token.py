@@ -1,0 +1,49 @@
+import click
+
+from authsrv.cli.console import json_option, print_records, to_json, transaction
+from authsrv.domain.admin import tokens
+from authsrv.domain.admin.tokens import Access
+
+
+@click.group("admin-token")
+def admin_token() -> None:
+    """Let your own backend call the admin API."""
+
+
+@admin_token.command()
+@click.argument("name")
+@click.option("--read-only", is_flag=True, help="It can look, and change nothing.")
+@click.option("--login", is_flag=True, help="It can accept logins, and do nothing else.")
+@json_option
+def add(name: str, read_only: bool, login: bool, as_json: bool) -> None:
+    """Make a token. Events record its NAME with each change that it makes."""
+    if read_only and login:
+        raise click.UsageError("Give --read-only or --login, not both.")
+    access = Access.LOGIN if login else Access.READ if read_only else Access.WRITE
+    with transaction() as (db, now):
+        name, secret = tokens.add_token(db, name, access, now)
+    if as_json:
+        click.echo(to_json({"name": name, "access": access, "token": secret}, 2))
+        return
+    click.echo(f"Added the {access} token “{name}”. It is shown only once:\n\n{secret}")
+    if access is not Access.READ:
+        power = "sign in as any of your users" if login else "make keys that spend users' money"
+        click.echo(f"\nWhoever holds it can {power}. Keep it on your server.")
+
+
+@admin_token.command("list")
+@json_option
+def list_tokens(as_json: bool) -> None:
+    """List tokens, with when each was last used, to the hour."""
+    with transaction() as (db, _):
+        records = tokens.list_tokens(db)
+    print_records(records, as_json, "There are no admin tokens. See `authsrv admin-token add`.")
+
+
+@admin_token.command()
+@click.argument("name")
+def revoke(name: str) -> None:
+    """End a token, from its next call on. Keys that it made keep working."""
+    with transaction() as (db, now):
+        tokens.revoke_token(db, name, now)
+    click.echo("Revoked. Keys that it made keep working: `authsrv events` shows them.")

@@ -1,0 +1,54 @@
+"""Answering a repeat of an `Idempotency-Key` with the first reply, and doing nothing again.
+
+A reply can hold a new key's secret, so it is stored encrypted. The encryption key is made from the
+admin token and the header, and the database holds neither.
+"""
+
+import base64
+import json
+import os
+from collections.abc import Callable
+
+from cryptography.exceptions import InvalidTag
+from cryptography.hazmat.primitives.ciphers.aead import AESGCM
+from flask import Response, request
+from flask.typing import ResponseReturnValue
+
+from authsrv.core.errors import Refusal
+from authsrv.core.secrets import digest
+from authsrv.web.once import create_once
+
+HEADER = "Idempotency-Key"
+MAX_LENGTH = 255
+_NONCE_BYTES = 12
+
+
+class KeyReused(Refusal):
+    status = 422
+    code = "idempotency_key_reused"
+
+
+def answer_once(token: str, status: int, run: Callable[[], bytes]) -> ResponseReturnValue:
+    """Reply with what `run` returns, and commit. A refusal is not remembered."""
+    key = request.headers[HEADER].strip()
+    if not 0 < len(key) <= MAX_LENGTH:
+        raise Refusal(f"{HEADER}: Use 1 to {MAX_LENGTH} characters.")
+    cipher = AESGCM(digest(f"reply to {token} {key}"))
+    # The request is the cipher's associated data, so a different one cannot decrypt the reply.
+    body = request.get_json(force=True, silent=True) or {}
+    asked = json.dumps([request.path, body], sort_keys=True).encode()
+
+    def create() -> tuple[str, Response]:
+        content, nonce = run(), os.urandom(_NONCE_BYTES)
+        sealed = base64.b64encode(nonce + cipher.encrypt(nonce, content, asked))
+        return sealed.decode(), Response(content, status, mimetype="application/json")
+
+    def repeat(stored: str) -> Response:
+        sealed = base64.b64decode(stored)
+        try:
+            content = cipher.decrypt(sealed[:_NONCE_BYTES], sealed[_NONCE_BYTES:], asked)
+        except InvalidTag:
+            raise KeyReused(f"{HEADER}: It was used for a different request.") from None
+        return Response(content, status, {"Idempotent-Replayed": "true"}, "application/json")
+
+    return create_once(create, repeat, f"request of {token} {key}")
