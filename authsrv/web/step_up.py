@@ -24,6 +24,7 @@ from authsrv.web.context import db, for_machine, node, now
 from authsrv.web.session import View, browser, is_fresh, me, signed_in, this_page, to_sign_in
 
 PASSKEY_REQUESTS = RateLimit("passkey requests", 120, timedelta(minutes=1))
+STEPS = RateLimit("changes that are waiting to be confirmed", 100, steps.LIFETIME)
 _NOT_KEPT = {"csrf_token", "passkey", "step"}
 
 
@@ -98,6 +99,8 @@ def keep(
     page: str | None = None,
 ) -> str:
     """Commit a step, by default for this request's form, and return the path that confirms it."""
+    # Counted by session, even an ended one, so that nobody else can use up the owner's share.
+    STEPS.spend(db(), session["_user_id"], now())
     earlier = resumed_step()
     step = steps.keep_step(
         db(),

@@ -8,12 +8,10 @@ from sqlalchemy import select
 from sqlalchemy.orm import Mapped, Session, mapped_column
 
 from authsrv.core.database import Base
-from authsrv.core.rate_limits import RateLimit
 from authsrv.core.secrets import digest, new_id
 from authsrv.domain.accounts.step_up import Action, Missing
 
 LIFETIME = timedelta(minutes=30)
-STEPS = RateLimit("changes that are waiting to be confirmed", 100, LIFETIME)
 
 
 class Step(Base):
@@ -43,7 +41,6 @@ def keep_step(
     page: str,
     form: dict[str, list[str]],
 ) -> Step:
-    STEPS.spend(db, f"{user_id} {digest(browser).hex()}", now)
     step = Step(
         user_id=user_id,
         browser=digest(browser),

@@ -81,7 +81,7 @@ def cancel_recovery() -> ResponseReturnValue:
 @blueprint.before_app_request
 def _notice_recovery() -> None:
     """Find a recovery for every page's banner, and finish one that pruning has yet to reach."""
-    if request.endpoint in (None, "static") or for_machine() or not signed_in():
+    if request.blueprint in (None, "brand") or for_machine() or not signed_in():
         return
     if (under_way := db().get(Recovery, me().user_id)) is None:
         return
