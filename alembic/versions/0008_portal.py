@@ -1,8 +1,19 @@
-"""Schema changes for: portal"""
+"""Pausing an agent's trading"""
+
+import sqlalchemy as sa
+from alembic import op
 
 revision = "0008"
 down_revision = "0007"
 
 
 def upgrade() -> None:
-    pass
+    op.create_table(
+        "pauses",
+        sa.Column("agent_id", sa.Text(), nullable=False),
+        sa.Column("user_id", sa.Text(), nullable=False),
+        sa.Column("at", sa.DateTime(timezone=True), nullable=False),
+        sa.PrimaryKeyConstraint("agent_id", "user_id", name="pk_pauses"),
+        sa.ForeignKeyConstraint(["agent_id"], ["agents.id"], name="fk_pauses_agent_id"),
+        sa.ForeignKeyConstraint(["user_id"], ["users.id"], name="fk_pauses_user_id"),
+    )

@@ -16,6 +16,7 @@ from authsrv.core.database import OUTAGES, changed
 from authsrv.core.events import Event
 from authsrv.core.revocations import Revocation
 from authsrv.domain.accounts.models import BrowserSession, Erasure, KnownBrowser
+from authsrv.domain.agents.models import Pause
 from authsrv.domain.connections.models import Connection, EndReason
 from authsrv.domain.connections.revoke import covered_by, end_connections
 from authsrv.domain.outbox.notify import forget_user
@@ -68,6 +69,7 @@ def finish_revocation(db: Session, revocation: Revocation) -> Iterator[int]:
 def _erase(db: Session, user_id: str, last_event_id: int) -> Iterator[int]:
     with batch(db):
         forget_user(db, user_id)
+        changed(db, delete(Pause).where(Pause.user_id == user_id))
     # Writes go before events: until then, a server's report on one could still add an event.
     yield from delete_in_batches(db, Write, Write.user_id == user_id)
 

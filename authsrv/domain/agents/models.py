@@ -55,6 +55,16 @@ class DailyLimit(Base):
     amount: Mapped[Decimal | None]
 
 
+class Pause(Base):
+    """An agent's trading is paused for this user. Like the daily limit, it outlasts ownership."""
+
+    __tablename__ = "pauses"
+
+    agent_id: Mapped[str] = mapped_column(ForeignKey("agents.id"), primary_key=True)
+    user_id: Mapped[str] = mapped_column(ForeignKey("users.id"), primary_key=True)
+    at: Mapped[datetime]
+
+
 class Ownership(Base):
     """A user owns an agent, for as long as this row exists.
 
@@ -86,6 +96,13 @@ class Ownership(Base):
         select(DailyLimit.amount)
         .where(DailyLimit.agent_id == agent_id, DailyLimit.user_id == user_id)
         .correlate_except(DailyLimit)
+        .scalar_subquery()
+    )
+    # Read-only: `admin.pausing` sets it.
+    paused_at: Mapped[datetime | None] = column_property(
+        select(Pause.at)
+        .where(Pause.agent_id == agent_id, Pause.user_id == user_id)
+        .correlate_except(Pause)
         .scalar_subquery()
     )
 

@@ -116,7 +116,7 @@ def answer(node: Node, query: Query, found: Found) -> dict[str, Any]:
         raise Unconfirmed(context.agent_id, cause)
     claims = {
         "active": True,
-        "scope": context.scopes,
+        "scope": context.usable_scopes,
         "sub": context.user_id,
         "aud": context.resource_url,
         "iss": node.settings.issuer,

@@ -13,13 +13,19 @@ from sqlalchemy.orm import Session
 from authsrv.core.secrets import digest
 from authsrv.domain.accounts.models import User
 from authsrv.domain.agents.freshness import is_confirmed
-from authsrv.domain.agents.models import Agent, Ownership, OwnershipStatus, SourceKind
+from authsrv.domain.agents.models import Agent, Ownership, OwnershipStatus, Pause, SourceKind
 from authsrv.domain.clients.models import Client
 from authsrv.domain.connections.models import Connection, Credential, Token, TokenKind
 from authsrv.domain.resources.models import Resource
 from authsrv.domain.resources.scopes import Scopes
 
 BEARERS = frozenset({TokenKind.ACCESS, TokenKind.KEY, TokenKind.BOOTSTRAP})
+
+# A server that never asks before a write can only learn of a pause from the token's scope.
+_PAUSED = sa.exists().where(
+    Pause.agent_id == Connection.agent_id, Pause.user_id == Connection.user_id
+)
+_READS_ONLY = sa.case((Resource.write_tools.is_(None), _PAUSED), else_=sa.false())
 
 
 class TokenContext(NamedTuple):
@@ -57,6 +63,7 @@ class TokenContext(NamedTuple):
     resource_scopes: Annotated[Scopes, Resource.scopes]
     resource_secret_digest: Annotated[bytes, Resource.secret_digest]
     resource_removed_at: Annotated[datetime | None, Resource.removed_at]
+    reads_only: Annotated[bool, _READS_ONLY]
 
     @property
     def expires_at(self) -> datetime | None:
@@ -66,6 +73,14 @@ class TokenContext(NamedTuple):
     @property
     def scopes(self) -> str:
         return " ".join(self.resource_scopes.implied_by(self.scope))
+
+    @property
+    def usable_scopes(self) -> str:
+        """Return the granted scopes, less those that a pause withholds."""
+        if not self.reads_only:
+            return self.scopes
+        writing = {scope.name for scope in self.resource_scopes.root if scope.writes}
+        return " ".join(name for name in self.scopes.split() if name not in writing)
 
 
 _FIELDS = get_type_hints(TokenContext, include_extras=True)
