@@ -92,7 +92,7 @@ def create_app(node: Node | None = None) -> Flask:
 
         metrics.install(app)
     if node.settings.google_client_id:
-        from authsrv.web.signin import google  # its client libraries slow the start
+        from authsrv.web.signin import openid  # its client libraries slow the start
 
-        google.install(app, node.settings)
+        openid.install_google(app, node.settings)
     return app

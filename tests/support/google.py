@@ -46,11 +46,15 @@ class ScriptedGoogle:
     def sign(self, claims):
         return jwt.encode({"alg": "RS256", "kid": self.key.kid}, claims, self.key)
 
-    def begin(self, person, sign=None, query=None, **claims):
-        """Press the button, and return the URL that is sent back. None leaves a claim out."""
+    def begin(self, person, query=None, **options):
+        """Press the button, and return the URL that is sent back."""
         sent = person.post(f"/login/google?{urlencode(query or {})}")
-        assert sent.headers["Location"].startswith(f"{self.issuer}/authorize?")
-        asked, now = query_of(sent.headers["Location"]), int(time.time())
+        return self.answer(sent.headers["Location"], **options)
+
+    def answer(self, url, sign=None, **claims):
+        """Return the URL that answers an authorization request. None leaves a claim out."""
+        assert url.startswith(f"{self.issuer}/authorize?")
+        asked, now = query_of(url), int(time.time())
         usual = {"iss": self.issuer, "aud": CLIENT_ID, "iat": now, "exp": now + 3600}
         usual |= {"nonce": asked["nonce"], "sub": "1001", "email_verified": True}
         claims = {name: value for name, value in {**usual, **claims}.items() if value is not None}

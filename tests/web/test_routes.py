@@ -25,6 +25,7 @@ WITHOUT_A_SESSION = {
     "GET /login/google/callback",
     "GET /login/wallet/pair/x",
     "GET /login/wallet/sign/x",
+    "POST /authorize/x/cancel",
     "POST /login",
     "POST /login/code/x",
     "POST /login/google",

@@ -30,6 +30,8 @@ class Method(StrEnum):
     WALLET = "wallet"
     PAIRING = "pairing"
     PASSKEY = "passkey"
+    GOOGLE = "google"
+    EXTERNAL = "external"  # the operator's own login
 
 
 @dataclass(frozen=True)
@@ -57,11 +59,20 @@ class Challenge(Base):
     expires_at: Mapped[datetime] = mapped_column(index=True)
     spent_at: Mapped[datetime | None]
 
+    @property
+    def is_out_of_tries(self) -> bool:
+        return self.tries >= MAX_TRIES
+
 
 class InvalidChallenge(Refusal):
     code = "invalid_challenge"
 
-    def __init__(self, cause: str = "The challenge is spent, expired or out of tries.") -> None:
+    def __init__(
+        self,
+        cause: str = "The challenge is spent, expired or out of tries.",
+        lapsed: Challenge | None = None,
+    ) -> None:
+        self.lapsed = lapsed  # set if it is the caller's own, but can no longer be answered
         super().__init__(
             "This request has expired, was already used, had too many wrong tries, or was begun"
             " somewhere else. Start again.",
@@ -78,7 +89,8 @@ def commit_challenge(db: Session, challenge: Challenge, binding: Binding, now: d
 def find_challenge(
     db: Session, challenge_id: str, method: Method, binding: Binding, now: datetime
 ) -> Challenge:
-    found = db.execute(select(Challenge, _answerable(now)).where(Challenge.id == challenge_id))
+    this = select(Challenge, _answerable(now)).where(Challenge.id == challenge_id)
+    found = db.execute(this.execution_options(populate_existing=True))
     challenge, answerable = found.first() or (None, False)
     if challenge is None:
         raise InvalidChallenge("The challenge is unknown, or expired long ago.")
@@ -87,7 +99,7 @@ def find_challenge(
             "The challenge was begun in another browser, or for another purpose."
         )
     if not answerable:
-        raise InvalidChallenge
+        raise InvalidChallenge(lapsed=challenge)
     return challenge
 
 
@@ -98,6 +110,10 @@ def count_try(db: Session, which: ColumnElement[bool], now: datetime) -> list[st
     if not expected:
         raise InvalidChallenge
     return expected
+
+
+def has_tries_left(db: Session, which: ColumnElement[bool], now: datetime) -> bool:
+    return db.scalar(select(Challenge.id).where(which, _answerable(now)).limit(1)) is not None
 
 
 def spend(db: Session, which: ColumnElement[bool], now: datetime) -> None:

@@ -9,7 +9,7 @@ from authsrv.core.errors import Refusal
 from authsrv.core.text import one_line
 
 _WALLET = re.compile(r"(?:[1-9][0-9]{0,17}:)?0x[0-9a-f]{40}")
-_GOOGLE_SUB = re.compile(r"[!-~]{1,255}")
+SUBJECT = re.compile(r"[!-~]{1,255}")  # OpenID Connect Core §2
 
 
 def parse_email(text: str) -> str:
@@ -34,13 +34,16 @@ def parse_email(text: str) -> str:
 
 
 def parse_identity(text: str) -> str:
-    """Normalize `email:<address>`, `google:<sub>`, `wallet:0x…` or `wallet:<chain id>:0x…`."""
+    """Normalize an identity of any kind. A smart wallet's is `wallet:<chain id>:0x…`."""
     kind, _, value = text.strip().partition(":")
     match kind.lower():
         case "email":
             return f"email:{parse_email(value)}"
-        case "google" if _GOOGLE_SUB.fullmatch(value):
-            return f"google:{value}"
+        case "google" | "external" if SUBJECT.fullmatch(value):
+            return f"{kind.lower()}:{value}"
         case "wallet" if _WALLET.fullmatch(value.lower()):
             return f"wallet:{value.lower()}"
-    raise Refusal("Write an identity as email:ada@example.com, google:<sub> or wallet:0x….")
+    raise Refusal(
+        "Write an identity as email:ada@example.com, google:<sub>, wallet:0x… or"
+        " external:<subject>."
+    )

@@ -118,8 +118,10 @@ def spend_code(
     sealed = email_codes.seal(node.secret_key, sealed_for, email_codes.parse_code(typed, source))
     expected = challenges.count_try(db, which, now)
     if not any(hmac.compare_digest(sealed, one) for one in expected):
+        can_retry = challenges.has_tries_left(db, which, now)
         db.commit()
-        raise Refusal(f"That code is not right. Check {source} and try again.", code="invalid_code")
+        advice = f"Check {source} and try again." if can_retry else "No tries are left for it."
+        raise Refusal(f"That code is not right. {advice}", code="invalid_code")
     challenges.spend(db, which, now)
 
 

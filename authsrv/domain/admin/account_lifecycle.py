@@ -121,28 +121,32 @@ def revoke_everyone(db: Session, now: datetime) -> Revocation:
 
 
 def delete_account(db: Session, assurance: Assurance, now: datetime) -> None:
-    """Close the account, commit, and erase its history.
-
-    Bare ids are kept, so that the operator can still hand on an agent that holds funds.
-    """
+    """Close the account, commit, and erase its history."""
     session = assurance.browser_session
     user_id = session.user_id
     _forget_challenges(db, [identity.name for identity in identities_of(db, user_id)])
     lock_session(db, session)
-    _forget_agents(db, user_id)
+    forget_agents(db, user_id)
     change = Change("Sign-in methods, connections and history", "removed for good")
     require(db, user_id, assurance, Need.ACCOUNT, Action("Delete your account", (change,)))
-    _disable(db, user_id, EndReason.ACCOUNT_DELETED, now)
-
-    for model in (DailyLimit, Identity, Passkey, Recovery, Step):
-        changed(db, delete(model).where(model.user_id == user_id))
-    changed(db, update(User).where(User.id == user_id).values(deleted_at=now))
-    record(db, EventKind.USER_DELETED, Actor.USER, now, user_id=user_id)
-    db.add(Erasure(user_id=user_id))
+    close_account(db, user_id, Actor.USER, now)
     commit_and_clean_up(db, user_id)
 
 
-def _forget_agents(db: Session, user_id: str) -> None:
+def close_account(db: Session, user_id: str, actor: Actor, now: datetime) -> None:
+    """End all access and schedule the erasure. Call `forget_agents` first.
+
+    Bare ids are kept, so that the operator can still hand on an agent that holds funds.
+    """
+    _disable(db, user_id, EndReason.ACCOUNT_DELETED, now)
+    for model in (DailyLimit, Identity, Passkey, Recovery, Step):
+        changed(db, delete(model).where(model.user_id == user_id))
+    changed(db, update(User).where(User.id == user_id).values(deleted_at=now))
+    record(db, EventKind.USER_DELETED, actor, now, user_id=user_id)
+    db.add(Erasure(user_id=user_id))
+
+
+def forget_agents(db: Session, user_id: str) -> None:
     connected = select(Connection.agent_id).where(Connection.user_id == user_id)
     used = set(db.scalars(connected.distinct()))
     for ownership in ownerships_of(db, user_id):

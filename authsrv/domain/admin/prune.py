@@ -56,7 +56,7 @@ def _retention(now: datetime, history: timedelta) -> list[tuple[type[Base], Colu
     )
     return [
         (Counter, Counter.expires_at < now),
-        (Challenge, Challenge.expires_at < now),
+        (Challenge, Challenge.expires_at < now - REPLAY_WINDOW),
         (BrowserSession, BrowserSession.expires_at < now),
         (KnownBrowser, KnownBrowser.expires_at < now),
         (Step, Step.expires_at < now),

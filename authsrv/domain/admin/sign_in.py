@@ -5,11 +5,13 @@ from datetime import datetime
 from sqlalchemy.orm import Session
 
 from authsrv.core.errors import Forbidden
+from authsrv.core.events import Actor
 from authsrv.core.node import Node
 from authsrv.domain.accounts import sessions, users
 from authsrv.domain.accounts.models import BrowserSession
 from authsrv.domain.accounts.step_up import Action, Assurance, Change, Need, require
 from authsrv.domain.accounts.users import Proof
+from authsrv.domain.admin.empty_accounts import close_if_empty, lock_with_holder
 from authsrv.domain.connections import notices
 from authsrv.domain.outbox import subscriptions
 
@@ -19,11 +21,14 @@ def link_identity(
 ) -> bool:
     """Link the identity and notify the owner. Return False if it was linked already."""
     session = assurance.browser_session
+    holder = lock_with_holder(db, session.user_id, proof.identity)
     sessions.lock_session(db, session)
     if users.user_id_of(db, proof.identity) != session.user_id:
         method = Change("Method", proof.label or proof.identity.rpartition(":")[2])
         action = Action("Link a sign-in method", (method,))
         require(db, session.user_id, assurance, Need.ACCOUNT, action)
+    if holder:
+        close_if_empty(db, holder, proof, Actor.USER, node.clock())
     if added := users.link(db, session.user_id, proof, node.clock()):
         notices.linked(node, db, session.user_id, proof)
     _remember_browser(db, browser, session.user_id, proof, node.clock())

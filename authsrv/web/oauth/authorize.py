@@ -17,6 +17,7 @@ from authsrv.domain.connections.authorization_requests import (
     check_callback,
     start_authorization,
 )
+from authsrv.domain.connections.authorizations import deny, find_authorization
 from authsrv.web import access_log
 from authsrv.web.client_ip import limit
 from authsrv.web.context import db, node, now
@@ -45,6 +46,17 @@ def authorize() -> ResponseReturnValue:
         return _send_back(refusal, callback)
     db().commit()
     return redirect(url_for("consent.page", authorization_id=authorization.id))
+
+
+@blueprint.post("/authorize/<authorization_id>/cancel")
+@public
+def cancel(authorization_id: str) -> ResponseReturnValue:
+    """Deny the request. It takes only the browser that began it, so the sign-in page can too."""
+    asked = find_authorization(db(), authorization_id, browser(), now(), or_decided=True)
+    deny(db(), asked, now())
+    db().commit()
+    answer = {"error": "access_denied", "error_description": "The user denied the request."}
+    return ToApp(answer_url(asked.redirect_uri, asked.state, answer), 303)
 
 
 class ToApp(Response):

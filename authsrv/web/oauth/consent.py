@@ -15,7 +15,7 @@ from authsrv.domain.ownership import picker
 from authsrv.web.connection_form import choose_agent, lock_params, read_new_limits
 from authsrv.web.context import db, node, now
 from authsrv.web.forms import posted_from
-from authsrv.web.oauth.authorize import ToApp, answer_url
+from authsrv.web.oauth.authorize import ToApp, answer_url, cancel
 from authsrv.web.once import create_once, submitted
 from authsrv.web.session import browser, me, public, signed_in, to_sign_in
 from authsrv.web.step_up import resumable
@@ -54,13 +54,7 @@ def decide(authorization_id: str) -> ResponseReturnValue:
         case "allow":
             return _allow(authorization)
         case "deny":
-            authorizations.deny(db(), authorization, now())
-            db().commit()
-            return _to_app(
-                authorization,
-                error="access_denied",
-                error_description="The user denied the request.",
-            )
+            return cancel(authorization_id)
         case _:
             raise Refusal("Choose Allow or Deny.")
 
@@ -72,7 +66,7 @@ def _allow(authorization: Authorization) -> ResponseReturnValue:
     browser give the same code, and other choices give one that does not exist.
     """
     code = derived_secret("ac", node().secret_key.encode(), f"{browser()} {submitted()}")
-    reply = _to_app(authorization, code=code)
+    reply = ToApp(answer_url(authorization.redirect_uri, authorization.state, {"code": code}), 303)
 
     def repeat(connection_id: str) -> ResponseReturnValue:
         authorizations.renew_code(db(), connection_id, code, now())
@@ -96,7 +90,3 @@ def _approve(authorization: Authorization, code: str) -> Connection:
     authorizations.lock_client(db(), authorization, now())
     params = lock_params(choice, resource, scope.name, limits, replaced)
     return connect_app(node(), db(), authorization, params, code)
-
-
-def _to_app(authorization: Authorization, **answer: str) -> ResponseReturnValue:
-    return ToApp(answer_url(authorization.redirect_uri, authorization.state, answer), 303)

@@ -1,16 +1,21 @@
 """The sign-in page, the email code, and signing out."""
 
+import re
 from dataclasses import replace
 from datetime import timedelta
 
-from flask import Blueprint, redirect, render_template, request, session, url_for
+from flask import Blueprint, flash, redirect, render_template, request, session, url_for
 from flask.typing import ResponseReturnValue
 
+from authsrv.core.errors import Refusal
 from authsrv.core.rate_limits import RateLimit
 from authsrv.domain.accounts import verification
 from authsrv.domain.accounts.challenges import InvalidChallenge, Method, find_challenge
 from authsrv.domain.accounts.models import BrowserSession
 from authsrv.domain.accounts.sessions import end_sessions
+from authsrv.domain.clients.redirects import destination
+from authsrv.domain.connections.authorizations import find_authorization
+from authsrv.domain.connections.models import Authorization
 from authsrv.web import access_log
 from authsrv.web.client_ip import payer
 from authsrv.web.context import db, node, now
@@ -33,19 +38,41 @@ def page() -> ResponseReturnValue:
         if request.method == "GET" and ("fresh" not in request.args or is_fresh()):
             return redirect(intent.next)
         intent = replace(intent, confirming=True)
-    return render_template("signin/methods.html", intent=intent, offers_email=node().offers_email)
+    authorization = None if signed_in() else _authorization_for(intent)
+    return render_template(
+        "signin/methods.html",
+        intent=intent,
+        offers_email=node().offers_email,
+        authorization=authorization,
+        destination=authorization and destination(authorization.redirect_uri),
+    )
+
+
+def _authorization_for(intent: Intent) -> Authorization | None:
+    """Return the app's request that this sign-in is for. Refuse now if it cannot go on."""
+    found = re.fullmatch(r"/authorize/(\w+)", intent.next)
+    return found and find_authorization(db(), found[1], browser(), now())
 
 
 @blueprint.post("/login")
 @public
 @posted_from(page)
 def send_code() -> ResponseReturnValue:
+    """Send a code. "Send another" names the earlier one, whose page shows how it went."""
     intent = read_intent()
-    typed = request.form.get("email", "")
-    challenge = verification.send_code(
-        node(), db(), intent.begin(), typed, CODES, payer(), browser()
-    )
-    return redirect(url_for(".code_page", challenge_id=challenge.id, **intent.query), 303)
+    asked, typed = intent.begin(), request.form.get("email", "")
+    shown = earlier = request.form.get("earlier", "")[:64]
+    try:
+        shown = verification.send_code(node(), db(), asked, typed, CODES, payer(), browser()).id
+    except Refusal as refusal:
+        if not earlier:
+            raise
+        access_log.refused(refusal)
+        flash(refusal.message, "error")
+    else:
+        if earlier:
+            flash("Another code is on its way.")
+    return redirect(url_for(".code_page", challenge_id=shown, **intent.query), 303)
 
 
 @blueprint.get("/login/code/<challenge_id>")
@@ -57,7 +84,7 @@ def code_page(challenge_id: str) -> ResponseReturnValue:
     except InvalidChallenge as refusal:
         return lapsed_page(intent, refusal)
     return render_template(
-        "signin/code.html", intent=intent, address=challenge.address, printed=node().prints_codes
+        "signin/code.html", intent=intent, challenge=challenge, printed=node().prints_codes
     )
 
 
@@ -72,8 +99,11 @@ def check_code(challenge_id: str) -> ResponseReturnValue:
 
 
 def lapsed_page(intent: Intent, refusal: InvalidChallenge) -> ResponseReturnValue:
+    """Say why a code's page is over. After Back, that is only because the code has done its job."""
+    if refusal.lapsed and refusal.lapsed.spent_at and signed_in():
+        return render_template("signin/done.html", intent=intent)
     access_log.refused(refusal)
-    return render_template("signin/lapsed.html", intent=intent), 400
+    return render_template("signin/lapsed.html", intent=intent, lapsed=refusal.lapsed), 400
 
 
 @blueprint.post("/logout")

@@ -4,7 +4,7 @@ from dataclasses import replace
 from datetime import timedelta
 from typing import Any
 
-from flask import Blueprint, flash, redirect, request, url_for
+from flask import Blueprint, redirect, request
 from flask.typing import ResponseReturnValue
 
 from authsrv.core.errors import Refusal
@@ -13,11 +13,11 @@ from authsrv.domain.accounts import webauthn_ceremonies
 from authsrv.domain.accounts.challenges import Binding, Purpose
 from authsrv.domain.accounts.passkeys import passkeys_of
 from authsrv.domain.admin.passkeys import redeem_passkey
-from authsrv.web import access_log
 from authsrv.web.client_ip import limit
 from authsrv.web.context import db, node
 from authsrv.web.session import browser, public, signed_in
 from authsrv.web.signin.intent import finish, read_intent
+from authsrv.web.signin.visits import back_to_sign_in
 
 blueprint = Blueprint("passkey", __name__, url_prefix="/login/passkey")
 
@@ -42,10 +42,7 @@ def verify() -> ResponseReturnValue:
         proof = redeem_passkey(node(), db(), _binding(), answer)
         return redirect(finish(intent, proof), 303)
     except Refusal as refusal:
-        db().rollback()
-        access_log.refused(refusal)
-        flash(refusal.message, "error")
-        return redirect(url_for("signin.page", fresh="1", **intent.query), 303)
+        return back_to_sign_in(intent, refusal)
 
 
 def _binding() -> Binding:

@@ -35,8 +35,10 @@ def test_short_lived_rows_go_when_they_expire(site, ada, app):
         db.add(SpentAssertion(digest=b"jti", expires_at=site.clock() + timedelta(minutes=5)))
         later = site.clock() + timedelta(days=3)
         db.add(Submission(digest=b"form", attempt_id="att", expires_at=later))
-    grace = {"authorizations": pruning.REPLAY_WINDOW, "spent_assertions": pruning.REPLAY_WINDOW}
-    tables = ["challenges", "counters", "browser_sessions", "known_browsers", "submissions", *grace]
+    grace = dict.fromkeys(
+        ["authorizations", "challenges", "spent_assertions"], pruning.REPLAY_WINDOW
+    )
+    tables = ["counters", "browser_sessions", "known_browsers", "submissions", *grace]
     with site.node.session() as db:
         last = {
             name: db.scalar(select(func.max(Base.metadata.tables[name].c.expires_at)))
@@ -130,6 +132,7 @@ def test_it_works_in_batches(api, make_site, monkeypatch):
 
 
 def test_the_runner_prunes_every_ten_minutes(site, ada):
+    pruned(site, seconds=pruning.REPLAY_WINDOW.total_seconds())
     assert run_if_due(site.node, "prune")
     for left in (1, 0):  # the second run finds it expired, and the third confirms that time
         site.clock.advance(minutes=10)

@@ -64,6 +64,20 @@ def signing_in(make_site, page, folder):
     yield "not found"
 
 
+@tour("signin/done.html")
+def signing_in_for_an_app(make_site, page, folder):
+    site = make_site(listen=True, google_client_id="id", google_client_secret="secret")
+    ask_consent(page, site.register(client_name=HOSTILE))
+    yield "named"
+    page.get_by_label("Email address").fill("ada@example.com")
+    press(page, "Continue with email")
+    page.get_by_label("Code").fill(code_in(site.mailbox.wait_for("ada@example.com")))
+    press(page, "Sign in")
+    page.go_back()
+    page.get_by_role("heading", name="You are signed in").wait_for()
+    yield "back from consent"
+
+
 @tour("signin/pairing.html", "signin/signing.html")
 def using_a_wallet_app(make_site, page, folder):
     page.goto(f"{make_site(listen=True).url}/login")

@@ -55,7 +55,9 @@ def test_an_account_prepared_for_an_address_is_not_the_one_its_owner_gets(make_s
 
 def test_linking_google_takes_one_sub_and_nobody_elses(make_site, google):
     site, link = make_site(**google.settings), {"link": 1}
-    google.sign_in(site.person(), sub="bob")
+    bob = site.person()
+    google.sign_in(bob, sub="bob")
+    bob.post("/agents", agent_name="Atlas")
     ada = site.sign_in("ada@example.com")
 
     refused = google.sign_in(ada, query=link, sub="bob", email="bob@gmail.com")

@@ -1,0 +1,152 @@
+"""Signing in at an OpenID provider, through Authlib's client."""
+
+import logging
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+from authlib.common.errors import AuthlibBaseError
+from authlib.integrations.flask_client import OAuth
+from flask import Blueprint, Flask, request
+from flask.typing import ResponseReturnValue
+from joserfc.errors import JoseError
+from requests import RequestException
+
+from authsrv.core.bulkhead import Bulkhead
+from authsrv.core.errors import Refusal, Unavailable
+from authsrv.core.secrets import derived_secret
+from authsrv.core.settings import Settings
+from authsrv.domain.accounts.challenges import Challenge, Method
+from authsrv.domain.accounts.identities import parse_email, parse_identity
+from authsrv.domain.accounts.users import Proof
+from authsrv.web.context import db, node
+from authsrv.web.session import public
+from authsrv.web.signin.intent import Intent, read_intent
+from authsrv.web.signin.visits import begin_visit, end_visit
+
+log = logging.getLogger(__name__)
+
+# Authlib reports JSON of the wrong shape with whichever built-in error it runs into.
+_INVALID_RESPONSE = (
+    *(AuthlibBaseError, JoseError),
+    *(AttributeError, KeyError, RuntimeError, TypeError, ValueError),
+)
+_TRY_AGAIN = "Try again, or use another method."
+
+
+@dataclass(frozen=True)
+class Provider:
+    method: Method
+    name: str
+    client: Any
+    parameters: Callable[[Intent], dict[str, str]]  # to add to the authorization request
+    read_proof: Callable[[Mapping[str, Any]], Proof]
+    issuers: list[str] | None = None  # by default, only the one in its discovery document
+    calls: Bulkhead = field(default_factory=Bulkhead)
+
+    def begin(self, intent: Intent) -> ResponseReturnValue:
+        def authorization_url(state: str) -> str:
+            secrets = {name: _secret(name, state) for name in ("nonce", "code_verifier")}
+            with self._commit_and_call() as client:
+                sent = client.create_authorization_url(
+                    self._callback_url, state=state, **secrets, **self.parameters(intent)
+                )
+            return str(sent["url"])
+
+        return begin_visit(intent, self.method, authorization_url)
+
+    def callback(self) -> ResponseReturnValue:
+        state, code = request.args.get("state", ""), request.args.get("code", "")
+        return end_visit(state, self.method, code, self._prove)
+
+    def _prove(self, visit: Challenge) -> Proof:
+        error = request.args.get("error")
+        if error == "access_denied":
+            raise Refusal(f"{self.name} sign-in was cancelled. {_TRY_AGAIN}")
+        expected = {
+            "iss": {"essential": True, **({"values": self.issuers} if self.issuers else {})},
+            "sub": {"essential": True},  # neither null nor empty
+        }
+        with self._commit_and_call() as client:
+            if error:
+                raise AuthlibBaseError(error)
+            token = client.fetch_access_token(
+                self._callback_url,
+                code=request.args.get("code"),
+                code_verifier=_secret("code_verifier", visit.id),
+            )
+            claims = dict(client.parse_id_token(token, _secret("nonce", visit.id), expected))
+        return self.read_proof(claims)
+
+    @property
+    def _callback_url(self) -> str:
+        return node().url(f"/login/{self.method}/callback")
+
+    @contextmanager
+    def _commit_and_call(self) -> Iterator[Any]:
+        db().commit()  # hold no transaction while the provider takes its time
+        try:
+            with self.calls:
+                yield self.client
+        except RequestException as error:
+            log.error("%s did not answer: %s", self.name, type(error).__name__)
+            raise Unavailable(f"We could not reach {self.name}. {_TRY_AGAIN}") from None
+        except _INVALID_RESPONSE as error:
+            kind, code = type(error).__name__, getattr(error, "error", "")
+            log.warning("%s's answer was refused: %s %.40r", self.name, kind, code)
+            raise Refusal(f"{self.name} did not confirm who you are. {_TRY_AGAIN}") from None
+
+
+def install_google(app: Flask, settings: Settings) -> None:
+    issuer = settings.google_issuer
+    google = Provider(
+        Method.GOOGLE,
+        "Google",
+        _client(app, issuer, settings.google_client_id, settings.google_client_secret),
+        lambda _: {"prompt": "select_account"},
+        _google_proof,
+        issuers=[issuer, issuer.partition("://")[2]],  # Google writes it both ways
+    )
+    _add_routes(app, google)
+
+
+def _add_routes(app: Flask, provider: Provider) -> None:
+    blueprint = Blueprint(provider.method, __name__, url_prefix=f"/login/{provider.method}")
+    begin, callback = lambda: provider.begin(read_intent()), lambda: provider.callback()
+    blueprint.add_url_rule("", "begin", public(begin), methods=["POST"])
+    blueprint.add_url_rule("/callback", "callback", public(callback))
+    app.register_blueprint(blueprint)
+
+
+def _client(app: Flask, issuer: str, client_id: str | None, secret: str | None) -> Any:
+    return OAuth(app).register(
+        "provider",
+        client_id=client_id,
+        client_secret=secret,
+        server_metadata_url=f"{issuer}/.well-known/openid-configuration",
+        client_kwargs={
+            "scope": "openid email",
+            "code_challenge_method": "S256",
+            "default_timeout": 5,
+        },
+    )
+
+
+def _secret(name: str, visit_id: str) -> str:
+    """Return a visit's nonce or PKCE verifier. They are derived so that neither is stored."""
+    return derived_secret(name, node().secret_key.encode(), visit_id)
+
+
+def _google_proof(claims: Mapping[str, Any]) -> Proof:
+    identity = parse_identity(f"google:{claims['sub']}")
+    claimed = str(claims.get("email"))
+    try:
+        address = parse_email(claimed)
+    except Refusal:
+        return Proof(identity)
+    # For any other address, Google only knows that its user could read it once.
+    is_authority = address.endswith("@gmail.com") or bool(claims.get("hd"))
+    is_exact = claimed.isascii() and address == claimed.lower()  # parse_email normalises its input
+    vouched = is_authority and is_exact and claims.get("email_verified") in (True, "true")
+    return Proof(identity, address, f"email:{address}" if vouched else None)

@@ -1,0 +1,81 @@
+"""Sending the browser to another site to sign in, and taking it back.
+
+A visit is a challenge that remembers the intent. It is kept in the database rather than the
+session's cookie, so the app's request is not lost whatever happens in the browser meanwhile.
+"""
+
+from collections.abc import Callable
+from dataclasses import asdict
+from datetime import timedelta
+
+from flask import flash, redirect, url_for
+from flask.typing import ResponseReturnValue
+
+from authsrv.core.errors import Refusal
+from authsrv.core.rate_limits import RateLimit
+from authsrv.core.secrets import digest
+from authsrv.domain.accounts import challenges
+from authsrv.domain.accounts.challenges import Challenge, InvalidChallenge, Method
+from authsrv.domain.accounts.users import Proof
+from authsrv.web import access_log
+from authsrv.web.client_ip import limit
+from authsrv.web.context import db, now
+from authsrv.web.session import HOME, signed_in
+from authsrv.web.signin.intent import Intent, finish
+
+VISITS = RateLimit("sign-ins from your network", 600, timedelta(minutes=1))
+
+
+def begin_visit(
+    intent: Intent, method: Method, url_for_visit: Callable[[str], str]
+) -> ResponseReturnValue:
+    """Commit a visit, and redirect to the URL that `url_for_visit` makes from its id."""
+    binding = intent.begin().binding
+    limit(VISITS)
+    visit = Challenge(method=method, address="", expected="", context={"intent": asdict(intent)})
+    challenges.commit_challenge(db(), visit, binding, now())
+    try:
+        return redirect(url_for_visit(visit.id), 303)
+    except Refusal as refusal:
+        return back_to_sign_in(intent, refusal)
+
+
+def end_visit(
+    visit_id: str, method: Method, answer: str, prove: Callable[[Challenge], Proof]
+) -> ResponseReturnValue:
+    """Sign in as whoever `prove` finds. `answer` is the single-use value that was sent back."""
+    visit = db().get(Challenge, visit_id) if visit_id.isprintable() else None
+    if visit is None or visit.method is not method:
+        return back_to_sign_in(
+            Intent(linking=False, next=HOME), _expired("It was begun elsewhere.")
+        )
+    intent, fingerprint = Intent(**visit.context["intent"]), digest(answer).hex()
+    try:
+        if visit.binding != intent.binding.digest:
+            raise _expired("It was begun in another browser or session.")
+        if signed_in() and visit.context.get("answer") == fingerprint:
+            return redirect(intent.next, 303)  # a reload, or Forward
+        if visit.expires_at <= now() or (visit.spent_at and not signed_in()):
+            raise _expired("It is spent or expired.")
+        # A spent visit can be answered anew, as when a person goes Back to pick another account.
+        proof = prove(visit)
+        if not visit.spent_at:
+            challenges.spend(db(), Challenge.id == visit.id, now())
+        visit.context = {"intent": visit.context["intent"], "answer": fingerprint}
+        return redirect(finish(intent, proof), 303)
+    except InvalidChallenge:
+        return back_to_sign_in(intent, _expired("Another request spent it first."))
+    except Refusal as refusal:
+        return back_to_sign_in(intent, refusal)
+
+
+def _expired(cause: str) -> Refusal:
+    return Refusal("That sign-in has expired, or was begun elsewhere. Try again.", cause=cause)
+
+
+def back_to_sign_in(intent: Intent, refusal: Refusal) -> ResponseReturnValue:
+    db().rollback()
+    access_log.refused(refusal)
+    flash(refusal.message, "error")
+    fresh = "1" if intent.confirming else None
+    return redirect(url_for("signin.page", fresh=fresh, **intent.query), 303)
