@@ -14,6 +14,7 @@ from mcp.client.oauth import AuthorizationRequiredError, BrowserAuth, OAuthError
 from mcp.client.streamable_http import streamable_http_client
 
 from authsrv.core.node import Node
+from authsrv.demo.deployment import server_url
 from authsrv.demo.terminal import heading, how_to_sign_in, say
 
 APP_NAME = "Demo chat app"
@@ -38,9 +39,9 @@ class _Tour:
     def __init__(self, node: Node) -> None:
         self._node = node
         use_proxy = not node.settings.on_loopback
-        self._new_http = partial(httpx2.AsyncClient, timeout=30, trust_env=use_proxy)
+        self._new_http = partial(httpx2.AsyncClient, timeout=60, trust_env=use_proxy)
         self._auth = BrowserAuth(APP_NAME, open_url=self._ask, http_client_factory=self._new_http)
-        self._user = self._auth.for_server(node.url("/mcp"))
+        self._user = self._auth.for_server(server_url(node.settings))
         self._last_status = 0
 
     async def take(self) -> None:
@@ -112,7 +113,7 @@ class _Tour:
 
     async def _post(self, tool: str, token: str) -> httpx2.Response:
         async with self._new_http(headers={"Authorization": f"Bearer {token}"}) as http:
-            return await http.post(self._node.url(f"/tool/{tool}"))
+            return await http.post(server_url(self._node.settings, f"/tool/{tool}"))
 
 
 async def _confirm(client: Client, asked: dict[str, Any]) -> dict[str, Any]:
@@ -125,8 +126,9 @@ async def _confirm(client: Client, asked: dict[str, Any]) -> dict[str, Any]:
         return {"code": "CONFIRMATION_REJECTED"}
     say(f"Nothing runs until you approve “{asked['summary']}”.")
     _open(asked["approvalUrl"])
+    say("The app's call is waiting, and returns the moment you answer.")
     while (result := await again()).get("confirmationToken") == token:
-        await asyncio.sleep(POLL_SECONDS)
+        say("No answer yet, so the app calls again.")
     return {"message": "The request expired."} if "confirmationToken" in result else result
 
 

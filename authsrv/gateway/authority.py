@@ -11,6 +11,7 @@ from pydantic import BaseModel, ValidationError
 from authsrv.core import errors
 from authsrv.core.database import OUTAGES, STATEMENT_TIMEOUT, reason_for
 from authsrv.core.node import Node
+from authsrv.domain.writes.waiting import Answers
 from authsrv.gateway.operations import perform
 from authsrv.guard.authority import TIMEOUT_SECONDS, Authority, caller_from, refusal_for
 from authsrv.guard.builtin_tools import invalid_arguments
@@ -66,6 +67,9 @@ class LocalAuthority(Authority):
         else:
             return reply.model_dump(exclude_none=True) if isinstance(reply, BaseModel) else reply
         raise CannotCheck
+
+    async def wait_for_answer(self, write_id: str) -> None:
+        await self._node.shared(Answers).wait(write_id)
 
     def close(self) -> None:
         for threads in self._for_writes, self._for_onboarding:

@@ -10,8 +10,9 @@ from authsrv.domain.admin import resource_calls
 from authsrv.domain.keys import onboarding_steps as steps
 from authsrv.domain.resources.models import Resource
 from authsrv.domain.writes import outcomes
+from authsrv.domain.writes.cancellations import record_cancellation
 from authsrv.domain.writes.server_refusals import RefusedWrite, record_refusal
-from authsrv.domain.writes.write_request import Report, WriteRequest
+from authsrv.domain.writes.write_request import CancelledCall, Report, WriteRequest
 from authsrv.guard.exact_json import Json, encode
 
 _MAX_BYTES = 64 * 1024  # as over HTTP: a write's arguments are stored
@@ -28,6 +29,8 @@ def perform(node: Node, resource_id: str, operation: str, body: Json) -> BaseMod
                 reply = resource_calls.ask_to_write(node, db, resource_id, WriteRequest(**body))
             case ["writes", "undispatched"]:
                 outcomes.report_undispatched(db, resource_id, body["attempt_id"], node.clock())
+            case ["writes", "cancelled"]:
+                record_cancellation(db, resource_id, CancelledCall(**body), node.clock())
             case ["writes", "refused"]:
                 record_refusal(db, resource_id, RefusedWrite(**body), node.clock())
             case ["writes", write_id, "outcome"]:

@@ -41,6 +41,10 @@ class Authority(ABC):
     async def call(self, operation: str, body: Json) -> Any:
         """Do an operation of /api/v1, named by its path. With no clear answer: `CannotCheck`."""
 
+    @abstractmethod
+    async def wait_for_answer(self, write_id: str) -> None:
+        """Return once the request is no longer pending. The caller sets the time limit."""
+
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
         """At the end, wait a little for the reports that authsrv has not stored yet."""
@@ -89,6 +93,12 @@ class Authority(ABC):
     async def report_refusal(self, refused: Json) -> None:
         """Put a write that the guard refused by itself in the owner's history."""
         report = self._in_background("writes/refused", refused, refused["code"])
+        await asyncio.wait([report], timeout=_REPORT_SECONDS)
+
+    async def report_cancellation(self, token: str, call_id: str) -> None:
+        """Keep a call that is waiting, on any node, from running its write."""
+        cancelled = {"token": token, "call_id": call_id}
+        report = self._in_background("writes/cancelled", cancelled, call_id)
         await asyncio.wait([report], timeout=_REPORT_SECONDS)
 
     def _withdraw(self, attempt_id: str, token: str) -> asyncio.Task[None]:

@@ -13,12 +13,13 @@ from authsrv.guard import questions
 from authsrv.guard.arguments import for_approval
 from authsrv.guard.authority import Authority
 from authsrv.guard.callers import Caller
-from authsrv.guard.decisions import AlreadyRan, Refused, ReportedOutcome, Run
+from authsrv.guard.decisions import AlreadyRan, ConfirmationRequired, Refused, ReportedOutcome, Run
 from authsrv.guard.exact_json import Json, as_object
 from authsrv.guard.messages import Dispatch, Link, McpRequest
 from authsrv.guard.refusals import (
     NOT_RUN_KEY,
     DeadCredential,
+    Detached,
     InsufficientScope,
     NotRun,
     Refusal,
@@ -35,15 +36,31 @@ _LINE_LENGTH = 300
 _AMOUNT: TypeAdapter[Decimal] = TypeAdapter(Annotated[Decimal, Field(ge=0, le=10**9)])
 
 
+class Unanswered(Exception):
+    """The call is to wait for the owner's answer to this request."""
+
+    def __init__(self, pending: ConfirmationRequired) -> None:
+        self.pending = pending
+
+
 @dataclass(frozen=True)
 class Confirmation:
     authority: Authority
     sealer: Sealer
 
     async def run(
-        self, request: McpRequest, sent: Json, write: Write, may_ask: bool, link: Link
+        self,
+        request: McpRequest,
+        sent: Json,
+        write: Write,
+        may_ask: bool,
+        link: Link,
+        awaited: ConfirmationRequired | None = None,
     ) -> Json:
-        """`request` has the arguments that the tool will get, and `sent` has them as they came."""
+        """`request` has the arguments that the tool will get, and `sent` has them as they came.
+
+        `awaited` is the request that this call has waited for, if it has.
+        """
         who, params, token = request.caller, dict(request.params), None
         asking = {
             **summarize(who, params["name"], write),
@@ -60,11 +77,18 @@ class Confirmation:
         else:
             answers = as_object(params.pop("inputResponses", None))  # the tool has asked nothing
             token = await self._token_in(answers, who) or _text(sent, TOKEN_ARGUMENT)
-            asking["confirmation_token"] = token
+            token = asking["confirmation_token"] = awaited.confirmation_token if awaited else token
             asking["idempotency_key"] = _text(sent, IDEMPOTENCY_ARGUMENT)
+        if waiter := awaited and request.waiter:
+            asking["waited"] = waiter.describe()
+        elif request.waiter and request.wait_seconds:
+            asking["can_wait"] = "always" if request.waiter.preference else "if_owner_knows"
 
         decision = await self.authority.decide(asking)
         if isinstance(decision, Run):
+            if waiter and await waiter.has_left():  # while the write was being priced again
+                await self.authority.withdraw(asking["attempt_id"], who.token)
+                raise Detached
             ids = decision.write_id, asking["attempt_id"]
             dispatch = Dispatch(request.method, params["name"], *ids, may_ask)
             return await self.settle(who, dispatch, link, link.forward(params, dispatch))
@@ -72,11 +96,21 @@ class Confirmation:
             raise _refusal(decision, asking["scope"])
         question = questions.form_or_link(decision, request)
         if question is None or decision.confirmation_token == token:
-            raise questions.confirmation_required(decision, token)
+            if decision.wait:
+                raise Unanswered(decision)
+            raise questions.confirmation_required(decision, token, waits=request.wait_seconds > 0)
         # The question's key comes back with the answer, so it can carry the token.
         carried = [who.holder, decision.confirm, decision.write_id, decision.confirmation_token]
         asked = {self.sealer.seal("question", carried): question}
         return {"resultType": "input_required", "inputRequests": asked}
+
+    async def wait(self, request: McpRequest, pending: ConfirmationRequired) -> None:
+        """Return when the request has been answered or closed. If time runs out, tell the model."""
+        assert request.waiter
+        answer = self.authority.wait_for_answer(pending.write_id)
+        message = f"Waiting for approval at {pending.approval_url}"
+        if not await request.waiter.wait(answer, request.wait_seconds, message):
+            raise questions.still_unanswered(pending)
 
     async def settle(
         self, who: Caller, write: Dispatch, link: Link, reply: Awaitable[Json]

@@ -8,6 +8,8 @@ from pydantic import BaseModel
 Outcome = Literal["running", "unknown", "succeeded", "failed", "not_run"]
 ReportedOutcome = Literal["succeeded", "failed", "not_run", "declined"]
 
+WAIT_SECONDS = 45  # the longest wait for the owner; the TypeScript SDK gives up after 60
+
 
 class _Message(BaseModel, use_attribute_docstrings=True):
     pass
@@ -40,6 +42,8 @@ class ConfirmationRequired(_Message):
     expires_at: datetime
     earlier: EarlierWrite | None = None
     """An identical call that started in the last 10 minutes. Its reply may have been lost."""
+    wait: bool | None = None
+    """Given if the call said `can_wait`: whether it should now wait for the owner's answer."""
 
 
 class Refused(_Message):

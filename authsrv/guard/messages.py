@@ -1,14 +1,32 @@
 """An MCP request as the policy sees it, and the policy's way to the server behind it."""
 
+from collections.abc import Coroutine
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from authsrv.guard.callers import Caller
+from authsrv.guard.decisions import WAIT_SECONDS
 from authsrv.guard.exact_json import Json, as_object
 
 MODERN = "2026-07-28"  # from this version on there is no handshake and no session
 VERSION_KEY = "io.modelcontextprotocol/protocolVersion"
 CAPABILITIES_KEY = "io.modelcontextprotocol/clientCapabilities"
+
+
+class Waiter(Protocol):
+    """A client's request, which can be kept open while the owner decides."""
+
+    @property
+    def preference(self) -> int | None:
+        """The seconds that the client has asked to wait, if it has said."""
+
+    async def wait(self, answer: Coroutine[Any, Any, None], seconds: float, message: str) -> bool:
+        """Return whether `answer` came in time. `message` goes with each report of progress."""
+
+    async def has_left(self) -> bool: ...
+
+    def describe(self) -> Json:
+        """Return what authsrv needs in order to tell whether the client cancelled this call."""
 
 
 @dataclass(slots=True)
@@ -20,6 +38,15 @@ class McpRequest:
     peer: str = ""  # the address at the other end of the socket
     chatgpt: bool = False
     can_answer: bool = True  # whether the server has a way to ask this client for input
+    waiter: Waiter | None = None
+
+    @property
+    def wait_seconds(self) -> int:
+        """How long this call may wait for the owner. Only an app's call waits without asking."""
+        if self.waiter is None:
+            return 0
+        usual = WAIT_SECONDS if self.caller.credential == "app" else 0
+        return usual if (asked := self.waiter.preference) is None else asked
 
     @property
     def elicitation(self) -> Json | None:

@@ -11,11 +11,13 @@ from authsrv.guard import arguments, callers, listing, truncation
 from authsrv.guard.callers import Caller
 from authsrv.guard.confirmation import (
     Confirmation,
+    Unanswered,
     input_not_allowed,
     one_line,
     parse_amount,
     summarize,
 )
+from authsrv.guard.decisions import ConfirmationRequired
 from authsrv.guard.exact_json import Json, as_object, with_floats
 from authsrv.guard.messages import Dispatch, Link, McpRequest
 from authsrv.guard.offerings import LISTS, Offerings
@@ -123,6 +125,18 @@ class Policy:
         arguments.check_identity(who, await self.offered.rules.variables_in(_text(uri), link))
 
     async def _call_tool(self, request: McpRequest, link: Link) -> Json:
+        as_sent = dict(request.params)
+        try:
+            return await self._check_and_call(request, link)
+        except Unanswered as unanswered:
+            pending = unanswered.pending
+        await self.writes.wait(request, pending)
+        # Prices and limits may have changed meanwhile, so everything is checked again.
+        return await self._check_and_call(replace(request, params=as_sent), link, pending)
+
+    async def _check_and_call(
+        self, request: McpRequest, link: Link, awaited: ConfirmationRequired | None = None
+    ) -> Json:
         who, params, name = request.caller, request.params, _text(request.params.get("name"))
         sent = {} if params.get("arguments") is None else params["arguments"]
         rule = self.offered.tool_rule(name)
@@ -151,7 +165,7 @@ class Policy:
         if isinstance(need, Write):
             # Once authsrv is asked, the amount may be reserved. So finish if the client hangs up.
             with anyio.CancelScope(shield=True):
-                return await self.writes.run(request, sent, need, rule.may_ask, link)
+                return await self.writes.run(request, sent, need, rule.may_ask, link, awaited)
         if need and need.scope:
             who.require(need.scope)
         if spec.run:

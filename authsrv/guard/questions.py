@@ -37,7 +37,10 @@ def form_or_link(pending: ConfirmationRequired, request: McpRequest) -> Json | N
     return {"method": "elicitation/create", "params": params | {"message": message}}
 
 
-def confirmation_required(pending: ConfirmationRequired, presented: str | None) -> Refusal:
+def confirmation_required(
+    pending: ConfirmationRequired, presented: str | None, *, waits: bool
+) -> Refusal:
+    """Tell the model what to do next. With `waits`, its next call would wait for the answer."""
     lead = "Nothing has run."
     step = "Show the person the summary and the amount, and wait until they agree."
     if pending.earlier:
@@ -45,10 +48,24 @@ def confirmation_required(pending: ConfirmationRequired, presented: str | None) 
         lead += " Nothing more has run. Go on only if it is wanted again."
     if presented not in (None, pending.confirmation_token):
         lead += " The earlier request has expired or no longer covers this call. This one is new."
-    if pending.approval_url:
-        step = "Give the person the approvalUrl, and wait until they say they have approved there."
     then = f"Then repeat this call with the same arguments and the {TOKEN_ARGUMENT}."
+    if pending.approval_url and waits:
+        step = "Show the person the approvalUrl."
+        then += " Do that at once, without waiting for their reply: the call waits for their"
+        then += " decision, and returns the result."
+    elif pending.approval_url:
+        step = "Give the person the approvalUrl, and wait until they say they have approved there."
     return Refusal(**for_the_model(pending) | {"message": f"{lead} {step} {then}"})
+
+
+def still_unanswered(pending: ConfirmationRequired) -> Refusal:
+    message = (
+        "Nothing has run, because the person has not answered yet. Show them the approvalUrl. To "
+        f"go on waiting, repeat this call at once with the same arguments and the {TOKEN_ARGUMENT}."
+        " If you have already waited twice, ask them to tell you when they have approved, and "
+        "repeat it then."
+    )
+    return Refusal(**for_the_model(pending) | {"message": message})
 
 
 def for_the_model(decision: BaseModel) -> Json:
@@ -56,7 +73,7 @@ def for_the_model(decision: BaseModel) -> Json:
     return {
         to_camel(name): for_the_model(getattr(decision, name)) if name == "earlier" else value
         for name, value in fields.items()
-        if name not in ("status", "write_id", "confirm")
+        if name not in ("status", "write_id", "confirm", "wait")
     }
 
 

@@ -22,12 +22,16 @@ from authsrv.core.node import Node
 from authsrv.core.secrets import digest
 from authsrv.domain.connections import introspection
 from authsrv.domain.ownership.recheck import Rechecks
-from authsrv.guard.http.asgi import BODY_COMPLETE
+from authsrv.domain.writes.waiting import Answers
+from authsrv.guard.http.asgi import BODY_COMPLETE, Exchange
+from authsrv.guard.http.waiting import wait_with
+from authsrv.guard.refusals import Detached
 from authsrv.server.gateways import Gateways
 from authsrv.server.lookups import Lookups
 from authsrv.server.scheduler import Scheduler
-from authsrv.server.wsgi import call_wsgi
+from authsrv.server.wsgi import Reply, call_wsgi
 from authsrv.web import access_log, health
+from authsrv.web.api.waiting import WAIT, Wait
 from authsrv.web.errors import as_refusal, error_body, error_headers
 
 Message = MutableMapping[str, Any]
@@ -88,7 +92,7 @@ class Front:
             elif path == "/healthz" and method == "GET":  # works even if all threads are busy
                 content = health.alive()
             else:
-                await self._to_flask(scope, body, send)
+                await self._to_flask(scope, body, receive, send)
                 return
         except (Refusal, HTTPException) as error:
             request_id.set(given := access_log.new_request_id())
@@ -121,17 +125,27 @@ class Front:
             await asyncio.wait([recheck], timeout=Rechecks.WAIT_SECONDS)
             return introspection.answer(self.node, query, await self._lookups.find(query))
 
-    async def _to_flask(self, scope: Message, body: bytes, send: Send) -> None:
+    async def _to_flask(self, scope: Message, body: bytes, receive: Receive, send: Send) -> None:
+        status, fields, content = await self._call_flask(scope, body, wait := Wait())
+        if wait.seconds and status == 200:
+            answer = self.node.shared(Answers).wait(wait.write_id)
+            try:
+                if await wait_with(Exchange(scope, receive, send), answer, wait.seconds):
+                    status, fields, content = await self._call_flask(scope, body, wait)
+            except Detached:
+                return
+        await _send(send, status, _encoded(fields), content)
+
+    async def _call_flask(self, scope: Message, body: bytes, wait: Wait) -> Reply:
         if self._in_flask >= MAX_IN_FLASK:
             raise Unavailable("The service is busy. Try again in a moment.")
         self._in_flask += 1
         try:
-            status, fields, content = await asyncio.wrap_future(
-                self._threads.submit(Context().run, call_wsgi, self.app, scope, body)
+            return await asyncio.wrap_future(
+                self._threads.submit(Context().run, call_wsgi, self.app, scope, body, {WAIT: wait})
             )
         finally:
             self._in_flask -= 1
-        await _send(send, status, _encoded(fields), content)
 
 
 async def _read_body(receive: Receive) -> bytes | None:

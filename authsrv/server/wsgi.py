@@ -10,10 +10,12 @@ from io import BytesIO
 from typing import Any
 from wsgiref.types import WSGIApplication, WSGIEnvironment
 
+Reply = tuple[int, list[tuple[str, str]], bytes]
+
 
 def call_wsgi(
-    app: WSGIApplication, scope: Mapping[str, Any], body: bytes
-) -> tuple[int, list[tuple[str, str]], bytes]:
+    app: WSGIApplication, scope: Mapping[str, Any], body: bytes, extra: WSGIEnvironment
+) -> Reply:
     """Return the status, the headers and the whole body of the application's response."""
     code, fields, output = 500, [], BytesIO()
 
@@ -24,7 +26,7 @@ def call_wsgi(
         code, fields = int(status[:3]), headers
         return output.write
 
-    chunks = app(_environ(scope, body), start_response)
+    chunks = app(_environ(scope, body) | extra, start_response)
     try:
         output.writelines(chunks)
     finally:

@@ -57,6 +57,7 @@ def test_the_tour_signs_in_reads_trades_and_is_revoked(trying, page):
         "Atlas has $100,000.00, 10 ETH, 1 BTC",
         "answers 403",
         "Buy 0.1 ETH at $2,500",
+        "call is waiting",
         "Now: $99,750.00, 10.1 ETH, 1 BTC",
         "next call got 401",
     ]
@@ -111,7 +112,7 @@ def detour(running_demo, owner, monkeypatch):
 
 def test_a_tunnel_that_is_down_ends_the_tour_in_one_line(running_demo, monkeypatch):
     nowhere = f"https://localhost:{free_port()}"
-    monkeypatch.setattr(running_demo.node, "url", lambda path: nowhere + path)
+    monkeypatch.setattr(tour, "server_url", lambda settings: f"{nowhere}/mcp")
     printed = Detour(running_demo, None, monkeypatch).printed()
     assert re.search(r"1\. Sign in\s+The app's request failed: .* The tour ends here.*\n$", printed)
 

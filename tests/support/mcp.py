@@ -11,6 +11,7 @@ from mcp import Client
 from mcp.client.streamable_http import streamable_http_client
 
 MODERN, LEGACY = "2026-07-28", "2025-06-18"
+_NO_WAIT = {"Prefer": "wait=0"}  # or an app that repeats a pending call waits 45 seconds
 _UNLIMITED = httpx2.Limits(max_connections=None, max_keepalive_connections=20)
 
 
@@ -43,10 +44,10 @@ def serving(app, listener):
 
 
 @asynccontextmanager
-async def sdk_client(url, token=None, **options):
-    headers = {"Authorization": f"Bearer {token}"} if token else {}
+async def sdk_client(url, token=None, *, waits=False, **options):
+    headers = _bearer(token) | ({} if waits else _NO_WAIT)
     async with (
-        httpx2.AsyncClient(headers=headers, verify=False, trust_env=False) as http,
+        httpx2.AsyncClient(headers=headers, timeout=30, verify=False, trust_env=False) as http,
         Client(streamable_http_client(url, http_client=http), **options) as client,
     ):
         yield client
@@ -60,6 +61,7 @@ class Wire:
         self.http = httpx2.Client(
             base_url=origin, verify=False, trust_env=False, timeout=30, limits=_UNLIMITED
         )
+        self.http.headers.update(_NO_WAIT)
 
     def rpc(
         self, token, method, params=None, *, route="/mcp", version=LEGACY, headers=(), can=None

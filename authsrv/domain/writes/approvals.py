@@ -8,11 +8,14 @@ from sqlalchemy.orm import Session, contains_eager
 from authsrv.core.database import lock
 from authsrv.core.errors import NotFound
 from authsrv.core.events import Actor
+from authsrv.core.money import dollars
+from authsrv.domain.accounts import step_up
+from authsrv.domain.accounts.step_up import Action, Assurance, Change, Need
 from authsrv.domain.connections.models import Connection, live
 from authsrv.domain.resources.models import Confirm
 from authsrv.domain.writes.models import Write, WriteState
 from authsrv.domain.writes.queries import find_started, open_requests
-from authsrv.domain.writes.states import Move, is_open, move
+from authsrv.domain.writes.states import Move, is_open, move, state_of
 
 
 def waiting_for(db: Session, user_id: str, now: datetime, offset: int, limit: int) -> list[Write]:
@@ -35,11 +38,17 @@ def get_request(db: Session, user_id: str, write_id: str) -> Write:
     return find_started(db, write.connection_id, Write.origin_id == write.origin_id) or write
 
 
-def approve(db: Session, write: Write, now: datetime) -> None:
+def approve(db: Session, write: Write, now: datetime, assurance: Assurance) -> None:
     """Approve a request. Approving it again changes nothing."""
     lock_write(db, write)
+    if state_of(write, now) is WriteState.PENDING:
+        amount = "Unknown" if write.amount is None else dollars(write.amount)
+        action = Action(
+            "Approve this", (Change("Request", write.summary), Change("Amount", amount))
+        )
+        step_up.require(db, write.user_id, assurance, Need.APPROVAL, action)
     if not (write.started_at or write.state is WriteState.APPROVED):
-        move(db, write, Move.APPROVED, Actor.USER, now)
+        move(db, write, Move.APPROVED, Actor.USER, now, **assurance.event_detail)
 
 
 def reject(db: Session, write: Write, actor: Actor, now: datetime) -> None:

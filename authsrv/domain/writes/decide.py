@@ -27,8 +27,10 @@ from authsrv.domain.connections.validation import (
     find_tokens,
     validate_token,
 )
+from authsrv.domain.outbox.notify import announce_request
 from authsrv.domain.resources.models import Confirm
 from authsrv.domain.writes import attempts, ledger, queries, replies
+from authsrv.domain.writes.cancellations import was_cancelled
 from authsrv.domain.writes.limit_checks import check_connection, check_limits
 from authsrv.domain.writes.models import Write, WriteAttempt, WriteState
 from authsrv.domain.writes.states import LIFETIME, OPEN, Move, move, record_write, state_of
@@ -66,6 +68,8 @@ def decide(node: Node, db: Session, context: TokenContext, call: WriteRequest) -
         )
     if validity is not Validity.VALID or ownership is None or connection is None:
         return replies.INVALID_TOKEN
+    if call.waited and was_cancelled(db, connection.id, call.waited, now):
+        return replies.CANCELLED
     draft = _draft(connection, call, now)
     decision = _Decider(node, db, connection, ownership, call, draft, now).decide()
     if isinstance(decision, Refused):
@@ -168,15 +172,22 @@ class _Decider:
         if request is presented:
             token = self.call.confirmation_token or token
         request.token_digest = digest(token)
-        if request is draft:
-            self.db.add(draft)
-            record_write(
-                self.db, EventKind.WRITE_ASKED, Actor.APP, draft, self.now, confirm=draft.confirm
-            )
         earlier = queries.recent_twin(self.db, request, self.now)
-        return replies.confirmation_required(
-            request, token, earlier, self.node.settings.issuer, self.now
-        )
+        issuer = self.node.settings.issuer
+        reply = replies.confirmation_required(request, token, earlier, issuer, self.now)
+        owner_knows = request is not draft or self._open(draft)
+        if (can_wait := self.call.can_wait) and request.confirm is Confirm.SITE:
+            # A call that may be the retry of a lost one must hear of the first at once.
+            may_be_retry = request is draft and earlier is not None
+            reply.wait = not may_be_retry and (owner_knows or can_wait == "always")
+        return reply
+
+    def _open(self, request: Write) -> bool:
+        """Store a new request, and return whether the owner's devices are told of it."""
+        db, confirm = self.db, request.confirm
+        db.add(request)
+        record_write(db, EventKind.WRITE_ASKED, Actor.APP, request, self.now, confirm=confirm)
+        return confirm is Confirm.SITE and announce_request(self.node, db, request.user_id)
 
     def _start(self, write: Write) -> Decision:
         if not attempts.claim(self.db, write, self.call.attempt_id, self.now):

@@ -5,7 +5,7 @@ from datetime import datetime
 from sqlalchemy.orm import Session
 
 from authsrv.core.database import lock
-from authsrv.core.errors import NotFound
+from authsrv.core.errors import Conflict, NotFound
 from authsrv.core.events import Actor
 from authsrv.domain.agents.models import Agent, Ownership, OwnershipStatus
 from authsrv.domain.resources.models import Confirm
@@ -13,15 +13,20 @@ from authsrv.domain.writes import attempts, ledger
 from authsrv.domain.writes.approvals import lock_write, reject
 from authsrv.domain.writes.models import Write, WriteAttempt, WriteState
 from authsrv.domain.writes.queries import recent_twin, was_rejected
-from authsrv.domain.writes.states import Conflict, Move, move
+from authsrv.domain.writes.states import Move, move
+
+
+def get_write(db: Session, resource_id: str, write_id: str) -> Write:
+    write = db.get(Write, write_id)
+    if write is None or write.connection.resource_id != resource_id:
+        raise NotFound("There is no such write.")
+    return write
 
 
 def report_outcome(
     db: Session, resource_id: str, write_id: str, outcome: str, detail: str | None, now: datetime
 ) -> None:
-    write = db.get(Write, write_id)
-    if write is None or write.connection.resource_id != resource_id:
-        raise NotFound("There is no such write.")
+    write = get_write(db, resource_id, write_id)
     if outcome == "declined":
         reject(db, write, Actor.APP, now)
         return

@@ -24,6 +24,9 @@ WRONG_ATTEMPT = Refused(
 REJECTED = Refused(
     code="CONFIRMATION_REJECTED", message="The owner rejected this. Do not try it again."
 )
+CANCELLED = Refused(
+    code="CALL_CANCELLED", message="The client cancelled this call while it waited. Nothing ran."
+)
 REUSED_KEY = Refused(
     code="IDEMPOTENCY_KEY_REUSED", message="That idempotency key was used for another call."
 )

@@ -7,7 +7,7 @@ from sqlalchemy import ColumnElement, and_
 from sqlalchemy.orm import Session
 
 from authsrv.core.clock import CLOCK_SKEW
-from authsrv.core.errors import Refusal
+from authsrv.core.errors import Conflict
 from authsrv.core.events import Actor, EventKind, record
 from authsrv.core.money import amount_text
 from authsrv.domain.writes.models import Write
@@ -54,11 +54,6 @@ _TOO_LATE = {
 }
 
 
-class Conflict(Refusal):
-    status = 409
-    code = "conflict"
-
-
 def state_of(write: Write, now: datetime) -> S:
     if write.state in OPEN:
         if not write.connection.is_live(now):
@@ -80,14 +75,15 @@ def is_open(now: datetime) -> ColumnElement[bool]:
     )
 
 
-def move(db: Session, write: Write, how: Move, actor: Actor, now: datetime) -> None:
+def move(
+    db: Session, write: Write, how: Move, actor: Actor, now: datetime, **detail: object
+) -> None:
     """Change the write's state and record the event. The caller has locked its connection."""
     allowed, target = MOVES[how]
     if (state := state_of(write, now)) not in allowed:
         message = _TOO_LATE.get(how, "This write has not started, or its outcome is already known.")
         raise Conflict(message, cause=f"write {write.id} is {state}, and cannot be {how}")
     write.state = target
-    detail: dict[str, object] = {}
     match how:
         case Move.APPROVED:
             write.approved_at, write.expires_at = now, now + LIFETIME

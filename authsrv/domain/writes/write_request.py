@@ -2,7 +2,7 @@
 
 import json
 from decimal import Decimal
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BaseModel, Field
 
@@ -29,6 +29,19 @@ Amount = Annotated[Decimal, Field(ge=0, le=MAX_AMOUNT), AfterValidator(countable
 AttemptId = Annotated[str, Field(pattern=r"^[!-~]{16,128}$")]
 
 
+class CancelledCall(Body):
+    token: str = Field(repr=False)
+    """The credential that the cancellation came with."""
+    call_id: Name
+    """The server's name for the call, such as a digest of its session and JSON-RPC id."""
+
+
+class Waited(Body):
+    call_id: Name
+    seconds: float = Field(ge=0, le=3600)
+    """How long ago the server received the call."""
+
+
 class WriteRequest(BaseModel, extra="forbid", use_attribute_docstrings=True):
     token: str = Field(repr=False)
     """The credential that the call came with."""
@@ -49,6 +62,10 @@ class WriteRequest(BaseModel, extra="forbid", use_attribute_docstrings=True):
     """Random, and new for each call that the server receives. It makes asking safe to repeat."""
     continues: AttemptId | None = None
     """The attempt whose tool asked the client the question that this call answers."""
+    can_wait: Literal["always", "if_owner_knows"] | None = None
+    """With `if_owner_knows`, a call that opens a request waits only if the owner is notified."""
+    waited: Waited | None = None
+    """For a call that has waited for the owner. It is refused if it was cancelled meanwhile."""
 
 
 class Report(Body):

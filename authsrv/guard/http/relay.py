@@ -59,6 +59,7 @@ class Relay:
         self._route, self._client, self._who = route, client, who
         self._meta, self._version = as_object(meta), client.version
         self._asked_without_leave = self._resumable = self.reached = False
+        self.own_progress = 0  # how many reports of progress the guard sent while the call waited
         self._session = ""  # the server's own id for it
         if not client.plain and (sealed := client.header(b"mcp-session-id")):
             self._session = self._unseal("session", sealed, "Session not found")
@@ -211,6 +212,8 @@ class Relay:
                     watch.heard(allow=PERSON_SECONDS)
                 if streamed:
                     self._resumable |= event.id is not None
+                    if self.own_progress and message.get("method") == "notifications/progress":
+                        _count_on(as_object(message.get("params")), self.own_progress)
                     data = exact_json.encode(message) if message else b""
                     await self._client.send_event(StreamEvent(data, event.id, event.retry))
         if self._resumable or (ticket and ticket.dispatch.method == "subscriptions/listen"):
@@ -260,6 +263,13 @@ class Relay:
         if (value := self._route.sealer.unseal(f"{kind} {self._who.holder}", sealed)) is None:
             raise RpcError({"code": -32600, "message": not_found}, 404)
         return value
+
+
+def _count_on(report: Json, start: int) -> None:
+    """Progress must only rise (MCP, "Progress"), so the tool's goes on from the guard's."""
+    for name, value in exact_json.with_floats(report).items():
+        if name in ("progress", "total") and isinstance(value, int | float):
+            report[name] = value + start
 
 
 def _new_id() -> str:

@@ -2,6 +2,7 @@
 
 import logging
 import re
+import time
 from collections.abc import Awaitable, Callable
 from urllib.parse import unquote, urlsplit
 
@@ -18,6 +19,7 @@ from authsrv.guard.http.parser import malformed, parse_message
 from authsrv.guard.http.relay import Relay, Route
 from authsrv.guard.http.routing_headers import routing_headers
 from authsrv.guard.http.upstream import Upstream
+from authsrv.guard.http.waiting import HttpWaiter, call_id
 from authsrv.guard.messages import MODERN, McpRequest
 from authsrv.guard.offerings import list_all
 from authsrv.guard.policy import Policy
@@ -30,6 +32,7 @@ from authsrv.guard.refusals import (
     UpstreamFailed,
     http_refusal,
 )
+from authsrv.guard.rules import CAN_WRITE
 
 log = logging.getLogger(__name__)
 
@@ -125,12 +128,16 @@ class ResourceEndpoint:
             _check_routing_headers(client, method, params)
         relay = Relay(self._route, client, who, params.get("_meta"))
         request = self._request(client, who, method, params)
+        request.waiter = HttpWaiter(client, relay, params.get("_meta"), time.monotonic())
         return await self._answers.answer(client, request, self._policy.apply(request, relay))
 
     async def _pass_on(self, client: Exchange, who: Caller, message: Json) -> None:
         """Take a notification or a response. Neither is answered, so a refusal is to drop it."""
         await self._policy.rate_limiter.count(who, client.peer, is_call=False)
         relay, method = Relay(self._route, client, who), message.get("method")
+        if method == "notifications/cancelled" and who.credential in CAN_WRITE:
+            cancelled = call_id(client, message.get("params", {}).get("requestId"))
+            await self._authority.report_cancellation(who.token, cancelled)
         # Outside a session, an id could name a request of another connection's.
         names_a_request = method in (None, "notifications/cancelled", "notifications/progress")
         if relay.in_session if names_a_request else str(method).startswith("notifications/"):
@@ -179,6 +186,7 @@ class ResourceEndpoint:
         request = McpRequest("tools/call", params, who, peer=client.peer, can_answer=False)
         try:
             async with OwnSession(self._route, client, who) as session:
+                request.waiter = HttpWaiter(client, session, None, time.monotonic())
                 await self._answers.answer(client, request, self._policy.apply(request, session))
         except RpcError as error:
             raise HttpRefusal(str(error)) from None

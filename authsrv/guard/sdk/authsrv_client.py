@@ -8,6 +8,7 @@ from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import replace
 from typing import Any, Literal
+from urllib.parse import quote
 
 import aiohttp
 from pydantic import BaseModel, Field, StrictBool, TypeAdapter
@@ -15,6 +16,7 @@ from pydantic import BaseModel, Field, StrictBool, TypeAdapter
 from authsrv.guard.authority import TIMEOUT_SECONDS, Authority, caller_from, refusal_for, understand
 from authsrv.guard.callers import Caller
 from authsrv.guard.config import Config
+from authsrv.guard.decisions import WAIT_SECONDS
 from authsrv.guard.exact_json import Json
 from authsrv.guard.refusals import CannotCheck, Refusal
 from authsrv.guard.rules import Callback, call_operator
@@ -22,6 +24,7 @@ from authsrv.guard.rules import Callback, call_operator
 log = logging.getLogger(__name__)
 
 _IDLE_SECONDS = 4  # uvicorn closes an idle connection after 5
+_POLL_SECONDS = 0.5  # for an authsrv that replies without waiting, as under a WSGI server
 
 
 class _Liveness(BaseModel):
@@ -41,12 +44,17 @@ class _Active(BaseModel):
     client_id: str | None = None
 
 
+class _State(BaseModel):
+    state: str
+
+
 class _Error(BaseModel):
     error: str
     error_description: str = ""
 
 
 _LIVENESS, _ACTIVE, _ERROR = TypeAdapter(_Liveness), TypeAdapter(_Active), TypeAdapter(_Error)
+_STATE = TypeAdapter(_State)
 
 
 class AuthsrvClient(Authority):
@@ -54,6 +62,7 @@ class AuthsrvClient(Authority):
     # that reads do not wait for writes that are waiting for the database.
     _introspection: aiohttp.ClientSession
     _api: aiohttp.ClientSession
+    _waiting: aiohttp.ClientSession  # a socket for each waiting call
 
     def __init__(self, config: Config, verify: Callback[Caller | None] | None) -> None:
         super().__init__()
@@ -66,6 +75,7 @@ class AuthsrvClient(Authority):
         async with (
             self._new_session() as self._introspection,
             self._new_session() as self._api,
+            self._new_session(sockets=0, seconds=WAIT_SECONDS + TIMEOUT_SECONDS) as self._waiting,
             self.running(),
         ):
             declare = asyncio.create_task(
@@ -93,6 +103,20 @@ class AuthsrvClient(Authority):
     async def call(self, operation: str, body: Json) -> Any:
         return await self._send(self._api, f"/api/v1/{operation}", json=body)
 
+    async def wait_for_answer(self, write_id: str) -> None:
+        path = f"/api/v1/writes/{quote(write_id, safe='')}"
+        options = {"method": "GET", "headers": {"Prefer": f"wait={WAIT_SECONDS}"}}
+        while True:
+            try:
+                reply = await self._send(self._waiting, path, **options)
+                if understand(_STATE, reply).state != "pending":
+                    return
+            except CannotCheck:
+                pass  # authsrv may be restarting
+            except Refusal:
+                return  # asking for a decision will tell why
+            await asyncio.sleep(_POLL_SECONDS)
+
     async def _ask_verifier(self, token: str) -> Caller | None:
         try:
             who = await call_operator(self._verify, token) if self._verify else None
@@ -101,18 +125,20 @@ class AuthsrvClient(Authority):
             log.exception("The verifier of custom credentials failed.")
             raise CannotCheck from None
 
-    def _new_session(self) -> aiohttp.ClientSession:
+    def _new_session(
+        self, sockets: int = 100, seconds: float = TIMEOUT_SECONDS
+    ) -> aiohttp.ClientSession:
         pair = f"{self._config.client_id}:{self._config.client_secret}"
         return aiohttp.ClientSession(
-            connector=aiohttp.TCPConnector(keepalive_timeout=_IDLE_SECONDS),
+            connector=aiohttp.TCPConnector(limit=sockets, keepalive_timeout=_IDLE_SECONDS),
             cookie_jar=aiohttp.DummyCookieJar(),
             headers={"Authorization": f"Basic {base64.b64encode(pair.encode()).decode()}"},
-            timeout=aiohttp.ClientTimeout(total=TIMEOUT_SECONDS),
+            timeout=aiohttp.ClientTimeout(total=seconds),
         )
 
     async def _send(self, session: aiohttp.ClientSession, path: str, **body: Any) -> Any:
         declaring = path.endswith("/declaration")
-        method, url = "PUT" if declaring else "POST", self._base + path
+        method, url = body.pop("method", "PUT" if declaring else "POST"), self._base + path
         try:
             async with session.request(method, url, allow_redirects=False, **body) as response:
                 status, content = response.status, await response.read()

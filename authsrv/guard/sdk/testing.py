@@ -47,6 +47,9 @@ class Rehearsal(Authority):
     async def authenticate(self, token: str) -> Caller | None:
         return None
 
+    async def wait_for_answer(self, write_id: str) -> None:
+        raise AssertionError("Every write is approved at once.")
+
     async def call(self, operation: str, body: Json) -> Any:
         if operation != "writes":
             return None

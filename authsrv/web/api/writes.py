@@ -6,16 +6,24 @@ from authsrv.core.bodies import Body
 from authsrv.domain.admin import resource_calls
 from authsrv.domain.resources.models import Resource
 from authsrv.domain.writes import outcomes
+from authsrv.domain.writes.cancellations import record_cancellation
+from authsrv.domain.writes.models import WriteState
 from authsrv.domain.writes.server_refusals import RefusedWrite, record_refusal
-from authsrv.domain.writes.write_request import AttemptId, Name, Report, WriteRequest
-from authsrv.guard.decisions import Decision
+from authsrv.domain.writes.states import state_of
+from authsrv.domain.writes.write_request import AttemptId, CancelledCall, Name, Report, WriteRequest
+from authsrv.guard.decisions import ConfirmationRequired, Decision
 from authsrv.web.api.endpoint import Auth, endpoint
+from authsrv.web.api.waiting import current_wait, offer_to_wait, seconds_to_wait
 from authsrv.web.context import db, node, now
 
 
 class Declaration(Body):
     tools: list[Name] = Field(max_length=2000)
     """The tools and actions that write. Owners choose among them."""
+
+
+class Status(Body):
+    state: WriteState
 
 
 class Undispatched(Body):
@@ -28,10 +36,31 @@ def declare_writes(caller: Resource, body: Declaration) -> None:
     resource_calls.declare_writes(caller, body.tools)
 
 
-@endpoint("POST", "/writes", Auth.RESOURCE)
+@endpoint("POST", "/writes", Auth.RESOURCE, headers=("Prefer",))
 def ask_to_write(caller: Resource, body: WriteRequest) -> Decision:
-    """Decide one write. Run it only if `status` is `run`."""
-    return resource_calls.ask_to_write(node(), db(), caller.id, body)
+    """Decide one write. Run it only if `status` is `run`. `Prefer: wait=N` waits for the owner."""
+    body.confirmation_token = current_wait().confirmation_token or body.confirmation_token
+    if seconds_to_wait():
+        body.can_wait = body.can_wait or "always"
+    decision = resource_calls.ask_to_write(node(), db(), caller.id, body)
+    if isinstance(decision, ConfirmationRequired) and decision.wait:
+        offer_to_wait(decision.write_id, decision.confirmation_token)
+    return decision
+
+
+@endpoint("GET", "/writes/<write_id>", Auth.RESOURCE, headers=("Prefer",))
+def read_write(caller: Resource, write_id: str) -> Status:
+    """Give a write's state, and run nothing. `Prefer: wait=N` waits while it is `pending`."""
+    state = state_of(outcomes.get_write(db(), caller.id, write_id), now())
+    if state is WriteState.PENDING:
+        offer_to_wait(write_id)
+    return Status(state=state)
+
+
+@endpoint("POST", "/writes/cancelled", Auth.RESOURCE)
+def report_cancelled(caller: Resource, body: CancelledCall) -> None:
+    """Say that the client cancelled a call, which may be waiting on another of your nodes."""
+    record_cancellation(db(), caller.id, body, now())
 
 
 @endpoint("POST", "/writes/<write_id>/outcome", Auth.RESOURCE)

@@ -14,6 +14,7 @@ from authsrv.web.context import db, now
 from authsrv.web.forms import posted_from
 from authsrv.web.portal.paging import paged
 from authsrv.web.session import me
+from authsrv.web.step_up import assurance
 
 blueprint = Blueprint("approvals", __name__, url_prefix="/approvals")
 
@@ -46,7 +47,7 @@ def decide(write_id: str) -> ResponseReturnValue:
     write = approvals.get_request(db(), me().user_id, write_id)
     match request.form.get("decision"):
         case "allow":
-            approvals.approve(db(), write, now())
+            approvals.approve(db(), write, now(), assurance(write.id))
         case "deny":
             approvals.reject(db(), write, Actor.USER, now())
         case _:

@@ -1,0 +1,36 @@
+"""Calls that their client cancelled while they waited for the owner.
+
+An MCP client may cancel a call by a second request, and leave the first one open. That request can
+reach any node, so it is stored. It is kept as a void attempt, and is pruned with those.
+"""
+
+from datetime import datetime, timedelta
+
+from sqlalchemy.orm import Session
+
+from authsrv.core.database import changed, upsert
+from authsrv.core.secrets import digest
+from authsrv.domain.connections.validation import BEARERS, Validity, find_token, validate_token
+from authsrv.domain.writes.models import WriteAttempt
+from authsrv.domain.writes.queries import open_requests
+from authsrv.domain.writes.write_request import CancelledCall, Waited
+
+
+def record_cancellation(db: Session, resource_id: str, call: CancelledCall, now: datetime) -> None:
+    context = find_token(db, call.token)
+    if not context or validate_token(context, BEARERS, resource_id, now) is not Validity.VALID:
+        return
+    if open_requests(db, context.connection_id, now):  # otherwise no call can be waiting
+        key = _key(context.connection_id, call.call_id)
+        row = upsert(db, WriteAttempt).values(id=key, created_at=now)
+        changed(db, row.on_conflict_do_update([WriteAttempt.id], set_={"created_at": now}))
+
+
+def was_cancelled(db: Session, connection_id: str, waited: Waited, now: datetime) -> bool:
+    """Clients use an id again, so only a cancellation since the call began counts."""
+    found = db.get(WriteAttempt, _key(connection_id, waited.call_id))
+    return found is not None and abs(now - found.created_at) <= timedelta(seconds=waited.seconds)
+
+
+def _key(connection_id: str, call_id: str) -> bytes:
+    return digest(f"cancelled {connection_id} {call_id}")
