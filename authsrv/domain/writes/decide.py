@@ -134,7 +134,7 @@ class _Decider:
             return wrong
         if write.attempt_id != attempt.id or state_of(write, self.now) is not WriteState.RUNNING:
             return replies.already_ran(write, self.now)
-        if refused := check_connection(self.connection, self.call):
+        if refused := check_connection(self.db, self.connection, self.call):
             return refused
         if wrong is replies.WRONG_CONTINUATION:
             if self._costs_more_than(write):

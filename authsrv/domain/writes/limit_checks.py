@@ -11,6 +11,7 @@ from authsrv.domain.agents.models import Ownership
 from authsrv.domain.connections.models import Connection
 from authsrv.domain.resources.models import Confirm
 from authsrv.domain.writes.ledger import correct_dates, freed_by, spent_today
+from authsrv.domain.writes.pauses import check_pauses
 from authsrv.domain.writes.write_request import WriteRequest
 from authsrv.guard.decisions import Refused
 
@@ -22,8 +23,10 @@ class Allowed:
     small: bool = False  # the owner is asked only about larger amounts
 
 
-def check_connection(connection: Connection, call: WriteRequest) -> Refused | None:
-    """Refuse what the connection's scope, its list of tools or its limit for one write forbids."""
+def check_connection(db: Session, connection: Connection, call: WriteRequest) -> Refused | None:
+    """Refuse what a pause, the scope, the list of tools or the limit for one write forbids."""
+    if paused := check_pauses(db, connection):
+        return paused
     needed = call.scope or connection.scope
     if not (connection.writes and connection.resource.scopes.covers(connection.scope, needed)):
         message = f"This connection's access is “{connection.access}”."
@@ -42,7 +45,7 @@ def check_connection(connection: Connection, call: WriteRequest) -> Refused | No
 def check_limits(
     db: Session, connection: Connection, ownership: Ownership, call: WriteRequest, now: datetime
 ) -> Allowed | Refused:
-    if refused := check_connection(connection, call):
+    if refused := check_connection(db, connection, call):
         return refused
     amount, limit = call.amount_usd, ownership.daily_limit
     if amount is None or limit is None:
