@@ -1,6 +1,7 @@
 """Streams, sessions, questions and pages work behind either host as they do with none."""
 
 import threading
+from functools import partial
 from types import SimpleNamespace
 from typing import Annotated, Any
 
@@ -230,6 +231,21 @@ def test_a_session_and_its_streams_belong_to_the_connection_that_opened_it(theat
 
     assert theatre.http.delete("/mcp", headers=session).status_code == 200
     assert theatre.http.post("/mcp", json=ping, headers=session).status_code == 404
+
+
+def test_a_session_goes_on_when_its_app_steps_up_and_for_nobody_else(theatre):
+    reader = theatre.connect("app", "mcp:read")
+    session = {"Mcp-Session-Id": open_session(theatre, reader.token)["Mcp-Session-Id"]}
+    same_agent = partial(theatre.connect, agent_of=reader)
+    others = [
+        same_agent("app", "mcp:read"),
+        same_agent("key"),
+        theatre.connect("app"),
+        same_agent("app", client_id="other"),
+    ]
+    holders = [same_agent("app"), *others]
+    statuses = [theatre.rpc(each.token, "ping", headers=session).status_code for each in holders]
+    assert statuses == [200] + [404] * len(others)
 
 
 def test_a_write_in_a_session_that_has_ended_counts_nothing(theatre):

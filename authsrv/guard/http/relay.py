@@ -257,10 +257,10 @@ class Relay:
             headers.append((b"mcp-session-id", self._seal("session", session).encode()))
 
     def _seal(self, kind: str, value: object) -> str:
-        return self._route.sealer.seal(f"{kind} {self._who.holder}", value)
+        return self._route.sealer.seal_for(self._who, kind, value)
 
     def _unseal(self, kind: str, sealed: str, not_found: str) -> Any:
-        if (value := self._route.sealer.unseal(f"{kind} {self._who.holder}", sealed)) is None:
+        if (value := self._route.sealer.unseal_for(self._who, kind, sealed)) is None:
             raise RpcError({"code": -32600, "message": not_found}, 404)
         return value
 
