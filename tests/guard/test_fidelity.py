@@ -290,6 +290,28 @@ def test_an_advertised_subscription_works_until_its_connection_is_revoked(theatr
         assert list(notifications) == []
 
 
+def test_a_silent_stream_is_kept_alive(theatre, monkeypatch):
+    monkeypatch.setattr(watch, "RECHECK_SECONDS", 0.5)
+    monkeypatch.setattr(watch, "KEEP_ALIVE_SECONDS", 0)
+    session = open_session(theatre, theatre.connect("app").token)
+    with theatre.http.stream("GET", "/mcp", headers=session, timeout=10) as stream:
+        assert next(stream.iter_lines()) == ": keep-alive"
+
+
+@pytest.mark.anyio
+@pytest.mark.parametrize("host", HOSTS)
+async def test_progress_reaches_an_older_client_with_no_session(authority, host):
+    seen = SimpleNamespace(progress=threading.Semaphore(0))
+
+    async def on_progress(progress, total, message):
+        seen.progress.release()
+
+    with authority.host(host, make_theatre(seen), RULES) as server:
+        url, token = f"{server.origin}/mcp", server.connect("app").token
+        async with sdk_client(url, token, mode="legacy") as client:
+            assert not (await client.call_tool("progress", progress_callback=on_progress)).is_error
+
+
 def test_a_sessions_own_stream_ends_after_a_revoke(theatre, monkeypatch):
     monkeypatch.setattr(watch, "RECHECK_SECONDS", 0.5)
     app = theatre.connect("app")

@@ -6,9 +6,11 @@ from contextlib import suppress
 
 from authsrv.guard.confirmation import outcome_unknown
 from authsrv.guard.http.asgi import STOPPING, Exchange
+from authsrv.guard.http.sse import StreamEvent
 from authsrv.guard.refusals import Refusal
 
 RECHECK_SECONDS = 2.0  # and as long again for the answer, so a stream ends within 5 of a revoke
+KEEP_ALIVE_SECONDS = 15.0  # for a wait that has no limit, which a proxy would cut if it were silent
 PERSON_SECONDS = 600.0  # as long as a write reads as running, and a question to a person may take
 
 _QUICK_SECONDS = 0.1  # most replies come sooner, and cost only a timer
@@ -49,14 +51,24 @@ class Watch:
         self._watcher = self._loop.create_task(self._watch())
 
     async def _watch(self) -> None:
+        keep_alive_at = self._loop.time() + KEEP_ALIVE_SECONDS
         while not await self._client.hangs_up_within(self._tick()) and await self._is_allowed():
             if self._loop.time() >= self._silent_at:
                 self.server_was_silent = True
                 break
+            if self._patience is None and self._loop.time() >= keep_alive_at:
+                keep_alive_at = self._loop.time() + KEEP_ALIVE_SECONDS
+                await self._keep_alive()
         # A write that has started is seen through, so that its outcome can be reported.
         self._deadline.reschedule(self._loop.time() + (PERSON_SECONDS if self._is_write else 0))
         if self._is_write and self.server_was_silent:
             await self._client.send_result(outcome_unknown().as_result())
+
+    async def _keep_alive(self) -> None:
+        if self._client.takes_stream:
+            with suppress(TimeoutError):  # a client that does not read must not delay the checks
+                async with asyncio.timeout(_QUICK_SECONDS):
+                    await self._client.send_event(StreamEvent())
 
     def _tick(self) -> float:
         """Wake on a common beat, so that the checks of many streams share one query."""

@@ -1,7 +1,7 @@
 """Finds the rule of whatever a request names.
 
-The SDK has no public way from a name to its function, so this is the one module that reads the
-server's managers. The `mcp` extra pins the minor version for its sake.
+The SDK has no public way from a name to its function, so this module reads the server's managers.
+That is one reason why the minor version of `mcp` is pinned.
 """
 
 import inspect
@@ -15,7 +15,7 @@ from mcp.server.mcpserver.tools import Tool
 from pydantic import ValidationError
 
 from authsrv.guard.builtin_tools import invalid_arguments
-from authsrv.guard.exact_json import Json
+from authsrv.guard.exact_json import Json, as_object
 from authsrv.guard.messages import Link
 from authsrv.guard.rules import Rule, ToolSpec
 
@@ -64,6 +64,16 @@ class Declarations:
         return (
             self._tools.get_tool(name) if (rule := self.tool_rule(name)) and rule.decide else None
         )
+
+    def can_stream(self, request: Json) -> bool:
+        """Return False for the call of a tool that has no way to send progress or a log line."""
+        params = as_object(request.get("params"))
+        tool = (
+            self._tools.get_tool(params["name"]) if request.get("method") == "tools/call" else None
+        )
+        if tool is None or "progressToken" in as_object(params.get("_meta")):
+            return True
+        return bool(tool.context_kwarg or tool.resolved_params)
 
     def tool_rule(self, name: str) -> Rule | None:
         return self._rule(self._tools.get_tool(name))

@@ -163,7 +163,7 @@ class Guard:
         )
         _, *own_routes = sdk_app.routes
         server, config = self._server, self._config
-        upstream = LocalServer(server.session_manager.handle_request, sessionless=stateless_http)
+        upstream = LocalServer(server.session_manager, self._rules.can_stream, stateless_http)
         name = server.title or server.name
         endpoint = ResourceEndpoint(
             self._policy, upstream, self._origins, config.issuer, config.resource, name

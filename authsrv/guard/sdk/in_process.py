@@ -1,13 +1,18 @@
 """Reaches the SDK's server by calling its ASGI app, as a gateway would across the network."""
 
 import asyncio
+import copy
 import logging
+from collections.abc import Callable
 from dataclasses import dataclass, field
+
+from mcp.server.streamable_http_manager import StreamableHTTPSessionManager
 
 from authsrv.guard.exact_json import Json, encode
 from authsrv.guard.http.asgi import AsgiApp, AsgiMessage
 from authsrv.guard.http.sse import StreamEvent
 from authsrv.guard.http.upstream import Delivery, UpstreamReply, failed
+from authsrv.guard.messages import MODERN
 
 log = logging.getLogger(__name__)
 
@@ -18,7 +23,8 @@ _REPLACED = (b"accept", b"content-", b"mcp-", b"last-event-id", b"transfer-encod
 
 @dataclass
 class LocalServer:
-    app: AsgiApp
+    manager: StreamableHTTPSessionManager
+    can_stream: Callable[[Json], bool]  # whether a request may send something before its result
     sessionless: bool
     name: str = "The MCP server"
     timeout: float | None = None
@@ -30,7 +36,7 @@ class LocalServer:
         headers = [pair for pair in scope["headers"] if not pair[0].startswith(_REPLACED)]
         headers += [(name.encode(), value.encode()) for name, value in delivery.headers.items()]
         scope = {**scope, "method": delivery.method, "headers": headers, CALL: call}
-        self._running.add(task := asyncio.create_task(call.run(self.app, scope)))
+        self._running.add(task := asyncio.create_task(call.run(self._app_for(delivery), scope)))
         task.add_done_callback(self._running.discard)
         try:
             await call.started.wait()
@@ -40,6 +46,20 @@ class LocalServer:
             call.close()
             raise
         return call
+
+    def _app_for(self, delivery: Delivery) -> AsgiApp:
+        """Have the SDK reply in JSON where it can. Before 2026-07-28, its streams are slow."""
+        is_old = delivery.headers.get("mcp-protocol-version", "") < MODERN
+        if (
+            self.sessionless
+            and is_old
+            and delivery.message
+            and not self.can_stream(delivery.message)
+        ):
+            manager = copy.copy(self.manager)
+            manager.json_response = True
+            return manager._handle_request
+        return self.manager.handle_request
 
 
 class LocalCall:
