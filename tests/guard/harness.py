@@ -142,7 +142,9 @@ class Deployed(Wire):
             return Holder(token, agent_id, connection.id)
 
     def revoke(self, holder):
-        assert self.owner.post(f"/connections/{holder.connection_id}/revoke").is_success
+        assert self.owner.post(
+            f"/connections/{holder.connection_id}/revoke", decision="allow"
+        ).is_success
 
     def approve(self, url):
         assert self.owner.post(url, decision="allow").is_success
