@@ -1,0 +1,114 @@
+"""Chromium can subscribe only at Google's service, so the test gives the page its subscription."""
+
+import json
+
+import pytest
+from playwright.sync_api import expect
+
+from tests.support.browser import assert_accessible
+from tests.support.marks import sqlite_only
+from tests.support.outbox import Device, deliver, push_service
+from tests.support.pages import share_session
+from tests.support.site import eventually
+from tests.support.writes import Trader
+
+pytestmark = sqlite_only
+
+SUBSCRIBING = """({endpoint, ...keys}) => {
+  const decoded = () => atob(localStorage.serverKey.replaceAll("-", "+").replaceAll("_", "/"));
+  const held = () => localStorage.serverKey ? {
+    endpoint,
+    options: {applicationServerKey: Uint8Array.from(decoded(), (c) => c.charCodeAt(0))},
+    toJSON: () => ({endpoint, keys}),
+    unsubscribe: async () => delete localStorage.serverKey,
+  } : null;
+  PushManager.prototype.getSubscription = async () => held();
+  PushManager.prototype.subscribe = async (options) => {
+    localStorage.serverKey = options.applicationServerKey;
+    return held();
+  };
+}"""
+SHOWN = """async () => (await (await navigator.serviceWorker.ready).getNotifications())
+  .map(({title, body, data, actions}) => ({title, body, path: data, actions}))"""
+
+
+@pytest.fixture
+def phone(page, ada, tmp_path):
+    share_session(ada, page)
+    with push_service(tmp_path) as service:
+        device = Device(service)
+        page.add_init_script(f"({SUBSCRIBING})({json.dumps(device.fields)})")
+        yield device
+
+
+def button(page, on_or_off):
+    return page.get_by_role("button", name=f"Turn {on_or_off} notifications")
+
+
+def turn_on(page, site):
+    page.context.grant_permissions(["notifications"])
+    page.goto(f"{site.url}/account")
+    button(page, "on").click()
+    expect(button(page, "off")).to_be_visible()
+
+
+def test_one_tap_subscribes_and_chromium_shows_a_real_message(page, site, ada, phone):
+    turn_on(page, site)
+    assert_accessible(page)
+    site.resource.declare_writes()
+    asked = Trader.with_key(ada, agent_name="Atlas").ask(summary="Buy <b>ETH</b>")
+    deliver(site)
+    [message] = phone.messages
+
+    devtools, workers = page.context.new_cdp_session(page), []
+    devtools.on(
+        "ServiceWorker.workerRegistrationUpdated", lambda e: workers.extend(e["registrations"])
+    )
+    devtools.send("ServiceWorker.enable")
+    eventually(lambda: page.evaluate("true") and workers)  # Playwright reads events during a call
+    to = {"origin": site.url, "registrationId": workers[0]["registrationId"]}
+    devtools.send("ServiceWorker.deliverPushMessage", {**to, "data": json.dumps(message)})
+    assert eventually(lambda: page.evaluate(SHOWN)) == [
+        {
+            "title": "A request is waiting for you",
+            "body": "Atlas · $10.00 · Buy <b>ETH</b>",
+            "path": f"/approvals/{asked['write_id']}",
+            "actions": [],
+        }
+    ]
+
+
+def test_the_switch_follows_the_browser(page, site, ada, phone):
+    def stored():
+        return phone.fields["endpoint"] in ada.get("/account").text
+
+    turn_on(page, site)
+    key = page.evaluate("localStorage.serverKey")
+    page.evaluate("localStorage.serverKey = 'AAAA'")  # as after a change of the secret key
+    page.reload()
+    expect(button(page, "off")).to_be_visible()
+    assert (page.evaluate("localStorage.serverKey"), stored()) == (key, True)
+
+    button(page, "off").click()
+    expect(button(page, "on")).to_be_visible()
+    assert not stored()
+
+    turn_on(page, site)
+    page.context.clear_permissions()
+    page.reload()
+    expect(page.locator("[data-notifications]")).to_be_visible()
+    assert not stored()
+
+
+def test_an_iphone_is_sent_to_the_home_screen_which_has_what_it_needs(page, site, ada):
+    share_session(ada, page)
+    page.add_init_script("delete window.PushManager; navigator.standalone = false")
+    page.goto(f"{site.url}/account")
+    expect(page.get_by_text("Add to Home Screen")).to_be_visible()
+
+    read = page.context.new_cdp_session(page).send("Page.getAppManifest")
+    manifest = json.loads(read["data"])
+    assert (read["errors"], manifest["display"]) == ([], "standalone")
+    icons = [page.get_attribute("[rel=apple-touch-icon]", "href")]
+    for path in icons + [icon["src"] for icon in manifest["icons"]]:
+        assert site.http.get(path).content.startswith(b"\x89PNG")
