@@ -58,7 +58,7 @@ def test_the_flow_works_through_nginx(make_live_site, tmp_path):
         assert (answer["iss"], answer["state"]) == (issuer, state)
         tokens = app.refresh(app.redeem(answer["code"]).json()["refresh_token"]).json()
         claims = site.resource.introspect(tokens["access_token"]).json()
-        ada.post(f"/connections/{claims['connection_id']}/revoke")
+        ada.post(f"/connections/{claims['connection_id']}/revoke", decision="allow")
         assert not site.resource.accepts(tokens["access_token"])
 
         path = "/.well-known/oauth-protected-resource"

@@ -1,4 +1,4 @@
-"""Pausing an agent's trading"""
+"""Pausing an agent's trading, and the device that approved a connection"""
 
 import sqlalchemy as sa
 from alembic import op
@@ -8,6 +8,8 @@ down_revision = "0007"
 
 
 def upgrade() -> None:
+    op.add_column("connections", sa.Column("device", sa.Text()))
+    op.create_index("ix_connections_user_id_ended_at", "connections", ["user_id", "ended_at"])
     op.create_table(
         "pauses",
         sa.Column("agent_id", sa.Text(), nullable=False),

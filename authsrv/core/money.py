@@ -54,8 +54,13 @@ def amount_text(amount: Decimal | None) -> str | None:
 
 
 def dollars(amount: Decimal | str) -> str:
-    """Format an amount for people to read, as in `$1,000.50`."""
+    """Format an amount exactly, as in `$1,000.50` or `$0.0025`."""
     return f"${_trimmed(Decimal(amount)):,f}"
+
+
+def to_cents(amount: Decimal | str) -> Decimal:
+    """Round an amount up to a whole cent, so that a person is never shown less than it is."""
+    return Decimal(amount).quantize(_CENT, ROUND_UP)
 
 
 def _trimmed(amount: Decimal) -> Decimal:

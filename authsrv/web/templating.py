@@ -6,7 +6,7 @@ from datetime import datetime
 from flask import Blueprint, Flask, Response, abort, send_file
 from jinja2 import StrictUndefined
 
-from authsrv.core.money import amount_text, dollars
+from authsrv.core.money import amount_text, dollars, to_cents
 from authsrv.core.secrets import new_id
 from authsrv.core.settings import Settings
 from authsrv.domain.clients.redirects import is_on_device
@@ -15,6 +15,7 @@ from authsrv.domain.resources.models import Resource
 from authsrv.domain.resources.scopes import DEFAULT_SCOPES
 from authsrv.web.context import node, now
 from authsrv.web.forms import typed
+from authsrv.web.portal.paging import page_url
 from authsrv.web.session import me, public, signed_in
 
 blueprint = Blueprint("brand", __name__)
@@ -30,10 +31,11 @@ def install(app: Flask, settings: Settings) -> None:
         typed=typed,
         now=now,
         new_id=new_id,
+        page_url=page_url,
     )
     jinja.filters.update(
         relative=relative,
-        dollars=dollars,
+        dollars=lambda amount: dollars(to_cents(amount)),
         amount_text=amount_text,
         last_day=last_day,
         in_words=in_words,

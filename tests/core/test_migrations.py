@@ -251,7 +251,7 @@ def copy_by_backup(url, request, folder):
 def test_a_restore_revives_revoked_access_until_revoke_all(site, ada, app, request, tmp_path):
     connected = app.connect(ada)
     url = copy_by_backup(site.node.database_url, request, tmp_path)
-    ada.post(f"/connections/{connected.id}/revoke")
+    ada.post(f"/connections/{connected.id}/revoke", decision="allow")
 
     with local_site(url, site.mailbox, tmp_path) as restored:
         site.resource.site = restored

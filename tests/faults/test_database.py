@@ -12,7 +12,7 @@ from tests.support.site import in_parallel, live_site
 def assert_outage_then_recovery(site, begin, end):
     ada, app = site.sign_in("ada@example.com"), site.register()
     kept, revoked = app.connect(ada), app.connect(ada, agent_name="Second")
-    ada.post(f"/connections/{revoked.id}/revoke")
+    ada.post(f"/connections/{revoked.id}/revoke", decision="allow")
     site.http.timeout = ada.http.timeout = 15
 
     begin()

@@ -49,6 +49,6 @@ def test_a_plain_wsgi_server_runs_the_whole_flow(site, tmp_path):
         connected = app.connect(ada)
         assert site.records("user", "connections", "email:ada@example.com")[0]["last_used_at"]
         assert app.refresh(connected.refresh).status_code == 200
-        ada.post(f"/connections/{connected.id}/revoke")
+        ada.post(f"/connections/{connected.id}/revoke", decision="allow")
         assert not plain.resource.accepts(connected.access)
     assert '"route": "/token"' in log.read_text()

@@ -75,7 +75,9 @@ def _erase(db: Session, user_id: str, last_event_id: int) -> Iterator[int]:
 
     named = select(Connection.id).where(Connection.user_id == user_id, Connection.identity != "")
     no_site = case((Connection.site.is_not(None), ""))
-    blank = update(Connection).values(identity="", label="", agent_name="", site=no_site, hint=None)
+    blank = update(Connection).values(
+        identity="", label="", agent_name="", site=no_site, hint=None, device=None
+    )
     while ids := next_keys(db, named):
         with batch(db):
             changed(db, blank.where(Connection.id.in_(ids)))

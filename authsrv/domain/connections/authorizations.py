@@ -75,11 +75,8 @@ def earlier_connection(
     client = authorization.client
     same_app = Connection.client_id == client.id
     if client.kind is ClientKind.REGISTERED:
-        same_app |= (
-            (Connection.site == site_of(authorization))
-            & (Connection.label == client.name)
-            & Connection.client.has(Client.kind == ClientKind.REGISTERED)
-        )
+        namesake = (Client.kind == ClientKind.REGISTERED) & (Client.name == client.name)
+        same_app |= (Connection.site == site_of(authorization)) & Connection.client.has(namesake)
     return db.scalar(
         select(Connection)
         .where(Connection.user_id == user_id, Connection.resource_id == authorization.resource_id)

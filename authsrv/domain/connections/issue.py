@@ -100,6 +100,7 @@ def open_connection(
         resource_id=params.resource.id,
         client_id=client_id,
         label=label,
+        device=params.assurance.session.device if params.assurance.session else None,
         site=site,
         scope=params.scope,
         created_at=now,

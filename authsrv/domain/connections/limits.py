@@ -15,7 +15,6 @@ from sqlalchemy import select
 from sqlalchemy.orm import Session
 
 from authsrv.core.database import upsert
-from authsrv.core.errors import Refusal
 from authsrv.core.events import Actor, EventKind, record
 from authsrv.core.money import amount_text
 from authsrv.domain.agents.models import DailyLimit, Ownership
@@ -109,7 +108,8 @@ def apply_limits(
     """
     limits = merged.limits
     if limits.confirm is Confirm.NEVER and connection.credential is Credential.APP:
-        raise Refusal("Only a key can run writes unconfirmed. Choose another way to confirm.")
+        message = "Only a key can run writes unconfirmed. Choose another way to confirm."
+        raise InvalidLimits({"confirm": message})
     if conflicts := merged.stale + merged.unseen:
         raise _conflict(merged, conflicts, db.get_one(Resource, connection.resource_id))
     check_limits(limits, now)
@@ -217,4 +217,5 @@ def _check_nothing_needs_daily_limit(db: Session, connection: Connection, now: d
         )
     )
     if other is not None:
-        raise Refusal(f"“{other}” acts without approval here, so this agent needs a daily limit.")
+        message = f"“{other}” acts without approval here, so this agent needs a daily limit."
+        raise InvalidLimits({"daily_limit": message})

@@ -55,6 +55,7 @@ class Connection(Revocable, Base):
     __tablename__ = "connections"
     __table_args__ = (
         Index(None, "user_id", "created_at"),
+        Index(None, "user_id", "ended_at"),
         Index(None, "agent_id", "user_id"),
         Index(None, "client_id", "id"),
         CheckConstraint("(credential = 'app') = (client_id IS NOT NULL)", "apps_have_clients"),
@@ -71,7 +72,8 @@ class Connection(Revocable, Base):
     agent_name: Mapped[str | None]  # saved on revocation, to hide a later owner's renaming
     resource_id: Mapped[str] = mapped_column(ForeignKey("resources.id"))
     client_id: Mapped[str | None] = mapped_column(ForeignKey("clients.id"))
-    label: Mapped[str]  # the app's name when it was approved, or the key's label
+    label: Mapped[str]  # the owner's name for it, which starts as the app's own
+    device: Mapped[str | None]  # the browser that it was approved from
     site: Mapped[str | None]  # an app's verified domain, or else its redirect's host
     hint: Mapped[str | None]  # a key's last characters
     scope: Mapped[str]  # the highest one granted

@@ -3,8 +3,9 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Generic, TypeVar
+from urllib.parse import urlencode
 
-from flask import request
+from flask import g, request
 
 SIZE = 25
 
@@ -16,10 +17,32 @@ class Page(Generic[Item]):
     items: Sequence[Item]
     number: int
     has_more: bool
+    total: int | None = None  # None where counting would cost too much
+
+    @property
+    def first(self) -> int:
+        """The position of this page's first item in the whole list, from 1."""
+        return (self.number - 1) * SIZE + 1
 
 
-def paged(fetch: Callable[[int, int], Sequence[Item]]) -> Page[Item]:
-    """Return the page that the request asks for. `fetch` takes an offset and a limit."""
-    number = min(max(request.args.get("page", 1, int), 1), 100_000)
+def paged(fetch: Callable[[int, int], Sequence[Item]], total: int | None = None) -> Page[Item]:
+    """Return the page that the request asks for. `fetch` takes an offset and a limit.
+
+    With a `total`, a page past the end gives the last one, as after revoking its only row.
+    """
+    last = 100_000 if total is None else -(-total // SIZE)
+    number = max(min(request.args.get("page", 1, int), last), 1)
     items = fetch((number - 1) * SIZE, SIZE + 1)
-    return Page(items[:SIZE], number, len(items) > SIZE)
+    return Page(items[:SIZE], number, len(items) > SIZE, total)
+
+
+def page_url(**changes: object) -> str:
+    """Return this page's address with its query changed. A value of None removes a parameter.
+
+    After a refused form, this is the form's page and not the address that it was posted to.
+    """
+    path = g.get("form_page", request.path).partition("?")[0]
+    query = {**request.args.to_dict(), "resume": None, **changes}
+    return f"{path}?{urlencode({n: v for n, v in query.items() if v not in (None, '')})}".rstrip(
+        "?"
+    )

@@ -81,7 +81,7 @@ def test_one_address_can_register_only_so_fast(site, monkeypatch):
 
 def test_a_flood_is_pruned_and_every_client_in_use_is_kept(site, ada):
     approved, unused, deciding, blocked = (site.register() for _ in range(4))
-    ada.post(f"/connections/{approved.connect(ada).id}/revoke")
+    ada.post(f"/connections/{approved.connect(ada).id}/revoke", decision="allow")
     site.cli("client", "block", blocked.client_id)
     added = site.records("client", "add", "--name", "Ours", "--redirect-uri", CALLBACK)
     row = {"kind": ClientKind.REGISTERED, "name": "Flood", "redirect_uris": [], "public": True}

@@ -48,7 +48,7 @@ def test_nobody_else_can_revoke_at_the_endpoint(site, ada, app):
 
 def test_refreshes_that_race_a_revocation_leave_no_working_token(site, ada, app):
     connected = app.connect(ada)
-    revoke = partial(ada.post, f"/connections/{connected.id}/revoke")
+    revoke = partial(ada.post, f"/connections/{connected.id}/revoke", decision="allow")
     _, *replies = in_parallel(revoke, *[partial(app.refresh, connected.refresh)] * 5)
     assert {reply.status_code for reply in replies} <= {200, 400}
     issued = [reply.json()["access_token"] for reply in replies if reply.is_success]
@@ -62,7 +62,7 @@ def test_a_revocation_survives_a_kill_and_a_new_secret_key_signs_no_app_out(
     before = make_live_site()
     ada, app = before.sign_in("ada@example.com"), before.register()
     kept, by_owner, by_app = (app.connect(ada, agent_name=name) for name in "ABC")
-    ada.post(f"/connections/{by_owner.id}/revoke")
+    ada.post(f"/connections/{by_owner.id}/revoke", decision="allow")
     app.post("/revoke", token=by_app.refresh)
     before.process.kill()
 
@@ -81,7 +81,7 @@ def test_when_storage_fails_nothing_is_reported_done_and_nothing_is_spent(site, 
     code = app.get_code(ada, agent_id=connected.agent_id)
     with failing_commits(site):
         assert error_in(app.post("/revoke", token=connected.access)) == UNAVAILABLE
-        page = ada.post(f"/connections/{connected.id}/revoke")
+        page = ada.post(f"/connections/{connected.id}/revoke", decision="allow")
         assert page.status_code == 503
         assert error_in(app.refresh(connected.refresh)) == UNAVAILABLE
         assert error_in(app.redeem(code)) == UNAVAILABLE

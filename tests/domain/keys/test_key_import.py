@@ -76,7 +76,7 @@ def test_keys_and_digests_work_at_once_for_owners_who_sign_in_later(make_site, t
     assert "Café bot" in words(ada.get("/connections"))
     page = f"/connections/{claims(site, raw)['connection_id']}"
     assert raw[-4:] in words(ada.get(page))
-    ada.post(f"{page}/revoke")
+    ada.post(f"{page}/revoke", decision="allow")
     assert not site.resource.accepts(raw)
 
 

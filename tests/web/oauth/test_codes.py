@@ -79,7 +79,7 @@ def test_a_code_lasts_a_minute_and_dies_with_its_connection(site, ada, app):
     assert error_in(app.redeem(code)) == INVALID_GRANT
 
     code = app.get_code(ada, agent_name="Borealis")
-    ada.post("/connections/revoke", all=1)
+    ada.post("/connections/revoke", all=1, decision="allow")
     assert error_in(app.redeem(code)) == INVALID_GRANT
 
 

@@ -49,7 +49,7 @@ def test_only_a_live_access_token_at_its_own_resource_is_active(site, ada, app):
         assert site.resource.introspect(token).json() == INACTIVE
 
     assert site.resource.accepts(connected.access)
-    ada.post(f"/connections/{connected.id}/revoke")
+    ada.post(f"/connections/{connected.id}/revoke", decision="allow")
     assert site.resource.introspect(connected.access).json() == INACTIVE
 
 

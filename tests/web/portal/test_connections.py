@@ -110,18 +110,22 @@ def test_revoking_one_then_an_agents_then_all(site, ada, app):
     assert ada.post("/connections/revoke").status_code == 400
     assert "Revoke 2 for Atlas" in words(ada.get("/connections"))
     for _ in range(2):
-        assert "“Chat” no longer has access." in words(ada.post(f"/connections/{one.id}/revoke"))
+        assert "“Chat” no longer has access." in words(
+            ada.post(f"/connections/{one.id}/revoke", decision="allow")
+        )
     assert working() == [two, other, bobs]
-    assert "Revoked 1 connection." in words(ada.post("/connections/revoke", agent_id=one.agent_id))
+    assert "Revoked 1 connection." in words(
+        ada.post("/connections/revoke", agent_id=one.agent_id, decision="allow")
+    )
     assert working() == [other, bobs]
-    assert "Nothing is connected" in words(ada.post("/connections/revoke", all=1))
+    assert "Nothing is connected" in words(ada.post("/connections/revoke", all=1, decision="allow"))
     assert working() == [bobs]
 
 
 def test_an_expired_connection_is_listed_as_such_even_after_revoking_all(site, ada):
     ada.create_key(end_date=(site.clock() + timedelta(days=1)).date().isoformat())
     site.clock.advance(days=3)
-    text = words(ada.post("/connections/revoke", all=1))
+    text = words(ada.post("/connections/revoke", all=1, decision="allow"))
     assert "Revoked 0 connections." in text
     assert "Recently ended Script for Atlas It expired." in text
 
@@ -172,7 +176,9 @@ def test_another_persons_connection_reads_like_a_missing_one(site, ada, app):
 
     assert replies(adas.id) == replies("con_missing")
     assert {status for status, _ in replies(adas.id)} == {404}
-    assert "Revoked 0" in words(bob.post("/connections/revoke", agent_id=adas.agent_id))
+    assert "Revoked 0" in words(
+        bob.post("/connections/revoke", agent_id=adas.agent_id, decision="allow")
+    )
     assert "Atlas" not in bob.get("/connections").text
     assert scope_of(site, adas) == "mcp:read mcp:trade"
 

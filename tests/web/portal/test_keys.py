@@ -57,7 +57,7 @@ def test_a_key_is_shown_once_and_is_a_connection_like_any_other(site, ada, caplo
     for later in (listed.text, detail.text, stored, notice.get_content(), caplog.text):
         assert key[-12:] not in str(later)
 
-    ada.post(f"/connections/{found['connection_id']}/revoke")
+    ada.post(f"/connections/{found['connection_id']}/revoke", decision="allow")
     assert not site.resource.accepts(key)
 
 

@@ -49,7 +49,7 @@ def test_a_large_form_is_kept_whole_and_makes_one_key(site, ada):
 
 def test_a_form_sent_after_the_session_ended_is_offered_after_signing_in(site, ada, reader):
     site.clock.advance(days=15)
-    login = ada.post("/connections/revoke", all="yes")
+    login = ada.post("/connections/revoke", all="yes", decision="allow")
     assert (login.url.path, unended(site)) == ("/login", ["Script"])
     page = ada.sign_in(next=login.url.params["next"])
     assert "Revoke all connections" in words(page)
