@@ -17,11 +17,8 @@ from authsrv.domain.accounts.step_up import Action, Assurance, Change, Need, has
 from authsrv.domain.accounts.users import find_user
 from authsrv.domain.admin import passkey_notices
 from authsrv.domain.admin.passkeys import delete_passkeys
-from authsrv.domain.agents.agents import lock_ownership, ownerships_of
-from authsrv.domain.connections.limits import record_access
-from authsrv.domain.connections.models import Connection, Credential, EndReason, live
-from authsrv.domain.connections.revoke import end_connections
-from authsrv.domain.writes.approvals import cancel_open_requests
+from authsrv.domain.admin.pausing import pause_agent
+from authsrv.domain.agents.agents import ownerships_of
 
 
 def start_recovery(node: Node, db: Session, assurance: Assurance) -> None:
@@ -83,21 +80,7 @@ def _reset(node: Node, db: Session, user_id: str, actor: Actor) -> int:
     now = node.clock()
     count = delete_passkeys(db, user_id, actor, now)
     for agent_id in sorted(owned.agent_id for owned in ownerships_of(db, user_id)):
-        _pause_trading(db, user_id, agent_id, actor, now)
+        pause_agent(db, user_id, agent_id, actor, now)
     record(db, EventKind.PASSKEYS_RESET, actor, now, user_id=user_id)
     passkey_notices.reset(node, db, user_id, by_operator=actor is Actor.OPERATOR)
     return count
-
-
-def _pause_trading(db: Session, user_id: str, agent_id: str, actor: Actor, now: datetime) -> None:
-    """Lower each connection to reading, and end those that have no such access."""
-    ownership = lock_ownership(db, user_id, agent_id)
-    cancel_open_requests(db, agent_id, user_id, now)
-    theirs = select(Connection).filter_by(user_id=user_id, agent_id=agent_id).where(live(now))
-    for connection in db.scalars(theirs).all():
-        reading = [scope.name for scope in connection.resource.scopes.root if not scope.writes]
-        if connection.credential is Credential.BOOTSTRAP or not reading:
-            end_connections(db, EndReason.ACCOUNT_SECURED, now, Connection.id == connection.id)
-        elif connection.scope not in reading:
-            connection.scope = reading[-1]
-            record_access(db, EventKind.CONNECTION_LOWERED, actor, connection, ownership, now)

@@ -1,0 +1,62 @@
+"""Pausing an agent's trading."""
+
+from authsrv.core.events import Actor
+from authsrv.domain.accounts.step_up import OPERATOR
+from authsrv.domain.admin.pausing import pause_agent, resume_agent
+from authsrv.domain.agents.models import Pause
+from tests.support.bulk import count
+from tests.support.marks import sqlite_only
+from tests.support.writes import Trader
+
+PAUSED = "WRITES_PAUSED"
+
+
+def user_of(trader):
+    return trader.resource.introspect(trader.token).json()["sub"]
+
+
+def pause(site, trader):
+    user_id = user_of(trader)
+    with site.node.session.begin() as db:
+        pause_agent(db, user_id, trader.agent_id, Actor.USER, site.clock())
+
+
+def resume(site, trader):
+    user_id = user_of(trader)
+    with site.node.session.begin() as db:
+        resume_agent(site.node, db, user_id, trader.agent_id, OPERATOR)
+
+
+def test_a_pause_stops_every_write_of_one_agent_and_keeps_it_connected(site, ada, app):
+    key, other = Trader.unattended(ada), Trader.unattended(ada)
+    chat = Trader.with_app(ada, app, agent_id=key.agent_id)
+    approved = chat.approved()
+    assert key.tries(attempt_id="a" * 20) == "run"
+    pause(site, key), pause(site, key)
+
+    assert {key.tries(), key.tries("500", exit=True), chat.confirms(approved)} == {PAUSED}
+    assert key.tries(attempt_id="a" * 20) == PAUSED  # a retry after a lost reply
+    assert other.tries() == "run"
+    assert site.resource.introspect(key.token).json()["scope"] == "mcp:read mcp:trade"
+
+    resume(site, key)
+    assert key.tries() == "run"
+    assert chat.confirms(approved) == "CONFIRMATION_REQUIRED"
+
+
+def test_a_server_that_never_asks_about_writes_is_given_no_scope_that_writes(site, ada):
+    key = Trader.with_key(ada, site.add_resource("https://plain.example.com/mcp"))
+    pause(site, key)
+    assert key.resource.introspect(key.token).json()["scope"] == "mcp:read"
+    resume(site, key)
+    assert key.resource.introspect(key.token).json()["scope"] == "mcp:read mcp:trade"
+
+
+@sqlite_only
+def test_a_pause_does_not_bind_the_next_owner_and_is_erased_with_its_account(site, ada):
+    key, bob = Trader.unattended(ada), site.sign_in("bob@example.com")
+    pause(site, key)
+    site.cli("agent", "transfer", key.agent_id, "--to", "email:bob@example.com")
+    assert Trader.unattended(bob, agent_id=key.agent_id).tries() == "run"
+    ada.form(ada.get("/account/delete"), "Delete my account").submit()
+    assert count(site, Pause) == 0
