@@ -9,7 +9,7 @@ from authsrv.cli.console import (
     transaction,
 )
 from authsrv.domain.accounts.users import find_user
-from authsrv.domain.admin import listings, recovery
+from authsrv.domain.admin import listings, recovery, users
 from authsrv.domain.admin.account_lifecycle import (
     disable_user,
     enable_user,
@@ -86,3 +86,25 @@ def reset_passkeys(identity: str) -> None:
     count = recovery.reset_passkeys(open_node(), identity)
     removed = f"Removed {count} passkey{'' if count == 1 else 's'}."
     click.echo(f"{removed} The user is signed out everywhere, and trading is paused.")
+
+
+@user.command()
+@click.argument("identity")
+@click.argument("new_identity")
+def link(identity: str, new_identity: str) -> None:
+    """Let NEW_IDENTITY, such as external:<subject>, sign in to a user's account. They are told."""
+    node = open_node()
+    with node.session.begin() as db:
+        users.link_identity(node, db, find_user(db, identity), new_identity)
+    click.echo("Linked.")
+
+
+@user.command()
+@click.argument("identity")
+@click.confirmation_option(prompt="Delete this account, its connections and its history for good?")
+def delete(identity: str) -> None:
+    """Delete an account. Its agents are archived, and can still be transferred."""
+    node = open_node()
+    with node.session() as db:
+        users.delete_user(db, find_user(db, identity), node.clock())
+    click.echo("Deleted.")

@@ -4,6 +4,9 @@ import re
 
 from jsonschema import Draft202012Validator
 
+from tests.support.outbox import deliver
+from tests.support.smtp import text_of
+
 _documents = []  # it is the same for every site, and slow to generate
 
 
@@ -45,3 +48,21 @@ class Admin:
                     schema = described["content"]["application/json"]["schema"]
                     components = {"components": _documents[0]["components"]}
                     Draft202012Validator(schema | components).validate(reply.json())
+
+
+def key_for(owner="ada@example.com", **fields):
+    """The body that makes a key, and its agent if that is new."""
+    return {"owner": owner, "agent_id": "1042", "agent_name": "Atlas", **fields}
+
+
+def fault(reply):
+    """The status of a refusal, and the field that it names."""
+    return reply.status_code, reply.json()["error_description"].partition(":")[0].partition(".")[0]
+
+
+def mail_to(site, address="ada@example.com"):
+    """The text of the mail that the address has been sent since the last call."""
+    deliver(site)
+    texts = [text_of(message) for message in site.mailbox.messages if message["To"] == address]
+    site.mailbox.clear()
+    return texts

@@ -40,7 +40,7 @@ def sign_out_browser(db: Session, session: BrowserSession, browser: str, session
 
 def unlink(db: Session, assurance: Assurance, browser: str, identity: str, now: datetime) -> None:
     session = assurance.browser_session
-    _forget_challenges(db, [identity])
+    forget_challenges(db, [identity])
     lock_session(db, session)
     user_id = session.user_id
     labels = {one.name: one.label for one in identities_of(db, user_id)}
@@ -124,7 +124,7 @@ def delete_account(db: Session, assurance: Assurance, now: datetime) -> None:
     """Close the account, commit, and erase its history."""
     session = assurance.browser_session
     user_id = session.user_id
-    _forget_challenges(db, [identity.name for identity in identities_of(db, user_id)])
+    forget_challenges(db, [identity.name for identity in identities_of(db, user_id)])
     lock_session(db, session)
     forget_agents(db, user_id)
     change = Change("Sign-in methods, connections and history", "removed for good")
@@ -163,7 +163,7 @@ def forget_agents(db: Session, user_id: str) -> None:
     changed(db, update(Agent).where(Agent.id.in_(used), unowned).values(name=Agent.id))
 
 
-def _forget_challenges(db: Session, identities: list[str]) -> None:
+def forget_challenges(db: Session, identities: list[str]) -> None:
     """Call this before locking the user, because a sign-in takes its locks in that order."""
     addresses = [identity.rpartition(":")[2] for identity in identities]
     changed(db, delete(Challenge).where(Challenge.address.in_(addresses)))

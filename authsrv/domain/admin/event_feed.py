@@ -9,7 +9,7 @@ import time
 from dataclasses import dataclass
 from typing import Any
 
-from sqlalchemy import case, func, select, text
+from sqlalchemy import ColumnElement, case, func, select, text
 from sqlalchemy.orm import Session
 
 from authsrv.core.events import Event
@@ -47,16 +47,19 @@ class EventPage:
     next: int  # the `after` of the next call; the same as this call's if there is nothing new
 
 
-def read_events(db: Session, after: int = 0, limit: int = 100) -> EventPage:
+def read_events(
+    db: Session, after: int = 0, limit: int = 100, *which: ColumnElement[bool]
+) -> EventPage:
     """Return up to `limit` events that follow the cursor, oldest first."""
-    settled = Event.id > after, Event.id <= last_settled_id(db, after, limit)
+    settled = Event.id > after, Event.id <= last_settled_id(db, after, limit, *which), *which
     events = [row._asdict() for row in db.execute(NAMED_EVENTS.where(*settled).limit(limit))]
     return EventPage(events, events[-1]["id"] if events else after)
 
 
-def last_settled_id(db: Session, after: int, limit: int) -> int:
+def last_settled_id(db: Session, after: int, limit: int, *which: ColumnElement[bool]) -> int:
     """Look at the next `limit` events, and return an id below which no other can still appear."""
-    ids = db.scalars(select(Event.id).where(Event.id > after).order_by(Event.id).limit(limit)).all()
+    following = select(Event.id).where(Event.id > after, *which).order_by(Event.id)
+    ids = db.scalars(following.limit(limit)).all()
     unbroken = after + sum(found == after + place for place, found in enumerate(ids, 1))
     if ids and unbroken < ids[-1] and _wait_for_writers(db):
         return ids[-1]

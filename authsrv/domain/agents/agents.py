@@ -57,11 +57,13 @@ def lock_local_agent(db: Session, user_id: str, agent_id: str) -> Agent:
     return agent
 
 
-def create_agent(db: Session, user_id: str, name: str, now: datetime) -> Ownership:
+def create_agent(
+    db: Session, user_id: str, name: str, now: datetime, agent_id: str | None = None
+) -> Ownership:
     lock_user(db, user_id)
     _check_room(db, user_id)
     agent = Agent(
-        id=new_id(ID_PREFIX),
+        id=agent_id or new_id(ID_PREFIX),
         source=SourceKind.DATABASE,
         name=parse_agent_name(name),
         created_at=now,

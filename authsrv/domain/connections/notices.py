@@ -8,13 +8,14 @@ from collections.abc import Iterable
 
 from sqlalchemy.orm import Session
 
+from authsrv.core.events import operator_is_acting
 from authsrv.core.node import Node
 from authsrv.domain.accounts.users import Proof
 from authsrv.domain.connections.limit_fields import Limits, differences, in_words, label
 from authsrv.domain.connections.limits import MergedLimits, stored_limits
 from authsrv.domain.connections.models import Connection, Credential, EndReason
 from authsrv.domain.connections.revoke import EndedConnection
-from authsrv.domain.outbox.notify import mail
+from authsrv.domain.outbox.notify import announce, mail
 
 MORE_ACCESS = "A connection was given more access"
 
@@ -50,9 +51,9 @@ def linked(node: Node, db: Session, user_id: str, proof: Proof) -> None:
     kind, name = proof.identity.partition(":")[0], proof.identity.rpartition(":")[2]
     body = (
         "This can now be used to sign in to your account:\n\n"
-        f"{kind.capitalize()}: {proof.label or name}\n{_not_you(node)}"
+        f"{kind.capitalize()}: {proof.label or name}"
     )
-    mail(node, db, user_id, "A sign-in method was linked", body)
+    _warn(node, db, user_id, "A sign-in method was linked", body, "/account")
 
 
 def ownership_ended(node: Node, db: Session, ended: Iterable[EndedConnection]) -> None:
@@ -87,11 +88,16 @@ def _about(
         *changes,
         "",
         "Review or revoke it:",
-        node.url(f"/connections/{connection.id}"),
-        _not_you(node),
+        node.url(path := f"/connections/{connection.id}"),
     ]
-    mail(node, db, connection.user_id, subject, "\n".join(lines))
+    _warn(node, db, connection.user_id, subject, "\n".join(lines), path)
 
 
-def _not_you(node: Node) -> str:
-    return f"\nIf this was not you, secure your account:\n{node.url('/account/secure')}\n"
+def _warn(node: Node, db: Session, user_id: str, subject: str, body: str, path: str) -> None:
+    """Say who made a change. The owner may not be there for the operator's, so push those too."""
+    secure = f"secure your account:\n{node.url('/account/secure')}\n"
+    if operator_is_acting():
+        by = f"This was done by {node.settings.service_name}. If you did not ask for it"
+        announce(node, db, user_id, subject, f"{body}\n\n{by}, {secure}", path)
+    else:
+        mail(node, db, user_id, subject, f"{body}\n\nIf this was not you, {secure}")

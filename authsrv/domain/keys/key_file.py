@@ -172,8 +172,8 @@ def _normalize(name: str) -> str:
 
 def _read_row(line: int, cells: Mapping[str, str], scopes: Scopes, default_scope: str) -> Row:
     key, given, name = (cells.get(column, "") for column in ("key", "key_sha256", "agent_name"))
-    key_digest = _read_key(key) if key else _read_digest(given)
-    if key and given and _read_digest(given) != key_digest:
+    key_digest = read_key(key) if key else read_digest(given)
+    if key and given and read_digest(given) != key_digest:
         raise Refusal("key_sha256 is not the SHA-256 digest of the key.")
     if key and any(key in cells.get(c, "") for c in ("agent_id", "label", "agent_name")):
         raise Refusal("The key is also in another cell, where it would be stored and shown.")
@@ -182,7 +182,7 @@ def _read_row(line: int, cells: Mapping[str, str], scopes: Scopes, default_scope
         digest=key_digest,
         hint=key[-4:] or None,
         agent_id=_read_agent_id(cells.get("agent_id", "")),
-        owner=_read_owner(cells.get("owner", "")),
+        owner=read_owner(cells.get("owner", "")),
         label=parse_label(cells.get("label") or "Imported key"),
         scope=_read_scope(cells.get("scope") or default_scope, scopes),
         expires_at=_read_expiry(cells.get("expires_at", "")),
@@ -190,7 +190,7 @@ def _read_row(line: int, cells: Mapping[str, str], scopes: Scopes, default_scope
     )
 
 
-def _read_key(key: str) -> bytes:
+def read_key(key: str) -> bytes:
     if not re.fullmatch(r"[!-~]{1,512}", key) or "***" in key or "..." in key:
         raise Refusal("A key must be whole: up to 512 ASCII characters, with no space or mask.")
     if len(key) < MIN_KEY_LENGTH or len(set(key)) < 8:
@@ -201,7 +201,7 @@ def _read_key(key: str) -> bytes:
     return digest(key)
 
 
-def _read_digest(text: str) -> bytes:
+def read_digest(text: str) -> bytes:
     if found := re.fullmatch(r"(?i)(?:\\{1,2}x|0x|sha256:)?([0-9a-f]{64})", text):
         read = bytes.fromhex(found[1])
     elif re.fullmatch(r"[A-Za-z0-9+/_-]{43}=?", text):
@@ -221,14 +221,14 @@ def _read_agent_id(text: str) -> str:
     return text
 
 
-def _read_owner(text: str) -> str:
-    if not re.match(r"(?i)(email|google|wallet):", text):
+def read_owner(text: str) -> str:
+    if not re.match(r"(?i)(email|google|wallet|external):", text := text.strip()):
         text = f"email:{text}" if "@" in text else f"wallet:{text}"
     try:
         return parse_identity(text)
     except Refusal:
         raise Refusal(
-            "Give the owner as an email address, a wallet address or google:<sub>."
+            "Give the owner as an email or wallet address, google:<sub> or external:<subject>."
         ) from None
 
 

@@ -93,7 +93,7 @@ def _confirm_owners(node: Node, rows: Sequence[Row]) -> dict[str, ConfirmedOwner
         known = dict(among(db, select(Agent.id, Agent.source), Agent.id, lines))
     sources = each_line(
         ((line, agent_id) for agent_id, line in lines.items()),
-        lambda agent_id: ConfirmedOwner(known.get(agent_id) or _source_of_new(node, agent_id)),
+        lambda agent_id: ConfirmedOwner(known.get(agent_id) or source_of_new(node, agent_id)),
     )
     confirmed = dict(zip(lines, sources, strict=True))
     owners: dict[str, Owners] = {}
@@ -122,7 +122,7 @@ def _confirm_owners(node: Node, rows: Sequence[Row]) -> dict[str, ConfirmedOwner
     return confirmed
 
 
-def _source_of_new(node: Node, agent_id: str) -> SourceKind:
+def source_of_new(node: Node, agent_id: str) -> SourceKind:
     if agent_id.startswith("eip155:"):
         return SourceKind.REGISTRY
     if sources_of(node).agents_api:

@@ -25,6 +25,7 @@ from authsrv.domain.resources.scopes import SETUP
 
 BOOTSTRAP_LIFETIME = timedelta(minutes=15)
 BOOTSTRAP_LABEL = "Bootstrap token"
+KEY_PREFIX = "agent"
 MAX_KEYS = 100
 
 
@@ -41,9 +42,27 @@ def check_key_count(count: int, advice: str = "") -> None:
         raise Refusal(f"An agent can have {MAX_KEYS} keys. {advice}".strip())
 
 
+def new_key(prefix: str = KEY_PREFIX) -> str:
+    """Return a new secret. A prefix such as `sk_live_` brings its own separator."""
+    secret = new_secret(prefix)
+    return secret.replace(f"{prefix}-", prefix, 1) if prefix.endswith(("-", "_")) else secret
+
+
 def mint_key(
     db: Session, params: ConnectionParams, label: str, now: datetime
 ) -> tuple[Connection, str]:
+    key = new_key()
+    return open_key(db, params, label, digest(key), key[-4:], now), key
+
+
+def open_key(
+    db: Session,
+    params: ConnectionParams,
+    label: str,
+    key_digest: bytes,
+    hint: str | None,
+    now: datetime,
+) -> Connection:
     params.resource.scopes.get(params.scope)
     connection = open_connection(db, params, Credential.KEY, parse_label(label), now)
     keys = (
@@ -52,10 +71,9 @@ def mint_key(
         .filter_by(agent_id=params.agent_id, user_id=params.user_id)
     )
     check_key_count(db.execute(keys).scalar_one(), "Revoke one first.")
-    key = new_secret("agent")
-    connection.hint = key[-4:]
-    store_token(db, digest(key), TokenKind.KEY, connection.id, now)
-    return connection, key
+    connection.hint = hint
+    store_token(db, key_digest, TokenKind.KEY, connection.id, now)
+    return connection
 
 
 def mint_bootstrap(

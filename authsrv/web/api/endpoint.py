@@ -97,10 +97,10 @@ def endpoint(
                 arguments["caller"] = caller
             if declared.query:
                 arguments["query"] = _read_query(declared.query)
-            elif auth is Auth.ADMIN:
-                _read_query(Body)  # a filter that does not exist must not seem to have worked
             if declared.body:
                 arguments["body"] = json_body(declared.body)
+            if auth is Auth.ADMIN:  # a filter that does not exist must not seem to have worked
+                _refuse_undeclared_input(declared)
 
             def run() -> bytes:
                 with as_operator(caller.name) if isinstance(caller, AdminToken) else nullcontext():
@@ -129,6 +129,13 @@ def _read_query(model: type[BaseModel]) -> BaseModel:
     except ValidationError as error:
         fault = error.errors()[0]
         raise Refusal(f"{str(fault['loc'][0])[:60]}: {fault['msg']}.") from None
+
+
+def _refuse_undeclared_input(declared: Endpoint) -> None:
+    if not declared.query:
+        _read_query(Body)
+    if not declared.body:
+        json_body(Body)
 
 
 def _bearer() -> str:

@@ -1,0 +1,101 @@
+"""The operator changing a connection's scope and limits. The owner's own rule applies."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import UTC, datetime, timedelta
+from typing import Annotated, Any
+
+from pydantic import AwareDatetime, Field, StrictFloat, StrictInt
+from sqlalchemy.orm import Session
+
+from authsrv.core.bodies import Body
+from authsrv.core.errors import Conflict, Refusal
+from authsrv.core.events import as_operator
+from authsrv.core.node import Node
+from authsrv.domain.accounts.step_up import OPERATOR
+from authsrv.domain.connections.limit_fields import InvalidLimits, LimitFields, Limits, parse_limits
+from authsrv.domain.connections.manage import change_limits, change_scope
+from authsrv.domain.connections.models import Connection, Credential
+from authsrv.domain.resources.models import Confirm, Resource
+
+Dollars = Annotated[str, Field(pattern=r"\d")] | StrictInt | StrictFloat
+
+
+class AccessFields(Body):
+    """A limit that is left out is not set. One that is null is lifted."""
+
+    scope: str | None = None
+    confirm: Confirm = Confirm.SITE
+    ask_above: Dollars | None = None
+    write_limit: Dollars | None = None
+    daily_limit: Dollars | None = None
+    """The agent's, shared by all its connections."""
+    tools: list[str] | None = Field(None, min_length=1)
+    """The only tools and actions that may write."""
+    expires_at: AwareDatetime | None = Field(None, lt=datetime(9000, 1, 1, tzinfo=UTC))
+    expires_in: StrictInt | None = Field(None, gt=0, le=10**9)
+    """Seconds from now, in place of `expires_at`."""
+
+
+class _ExactFields(LimitFields):
+    """Limits from a program, which gives an end to the second where a person gives a day."""
+
+    def given(self, current: Limits) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in self.model_fields_set}
+
+
+class _AllSeen(LimitFields):
+    """The operator may replace whatever value is there, and the owner is then told."""
+
+    def given(self, current: Limits) -> dict[str, Any]:
+        return vars(current)
+
+
+@contextmanager
+def naming_limits() -> Iterator[None]:
+    try:
+        yield
+    except InvalidLimits as error:
+        field, message = next(iter(error.errors.items()))
+        error.message = f"{'expires_at' if field == 'end_date' else field}: {message}"
+        raise
+
+
+def read_scope(fields: AccessFields, resource: Resource) -> str | None:
+    if "scope" in fields.model_fields_set and fields.scope not in resource.scopes.names:
+        names = ", ".join(resource.scopes.names)
+        raise Refusal(f"scope: It must be one of {names}.", code="invalid_scope")
+    return fields.scope
+
+
+def read_limits(fields: AccessFields, resource: Resource, now: datetime) -> LimitFields:
+    names = {"confirm", "ask_above", "write_limit", "daily_limit", "tools"}
+    with naming_limits():
+        limits = parse_limits(fields.model_dump(include=names, exclude_unset=True), resource)
+    if unknown := set(fields.tools or ()) - set(resource.write_tools or ()):
+        raise Refusal(f"tools: The server has declared no write named “{min(unknown)[:60]}”.")
+    values = limits.given(Limits())
+    if fields.expires_in and fields.expires_at:
+        raise Refusal("expires_in: Give this or expires_at, not both.")
+    if fields.expires_at and fields.expires_at <= now:
+        raise Refusal("expires_at: It is in the past.")
+    if fields.expires_in:
+        values["expires_at"] = now + timedelta(seconds=fields.expires_in)
+    elif "expires_at" in fields.model_fields_set:
+        values["expires_at"] = fields.expires_at and fields.expires_at.astimezone(UTC)
+    return _ExactFields.model_construct(**values)
+
+
+@as_operator()
+def change_access(node: Node, db: Session, connection: Connection, fields: AccessFields) -> None:
+    """Change what `fields` names. The owner is told if the connection can now do more."""
+    scope = read_scope(fields, connection.resource)
+    limits = read_limits(fields, connection.resource, node.clock())
+    if not connection.is_live(node.clock()):
+        raise Conflict("connection_id: This connection has ended, for good.")
+    if connection.credential is Credential.BOOTSTRAP:
+        raise Conflict("connection_id: A bootstrap token cannot be changed, only revoked.")
+    with naming_limits():
+        change_limits(node, db, connection, limits, _AllSeen.model_construct(), OPERATOR)
+    if scope:
+        change_scope(node, db, connection, scope, None, OPERATOR)

@@ -1,0 +1,167 @@
+"""Looking up connections, users and agents for the admin API, a page at a time."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from datetime import datetime
+from typing import Annotated, Any
+
+from pydantic import Field
+from sqlalchemy import Select, select, tuple_
+from sqlalchemy.orm import Session
+
+from authsrv.core.bodies import Body
+from authsrv.core.errors import NotFound, Refusal, about_field
+from authsrv.domain.accounts.models import Identity, User
+from authsrv.domain.accounts.users import find_user
+from authsrv.domain.admin.records import (
+    AgentRecord,
+    ConnectionRecord,
+    Status,
+    UserRecord,
+    agent_record,
+    connection_record,
+    user_record,
+)
+from authsrv.domain.agents.models import DailyLimit, Ownership
+from authsrv.domain.connections.limits import limits_of
+from authsrv.domain.connections.models import Connection, live
+from authsrv.domain.ownership.agents_api import MAX_ID
+
+_NO_BLANK_ENDS = r"^[^\x00-\x20]([^\x00-\x1f]*[^\x00-\x20])?$"
+
+Name = Annotated[str, Field(min_length=1, max_length=1000, pattern=r"^[^\x00]*$")]
+AgentId = Annotated[str, Field(min_length=1, max_length=MAX_ID, pattern=_NO_BLANK_ENDS)]
+Limit = Annotated[int, Field(ge=1, le=1000)]
+
+
+class UserFilter(Body):
+    user: Name | None = None
+    """Only this user's. Give an id, an identity, or an email or wallet address."""
+
+
+class PageQuery(UserFilter):
+    after: Name | None = None
+    """The `next` of the page before."""
+    limit: Limit = 100
+
+
+class AgentQuery(PageQuery):
+    agent_id: AgentId | None = None
+
+
+class ConnectionQuery(AgentQuery):
+    status: Status | None = None
+
+
+class Page(Body):
+    next: str | None
+    """Send it as `after` to get the next page. It is null on the last."""
+
+
+class ConnectionPage(Page):
+    connections: list[ConnectionRecord]
+
+
+class UserPage(Page):
+    users: list[UserRecord]
+
+
+class AgentPage(Page):
+    agents: list[AgentRecord]
+
+
+def filtered_user_id(db: Session, query: UserFilter) -> str:
+    """Return the id of the user that a filter names. Someone with no account matches nothing."""
+    try:
+        with about_field("user"):
+            return find_user(db, query.user or "").id
+    except NotFound:
+        return (query.user or "").strip()  # the records of a deleted account keep its id
+
+
+def list_connections(db: Session, query: ConnectionQuery, now: datetime) -> ConnectionPage:
+    found = _filter(db, select(Connection), query)
+    if query.status:
+        found = found.where(live(now) if query.status == "live" else ~live(now))
+    if query.after:
+        last = db.get(Connection, query.after)
+        if last is None:
+            raise _bad_cursor()
+        found = found.where(
+            tuple_(Connection.created_at, Connection.id) < (last.created_at, last.id)
+        )
+    newest_first = found.order_by(Connection.created_at.desc(), Connection.id.desc())
+    page, after = _read_page(db, newest_first, query)
+    return ConnectionPage(connections=_describe_connections(db, page, now), next=after)
+
+
+def get_connection(db: Session, connection_id: str, query: UserFilter) -> Connection:
+    connection = db.get(Connection, connection_id)
+    if connection is None or (query.user and connection.user_id != filtered_user_id(db, query)):
+        raise NotFound("connection_id: There is no such connection.")
+    return connection
+
+
+def describe_connection(db: Session, connection: Connection, now: datetime) -> ConnectionRecord:
+    db.flush()
+    db.refresh(connection)
+    return _describe_connections(db, [connection], now)[0]
+
+
+def _describe_connections(
+    db: Session, connections: Sequence[Connection], now: datetime
+) -> list[ConnectionRecord]:
+    of_users = DailyLimit.user_id.in_({one.user_id for one in connections})
+    limits = db.execute(select(DailyLimit.__table__).where(of_users))
+    daily = {(limit.agent_id, limit.user_id): limit.amount for limit in limits}
+    return [
+        connection_record(one, limits_of(one, daily.get((one.agent_id, one.user_id))), now)
+        for one in connections
+    ]
+
+
+def list_users(db: Session, query: PageQuery) -> UserPage:
+    found = select(User).where(User.deleted_at.is_(None)).order_by(User.id)
+    if query.user:
+        found = found.where(User.id == filtered_user_id(db, query))
+    if query.after:
+        if not query.after.startswith("usr_"):
+            raise _bad_cursor()
+        found = found.where(User.id > query.after)
+    page, after = _read_page(db, found, query)
+    return UserPage(users=describe_users(db, page), next=after)
+
+
+def describe_users(db: Session, users: Sequence[User]) -> list[UserRecord]:
+    names = defaultdict(list)
+    theirs = select(Identity).where(Identity.user_id.in_([user.id for user in users]))
+    for identity in db.scalars(theirs.order_by(Identity.created_at, Identity.name)):
+        names[identity.user_id].append(identity.name)
+    return [user_record(user, names[user.id]) for user in users]
+
+
+def list_agents(db: Session, query: AgentQuery) -> AgentPage:
+    found = _filter(db, select(Ownership), query).order_by(Ownership.id)
+    if query.after:
+        if not query.after.isdecimal() or len(query.after) > 18:
+            raise _bad_cursor()
+        found = found.where(Ownership.id > int(query.after))
+    page, after = _read_page(db, found, query)
+    return AgentPage(agents=[agent_record(one) for one in page], next=after)
+
+
+def _filter(db: Session, found: Select[Any], query: AgentQuery) -> Select[Any]:
+    if query.user:
+        found = found.filter_by(user_id=filtered_user_id(db, query))
+    return found.filter_by(agent_id=query.agent_id) if query.agent_id else found
+
+
+def _read_page(db: Session, found: Select[Any], query: PageQuery) -> tuple[list[Any], str | None]:
+    """Return a page of rows and, if there are more, the id of its last."""
+    rows = list(db.scalars(found.limit(query.limit + 1)))
+    page = rows[: query.limit]
+    return page, str(page[-1].id) if len(rows) > len(page) else None
+
+
+def _bad_cursor() -> Refusal:
+    return Refusal("after: Send the `next` of the page before, or start again without it.")

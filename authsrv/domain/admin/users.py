@@ -1,0 +1,56 @@
+"""The operator linking a sign-in to an account, and deleting an account."""
+
+from contextlib import suppress
+from datetime import datetime
+
+from sqlalchemy.orm import Session
+
+from authsrv.core.database import lock
+from authsrv.core.errors import Conflict, Refusal, about_field
+from authsrv.core.events import Actor, as_operator
+from authsrv.core.node import Node
+from authsrv.domain.accounts.identities import parse_identity
+from authsrv.domain.accounts.models import User
+from authsrv.domain.accounts.users import Proof, identities_of, link, lock_user, user_id_of
+from authsrv.domain.admin.account_lifecycle import close_account, forget_agents, forget_challenges
+from authsrv.domain.admin.cleanup import commit_and_clean_up
+from authsrv.domain.admin.empty_accounts import close_if_empty, lock_with_holder
+from authsrv.domain.agents.agents import lock_ownership, ownerships_of
+from authsrv.domain.connections import notices
+
+
+@as_operator()
+def link_identity(node: Node, db: Session, user: User, identity: str) -> None:
+    """Let an identity reach an account, and tell the owner. An empty account gives it up."""
+    with about_field("identity"):
+        proof = Proof(parse_identity(identity))
+    holder = lock_with_holder(db, user.id, proof.identity)
+    with about_field("user"):
+        lock_user(db, user.id)
+    with about_field("identity"):
+        if holder:
+            with suppress(Refusal):  # its advice is for the owner, so the next line speaks instead
+                close_if_empty(db, holder, proof, Actor.OPERATOR, node.clock())
+        if user_id_of(db, proof.identity) not in (None, user.id):
+            raise Conflict("It belongs to another account, which is in use or disabled.")
+        if link(db, user.id, proof, node.clock()):
+            notices.linked(node, db, user.id, proof)
+
+
+@as_operator()
+def delete_user(db: Session, user: User, now: datetime) -> None:
+    """Close the account, commit, and erase its history.
+
+    Its local agents are archived, and can still be transferred, since they may hold funds.
+    """
+    forget_challenges(db, [identity.name for identity in identities_of(db, user.id)])
+    if not lock(db, User, User.id == user.id, User.deleted_at.is_(None)):
+        return
+    for ownership in ownerships_of(db, user.id):
+        if ownership.agent.is_local:
+            agent = lock_ownership(db, user.id, ownership.agent_id).agent
+            agent.archived_at = agent.archived_at or now
+    db.flush()
+    forget_agents(db, user.id)
+    close_account(db, user.id, Actor.OPERATOR, now)
+    commit_and_clean_up(db, user.id)

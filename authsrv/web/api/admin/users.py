@@ -1,0 +1,98 @@
+"""Users and their agents. `user` is an id, an identity, or an email or wallet address."""
+
+from authsrv.core.bodies import Body
+from authsrv.core.errors import about_field
+from authsrv.core.revocations import Revocation
+from authsrv.domain.accounts.models import User
+from authsrv.domain.accounts.users import find_user, lock_user
+from authsrv.domain.admin import account_lifecycle, directory, operator, users
+from authsrv.domain.admin.cleanup import commit_and_clean_up, count_covered
+from authsrv.domain.admin.directory import AgentPage, AgentQuery, Name, PageQuery, UserPage
+from authsrv.domain.admin.records import UserRecord
+from authsrv.web.api.endpoint import Auth, endpoint
+from authsrv.web.context import db, node, now
+
+
+class NewIdentity(Body):
+    identity: Name
+    """Such as `external:<subject>`."""
+
+
+class NewOwner(Body):
+    to: Name
+    """A user who has an account."""
+
+
+class Ended(Body):
+    ended: int
+    """How many connections this ended."""
+
+
+def named_user(user: str) -> User:
+    with about_field("user"):
+        return find_user(db(), user)
+
+
+@endpoint("GET", "/admin/users", Auth.ADMIN)
+def admin_list_users(query: PageQuery) -> UserPage:
+    """List users."""
+    return directory.list_users(db(), query)
+
+
+@endpoint("GET", "/admin/users/<user>", Auth.ADMIN)
+def admin_get_user(user: str) -> UserRecord:
+    """Look a user up by id, identity, or email or wallet address."""
+    return directory.describe_users(db(), [named_user(user)])[0]
+
+
+@endpoint("POST", "/admin/users/<user>/identities", Auth.ADMIN)
+def admin_link_identity(user: str, body: NewIdentity) -> UserRecord:
+    """Let an identity sign in to this account. The owner is told."""
+    users.link_identity(node(), db(), found := named_user(user), body.identity)
+    return directory.describe_users(db(), [found])[0]
+
+
+@endpoint("POST", "/admin/users/<user>/revoke", Auth.ADMIN)
+def admin_revoke_user(user: str) -> Ended:
+    """End all of a user's connections."""
+    return _finish(account_lifecycle.revoke_user(db(), named_user(user), now()))
+
+
+@endpoint("POST", "/admin/users/<user>/disable", Auth.ADMIN)
+def admin_disable_user(user: str) -> Ended:
+    """Stop a user from signing in, and end their sessions and connections."""
+    return _finish(account_lifecycle.disable_user(db(), named_user(user), now()))
+
+
+@endpoint("POST", "/admin/users/<user>/enable", Auth.ADMIN)
+def admin_enable_user(user: str) -> None:
+    """Let a user sign in again. Their old connections stay ended."""
+    account_lifecycle.enable_user(db(), named_user(user), now())
+
+
+@endpoint("DELETE", "/admin/users/<user>", Auth.ADMIN)
+def admin_delete_user(user: str) -> None:
+    """Delete an account for good. Its agents are archived, and can still be transferred."""
+    users.delete_user(db(), named_user(user), now())
+
+
+@endpoint("GET", "/admin/agents", Auth.ADMIN)
+def admin_list_agents(query: AgentQuery) -> AgentPage:
+    """List agents with their owners."""
+    return directory.list_agents(db(), query)
+
+
+@endpoint("POST", "/admin/agents/<anything:agent_id>/transfer", Auth.ADMIN)
+def admin_transfer_agent(agent_id: str, body: NewOwner) -> Ended:
+    """Give a local agent to another user, and end its old owner's connections."""
+    with about_field("to"):
+        new_owner = lock_user(db(), find_user(db(), body.to).id)
+    db().commit()  # hold no transaction while the agents API is asked
+    with about_field("agent_id"), node().source_calls:
+        return Ended(ended=operator.transfer(node(), agent_id, new_owner.id))
+
+
+def _finish(revocation: Revocation) -> Ended:
+    ended = count_covered(db(), revocation)
+    commit_and_clean_up(db(), str(revocation.user_id))
+    return Ended(ended=ended)
