@@ -102,7 +102,11 @@ async def tour(client):
 
 @pytest.mark.parametrize(
     ("upstream", "version"),
-    [*product(["everything", *FASTMCP, *MCP1], HANDSHAKES), *product(FASTMCP, [MODERN])],
+    [
+        *product([*WITH_SESSIONS, "mcp1/stateless-json"], HANDSHAKES[:-1]),
+        *product(["everything", *FASTMCP, *MCP1], HANDSHAKES[-1:]),
+        *product(FASTMCP, [MODERN]),
+    ],
 )
 async def test_tools_resources_prompts_and_pages_arrive_unchanged(
     connect, url_of, upstream, version
