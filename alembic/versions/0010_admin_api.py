@@ -20,3 +20,4 @@ def upgrade() -> None:
         sa.UniqueConstraint("digest", name="uq_admin_tokens_digest"),
     )
     op.add_column("events", sa.Column("admin_token", sa.Text(), nullable=True))
+    op.create_index("ix_connections_created_at_id", "connections", ["created_at", "id"])

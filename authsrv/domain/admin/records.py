@@ -60,6 +60,7 @@ class AgentRecord(Body):
     standing: OwnershipStatus
     """What its source last said of this owner. Anything but `owner` pauses access."""
     daily_limit: str | None
+    paused_at: datetime | None
     archived_at: datetime | None
 
 
@@ -127,6 +128,7 @@ def agent_record(one: Ownership) -> AgentRecord:
         user_id=one.user_id,
         standing=one.standing,
         daily_limit=amount_text(one.daily_limit),
+        paused_at=one.paused_at,
         archived_at=one.agent.archived_at,
     )
 

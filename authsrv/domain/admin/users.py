@@ -1,21 +1,25 @@
-"""The operator linking a sign-in to an account, and deleting an account."""
+"""The operator linking a sign-in to an account, deleting an account, and pausing an agent."""
 
 from contextlib import suppress
 from datetime import datetime
 
+from sqlalchemy import select
 from sqlalchemy.orm import Session
 
 from authsrv.core.database import lock
-from authsrv.core.errors import Conflict, Refusal, about_field
+from authsrv.core.errors import Conflict, NotFound, Refusal, about_field
 from authsrv.core.events import Actor, as_operator
 from authsrv.core.node import Node
 from authsrv.domain.accounts.identities import parse_identity
 from authsrv.domain.accounts.models import User
+from authsrv.domain.accounts.step_up import OPERATOR
 from authsrv.domain.accounts.users import Proof, identities_of, link, lock_user, user_id_of
 from authsrv.domain.admin.account_lifecycle import close_account, forget_agents, forget_challenges
 from authsrv.domain.admin.cleanup import commit_and_clean_up
 from authsrv.domain.admin.empty_accounts import close_if_empty, lock_with_holder
+from authsrv.domain.admin.pausing import pause_agent, resume_agent
 from authsrv.domain.agents.agents import lock_ownership, ownerships_of
+from authsrv.domain.agents.models import Ownership
 from authsrv.domain.connections import notices
 
 
@@ -54,3 +58,15 @@ def delete_user(db: Session, user: User, now: datetime) -> None:
     forget_agents(db, user.id)
     close_account(db, user.id, Actor.OPERATOR, now)
     commit_and_clean_up(db, user.id)
+
+
+def set_agent_paused(node: Node, db: Session, agent_id: str, *, paused: bool) -> None:
+    """Pause or resume an agent's trading, for each user who owns it."""
+    owners = db.scalars(select(Ownership.user_id).filter_by(agent_id=agent_id)).all()
+    if not owners:
+        raise NotFound("agent_id: No user has an agent with this id.")
+    for user_id in owners:
+        if paused:
+            pause_agent(db, user_id, agent_id, Actor.OPERATOR, node.clock())
+        else:
+            resume_agent(node, db, user_id, agent_id, OPERATOR)

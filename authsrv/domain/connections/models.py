@@ -55,6 +55,7 @@ class Connection(Revocable, Base):
     __tablename__ = "connections"
     __table_args__ = (
         Index(None, "user_id", "created_at"),
+        Index(None, "created_at", "id"),
         Index(None, "user_id", "ended_at"),
         Index(None, "agent_id", "user_id"),
         Index(None, "client_id", "id"),

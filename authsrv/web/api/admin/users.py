@@ -92,6 +92,18 @@ def admin_transfer_agent(agent_id: str, body: NewOwner) -> Ended:
         return Ended(ended=operator.transfer(node(), agent_id, new_owner.id))
 
 
+@endpoint("POST", "/admin/agents/<anything:agent_id>/pause", Auth.ADMIN)
+def admin_pause_agent(agent_id: str) -> None:
+    """Refuse an agent's writes until you or its owner resume them."""
+    users.set_agent_paused(node(), db(), agent_id, paused=True)
+
+
+@endpoint("POST", "/admin/agents/<anything:agent_id>/resume", Auth.ADMIN)
+def admin_resume_agent(agent_id: str) -> None:
+    """Let an agent's writes run again. Its owner is told."""
+    users.set_agent_paused(node(), db(), agent_id, paused=False)
+
+
 def _finish(revocation: Revocation) -> Ended:
     ended = count_covered(db(), revocation)
     commit_and_clean_up(db(), str(revocation.user_id))

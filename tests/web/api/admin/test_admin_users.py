@@ -87,3 +87,16 @@ def test_a_transfer_ends_the_old_owners_access(site, ada, admin):
     [agent] = admin.get("/agents", user="bob@example.com")["agents"]
     assert agent["id"] == trader.agent_id
     assert admin.get("/events")["events"][-1]["admin_token"] == "backend"
+
+
+@sqlite_only
+def test_an_agent_is_paused_and_its_owner_is_told_of_the_resume(site, ada, admin):
+    trader = Trader.unattended(ada)
+    admin.post(f"/agents/{trader.agent_id}/pause")
+    assert trader.tries() == "WRITES_PAUSED"
+    assert admin.get("/agents")["agents"][0]["paused_at"]
+    mail_to(site)
+    admin.post(f"/agents/{trader.agent_id}/resume")
+    assert trader.tries() == "run"
+    assert "resumed trading" in mail_to(site)[0]
+    assert fault(admin.call("POST", "/agents/none/pause")) == (404, "agent_id")
