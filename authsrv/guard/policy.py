@@ -160,7 +160,7 @@ class Policy:
             if isinstance(need, Write):
                 need = _permitted(request, rule, spec, need)
         except Refusal as refusal:
-            await self._record_if_write(request, rule, need, refusal)
+            await self._record_if_write(request, rule, need, refusal, awaited)
             raise
         if isinstance(need, Write):
             # Once authsrv is asked, the amount may be reserved. So finish if the client hangs up.
@@ -215,7 +215,12 @@ class Policy:
         raise TypeError(f"The rule returned {type(need).__name__}, not a Write.")
 
     async def _record_if_write(
-        self, request: McpRequest, rule: Rule | None, need: Read | Write | None, refusal: Refusal
+        self,
+        request: McpRequest,
+        rule: Rule | None,
+        need: Read | Write | None,
+        refusal: Refusal,
+        awaited: ConfirmationRequired | None,
     ) -> None:
         who, name = request.caller, request.params["name"]
         action = as_object(request.params.get("arguments")).get("action")
@@ -224,6 +229,7 @@ class Policy:
         if rule.kind == "write" or action in rule.actions or isinstance(need, Write):
             refused: Json = {"token": who.token, "tool": name}
             refused |= {"action": action} if action in rule.actions else {}
+            refused |= {"write_id": awaited.write_id} if awaited else {}
             with suppress(Refusal):  # the amount may be what was wrong
                 refused |= summarize(who, name, need) if isinstance(need, Write) else {}
             code = one_line(str(refusal.body["code"]))

@@ -42,6 +42,11 @@ def refused(refusal: Refusal) -> None:
     g.logged_refusal = refusal
 
 
+def routine() -> None:
+    """Log this request only if it fails, because such requests come all the time."""
+    g.routine = True
+
+
 def identify(**ids: str) -> None:
     """Name the client or the connection in this request's log line."""
     g.setdefault("logged_ids", {}).update(ids)
@@ -73,6 +78,15 @@ def _finish(response: Response) -> Response:
     route = request.url_rule.rule if request.url_rule else "unrouted"
     started = request.environ["authsrv.started"]
     refusal, ids = g.get("logged_refusal") or g.get("refusal"), g.get("logged_ids", {})
-    record(current_app, request.method, route, response.status_code, started, refusal, **ids)
+    record(
+        current_app,
+        request.method,
+        route,
+        response.status_code,
+        started,
+        refusal,
+        "routine" in g,
+        **ids,
+    )
     response.headers["X-Request-Id"] = str(request_id.get())
     return response

@@ -82,6 +82,7 @@ class Trader:
         return self.owner.get(f"/connections/{self.id}", **query)
 
     def post(self, what, **fields):
+        fields |= {"decision": "allow"} if what == "revoke" else {}
         return self.owner.post(f"/connections/{self.id}/{what}", **fields)
 
     def change(self, **limits):

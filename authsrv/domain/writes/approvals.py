@@ -1,11 +1,12 @@
 """Listing, approving and rejecting a user's approval requests."""
 
+from collections.abc import Collection
 from datetime import datetime
 
-from sqlalchemy import Select, func, select
+from sqlalchemy import ColumnElement, Select, func, select, update
 from sqlalchemy.orm import Session, contains_eager
 
-from authsrv.core.database import lock
+from authsrv.core.database import changed, lock
 from authsrv.core.errors import NotFound
 from authsrv.core.events import Actor
 from authsrv.core.money import dollars
@@ -15,16 +16,27 @@ from authsrv.domain.connections.models import Connection, live
 from authsrv.domain.resources.models import Confirm
 from authsrv.domain.writes.models import Write, WriteState
 from authsrv.domain.writes.queries import find_started, open_requests
+from authsrv.domain.writes.replies import for_owner
 from authsrv.domain.writes.states import Move, is_open, move, state_of
+from authsrv.guard.decisions import Refused
 
 
-def waiting_for(db: Session, user_id: str, now: datetime, offset: int, limit: int) -> list[Write]:
-    waiting = _waiting(user_id, now).options(contains_eager(Write.connection))
-    return list(db.scalars(waiting.order_by(Write.created_at.desc()).offset(offset).limit(limit)))
+def open_for(db: Session, user_id: str, now: datetime, offset: int, limit: int) -> list[Write]:
+    """Return the user's pending and approved requests, newest first."""
+    requests = _open(user_id, now).options(contains_eager(Write.connection))
+    newest_first = requests.order_by(Write.created_at.desc(), Write.id.desc())
+    return list(db.scalars(newest_first.offset(offset).limit(limit)))
+
+
+def find_requests(db: Session, user_id: str, write_ids: Collection[str]) -> list[Write]:
+    """Return those of these requests that are the user's, whatever has become of them."""
+    theirs = select(Write).where(Write.user_id == user_id, Write.confirm == Confirm.SITE)
+    return list(db.scalars(theirs.where(Write.id.in_(write_ids)))) if write_ids else []
 
 
 def count_waiting(db: Session, user_id: str, now: datetime) -> int:
-    return db.execute(_waiting(user_id, now).with_only_columns(func.count())).scalar_one()
+    waiting = _open(user_id, now).where(Write.state == WriteState.PENDING)
+    return db.execute(waiting.with_only_columns(func.count())).scalar_one()
 
 
 def get_request(db: Session, user_id: str, write_id: str) -> Write:
@@ -34,7 +46,7 @@ def get_request(db: Session, user_id: str, write_id: str) -> Write:
     """
     write = db.get(Write, write_id)
     if write is None or write.user_id != user_id or write.confirm is not Confirm.SITE:
-        raise NotFound("This account has no such request. Is it the account that owns the agent?")
+        raise NotFound("This account has no such request.")
     return find_started(db, write.connection_id, Write.origin_id == write.origin_id) or write
 
 
@@ -60,6 +72,18 @@ def reject(db: Session, write: Write, actor: Actor, now: datetime) -> None:
             move(db, request, Move.REJECTED, actor, now)
 
 
+def note_refusal(
+    db: Session, connection_id: str, refused: Refused, now: datetime, *which: ColumnElement[bool]
+) -> None:
+    """Tell the pages of approved requests that their call was refused. The approvals stay good.
+
+    The caller has locked the connection.
+    """
+    approved = Write.connection_id == connection_id, Write.state == WriteState.APPROVED
+    noted = update(Write).where(*approved, is_open(now), *which).values(refusal=for_owner(refused))
+    changed(db, noted)
+
+
 def cancel_open_requests(db: Session, agent_id: str, user_id: str, now: datetime) -> None:
     """Cancel an agent's pending and approved requests. The caller has locked its ownership."""
     theirs = select(Write).where(Write.user_id == user_id, Write.agent_id == agent_id, is_open(now))
@@ -76,10 +100,10 @@ def lock_write(db: Session, write: Write) -> None:
         raise NotFound("There is no such write.")
 
 
-def _waiting(user_id: str, now: datetime) -> Select[Write]:
+def _open(user_id: str, now: datetime) -> Select[Write]:
     return (
         select(Write)
         .join(Write.connection)
         .where(Write.user_id == user_id, Write.confirm == Confirm.SITE, live(now))
-        .where(is_open(now), Write.state == WriteState.PENDING)
+        .where(is_open(now))
     )

@@ -30,6 +30,7 @@ from authsrv.domain.connections.validation import (
 from authsrv.domain.outbox.notify import announce_request
 from authsrv.domain.resources.models import Confirm
 from authsrv.domain.writes import attempts, ledger, queries, replies
+from authsrv.domain.writes.approvals import note_refusal
 from authsrv.domain.writes.cancellations import was_cancelled
 from authsrv.domain.writes.limit_checks import check_connection, check_limits
 from authsrv.domain.writes.models import Write, WriteAttempt, WriteState
@@ -73,7 +74,7 @@ def decide(node: Node, db: Session, context: TokenContext, call: WriteRequest) -
     draft = _draft(connection, call, now)
     decision = _Decider(node, db, connection, ownership, call, draft, now).decide()
     if isinstance(decision, Refused):
-        why = {"code": decision.code, "reason": decision.message}
+        why = {"code": decision.code, "reason": replies.for_owner(decision)}
         record_write(db, EventKind.WRITE_REFUSED, Actor.APP, draft, now, **why)
     return decision
 
@@ -110,6 +111,13 @@ class _Decider:
 
         allowed = check_limits(self.db, self.connection, self.ownership, call, self.now)
         if isinstance(allowed, Refused):
+            note_refusal(
+                self.db,
+                draft.connection_id,
+                allowed,
+                self.now,
+                Write.fingerprint == draft.fingerprint,
+            )
             return allowed
         draft.confirm, draft.over_limit = allowed.confirm, allowed.over_limit
         if draft.confirm is Confirm.NEVER and not presented:
@@ -254,6 +262,7 @@ def _draft(connection: Connection, call: WriteRequest, now: datetime) -> Write:
         fingerprint=digest(json.dumps([call.tool, call.action, call.arguments], sort_keys=True)),
         summary=call.summary,
         amount=call.amount_usd,
+        exit=call.exit,
         idempotency_key=call.idempotency_key,
         state=WriteState.PENDING,
         created_at=now,

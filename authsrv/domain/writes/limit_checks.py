@@ -11,7 +11,9 @@ from authsrv.domain.agents.models import Ownership
 from authsrv.domain.connections.models import Connection
 from authsrv.domain.resources.models import Confirm
 from authsrv.domain.writes.ledger import correct_dates, freed_by, spent_today
+from authsrv.domain.writes.models import Write
 from authsrv.domain.writes.pauses import check_pauses
+from authsrv.domain.writes.replies import Explained, for_owner
 from authsrv.domain.writes.write_request import WriteRequest
 from authsrv.guard.decisions import Refused
 
@@ -30,16 +32,18 @@ def check_connection(db: Session, connection: Connection, call: WriteRequest) ->
     needed = call.scope or connection.scope
     if not (connection.writes and connection.resource.scopes.covers(connection.scope, needed)):
         message = f"This connection's access is “{connection.access}”."
-        return Refused(code="INSUFFICIENT_SCOPE", message=message)
+        return Explained(code="INSUFFICIENT_SCOPE", message=message, reason=message)
     tool, amount, most = call.action or call.tool, call.amount_usd, connection.write_limit
     if connection.allowed_tools is not None and tool not in connection.allowed_tools:
         allowed = ", ".join(connection.allowed_tools) or "none"
         message = f"The owner has not allowed {tool}. Allowed: {allowed}."
+        reason = "It is not among the actions that you allow this connection."
     elif amount is not None and most is not None and amount > most:
         message = f"{dollars(amount)} is over the owner's limit of {dollars(most)} for one write."
+        reason = f"It is over this connection's limit of {dollars(most)} at a time."
     else:
         return None
-    return Refused(code="POLICY_BLOCKED", message=message)
+    return Explained(code="POLICY_BLOCKED", message=message, reason=reason)
 
 
 def check_limits(
@@ -64,10 +68,31 @@ def check_limits(
         if retry_at
         else "It will fit only if the owner raises the limit."
     )
-    return Refused(
+    return Explained(
         code="POLICY_DAILY_LIMIT",
+        reason=_over_daily_limit(remaining),
         message=f"{dollars(amount)} is more than the {dollars(remaining)} left of this agent's"
         f" {dollars(limit)} for 24 hours. {outlook}",
         remaining_usd=amount_text(remaining),
         retry_at=retry_at,
     )
+
+
+def left_today(db: Session, ownership: Ownership, now: datetime) -> Decimal | None:
+    limit = ownership.daily_limit
+    return None if limit is None else max(limit - spent_today(db, ownership, now), Decimal(0))
+
+
+def forecast_refusal(db: Session, request: Write, left: Decimal | None) -> str | None:
+    """Return, for the owner, why an open request would be refused now. This takes no lock."""
+    amount = request.amount
+    call = WriteRequest.model_construct(tool=request.tool, amount_usd=amount)  # type: ignore[call-arg]
+    if refused := check_connection(db, request.connection, call):
+        return for_owner(refused)
+    if amount is None or left is None or amount <= left or request.exit or request.over_limit:
+        return None
+    return _over_daily_limit(left)
+
+
+def _over_daily_limit(left: Decimal) -> str:
+    return f"It is more than the {dollars(left)} that is left of the agent's daily limit."

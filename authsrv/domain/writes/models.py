@@ -62,6 +62,7 @@ class Write(Base):
     summary: Mapped[str]
     amount: Mapped[Decimal | None]
     confirm: Mapped[Confirm]
+    exit: Mapped[bool | None]  # it closes a position
     over_limit: Mapped[bool]  # an exit that the daily limit would have refused
     token_digest: Mapped[bytes | None] = mapped_column(unique=True)
     idempotency_key: Mapped[str | None]
@@ -73,6 +74,7 @@ class Write(Base):
     rejected_at: Mapped[datetime | None]
     started_at: Mapped[datetime | None]
     detail: Mapped[str | None]  # what the MCP server said with the outcome
+    refusal: Mapped[str | None]  # why the last call for this approval was refused, for the owner
     attempt_id: Mapped[bytes | None]  # the attempt that may run it now
 
     # The next two belong to `ledger`, which explains them.

@@ -2,6 +2,8 @@
 
 from datetime import datetime
 
+from pydantic import Field
+
 from authsrv.core.money import amount_text
 from authsrv.domain.resources.models import Confirm
 from authsrv.domain.writes.models import Write, WriteState
@@ -31,6 +33,14 @@ REUSED_KEY = Refused(
     code="IDEMPOTENCY_KEY_REUSED", message="That idempotency key was used for another call."
 )
 
+_FOR_OWNER = {
+    "ATTEMPT_INVALID": "The server had already given up on this call.",
+    "CONFIRMATION_INVALID": "The app sent a confirmation that was for something else.",
+    "CONFIRMATION_REJECTED": "You had rejected it.",
+    "IDEMPOTENCY_KEY_REUSED": "The app sent it under the name of an earlier, different call.",
+    "INSUFFICIENT_SCOPE": "This connection's access does not allow it.",
+    "WRITES_PAUSED": "Trading is paused.",
+}
 _OUTCOMES = {
     WriteState.RUNNING: "has started and not reported back; check its effect before trying anew",
     WriteState.UNKNOWN: "started, and its outcome is unknown; check its effect before trying anew",
@@ -38,6 +48,19 @@ _OUTCOMES = {
     WriteState.FAILED: "failed",
     WriteState.NOT_RUN: "changed nothing",
 }
+
+
+class Explained(Refused):
+    """A refusal that has its own words for the owner."""
+
+    reason: str = Field(exclude=True)
+
+
+def for_owner(refused: Refused) -> str:
+    """Return why a write was refused, in words for a person. Its message is meant for a model."""
+    if isinstance(refused, Explained):
+        return refused.reason
+    return _FOR_OWNER.get(refused.code, refused.message)
 
 
 def already_ran(write: Write, now: datetime) -> AlreadyRan:

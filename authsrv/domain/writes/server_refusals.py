@@ -1,4 +1,4 @@
-"""Writes that an MCP server refused by itself. They are kept only as events, for the history."""
+"""Writes that an MCP server refused by itself. They go in the owner's history."""
 
 from datetime import datetime
 
@@ -6,10 +6,16 @@ from pydantic import Field
 from sqlalchemy.orm import Session
 
 from authsrv.core.bodies import Body
+from authsrv.core.database import lock
 from authsrv.core.events import Actor, EventKind, record
 from authsrv.core.money import amount_text
+from authsrv.domain.connections.models import Connection
 from authsrv.domain.connections.validation import BEARERS, Validity, find_token, validate_token
+from authsrv.domain.writes.approvals import note_refusal
+from authsrv.domain.writes.models import Write
+from authsrv.domain.writes.replies import for_owner
 from authsrv.domain.writes.write_request import Amount, Line, Name
+from authsrv.guard.decisions import Refused
 
 
 class RefusedWrite(Body):
@@ -22,12 +28,23 @@ class RefusedWrite(Body):
     code: Line
     message: Line
     """Why it was refused. The owner reads this."""
+    write_id: Name | None = None
+    """The request that the call had waited for, whose page then shows the refusal."""
 
 
 def record_refusal(db: Session, resource_id: str, refused: RefusedWrite, now: datetime) -> None:
     """Add the refusal to its connection's history, unless the token is no good at this resource."""
     context = find_token(db, refused.token)
     if context and validate_token(context, BEARERS, resource_id, now) is Validity.VALID:
+        refusal = Refused(code=refused.code, message=refused.message)
+        # The report has no arguments, so its request is found by id or else by its summary.
+        same = (
+            Write.id == refused.write_id if refused.write_id else Write.summary == refused.summary
+        )
+        lock(db, Connection, Connection.id == context.connection_id)
+        which = [Write.tool == (refused.action or refused.tool)]
+        which += [] if refused.code == "INSUFFICIENT_SCOPE" else [same]
+        note_refusal(db, context.connection_id, refusal, now, *which)
         record(
             db,
             EventKind.WRITE_REFUSED,
@@ -40,5 +57,5 @@ def record_refusal(db: Session, resource_id: str, refused: RefusedWrite, now: da
             summary=refused.summary or refused.action or refused.tool,
             amount_usd=amount_text(refused.amount_usd),
             code=refused.code,
-            reason=refused.message,
+            reason=for_owner(refusal),
         )

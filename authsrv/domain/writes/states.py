@@ -91,7 +91,7 @@ def move(
             write.rejected_at = now if how is Move.REJECTED else None
             write.expires_at = min(write.expires_at, now)
         case Move.STARTED:
-            write.started_at, detail = now, {"confirm": write.confirm}
+            write.started_at, write.refusal, detail = now, None, {"confirm": write.confirm}
         case Move.RELEASED:
             write.state = S.APPROVED if write.approved_at else target
             write.started_at = write.attempt_id = None

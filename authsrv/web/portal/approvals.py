@@ -1,44 +1,54 @@
-"""/approvals: the owner's yes or no to a write, given where no model can give it."""
+"""/approvals: the owner's yes or no to a write, given where no model can give it.
 
-import json
+An open page fetches itself again with `?live`, and static/approvals.js copies in what has changed.
+"""
 
 from flask import Blueprint, redirect, render_template, request, url_for
 from flask.typing import ResponseReturnValue
 
-from authsrv.core.errors import Refusal
+from authsrv.core.errors import NotFound, Refusal
 from authsrv.core.events import Actor
 from authsrv.domain.writes import approvals
-from authsrv.domain.writes.queries import recent_twin
-from authsrv.domain.writes.states import state_of
+from authsrv.domain.writes.review import review
+from authsrv.web import access_log
 from authsrv.web.context import db, now
 from authsrv.web.forms import posted_from
+from authsrv.web.portal.arguments import lay_out
 from authsrv.web.portal.paging import paged
 from authsrv.web.session import me
 from authsrv.web.step_up import assurance
 
 blueprint = Blueprint("approvals", __name__, url_prefix="/approvals")
+blueprint.add_app_template_filter(lay_out)
+
+_MAX_KEPT = 100
+
+
+@blueprint.before_request
+def _log_no_updates() -> None:
+    if request.method == "GET" and "live" in request.args:
+        access_log.routine()
 
 
 @blueprint.get("")
 def index() -> ResponseReturnValue:
-    page = paged(
-        lambda offset, limit: approvals.waiting_for(db(), me().user_id, now(), offset, limit)
-    )
-    return render_template("portal/approvals.html", page=page)
+    """List the open requests, and those named by `keep`, which stay to show how they ended."""
+    user_id, keep = me().user_id, request.args.getlist("keep")[-_MAX_KEPT:]
+    page = paged(lambda offset, limit: approvals.open_for(db(), user_id, now(), offset, limit))
+    writes = {*page.items, *approvals.find_requests(db(), user_id, keep)}
+    newest_first = sorted(writes, key=lambda write: (write.created_at, write.id), reverse=True)
+    reviews = [review(db(), write, now()) for write in newest_first]
+    return render_template("portal/approvals.html", page=page, reviews=reviews)
 
 
 @blueprint.get("/<write_id>")
 def show(write_id: str) -> ResponseReturnValue:
-    write = approvals.get_request(db(), me().user_id, write_id)
-    # Escaped to ASCII, so that no look-alike or invisible character is approved unseen.
-    arguments = json.dumps(json.loads(write.arguments), indent=2)
-    return render_template(
-        "portal/approval.html",
-        write=write,
-        state=state_of(write, now()),
-        earlier=recent_twin(db(), write, now()),
-        arguments=arguments,
-    )
+    try:
+        write = approvals.get_request(db(), me().user_id, write_id)
+    except NotFound as refusal:
+        access_log.refused(refusal)
+        return render_template("portal/approval_elsewhere.html"), 404
+    return render_template("portal/approval.html", review=review(db(), write, now()))
 
 
 @blueprint.post("/<write_id>")
@@ -53,4 +63,6 @@ def decide(write_id: str) -> ResponseReturnValue:
         case _:
             raise Refusal("Choose Approve or Reject.")
     db().commit()
+    if "from_list" in request.form:
+        return redirect(url_for(".index", keep=write.id, _anchor=write.id), 303)
     return redirect(url_for(".show", write_id=write_id), 303)

@@ -161,7 +161,7 @@ def managing(make_site, page, folder):
     yield "agents, with a refusal"
 
 
-@tour("portal/approvals.html", "portal/approval.html")
+@tour("portal/approvals.html", "portal/approval.html", "portal/approval_elsewhere.html")
 def approving(make_site, page, folder):
     site, ada = enter(make_site, page)
     page.goto(f"{site.url}/approvals")
@@ -187,6 +187,8 @@ def approving(make_site, page, folder):
     yield "hostile, of unknown amount"
     press(page, "Reject")
     yield "rejected"
+    page.goto(f"{site.url}/approvals/wrt_0")
+    yield "of another account"
 
 
 @tour("portal/key_form.html", "portal/key_shown.html")

@@ -7,7 +7,7 @@ import pytest
 
 from tests.support.actors import query_of, words
 from tests.support.marks import sqlite_only
-from tests.support.writes import ASK, Trader, trading_site
+from tests.support.writes import ASK, OVER, Trader, trading_site
 
 
 @pytest.fixture
@@ -106,13 +106,14 @@ def test_a_request_never_says_that_nothing_ran_once_its_renewal_has(ada):
         assert page.status_code == 409
 
 
-def test_the_list_holds_only_what_waits_for_an_answer_here(site, ada):
+def test_the_list_holds_only_the_open_requests_that_are_answered_here(site, ada):
     assert "Nothing is waiting" in words(ada.get("/approvals"))
     key, revoked = Trader.with_key(ada), Trader.with_key(ada)
     in_chat = Trader.with_key(ada, confirm="chat", daily_limit="100")
     key.ask()
     site.clock.advance(minutes=10)
-    key.approved(), key.decide(key.ask(arguments={}), "deny"), revoked.ask(), revoked.post("revoke")
+    key.repeat(key.approved()), key.decide(key.ask(arguments={}), "deny")
+    revoked.ask(), revoked.post("revoke")
     assert in_chat.decide(in_chat.ask()).status_code == 404
 
     asked = []
@@ -121,3 +122,97 @@ def test_the_list_holds_only_what_waits_for_an_answer_here(site, ada):
         asked.insert(0, key.ask(arguments={"n": number})["write_id"])
     assert (waiting(ada), waiting(ada, page=2)) == (asked[:25], asked[25:])
     assert re.search(r"\b27 \w+ (are )?waiting", words(ada.get("/connections")))
+
+
+@sqlite_only
+def test_arguments_are_labelled_values_and_odd_characters_are_pointed_out(ada):
+    key = Trader.with_key(ada)
+    order = {"limitPrice": 0.1, "reduce_only": True, "legs": [{"to": "0xAb"}, None], "memo": ""}
+    plain = ada.get(key.ask(arguments=order)["approval_url"])
+    assert "Limit price 0.1 Reduce only Yes Legs 1 / To 0xAb Legs 2 (none) Memo (empty)" in words(
+        plain
+    )
+    assert '<details class="fold">' in plain.text
+    for arguments, shown in (
+        ({"to": "a\u202eb"}, "To a\\u202eb Some characters may not be"),
+        ({"ids": [*range(31)]}, "Ids 30 29 There are more values"),
+    ):
+        page = ada.get(key.ask(arguments=arguments)["approval_url"])
+        assert shown in words(page)
+        assert '<details class="fold" open>' in page.text
+
+
+@sqlite_only
+@pytest.mark.parametrize("cause", ["daily limit", "Read only"])
+def test_an_order_that_will_be_refused_has_a_warning_before_and_says_refused_after(ada, cause):
+    key = Trader.with_key(ada, daily_limit="100")
+    asked = key.ask("60")
+    assert "$100.00 of $100.00 left" in words(ada.get(asked["approval_url"]))
+    assert "will be refused" not in words(ada.get(asked["approval_url"]))
+    if cause == "Read only":
+        key.post("scope", scope="mcp:read")
+    else:
+        key.repeat(key.approved("50", arguments={}), "50", arguments={})
+
+    for path in asked["approval_url"], "/approvals":
+        assert re.search(f"will be refused even if you approve it.*{cause}", words(ada.get(path)))
+    assert "Approved, but it cannot run" in words(key.decide(asked))
+    if cause == "Read only":  # an MCP server sees that in the token, and refuses by itself
+        refusal = {"code": "INSUFFICIENT_SCOPE", "message": "This call needs mcp:trade."}
+        key.resource.api("/writes/refused", token=key.token, tool="place_order", **refusal)
+    else:
+        assert key.confirms(asked, "60") == OVER
+    for path in asked["approval_url"], "/approvals":
+        assert re.search(r"Refused\.? Nothing ran", words(ada.get(path)))
+    assert not re.search("mcp:trade\\.|It will fit", words(key.page()))
+
+
+@sqlite_only
+def test_an_exit_and_another_calls_refusal_raise_no_false_alarm(ada):
+    key = Trader.with_key(ada, daily_limit="100")
+    closing, approved = key.ask("60", exit=True, arguments={"close": 1}), key.approved("10")
+    key.repeat(key.approved("50", arguments={}), "50", arguments={})
+    assert key.tries("500", arguments={"n": 2}) == OVER
+    refusal = {"code": "CLOSED", "message": "Not today.", "summary": "Buy BTC"}
+    key.resource.api("/writes/refused", token=key.token, tool="place_order", **refusal)
+    for asked in closing, approved:
+        assert "refused" not in words(ada.get(asked["approval_url"])).lower()
+
+
+@sqlite_only
+def test_a_later_request_says_that_the_same_thing_was_rejected_or_has_run(site, ada):
+    key = Trader.with_key(ada)
+    key.decide(key.ask(), "deny")
+    site.clock.advance(minutes=2)
+    again = key.ask()
+    assert "You rejected the same thing 2 minutes ago" in words(ada.get(again["approval_url"]))
+    key.decide(again), key.repeat(again)
+    assert "started the same thing just now" in words(ada.get(key.ask()["approval_url"]))
+
+
+@sqlite_only
+def test_a_replaced_request_leads_to_its_renewal(ada):
+    key = Trader.with_key(ada)
+    renewed = key.repeat(first := key.approved("10"), "11")
+    assert f'href="/approvals/{renewed["write_id"]}"' in ada.get(first["approval_url"]).text
+
+
+@sqlite_only
+def test_a_link_opened_as_another_account_names_it_and_offers_to_switch(site, ada):
+    asked, bob = Trader.with_key(ada).ask(), site.sign_in("bob@example.com")
+    page = bob.get(asked["approval_url"])
+    assert "signed in as bob@example.com" in words(page)
+    assert "Buy ETH" not in page.text + bob.get("/approvals", keep=asked["write_id"]).text
+    login = bob.form(page, "Switch account").submit()
+    assert "Buy ETH" in words(bob.sign_in(ada.email, next=query_of(login.url)["next"]))
+
+
+@sqlite_only
+def test_a_request_is_answered_in_the_list_and_stays_there_until_it_is_over(ada):
+    key = Trader.with_key(ada)
+    asked = key.ask()
+    page = ada.form(ada.get("/approvals"), "Approve Buy ETH").submit(decision="allow")
+    assert (page.url.path, "Approved." in words(page)) == ("/approvals", True)
+    assert waiting(ada) == [asked["write_id"]]
+    key.report(key.repeat(asked), "succeeded")
+    assert ("Done." in words(ada.get(str(page.url))), waiting(ada)) == (True, [])
