@@ -11,7 +11,7 @@ from werkzeug.routing import MapAdapter
 from authsrv.core import logs
 from authsrv.core.assets import ASSETS
 from authsrv.core.node import Node
-from authsrv.core.settings import load_settings
+from authsrv.core.settings import Settings, load_settings
 from authsrv.web import (
     access_log,
     api,
@@ -33,8 +33,9 @@ from authsrv.web.portal import (
     notifications,
     passkeys,
 )
-from authsrv.web.signin import confirm, pairing, passkey, wallet
+from authsrv.web.signin import confirm, pairing, passkey, visits, wallet
 from authsrv.web.signin import login as signin
+from authsrv.web.signin.hand_off import HandOff
 
 MAX_BODY = 64 * 1024
 
@@ -91,8 +92,17 @@ def create_app(node: Node | None = None) -> Flask:
         from authsrv.web import metrics
 
         metrics.install(app)
-    if node.settings.google_client_id:
+    _install_sign_in_sites(app, node.settings)
+    return app
+
+
+def _install_sign_in_sites(app: Flask, settings: Settings) -> None:
+    if settings.offers("external") and settings.login_url:
+        visits.install(app, HandOff())
+    if settings.google_client_id or settings.oidc_issuer:
         from authsrv.web.signin import openid  # its client libraries slow the start
 
-        openid.install_google(app, node.settings)
-    return app
+        if settings.offers("google"):
+            visits.install(app, openid.google(app, settings))
+        if settings.offers("external") and settings.oidc_issuer:
+            visits.install(app, openid.operators_provider(app, settings))

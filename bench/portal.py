@@ -10,6 +10,7 @@ from authsrv.app import create_app
 from authsrv.core.node import Node
 from authsrv.domain.accounts.models import Identity
 from authsrv.domain.accounts.sessions import start_session
+from authsrv.domain.accounts.users import Proof
 from bench.data import add_connections
 
 MANY = 1000
@@ -26,7 +27,7 @@ def measure(settings, first):
 def _view(app, node, number):
     with node.session.begin() as db:
         identity = db.get(Identity, f"email:user{number}@example.com")
-        secret = start_session(db, identity.user_id, identity.name, "", node.clock())
+        secret = start_session(db, identity.user_id, Proof(identity.name), "", node.clock())
     browser = app.test_client()
     with browser.session_transaction() as cookie:
         cookie["_user_id"] = secret

@@ -53,7 +53,7 @@ class Node:
 
     @property
     def offers_email(self) -> bool:
-        return self.mailer is not None or self.prints_codes
+        return self.settings.allows("email") and (self.mailer is not None or self.prints_codes)
 
     def url(self, path: str) -> str:
         return self.settings.issuer + path

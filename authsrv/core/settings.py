@@ -8,7 +8,7 @@ import tempfile
 from contextlib import suppress
 from email.utils import parseaddr
 from pathlib import Path
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 from urllib.parse import quote, urlsplit
 
 from pydantic import (
@@ -38,9 +38,13 @@ def _issuer(url: str) -> str:
     return origin(parts)
 
 
-def _service_url(url: str) -> str:
+def _secure_url(url: str) -> str:
     split_secure_url(url)
-    return url.rstrip("/")
+    return url
+
+
+def _service_url(url: str) -> str:
+    return _secure_url(url).rstrip("/")
 
 
 def _database_url(url: str) -> str:
@@ -76,6 +80,10 @@ def _list(value: object) -> object:
     return re.findall(r"[^\s,\[\]\"']+", value) if isinstance(value, str) else value
 
 
+def _names(value: object) -> object:
+    return _list(value.lower() if isinstance(value, str) else value)
+
+
 def _registry(name: str) -> str:
     if not re.fullmatch(r"eip155:[1-9][0-9]*:0x[0-9a-f]{40}", name.lower()):
         raise ValueError("must be eip155:<chain id>:<contract address>")
@@ -94,6 +102,7 @@ def _link(url: str) -> str:
     return url
 
 
+SignInMethod = Literal["email", "google", "wallet", "passkey", "external"]
 Link = Annotated[str, AfterValidator(_link)]
 ServiceUrl = Annotated[str, AfterValidator(_service_url)]
 Secret = Annotated[str | None, Field(repr=False)]
@@ -116,6 +125,11 @@ class Settings(BaseModel):
     google_client_id: str | None = None
     google_client_secret: Secret = None
     google_issuer: ServiceUrl = "https://accounts.google.com"
+    login_url: Annotated[str, AfterValidator(_secure_url)] | None = None
+    oidc_issuer: ServiceUrl | None = None
+    oidc_client_id: str | None = None
+    oidc_client_secret: Secret = None
+    sign_in_methods: Annotated[frozenset[SignInMethod], BeforeValidator(_names)] = frozenset()
     rpc_urls: Annotated[dict[PositiveInt, HttpUrl], BeforeValidator(_json)] = Field({}, repr=False)
 
     agents_url: ServiceUrl | None = None
@@ -137,6 +151,9 @@ class Settings(BaseModel):
         needs = [
             ("google_client_id", "google_client_secret"),
             ("google_client_secret", "google_client_id"),
+            ("oidc_issuer", "oidc_client_id"),
+            ("oidc_client_id", "oidc_client_secret"),
+            ("oidc_client_secret", "oidc_issuer"),
             ("agents_url", "agents_token"),
             ("agents_token", "agents_url"),
         ]
@@ -153,6 +170,37 @@ class Settings(BaseModel):
                 " AUTHSRV_ISSUER a host name, such as http://localhost:8000"
             )
         return self
+
+    @model_validator(mode="after")
+    def _check_sign_in_methods(self) -> Self:
+        if self.login_url and self.oidc_issuer:
+            raise ValueError("AUTHSRV_LOGIN_URL: set either this or AUTHSRV_OIDC_ISSUER, not both")
+        for method in sorted(self.sign_in_methods):
+            if needed := self._lacks(method):
+                raise ValueError(f"AUTHSRV_SIGN_IN_METHODS: {method} needs {needed}")
+        if self.sign_in_methods == {"passkey"}:
+            raise ValueError("AUTHSRV_SIGN_IN_METHODS: add a method that can make an account")
+        return self
+
+    def _lacks(self, method: SignInMethod) -> str | None:
+        """Return what is missing before a method can be offered."""
+        match method:
+            case "email" if not (self.smtp_url or self.on_loopback):
+                return "AUTHSRV_SMTP_URL"
+            case "google" if not self.google_client_id:
+                return "AUTHSRV_GOOGLE_CLIENT_ID"
+            case "passkey" if not self.offers_passkeys:
+                return "a host name in AUTHSRV_ISSUER"
+            case "external" if not (self.login_url or self.oidc_issuer):
+                return "AUTHSRV_LOGIN_URL or AUTHSRV_OIDC_ISSUER"
+        return None
+
+    def allows(self, method: SignInMethod) -> bool:
+        return not self.sign_in_methods or method in self.sign_in_methods
+
+    def offers(self, method: SignInMethod) -> bool:
+        """Whether a sign-in method is both allowed and set up."""
+        return self.allows(method) and not self._lacks(method)
 
     @property
     def offers_passkeys(self) -> bool:

@@ -131,7 +131,14 @@ def _services(settings: Settings, agents: list[str]) -> Iterator[CheckResult]:
         yield _attempt("smtp", partial(_smtp, mailer), fix)
     if settings.google_client_id:
         fix = "Check the AUTHSRV_GOOGLE_ settings, and that this host can reach Google."
-        yield _attempt("google", partial(_google, settings), fix)
+        client = settings.google_client_id, str(settings.google_client_secret)
+        callback = f"{settings.issuer}/login/google/callback"
+        yield _attempt("google", partial(_openid, settings.google_issuer, client, callback), fix)
+    if settings.oidc_issuer:
+        fix = "Check the AUTHSRV_OIDC_ settings, and that this host can reach the provider."
+        client = str(settings.oidc_client_id), str(settings.oidc_client_secret)
+        callback = f"{settings.issuer}/login/external/callback"
+        yield _attempt("openid", partial(_openid, settings.oidc_issuer, client, callback), fix)
     chains = Chains(settings.rpc_urls)
     for chain in chains.ids:
         fix = f"Check the URL for {chain} in AUTHSRV_RPC_URLS."
@@ -161,15 +168,13 @@ def _smtp(mailer: Mailer) -> str:
     return "It lets us in, and accepts the sender."
 
 
-def _google(settings: Settings) -> str:
-    document = _get_json(f"{settings.google_issuer}/.well-known/openid-configuration")
-    if str(document.get("issuer")).rstrip("/") != settings.google_issuer:
+def _openid(issuer: str, client: tuple[str, str], callback: str) -> str:
+    document = _get_json(f"{issuer}/.well-known/openid-configuration")
+    if str(document.get("issuer")).rstrip("/") != issuer:
         raise Refusal(f"Its discovery document names the issuer {document.get('issuer')}.")
-    callback = f"{settings.issuer}/login/google/callback"
     if endpoint := document.get("token_endpoint"):
         # The client is authenticated first, so a good secret gets as far as `invalid_grant`.
         form = {"grant_type": "authorization_code", "code": "check", "redirect_uri": callback}
-        client = (str(settings.google_client_id), str(settings.google_client_secret))
         reply = requests.post(endpoint, form, auth=client, timeout=5, allow_redirects=False)
         if reply.status_code == 401 or "invalid_client" in reply.text:
             raise Refusal("It refuses the client id or secret.")

@@ -73,7 +73,8 @@ def me() -> BrowserSession:
 
 def is_fresh() -> bool:
     # A sign-in that was stamped by a clock far ahead must not stay fresh until then.
-    return abs(now() - me().signed_in_at) < sessions.FRESH_FOR
+    moment = me().authenticated_at
+    return moment is not None and abs(now() - moment) < sessions.FRESH_FOR
 
 
 def sign_in(secret: str) -> None:

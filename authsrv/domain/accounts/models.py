@@ -34,11 +34,17 @@ class Identity(Base):
     name: Mapped[str] = mapped_column(primary_key=True)
     user_id: Mapped[str] = mapped_column(ForeignKey("users.id"), index=True)
     label: Mapped[str]  # shown on pages, since a Google `sub` means nothing to its owner
+    notice_address: Mapped[str | None]  # from the operator's login. It signs nobody in.
     created_at: Mapped[datetime]
 
     @property
     def kind(self) -> str:
         return self.name.partition(":")[0]
+
+    @property
+    def address(self) -> str | None:
+        """Where this identity gets mail, if anywhere."""
+        return self.name.removeprefix("email:") if self.kind == "email" else self.notice_address
 
 
 class BrowserSession(Revocable, Base):
@@ -51,6 +57,8 @@ class BrowserSession(Revocable, Base):
     device: Mapped[str]
     passkey_id: Mapped[str | None]  # if a passkey signed in, `identity` is the account's first
     signed_in_at: Mapped[datetime]
+    # When the person last proved who they are. The operator's login may say earlier, or not say.
+    authenticated_at: Mapped[datetime | None]
     expires_at: Mapped[datetime] = mapped_column(index=True)
 
     method: Mapped[Identity] = relationship(lazy="joined", innerjoin=True, cascade="expunge")

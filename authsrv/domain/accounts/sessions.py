@@ -12,7 +12,7 @@ from authsrv.core.revocations import survives_revoke_all
 from authsrv.core.secrets import digest, new_id, new_secret
 from authsrv.domain.accounts.devices import describe_device
 from authsrv.domain.accounts.models import BrowserSession, KnownBrowser
-from authsrv.domain.accounts.users import identities_of, lock_user
+from authsrv.domain.accounts.users import Proof, identities_of, lock_user
 
 LIFETIME = timedelta(days=14)
 FRESH_FOR = timedelta(minutes=10)
@@ -21,19 +21,16 @@ BROWSER_MEMORY = timedelta(days=400)
 _UNREVOKED = select(BrowserSession).where(survives_revoke_all(BrowserSession))
 
 
-def start_session(
-    db: Session,
-    user_id: str,
-    identity: str,
-    user_agent: str,
-    now: datetime,
-    passkey_id: str | None = None,
-) -> str:
+def start_session(db: Session, user_id: str, proof: Proof, user_agent: str, now: datetime) -> str:
     secret = new_secret("bs")
-    about = {"user_id": user_id, "identity": identity, "device": describe_device(user_agent)}
-    if passkey_id:
-        about["passkey_id"] = passkey_id
-    times = {"signed_in_at": now, "expires_at": now + LIFETIME}
+    about = {"user_id": user_id, "identity": proof.identity, "device": describe_device(user_agent)}
+    if proof.passkey_id:
+        about["passkey_id"] = proof.passkey_id
+    times = {
+        "signed_in_at": now,
+        "authenticated_at": None if proof.age is None else now - min(proof.age, LIFETIME),
+        "expires_at": now + LIFETIME,
+    }
     db.add(BrowserSession(id=new_id("ses"), digest=digest(secret), **about, **times))
     record(db, EventKind.USER_SIGNED_IN, Actor.USER, now, **about)
     return secret

@@ -1,9 +1,9 @@
 """Finding, creating and linking the account of a proved identity. Two accounts never merge."""
 
 from dataclasses import dataclass
-from datetime import datetime
+from datetime import datetime, timedelta
 
-from sqlalchemy import select
+from sqlalchemy import select, update
 from sqlalchemy.orm import Session
 
 from authsrv.core.database import changed, lock, upsert
@@ -26,6 +26,14 @@ class Proof:
     label: str | None = None
     vouches_for: str | None = None  # an email identity, when the provider is its authority
     passkey_id: str | None = None
+    notice_address: str | None = None
+    age: timedelta | None = timedelta()  # how long ago they authenticated, or None if unknown
+
+    @property
+    def shown_as(self) -> str:
+        kind, _, value = self.identity.partition(":")
+        own = value.rpartition(":")[2] if kind == "wallet" else value
+        return self.label or self.notice_address or own
 
 
 def identities_of(db: Session, user_id: str) -> list[Identity]:
@@ -100,8 +108,14 @@ def link(db: Session, user_id: str, proof: Proof, now: datetime) -> bool:
 
 
 def identity_row(user_id: str, proof: Proof, now: datetime) -> dict[str, object]:
-    label = proof.label or proof.identity.rpartition(":")[2]
-    return {"name": proof.identity, "user_id": user_id, "label": label, "created_at": now}
+    return {"name": proof.identity, "user_id": user_id, "label": proof.shown_as, "created_at": now}
+
+
+def update_notice_address(db: Session, proof: Proof) -> None:
+    """Keep the address that the operator's login gave last."""
+    if address := proof.notice_address:
+        this = update(Identity).where(Identity.name == proof.identity)
+        changed(db, this.values(notice_address=address, label=address))
 
 
 def _lock_user_of(db: Session, identity: str) -> User | None:

@@ -11,6 +11,7 @@ from sqlalchemy.orm import Session
 from authsrv.core.errors import Forbidden, Refusal, Unavailable
 from authsrv.core.node import Node
 from authsrv.core.rate_limits import Payer, RateLimit, subject_of
+from authsrv.core.settings import SignInMethod
 from authsrv.domain.accounts import challenges, email_codes, wallet_signatures
 from authsrv.domain.accounts.challenges import LIFETIME, Binding, Challenge, Method, Purpose
 from authsrv.domain.accounts.identities import parse_email
@@ -33,6 +34,11 @@ class SwitchChain(Exception):
 
     def __init__(self, chain_ids: list[int]) -> None:
         self.chain_ids = chain_ids
+
+
+def require_method(node: Node, method: SignInMethod) -> None:
+    if not node.settings.allows(method):
+        raise Forbidden(f"Signing in with a {method} is not offered here. Use another method.")
 
 
 def send_code(
@@ -128,6 +134,7 @@ def spend_code(
 def write_message(
     node: Node, db: Session, request: ChallengeRequest, address: str, chain_id: int
 ) -> Challenge:
+    require_method(node, "wallet")
     now = node.clock()
     message = wallet_signatures.write_message(
         issuer=node.settings.issuer,

@@ -24,12 +24,14 @@ def link_identity(
     holder = lock_with_holder(db, session.user_id, proof.identity)
     sessions.lock_session(db, session)
     if users.user_id_of(db, proof.identity) != session.user_id:
-        method = Change("Method", proof.label or proof.identity.rpartition(":")[2])
+        method = Change("Method", proof.shown_as)
         action = Action("Link a sign-in method", (method,))
         require(db, session.user_id, assurance, Need.ACCOUNT, action)
     if holder:
         close_if_empty(db, holder, proof, Actor.USER, node.clock())
-    if added := users.link(db, session.user_id, proof, node.clock()):
+    added = users.link(db, session.user_id, proof, node.clock())
+    users.update_notice_address(db, proof)
+    if added:
         notices.linked(node, db, session.user_id, proof)
     _remember_browser(db, browser, session.user_id, proof, node.clock())
     return added
@@ -46,6 +48,12 @@ def open_session(
     confirming: bool,
 ) -> str:
     """Start a session in place of `earlier`, signing up if need be, and return its secret."""
+    if earlier and confirming and (proof.age is None or proof.age >= sessions.FRESH_FOR):
+        raise Forbidden(
+            f"{node.settings.service_name} did not confirm a new sign-in, so nothing has changed."
+            " Sign out there and try again, or contact support.",
+            cause="The operator's login gave no recent authenticated_at or auth_time when asked.",
+        )
     is_new = not users.user_id_of(db, proof.identity)
     would_join = users.user_id_of(db, proof.vouches_for) if is_new and proof.vouches_for else None
     user = users.get_or_create_user(db, proof, node.clock(), sign_up=node.settings.allow_signup)
@@ -62,9 +70,8 @@ def open_session(
             notices.linked(node, db, user.id, proof)
         else:  # the account has a passkey, so the identity was not linked
             proof = Proof(str(proof.vouches_for))
-    secret = sessions.start_session(
-        db, user.id, proof.identity, user_agent, node.clock(), proof.passkey_id
-    )
+    secret = sessions.start_session(db, user.id, proof, user_agent, node.clock())
+    users.update_notice_address(db, proof)
     subscriptions.resume(db, user.id, browser, secret, node.clock())
     _remember_browser(db, browser, user.id, proof, node.clock())
     return secret

@@ -48,11 +48,9 @@ def onboarded(node: Node, db: Session, key: Connection) -> None:
 
 
 def linked(node: Node, db: Session, user_id: str, proof: Proof) -> None:
-    kind, name = proof.identity.partition(":")[0], proof.identity.rpartition(":")[2]
-    body = (
-        "This can now be used to sign in to your account:\n\n"
-        f"{kind.capitalize()}: {proof.label or name}"
-    )
+    kind = proof.identity.partition(":")[0]
+    method = f"{node.settings.service_name} account" if kind == "external" else kind.capitalize()
+    body = f"This can now be used to sign in to your account:\n\n{method}: {proof.shown_as}"
     _warn(node, db, user_id, "A sign-in method was linked", body, "/account")
 
 

@@ -21,10 +21,8 @@ def mail(node: Node, db: Session, user_id: str, subject: str, body: str) -> None
     if node.mailer is None:
         return
     payload = {"subject": f"{node.settings.service_name}: {subject}", "body": body}
-    for identity in identities_of(db, user_id):
-        if identity.kind == "email":
-            address = identity.name.removeprefix("email:")
-            queue.enqueue(node, db, MessageKind.MAIL, MAIL_LANE, address, payload, user_id)
+    for address in sorted({one.address for one in identities_of(db, user_id) if one.address}):
+        queue.enqueue(node, db, MessageKind.MAIL, MAIL_LANE, address, payload, user_id)
 
 
 def announce(

@@ -53,7 +53,8 @@ def link_proved() -> ResponseReturnValue:
     """Link an identity. Only `link` makes a step for this address, so its proof is genuine."""
     if resumed_step() is None:
         raise StepGone
-    return redirect(link(Proof(**request.form.to_dict()), read_intent().next), 303)
+    fields: dict[str, Any] = request.form.to_dict()
+    return redirect(link(Proof(**fields), read_intent().next), 303)
 
 
 @blueprint.app_template_global()

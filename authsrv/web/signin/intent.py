@@ -72,7 +72,7 @@ def link(proof: Proof, next_path: str) -> str:
         # The sign-in was fresh when the proof was asked for.
         added = link_identity(node(), db(), replace(assurance(), fresh=True), proof, browser())
     except NeedsStepUp as needed:
-        form = {name: [value] for name, value in asdict(proof).items() if value}
+        form = {name: [value] for name, value in asdict(proof).items() if isinstance(value, str)}
         url = url_for("confirm.link_proved", next=next_path)
         return keep(me().user_id, needed.action, needed.missing, url=url, form=form, page=next_path)
     db().commit()

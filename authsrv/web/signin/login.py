@@ -4,7 +4,16 @@ import re
 from dataclasses import replace
 from datetime import timedelta
 
-from flask import Blueprint, flash, redirect, render_template, request, session, url_for
+from flask import (
+    Blueprint,
+    current_app,
+    flash,
+    redirect,
+    render_template,
+    request,
+    session,
+    url_for,
+)
 from flask.typing import ResponseReturnValue
 
 from authsrv.core.errors import Refusal
@@ -21,7 +30,9 @@ from authsrv.web.client_ip import payer
 from authsrv.web.context import db, node, now
 from authsrv.web.forms import posted_from
 from authsrv.web.session import browser, is_fresh, local_path, public, signed_in, to_sign_in
+from authsrv.web.signin.confirm import step_at
 from authsrv.web.signin.intent import Intent, finish, read_intent
+from authsrv.web.signin.visits import Site
 
 blueprint = Blueprint("signin", __name__)
 
@@ -39,6 +50,9 @@ def page() -> ResponseReturnValue:
             return redirect(intent.next)
         intent = replace(intent, confirming=True)
     authorization = None if signed_in() else _authorization_for(intent)
+    if _has_nothing_to_show(intent):
+        site: Site = current_app.extensions[Method.EXTERNAL]
+        return site.begin(intent)
     return render_template(
         "signin/methods.html",
         intent=intent,
@@ -46,6 +60,17 @@ def page() -> ResponseReturnValue:
         authorization=authorization,
         destination=authorization and destination(authorization.redirect_uri),
     )
+
+
+def _has_nothing_to_show(intent: Intent) -> bool:
+    """Whether to go straight to the operator's login.
+
+    A message stops that. Otherwise a failure would loop, and signing out would sign in again. So
+    does a pending change, which the person must see before their sign-in makes it.
+    """
+    if node().settings.sign_in_methods != {"external"} or request.method != "GET":
+        return False
+    return not (intent.linking or session.get("_flashes") or step_at(intent.next))
 
 
 def _authorization_for(intent: Intent) -> Authorization | None:
@@ -113,4 +138,7 @@ def sign_out() -> ResponseReturnValue:
         end_sessions(db(), mine.user_id, BrowserSession.id == mine.id)
         db().commit()
     session.clear()
+    if node().settings.offers("external"):
+        name = node().settings.service_name
+        flash(f"You are signed out here. To use another {name} account, switch to it there first.")
     return to_sign_in(local_path(request.args.get("next")))

@@ -1,14 +1,15 @@
-"""Signing in at an OpenID provider, through Authlib's client."""
+"""Signing in at an OpenID provider, Google or the operator's own, through Authlib's client."""
 
 import logging
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
+from datetime import UTC, datetime
 from typing import Any
 
 from authlib.common.errors import AuthlibBaseError
 from authlib.integrations.flask_client import OAuth
-from flask import Blueprint, Flask, request
+from flask import Flask, request
 from flask.typing import ResponseReturnValue
 from joserfc.errors import JoseError
 from requests import RequestException
@@ -18,11 +19,11 @@ from authsrv.core.errors import Refusal, Unavailable
 from authsrv.core.secrets import derived_secret
 from authsrv.core.settings import Settings
 from authsrv.domain.accounts.challenges import Challenge, Method
+from authsrv.domain.accounts.external import external_proof
 from authsrv.domain.accounts.identities import parse_email, parse_identity
 from authsrv.domain.accounts.users import Proof
-from authsrv.web.context import db, node
-from authsrv.web.session import public
-from authsrv.web.signin.intent import Intent, read_intent
+from authsrv.web.context import db, node, now
+from authsrv.web.signin.intent import Intent
 from authsrv.web.signin.visits import begin_visit, end_visit
 
 log = logging.getLogger(__name__)
@@ -33,6 +34,9 @@ _INVALID_RESPONSE = (
     *(AttributeError, KeyError, RuntimeError, TypeError, ValueError),
 )
 _TRY_AGAIN = "Try again, or use another method."
+# A provider must give `auth_time` if it is sent any `max_age` (OpenID Connect Core §3.1.2.1).
+_ANY_SIGN_IN = {"max_age": str(10 * 365 * 86400)}
+_SIGN_IN_AGAIN = {"max_age": "0", "prompt": "login"}
 
 
 @dataclass(frozen=True)
@@ -77,6 +81,11 @@ class Provider:
                 code_verifier=_secret("code_verifier", visit.id),
             )
             claims = dict(client.parse_id_token(token, _secret("nonce", visit.id), expected))
+            if "email" not in claims and self.method is Method.EXTERNAL:
+                # Many providers give the address only here. Signing in does not depend on it.
+                with suppress(RequestException, *_INVALID_RESPONSE):
+                    about = client.userinfo(token={**token, "userinfo": claims})
+                    claims |= {name: about.get(name) for name in ("email", "email_verified")}
         return self.read_proof(claims)
 
     @property
@@ -98,9 +107,9 @@ class Provider:
             raise Refusal(f"{self.name} did not confirm who you are. {_TRY_AGAIN}") from None
 
 
-def install_google(app: Flask, settings: Settings) -> None:
+def google(app: Flask, settings: Settings) -> Provider:
     issuer = settings.google_issuer
-    google = Provider(
+    return Provider(
         Method.GOOGLE,
         "Google",
         _client(app, issuer, settings.google_client_id, settings.google_client_secret),
@@ -108,15 +117,17 @@ def install_google(app: Flask, settings: Settings) -> None:
         _google_proof,
         issuers=[issuer, issuer.partition("://")[2]],  # Google writes it both ways
     )
-    _add_routes(app, google)
 
 
-def _add_routes(app: Flask, provider: Provider) -> None:
-    blueprint = Blueprint(provider.method, __name__, url_prefix=f"/login/{provider.method}")
-    begin, callback = lambda: provider.begin(read_intent()), lambda: provider.callback()
-    blueprint.add_url_rule("", "begin", public(begin), methods=["POST"])
-    blueprint.add_url_rule("/callback", "callback", public(callback))
-    app.register_blueprint(blueprint)
+def operators_provider(app: Flask, settings: Settings) -> Provider:
+    issuer = str(settings.oidc_issuer)
+    return Provider(
+        Method.EXTERNAL,
+        settings.service_name,
+        _client(app, issuer, settings.oidc_client_id, settings.oidc_client_secret),
+        lambda intent: _SIGN_IN_AGAIN if intent.confirming else _ANY_SIGN_IN,
+        _external_proof,
+    )
 
 
 def _client(app: Flask, issuer: str, client_id: str | None, secret: str | None) -> Any:
@@ -150,3 +161,13 @@ def _google_proof(claims: Mapping[str, Any]) -> Proof:
     is_exact = claimed.isascii() and address == claimed.lower()  # parse_email normalises its input
     vouched = is_authority and is_exact and claims.get("email_verified") in (True, "true")
     return Proof(identity, address, f"email:{address}" if vouched else None)
+
+
+def _external_proof(claims: Mapping[str, Any]) -> Proof:
+    address = authenticated_at = None
+    if claims.get("email_verified") not in (False, "false"):
+        with suppress(Refusal):
+            address = parse_email(str(claims.get("email")))
+    with suppress(KeyError, OSError, OverflowError, TypeError, ValueError):
+        authenticated_at = datetime.fromtimestamp(claims["auth_time"], UTC)
+    return external_proof(str(claims["sub"]), address, authenticated_at, now())

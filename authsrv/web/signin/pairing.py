@@ -9,6 +9,7 @@ from flask.typing import ResponseReturnValue
 from authsrv.domain.accounts import pairing
 from authsrv.domain.accounts.challenges import InvalidChallenge, Method, find_challenge
 from authsrv.domain.accounts.devices import describe_device
+from authsrv.domain.accounts.verification import require_method
 from authsrv.web.client_ip import limit
 from authsrv.web.context import db, node, now
 from authsrv.web.forms import posted_from
@@ -24,6 +25,7 @@ blueprint = Blueprint("pairing", __name__)
 @public
 def begin() -> ResponseReturnValue:
     intent = read_intent()
+    require_method(node(), "wallet")
     binding = intent.begin().binding
     limit(wallet.CHALLENGES)
     begun = pairing.begin(db(), binding, describe_device(request.user_agent.string), now())

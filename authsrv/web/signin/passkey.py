@@ -12,6 +12,7 @@ from authsrv.core.rate_limits import RateLimit
 from authsrv.domain.accounts import webauthn_ceremonies
 from authsrv.domain.accounts.challenges import Binding, Purpose
 from authsrv.domain.accounts.passkeys import passkeys_of
+from authsrv.domain.accounts.verification import require_method
 from authsrv.domain.admin.passkeys import redeem_passkey
 from authsrv.web.client_ip import limit
 from authsrv.web.context import db, node
@@ -46,4 +47,5 @@ def verify() -> ResponseReturnValue:
 
 
 def _binding() -> Binding:
+    require_method(node(), "passkey")
     return Binding(Purpose.SIGN_IN, browser())

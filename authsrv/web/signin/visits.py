@@ -7,8 +7,9 @@ session's cookie, so the app's request is not lost whatever happens in the brows
 from collections.abc import Callable
 from dataclasses import asdict
 from datetime import timedelta
+from typing import Protocol
 
-from flask import flash, redirect, url_for
+from flask import Blueprint, Flask, flash, redirect, url_for
 from flask.typing import ResponseReturnValue
 
 from authsrv.core.errors import Refusal
@@ -20,10 +21,31 @@ from authsrv.domain.accounts.users import Proof
 from authsrv.web import access_log
 from authsrv.web.client_ip import limit
 from authsrv.web.context import db, now
-from authsrv.web.session import HOME, signed_in
-from authsrv.web.signin.intent import Intent, finish
+from authsrv.web.session import HOME, public, signed_in
+from authsrv.web.signin.intent import Intent, finish, read_intent
 
 VISITS = RateLimit("sign-ins from your network", 600, timedelta(minutes=1))
+
+
+class Site(Protocol):
+    """Somewhere to sign in."""
+
+    @property
+    def method(self) -> Method: ...
+
+    def begin(self, intent: Intent) -> ResponseReturnValue: ...
+
+    def callback(self) -> ResponseReturnValue: ...
+
+
+def install(app: Flask, site: Site) -> None:
+    """Add the site's button and callback under /login/<method>."""
+    blueprint = Blueprint(site.method, __name__, url_prefix=f"/login/{site.method}")
+    begin, callback = lambda: site.begin(read_intent()), lambda: site.callback()
+    blueprint.add_url_rule("", "begin", public(begin), methods=["POST"])
+    blueprint.add_url_rule("/callback", "callback", public(callback))
+    app.register_blueprint(blueprint)
+    app.extensions[site.method] = site
 
 
 def begin_visit(
@@ -57,19 +79,19 @@ def end_visit(
             return redirect(intent.next, 303)  # a reload, or Forward
         if visit.expires_at <= now() or (visit.spent_at and not signed_in()):
             raise _expired("It is spent or expired.")
-        # A spent visit can be answered anew, as when a person goes Back to pick another account.
+        # A provider can answer a spent visit anew, if the person goes Back to another account.
         proof = prove(visit)
         if not visit.spent_at:
             challenges.spend(db(), Challenge.id == visit.id, now())
         visit.context = {"intent": visit.context["intent"], "answer": fingerprint}
         return redirect(finish(intent, proof), 303)
-    except InvalidChallenge:
-        return back_to_sign_in(intent, _expired("Another request spent it first."))
+    except InvalidChallenge as invalid:
+        return back_to_sign_in(intent, _expired(invalid.cause))
     except Refusal as refusal:
         return back_to_sign_in(intent, refusal)
 
 
-def _expired(cause: str) -> Refusal:
+def _expired(cause: str | None) -> Refusal:
     return Refusal("That sign-in has expired, or was begun elsewhere. Try again.", cause=cause)
 
 

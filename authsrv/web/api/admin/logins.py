@@ -1,0 +1,40 @@
+"""The operator's backend says who has signed in. web/signin/hand_off.py has the browser's side."""
+
+from flask import url_for
+from pydantic import AwareDatetime, StrictInt
+
+from authsrv.core.bodies import Body
+from authsrv.core.errors import NotFound, about_field
+from authsrv.domain.accounts import external
+from authsrv.domain.accounts.identities import parse_email
+from authsrv.web.api.endpoint import Auth, endpoint
+from authsrv.web.context import db, node, now
+
+
+class Login(Body):
+    subject: str | StrictInt
+    """Your id for the person. Never give it to another."""
+    email: str | None = None
+    """Where notices go. It joins no account."""
+    authenticated_at: AwareDatetime | None = None
+    """When they last proved who they are, as RFC 3339 or in Unix seconds."""
+
+
+class AcceptedLogin(Body):
+    redirect_to: str
+    """Send the browser here. It holds a single-use secret."""
+
+
+@endpoint("POST", "/admin/logins/<challenge>/accept", Auth.LOGIN)
+def accept_login(challenge: str, body: Login) -> AcceptedLogin:
+    """Say who is signed in at the browser that brought you this `login_challenge`."""
+    settings = node().settings
+    if not (settings.login_url and settings.offers("external")):
+        raise NotFound("No login is handed off here. See AUTHSRV_LOGIN_URL.")
+    with about_field("email"):
+        address = parse_email(body.email) if body.email else None
+    secret = external.accept_login(
+        db(), challenge, str(body.subject), address, body.authenticated_at, now()
+    )
+    path = url_for("external.callback", login_challenge=challenge, login_verifier=secret)
+    return AcceptedLogin(redirect_to=node().url(path))
