@@ -23,7 +23,8 @@ def record_cancellation(db: Session, resource_id: str, call: CancelledCall, now:
     if open_requests(db, context.connection_id, now):  # otherwise no call can be waiting
         key = _key(context.connection_id, call.call_id)
         row = upsert(db, WriteAttempt).values(id=key, created_at=now)
-        changed(db, row.on_conflict_do_update([WriteAttempt.id], set_={"created_at": now}))
+        again = row.on_conflict_do_update(index_elements=["id"], set_={"created_at": now})
+        changed(db, again)
 
 
 def was_cancelled(db: Session, connection_id: str, waited: Waited, now: datetime) -> bool:

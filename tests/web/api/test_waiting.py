@@ -88,6 +88,18 @@ def test_a_caller_that_has_gone_starts_nothing(ada, waiting):
     assert key.tries() == "run"
 
 
+def test_a_cancellation_stops_only_the_call_that_was_waiting_then(site, ada):
+    key, other = Trader.with_key(ada), Trader.with_key(ada)
+    asked, others = key.approved(), other.approved()
+    for _ in range(2):
+        site.clock.advance(minutes=1)
+        assert key.resource.api("/writes/cancelled", token=key.token, call_id="7").is_success
+    site.clock.advance(seconds=10)
+    assert key.confirms(asked, waited={"call_id": "7", "seconds": 10}) == "CALL_CANCELLED"
+    assert other.confirms(others, waited={"call_id": "7", "seconds": 10}) == "run"
+    assert key.confirms(asked, waited={"call_id": "7", "seconds": 9}) == "run"
+
+
 @sqlite_only
 def test_nothing_waits_unless_the_owner_is_to_answer_on_the_site(site, ada, waiting):
     chat, key = Trader.with_key(ada, confirm="chat", daily_limit="100"), Trader.with_key(ada)
