@@ -195,7 +195,7 @@ class Settings(BaseModel):
                 return "AUTHSRV_LOGIN_URL or AUTHSRV_OIDC_ISSUER"
         return None
 
-    def allows(self, method: SignInMethod) -> bool:
+    def allows(self, method: str) -> bool:
         return not self.sign_in_methods or method in self.sign_in_methods
 
     def offers(self, method: SignInMethod) -> bool:

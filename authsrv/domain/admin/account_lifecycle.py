@@ -8,6 +8,7 @@ from sqlalchemy.orm import Session
 from authsrv.core.database import changed, lock
 from authsrv.core.errors import NotFound, Refusal
 from authsrv.core.events import Actor, EventKind, record
+from authsrv.core.node import Node
 from authsrv.core.revocations import Revocation, lock_revoke_all
 from authsrv.domain.accounts.challenges import Challenge
 from authsrv.domain.accounts.models import (
@@ -38,8 +39,8 @@ def sign_out_browser(db: Session, session: BrowserSession, browser: str, session
     forget_browsers(db, session.user_id, but=browser)
 
 
-def unlink(db: Session, assurance: Assurance, browser: str, identity: str, now: datetime) -> None:
-    session = assurance.browser_session
+def unlink(node: Node, db: Session, assurance: Assurance, browser: str, identity: str) -> None:
+    session, now = assurance.browser_session, node.clock()
     forget_challenges(db, [identity])
     lock_session(db, session)
     user_id = session.user_id
@@ -47,7 +48,7 @@ def unlink(db: Session, assurance: Assurance, browser: str, identity: str, now: 
     names = list(labels)
     if identity not in names:
         raise NotFound("Your account has no such sign-in method.")
-    if names == [identity]:
+    if not any(node.settings.allows(name.partition(":")[0]) for name in names if name != identity):
         raise Refusal("This is your only way to sign in. Link another one first.")
     action = Action("Unlink a sign-in method", (Change("Method", labels[identity]),))
     require(db, user_id, assurance, Need.ACCOUNT, action)

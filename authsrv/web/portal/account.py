@@ -9,7 +9,7 @@ from authsrv.domain.accounts.sessions import sessions_of
 from authsrv.domain.accounts.users import identities_of
 from authsrv.domain.admin import account_lifecycle
 from authsrv.domain.agents.agents import ownerships_of
-from authsrv.web.context import db, now
+from authsrv.web.context import db, node, now
 from authsrv.web.forms import done, posted_from
 from authsrv.web.session import browser, me
 from authsrv.web.step_up import assurance, resumable
@@ -52,7 +52,7 @@ def unlink_page() -> ResponseReturnValue:
 @posted_from(unlink_page)
 def unlink() -> ResponseReturnValue:
     identity = request.args.get("identity", "")
-    account_lifecycle.unlink(db(), assurance(), browser(), identity, now())
+    account_lifecycle.unlink(node(), db(), assurance(), browser(), identity)
     return done("Unlinked. Your other browsers are signed out.", ".index")
 
 

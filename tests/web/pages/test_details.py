@@ -67,10 +67,9 @@ def test_a_refusal_is_tied_to_its_field_and_keeps_what_was_typed(page, site):
     expect(field).to_have_accessible_description(page.get_by_role("alert").inner_text())
 
 
-def test_without_a_wallet_the_sign_in_page_has_a_hint_and_no_empty_choice(page, site):
+def test_without_a_wallet_the_sign_in_page_offers_a_wallet_app(page, site):
     page.goto(f"{site.url}/login")
-    expect(page.get_by_role("status")).to_contain_text("To use a wallet")
-    expect(page.get_by_text("or", exact=True)).to_be_hidden()
+    expect(page.get_by_role("button", name="wallet")).to_have_text(["Continue with a wallet app"])
     expect(page.get_by_role("alert")).to_have_count(0)
 
 

@@ -66,7 +66,8 @@ def signing_in(make_site, page, folder):
 
 @tour("signin/done.html")
 def signing_in_for_an_app(make_site, page, folder):
-    site = make_site(listen=True, google_client_id="id", google_client_secret="secret")
+    google = {"google_client_id": "id", "google_client_secret": "secret"}
+    site = make_site(listen=True, login_url="https://example.com/", service_name="Acme", **google)
     ask_consent(page, site.register(client_name=HOSTILE))
     yield "named"
     page.get_by_label("Email address").fill("ada@example.com")

@@ -34,7 +34,7 @@ def test_every_address_hears_of_connections_raised_access_and_links(site, ada):
 
 
 def test_what_did_not_happen_or_lowers_access_is_not_announced(site, ada, app):
-    site.sign_in(WORK)
+    site.sign_in(WORK).post("/agents", agent_name="Borealis")
     connected = app.connect(ada, scope="mcp:trade")
     site.mailbox.wait_for(ADA, containing="An app was connected")
     ada.post(f"/connections/{connected.id}/scope", scope="mcp:read")

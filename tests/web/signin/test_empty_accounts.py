@@ -6,6 +6,7 @@ from tests.support.accounts import accounts, await_code, is_signed_in
 from tests.support.actors import words
 from tests.support.chain import Key
 from tests.support.marks import sqlite_only
+from tests.support.passkeys import SoftPasskey, on_localhost
 from tests.support.site import in_parallel
 
 ADA, SECOND = "ada@example.com", "second@example.com"
@@ -45,11 +46,14 @@ def test_an_account_in_use_is_kept_and_the_advice_can_be_followed(site, ada):
 
 
 @sqlite_only
-@pytest.mark.parametrize("because", ["disabled", "another method"])
-def test_other_accounts_keep_their_address(site, ada, because):
-    other = site.sign_in(SECOND)
+@pytest.mark.parametrize("because", ["disabled", "a passkey", "another method"])
+def test_other_accounts_keep_their_address(make_site, because):
+    site = make_site(**on_localhost())
+    ada, other = site.sign_in(ADA), site.sign_in(SECOND)
     if because == "disabled":
         site.cli("user", "disable", SECOND)
+    elif because == "a passkey":
+        SoftPasskey().offer(other)
     else:
         other.sign_in_with_wallet(Key(), link=True)
     before = accounts(site)

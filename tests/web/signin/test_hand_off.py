@@ -201,6 +201,21 @@ def test_an_owner_links_the_login_to_the_account_that_they_have(make_site):
 
 
 @sqlite_only
+def test_the_last_method_that_is_offered_cannot_be_unlinked(make_site):
+    before = Dashboard(make_site, sign_in_methods=None)
+    ada = before.site.sign_in(ADA)
+    before.answer(ada, before.press(ada, ada.get("/login", link=1)))
+    site = make_site(login_url=LOGIN_URL, sign_in_methods="external")
+    person = site.person()
+    person.http.cookies.update(ada.http.cookies)
+
+    refused = person.post(f"/account/unlink?identity=external:{SUBJECT}")
+
+    assert "only way to sign in" in words(refused)
+    assert accounts(site) == [[f"email:{ADA}", f"external:{SUBJECT}"]]
+
+
+@sqlite_only
 def test_signing_out_or_deleting_the_account_does_not_sign_in_again(dashboard):
     assert "You are signed out" in words(dashboard.sign_in().post("/logout"))
     assert "account is deleted" in words(dashboard.sign_in().post("/account/delete"))
