@@ -4,7 +4,7 @@ from datetime import datetime
 from typing import Any
 
 from pydantic import Field
-from sqlalchemy import ColumnElement, case, exists, select
+from sqlalchemy import ColumnElement, and_, case, select
 from sqlalchemy.orm import Session
 
 from authsrv.core.bodies import Body
@@ -20,9 +20,14 @@ _LEAVES = {
     EventKind.WRITE_STARTED: WriteState.RUNNING,
     **{kind: state for kind in EventKind for state in WriteState if kind == f"write.{state}"},
 }
-_IS_LAST_CHANGE_OF_WRITE = Event.kind.in_([*_LEAVES, EventKind.WRITE_RELEASED]) & exists().where(
+_WRITE_AS_LEFT = select(Write.id).where(
     Write.id == Event.detail["write_id"].as_string(),
     Write.state == case(_LEAVES, value=Event.kind, else_=Write.state),
+)
+# This avoids EXISTS, which PostgreSQL would turn into a join of both whole tables.
+_IS_LAST_CHANGE_OF_WRITE = and_(
+    Event.kind.in_([*_LEAVES, EventKind.WRITE_RELEASED]),
+    _WRITE_AS_LEFT.scalar_subquery().is_not(None),
 )
 
 
