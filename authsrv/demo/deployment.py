@@ -31,7 +31,8 @@ _IGNORED: dict[str, Any] = {
 
 
 def demo_settings(port: int, public_url: str | None) -> Settings:
-    issuer = f"http://127.0.0.1:{port}" if public_url is None else _origin_of(public_url)
+    # The pages are on localhost, because browsers refuse passkeys on an IP address.
+    issuer = f"http://localhost:{port}" if public_url is None else _origin_of(public_url)
     settings = load_settings(issuer=issuer, **_IGNORED)
     parent = settings.data_dir if "data_dir" in settings.model_fields_set else Path()
     return settings.model_copy(update={"data_dir": parent.expanduser() / FOLDER})

@@ -15,6 +15,7 @@ from mcp.client.streamable_http import streamable_http_client
 
 from authsrv.core.node import Node
 from authsrv.core.settings import Settings
+from authsrv.demo.deployment import server_url
 from tests.support.actors import Resource
 from tests.support.programs import free_port, running
 from tests.support.site import Site
@@ -40,7 +41,7 @@ class Tunnel(httpx2.HTTPTransport):
 def demo_site(folder, *options, mailbox=None, port=None, issuer=None, data=None, env=None):
     """Start the demo in `folder`, and yield a `Site` that also has `process` and `printed()`."""
     port = port or free_port()
-    issuer, log = issuer or f"http://127.0.0.1:{port}", folder / "terminal"
+    issuer, log = issuer or f"http://localhost:{port}", folder / "terminal"
     mail = mailbox and {"AUTHSRV_SMTP_URL": mailbox.url, "AUTHSRV_MAIL_FROM": "demo@example.com"}
     log.write_text("")
     with running(
@@ -57,7 +58,7 @@ def demo_site(folder, *options, mailbox=None, port=None, issuer=None, data=None,
             closing(Node(settings)) as node,
             closing(Site(node, mailbox, {}, issuer, lambda: Tunnel(port), None)) as site,
         ):
-            site.resource = Resource(site, f"{issuer}/mcp", None, None)
+            site.resource = Resource(site, server_url(settings), None, None)
             site.folder, site.process, site.printed = folder, process, log.read_text
             yield site
 

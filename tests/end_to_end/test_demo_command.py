@@ -147,3 +147,16 @@ def test_a_missing_extra_is_one_line(monkeypatch):
     monkeypatch.delitem(sys.modules, "authsrv.demo.host", raising=False)
     monkeypatch.setitem(sys.modules, "starlette.applications", None)
     assert "needs the mcp extra" in refusal()
+
+
+def test_the_pages_are_on_localhost_and_the_server_on_127_0_0_1(running_demo):
+    site = running_demo
+    by_address = site.url.replace("localhost", "127.0.0.1")
+    assert f"paper {by_address}/mcp\n" in site.printed()
+    metadata = site.http.get(f"{by_address}/.well-known/oauth-protected-resource/mcp").json()
+    assert metadata["resource"] == f"{by_address}/mcp"
+    assert metadata["authorization_servers"] == [site.url]
+
+    opened = site.http.get(f"{by_address}/login?next=/a", headers={"Sec-Fetch-Mode": "navigate"})
+    assert opened.headers["Location"] == f"{site.url}/login?next=/a"
+    assert "Sign in with a passkey" in site.http.get(opened.headers["Location"]).text

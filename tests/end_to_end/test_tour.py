@@ -97,7 +97,7 @@ class Detour:
 
     def revoke(self):
         assert self.link().endswith("/connections")
-        assert self._owner.post("/connections/revoke", all=1).is_success
+        assert self._owner.post("/connections/revoke", all=1, decision="allow").is_success
         assert "next call got 401" in self.printed()
 
     def printed(self):

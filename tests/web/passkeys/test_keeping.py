@@ -26,7 +26,7 @@ def run_jobs(site):
     """Pruning trusts a jump of the clock only once it has lasted."""
     for _ in range(2):
         list(prune(site.node))
-        site.clock.advance(minutes=11)
+        site.clock.advance(days=1)
 
 
 @sqlite_only
@@ -107,7 +107,7 @@ def test_recovery_takes_a_day_and_ends_by_pausing_trading(site, ada, trader, pas
     if finish is not run_jobs:
         assert BANNER not in words(ada.get("/connections"))
     assert "paused trading" in told(site, "Your passkeys were removed")
-    assert trader.confirms(asked) == trader.tries() == "INSUFFICIENT_SCOPE"
+    assert trader.confirms(asked) == trader.tries() == "WRITES_PAUSED"
     assert site.resource.accepts(trader.token)
     ada.sign_in()
     add_passkey(ada)
@@ -138,7 +138,7 @@ def test_the_operator_settles_a_dispute(site, ada, trader, passkey):
     ada.post("/account/passkeys/recover")
     result = site.cli("user", "reset-passkeys", " Ada@example.com")
     assert "Removed 1 passkey." in result.output
-    assert (is_signed_in(ada), trader.tries()) == (False, "INSUFFICIENT_SCOPE")
+    assert (is_signed_in(ada), trader.tries()) == (False, "WRITES_PAUSED")
     assert "No account here" in words(passkey.sign_in(site.person()))
     assert "support has removed" in told(site, "Your passkeys were removed")
     assert BANNER not in words(site.sign_in(ada.email).get("/account"))

@@ -90,7 +90,7 @@ def test_reading_rejecting_tightening_and_revoking_need_no_passkey(site, ada, ap
     trader.change(daily_limit="50")
     trader.post("scope", scope="mcp:read")
     assert claims(site, trader.token)["scope"] == "mcp:read"
-    trader.post("revoke")
+    trader.post("revoke", decision="allow")
     assert unended(site) == ["Chat"]
 
 
