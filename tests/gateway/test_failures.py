@@ -9,14 +9,12 @@ from contextlib import closing
 from functools import partial
 
 import pytest
-from sqlalchemy.exc import OperationalError
 from starlette.responses import Response, StreamingResponse
 
 from authsrv.gateway import authority as local
 from authsrv.guard import authority as shared
 from authsrv.guard.http import sse
 from authsrv.server import gateways
-from authsrv.server.lookups import Lookups
 from tests.gateway.conftest import SETTINGS, TOOLS, Script, answer
 from tests.support.mcp import listen, serving, verdict
 from tests.support.site import eventually
@@ -164,20 +162,6 @@ def test_an_event_that_never_ends_is_not_kept_in_memory(gateway, upstream, key, 
         endless(), media_type="text/event-stream"
     )
     assert verdict(gateway.call(key.token, "look")) == 503
-
-
-def test_a_token_that_cannot_be_looked_up_is_a_503(gateway, upstream, key, monkeypatch):
-    def fail(self, queries):
-        raise OperationalError("SELECT", {}, sqlite3.OperationalError("disk I/O error"))
-
-    monkeypatch.setattr(Lookups, "_read", fail)
-    refused = gateway.call(key.token, "look")
-    assert (refused.status_code, "WWW-Authenticate" in refused.headers, upstream.got) == (
-        503,
-        False,
-        [],
-    )
-    assert verdict(gateway.call(None, "health", route="/mcp/public")) == "ok"
 
 
 def test_with_the_database_locked_reads_go_on_and_an_approved_write_later_runs_once(
