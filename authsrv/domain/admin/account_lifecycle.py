@@ -27,7 +27,7 @@ from authsrv.domain.admin.cleanup import commit_and_clean_up
 from authsrv.domain.agents.agents import lock_ownership, ownerships_of
 from authsrv.domain.agents.models import Agent, DailyLimit, Ownership
 from authsrv.domain.connections.manage import count_by_agent, get_connection
-from authsrv.domain.connections.models import Connection, EndReason
+from authsrv.domain.connections.models import Connection, EndReason, live
 from authsrv.domain.connections.revoke import end_connections, revoke_in_bulk
 
 
@@ -99,7 +99,7 @@ def revoke_user(db: Session, user: User, now: datetime) -> Revocation:
 def revoke_connection(db: Session, user: User, connection_id: str, now: datetime) -> int:
     """End one of a user's connections for the operator. Return 0 if it had ended already."""
     which = Connection.id == get_connection(db, user.id, connection_id).id
-    return len(end_connections(db, EndReason.REVOKED_BY_OPERATOR, now, which))
+    return len(end_connections(db, EndReason.REVOKED_BY_OPERATOR, now, which, live(now)))
 
 
 def disable_user(db: Session, user: User, now: datetime) -> Revocation:

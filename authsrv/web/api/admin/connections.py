@@ -37,8 +37,7 @@ def admin_change_connection(
 def admin_revoke_connection(connection_id: str, query: UserFilter) -> None:
     """End a connection for good. One that has ended already keeps its reason."""
     connection = directory.get_connection(db(), connection_id, query)
-    if connection.is_live(now()):
-        revoke_connection(db(), db().get_one(User, connection.user_id), connection_id, now())
+    revoke_connection(db(), db().get_one(User, connection.user_id), connection_id, now())
 
 
 @endpoint("POST", "/admin/keys", Auth.ADMIN, 201)

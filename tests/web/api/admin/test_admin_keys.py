@@ -23,11 +23,11 @@ def test_a_key_has_the_operators_prefix_expiry_and_limits(site, admin):
     assert "A key was made" in mail
     assert "This was done by" in mail
     assert key not in mail
-    assert {(event["actor"], event["admin_token"]) for event in admin.get("/events")["events"]} >= {
-        ("operator", "backend")
-    }
+    events = admin.get("/events", user="ada@example.com")["events"]
+    assert {(event["actor"], event["admin_token"]) for event in events} == {("operator", "backend")}
     site.clock.advance(seconds=900)
     assert not site.resource.accepts(key)
+    admin.ok("DELETE", f"/connections/{made['id']}")
     assert admin.get(f"/connections/{made['id']}")["end_reason"] == "expired"
 
 
