@@ -24,7 +24,9 @@ def test_a_key_has_the_operators_prefix_expiry_and_limits(site, admin):
     assert "This was done by" in mail
     assert key not in mail
     events = admin.get("/events", user="ada@example.com")["events"]
-    assert {(event["actor"], event["admin_token"]) for event in events} == {("operator", "backend")}
+    assert [(event["kind"], event["actor"]) for event in events if event["admin_token"]] == [
+        (kind, "operator") for kind in ("identity.linked", "agent.created", "connection.opened")
+    ]
     site.clock.advance(seconds=900)
     assert not site.resource.accepts(key)
     admin.ok("DELETE", f"/connections/{made['id']}")
