@@ -62,7 +62,7 @@ def test_a_lookup_never_joins_a_query_that_has_started(site, ada, app, monkeypat
         reader = lookups.Lookups(site.node.database_url)
         early = reader.find(query)
         await asyncio.to_thread(has_read.wait, 10)
-        ada.post(f"/connections/{connected.id}/revoke")
+        ada.post(f"/connections/{connected.id}/revoke", decision="allow")
         late = [reader.find(query), reader.find(query._replace(secret="wrong"))]
         may_return.set()
         found = await asyncio.gather(early, *late)

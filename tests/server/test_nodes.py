@@ -35,7 +35,7 @@ def test_each_step_of_a_flow_may_reach_another_node(make_live_site):
         connected = app.connect(ada)
         access = app.refresh(connected.refresh).json()["access_token"]
         assert [balanced.resource.accepts(access) for _ in range(2)] == [True, True]
-        ada.post(f"/connections/{connected.id}/revoke")
+        ada.post(f"/connections/{connected.id}/revoke", decision="allow")
         assert [balanced.resource.accepts(access) for _ in range(2)] == [False, False]
 
         stranger = balanced.person()
