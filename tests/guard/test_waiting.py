@@ -129,12 +129,17 @@ def test_a_rejection_or_a_revoke_ends_the_wait(server):
     assert server.market.runs == 0
 
 
-@pytest.mark.parametrize(("price", "code"), [(11, ASK), (101, "POLICY_DAILY_LIMIT")])
+@pytest.mark.parametrize(
+    ("price", "code"), [(11, ASK), (101, "POLICY_DAILY_LIMIT"), (10**10, None)]
+)
 def test_the_write_is_priced_and_checked_again_after_the_wait(server, price, code):
     with waiting(server, server.connect("app", daily=100)) as (url, call):
         server.market.price = price
         server.approve(url)
-    assert (verdict(call.result()), server.market.runs) == (code, 0)
+    codes = [code] if code else ["INVALID_AMOUNT", "QUOTE_FAILED"]  # the host's own refusal
+    assert (verdict(call.result()) in codes, server.market.runs) == (True, 0)
+    heading = "A newer request replaced this" if code == ASK else "Refused"
+    eventually(lambda: f"<h1>{heading}</h1>" in server.owner.get(url).text, 5)
 
 
 @pytest.mark.parametrize(("credential", "route"), [("key", "/mcp"), ("app", "/tool")])

@@ -73,14 +73,14 @@ def reject(db: Session, write: Write, actor: Actor, now: datetime) -> None:
 
 
 def note_refusal(
-    db: Session, connection_id: str, refused: Refused, now: datetime, *which: ColumnElement[bool]
+    db: Session, connection_id: str, refused: Refused, now: datetime, which: ColumnElement[bool]
 ) -> None:
     """Tell the pages of approved requests that their call was refused. The approvals stay good.
 
     The caller has locked the connection.
     """
     approved = Write.connection_id == connection_id, Write.state == WriteState.APPROVED
-    noted = update(Write).where(*approved, is_open(now), *which).values(refusal=for_owner(refused))
+    noted = update(Write).where(*approved, is_open(now), which).values(refusal=for_owner(refused))
     changed(db, noted)
 
 

@@ -3,6 +3,7 @@
 from datetime import datetime
 
 from pydantic import Field
+from sqlalchemy import ColumnElement
 from sqlalchemy.orm import Session
 
 from authsrv.core.bodies import Body
@@ -37,14 +38,8 @@ def record_refusal(db: Session, resource_id: str, refused: RefusedWrite, now: da
     context = find_token(db, refused.token)
     if context and validate_token(context, BEARERS, resource_id, now) is Validity.VALID:
         refusal = Refused(code=refused.code, message=refused.message)
-        # The report has no arguments, so its request is found by id or else by its summary.
-        same = (
-            Write.id == refused.write_id if refused.write_id else Write.summary == refused.summary
-        )
         lock(db, Connection, Connection.id == context.connection_id)
-        which = [Write.tool == (refused.action or refused.tool)]
-        which += [] if refused.code == "INSUFFICIENT_SCOPE" else [same]
-        note_refusal(db, context.connection_id, refusal, now, *which)
+        note_refusal(db, context.connection_id, refusal, now, _requests_of(refused))
         record(
             db,
             EventKind.WRITE_REFUSED,
@@ -59,3 +54,13 @@ def record_refusal(db: Session, resource_id: str, refused: RefusedWrite, now: da
             code=refused.code,
             reason=for_owner(refusal),
         )
+
+
+def _requests_of(refused: RefusedWrite) -> ColumnElement[bool]:
+    """Match the requests that a report is about. It has no arguments to find them by."""
+    if refused.write_id:
+        return Write.id == refused.write_id
+    same_tool = Write.tool == (refused.action or refused.tool)
+    if refused.code == "INSUFFICIENT_SCOPE":  # refused before it was described
+        return same_tool
+    return same_tool & (Write.summary == refused.summary)
