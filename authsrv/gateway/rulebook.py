@@ -4,6 +4,7 @@ import re
 import time
 from collections.abc import Mapping
 from urllib.parse import parse_qsl, unquote
+from weakref import WeakKeyDictionary
 
 from authsrv.guard.exact_json import Json, as_object, with_floats
 from authsrv.guard.messages import Link
@@ -11,7 +12,7 @@ from authsrv.guard.offerings import list_all
 from authsrv.guard.refusals import RpcError
 from authsrv.guard.rules import Rule, ToolSpec
 
-LIST_SECONDS = 60  # how long a read relies on what the upstream last listed
+LIST_SECONDS = 60  # how long a read relies on the tools that the upstream last listed
 
 _EXPRESSION = re.compile(r"\{([+#./;?&]?)([^{}]*)\}")  # RFC 6570 §2.2
 
@@ -22,8 +23,9 @@ class FileRules:
         self.prompts: dict[str, Rule] = {}
         self.resources: dict[str, Rule] = {}
         self._specs: dict[str, ToolSpec] = {}
-        self._templates: list[str] = []
-        self._tools_expire = self._templates_expire = 0.0
+        self._expiry: dict[str, float] = {}  # by tool, as one list may not have them all
+        # An upstream may list different templates to each caller, so each request asks for its own.
+        self._templates: WeakKeyDictionary[Link, list[str]] = WeakKeyDictionary()
 
     def tool_rule(self, name: str) -> Rule | None:
         return self.tools.get(name)
@@ -46,25 +48,24 @@ class FileRules:
         return [self.resource_rule(uri), *filter(None, also)]
 
     async def variables_in(self, uri: str, link: Link) -> list[object]:
-        if time.monotonic() >= self._templates_expire:
+        if link not in self._templates:
             listed = await _list(link, "resources/templates/list")
-            self._templates = [entry["uriTemplate"] for entry in listed]
-            self._templates_expire = time.monotonic() + LIST_SECONDS
+            self._templates[link] = [entry["uriTemplate"] for entry in listed]
         path, _, query = uri.partition("#")[0].partition("?")
         in_query: list[object] = [{name: value} for name, value in parse_qsl(query)]
-        return in_query + [_variables(template, path) for template in self._templates]
+        return in_query + [_variables(template, path) for template in self._templates[link]]
 
     async def tool(self, name: str, link: Link, *, fresh: bool = False) -> ToolSpec:
-        if fresh or time.monotonic() >= self._tools_expire:
-            if self._specs:  # other reads go on with the old list meanwhile
-                self._tools_expire = time.monotonic() + LIST_SECONDS
+        if fresh or time.monotonic() >= self._expiry.get(name, 0):
+            if name in self._specs:  # other reads go on with the old list meanwhile
+                self._expiry[name] = time.monotonic() + LIST_SECONDS
             # An upstream may list different tools to each caller, so the lists are merged.
             for tool in await _list(link, "tools/list"):
                 if tool["name"] in self.tools:
                     taken, given = as_object(tool.get("inputSchema")), tool.get("outputSchema")
                     returned = with_floats(given) if isinstance(given, dict) else None
                     self._specs[tool["name"]] = ToolSpec(taken, returned)
-            self._tools_expire = time.monotonic() + LIST_SECONDS
+            self._expiry[name] = time.monotonic() + LIST_SECONDS
         return self._specs.get(name) or ToolSpec()
 
     def known_tool(self, name: str) -> ToolSpec | None:

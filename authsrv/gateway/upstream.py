@@ -12,8 +12,10 @@ from urllib.parse import quote, urlsplit
 from authsrv.gateway.connection import UpstreamConnection
 from authsrv.guard.exact_json import encode
 from authsrv.guard.http.upstream import Delivery, UpstreamReply, failed
+from authsrv.guard.refusals import RateLimited
 
 CONNECT_SECONDS = 5
+MOST_OPEN_EACH = 256  # requests and streams at once, for one connection of an app or a key
 
 _IDLE_SECONDS = 4  # Node and uvicorn close an idle connection after 5
 _MOST_IDLE = 128
@@ -33,7 +35,8 @@ class HttpUpstream:
         self.name = f"The upstream {parts.scheme}://{parts.netloc}{parts.path}"
         self.timeout, self.sessionless = timeout, False
         self.most_open = 256  # requests and streams at once; the server sets its share of sockets
-        self._open: Counter[bool] = Counter()  # by whether the caller has no credential
+        self._open = 0
+        self._open_by: Counter[str] = Counter()  # by holder, which is empty with no credential
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
@@ -44,12 +47,14 @@ class HttpUpstream:
                 self._idle.pop()[0].abort()
 
     async def send(self, delivery: Delivery) -> UpstreamReply:
-        request, anonymous = self._encoded(delivery), delivery.caller.credential == "none"
-        if self._open.total() >= self.most_open or (
-            anonymous and self._open[True] * 4 >= self.most_open
-        ):
-            raise failed(self, f"has too many open requests: {self._open.total()}")
-        self._open[anonymous] += 1
+        request, holder = self._encoded(delivery), delivery.caller.holder
+        theirs = self._open_by[holder]
+        if self._open >= self.most_open or (not holder and theirs * 4 >= self.most_open):
+            raise failed(self, f"has too many open requests: {self._open}")
+        if holder and theirs >= MOST_OPEN_EACH:
+            raise RateLimited(f"This connection already has {theirs} requests and streams open.")
+        self._open += 1
+        self._open_by[holder] += 1
         connection = None
         try:
             # A write gets a new connection: if an old one failed, nobody could tell whether it ran.
@@ -57,14 +62,17 @@ class HttpUpstream:
             delivery.reached = True
             await connection.request(request)
         except BaseException as error:
-            self._release(connection, anonymous)
+            self._release(connection, holder)
             if isinstance(error, ConnectionError):
                 raise failed(self, "gave no HTTP reply") from None
             raise
-        return _Reply(connection, self, partial(self._release, connection, anonymous))
+        return _Reply(connection, self, partial(self._release, connection, holder))
 
-    def _release(self, connection: UpstreamConnection | None, anonymous: bool) -> None:
-        self._open[anonymous] -= 1
+    def _release(self, connection: UpstreamConnection | None, holder: str) -> None:
+        self._open -= 1
+        self._open_by[holder] -= 1
+        if not self._open_by[holder]:
+            del self._open_by[holder]
         if connection and connection.is_reusable and len(self._idle) < _MOST_IDLE:
             self._idle.append((connection, time.monotonic() + _IDLE_SECONDS))
         elif connection:

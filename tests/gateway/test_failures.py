@@ -150,6 +150,37 @@ def test_a_hung_upstream_cannot_use_up_the_processs_sockets(
         assert verdict(small.call(token, "look")) == "ok"
 
 
+def test_one_connection_cannot_take_every_place_at_the_upstream(
+    gateway, upstream, key, monkeypatch
+):
+    gate = threading.Event()
+    upstream.replies["look"] = lambda message: later(gate, message)
+    monkeypatch.setattr("authsrv.gateway.upstream.MOST_OPEN_EACH", 2)
+    with ThreadPoolExecutor(2) as pool:
+        try:
+            calls = [pool.submit(gateway.call, key.token, "look") for _ in range(2)]
+            eventually(lambda: len(upstream.calls("look")) == 2)
+            assert verdict(gateway.call(key.token, "health")) == 429
+            assert verdict(gateway.call(gateway.connect("key").token, "health")) == "ok"
+        finally:
+            gate.set()
+    assert {verdict(each.result()) for each in calls} == {"ok"}
+    assert verdict(gateway.call(key.token, "health")) == "ok"
+
+
+@pytest.mark.parametrize("status", [401, 404, 409, 429])
+def test_a_stream_that_cannot_be_resumed_does_not_make_its_write_a_failure(
+    gateway, upstream, key, status
+):
+    upstream.replies["tip"] = lambda _: Response("id: 1\ndata:\n\n", media_type="text/event-stream")
+    upstream.replies["GET"] = lambda _: Response(status_code=status)
+    call = {"usd": 60, "idempotencyKey": "a"}
+    place = gateway.call(key.token, "tip", call).text.split()[1]
+    resumed = gateway.http.get("/mcp", headers={"X-API-KEY": key.token, "Last-Event-ID": place})
+    assert gateway.use(key.token, "tip", **call)["outcome"] == "running"
+    assert verdict(resumed) == "OUTCOME_UNKNOWN"
+
+
 def test_an_event_that_never_ends_is_not_kept_in_memory(gateway, upstream, key, monkeypatch):
     monkeypatch.setattr(sse, "MAX_MESSAGE_BYTES", 100_000)
 

@@ -1,6 +1,7 @@
 """Rules for resources and prompts by name or prefix."""
 
 import pytest
+from starlette.responses import JSONResponse
 
 from tests.support.mcp import result_of, verdict
 
@@ -65,3 +66,34 @@ def test_a_uri_may_name_only_the_callers_own_agent(authority, scripted, upstream
             for agent in (key.agent_id, "other")
         )
         assert list(map(verdict, reads)) == ["ok", "AGENT_IDENTITY_MISMATCH"]
+
+
+@pytest.mark.parametrize("first", ["shorter", "failed"])
+def test_one_callers_list_of_templates_does_not_lift_anothers_check(
+    authority, scripted, upstream, first
+):
+    def failure(message):
+        error = {"code": -32603, "message": "Not now."}
+        return JSONResponse({"jsonrpc": "2.0", "id": message["id"], "error": error})
+
+    rules = {"docs://guide": PUBLIC, "*": READ}
+    with authority.gateway(scripted.settings | {"resources": rules}) as gateway:
+        key, method = gateway.connect("key"), "resources/templates/list"
+        upstream.replies[method] = failure if first == "failed" else {"resourceTemplates": []}
+        token, route = (key.token, "/mcp") if first == "failed" else (None, "/mcp/public")
+        gateway.rpc(token, "resources/read", {"uri": "docs://guide"}, route=route)
+        upstream.replies[method] = {"resourceTemplates": [{"uriTemplate": "docs://a/{agentId}"}]}
+        read = gateway.rpc(key.token, "resources/read", {"uri": "docs://a/other"})
+        assert verdict(read) == "AGENT_IDENTITY_MISMATCH"
+
+
+def test_a_tool_that_an_earlier_caller_was_not_shown_gets_only_its_own_arguments(
+    authority, scripted, upstream
+):
+    with authority.gateway(scripted.settings) as gateway:
+        listed = [{"name": name, "inputSchema": {"type": "object"}} for name in ("health", "look")]
+        upstream.replies["tools/list"] = {"tools": listed[:1]}
+        gateway.call(None, "health", route="/mcp/public")
+        upstream.replies["tools/list"] = {"tools": listed}
+        gateway.call(gateway.connect("key").token, "look")
+    assert upstream.calls("look")[0].message["params"]["arguments"] == {}
