@@ -199,7 +199,8 @@ async def test_a_write_asks_through_its_session_only_if_its_rule_allows(theatre)
 
         assert await use("pay_asking", 30) == {"memo": "Rent"}
         assert (await use("pay_unannounced", 30))["code"] == "INPUT_NOT_ALLOWED"
-        assert (await use("pay", 100))["remainingUsd"] == "70.00"
+        # It may have paid before it asked, so it stays counted.
+        assert (await use("pay", 100))["remainingUsd"] == "40.00"
 
 
 @pytest.mark.anyio

@@ -30,7 +30,7 @@ from authsrv.guard.http.upstream import (
 )
 from authsrv.guard.http.watch import PERSON_SECONDS, Watch
 from authsrv.guard.messages import CAPABILITIES_KEY, MODERN, VERSION_KEY, Dispatch
-from authsrv.guard.refusals import Detached, Refusal, RpcError
+from authsrv.guard.refusals import NOT_RUN_KEY, Detached, NotRun, Refusal, RpcError
 from authsrv.guard.rules import ToolSpec
 from authsrv.guard.sealing import Sealer
 
@@ -151,6 +151,8 @@ class Relay:
                 try:
                     reply = await upstream.send(delivery)
                     if not 200 <= reply.status < 300:
+                        if listening and ticket and ticket.dispatch.write_id:  # it may yet succeed
+                            raise failed(upstream, "would not resume the stream of a write")
                         raise delivery.refusal or await failure_of(reply, delivery, upstream)
                     if method == "initialize":
                         self._open_session(reply.header("mcp-session-id"))
@@ -245,7 +247,13 @@ class Relay:
         if ticket is None or not (isinstance(result, dict) or isinstance(error, dict)):
             raise failed(self._route.upstream, "replied with no JSON-RPC response")
         if self._asked_without_leave and (error or as_object(result).get("isError")):
-            raise input_not_allowed(ticket.dispatch.tool)
+            refusal = input_not_allowed(ticket.dispatch.tool)
+            meta = as_object(as_object(result).get("_meta"))
+            if meta.get(NOT_RUN_KEY) or isinstance(delivery.refusal, NotRun):
+                raise refusal
+            # The tool may have traded before it asked, so the amount stays counted.
+            message = f"{refusal.message} It had begun, so check its effect before trying again."
+            raise Refusal(refusal.body["code"], message)
         if isinstance(result, dict):
             return result
         raise delivery.refusal or RpcError(as_object(error))
