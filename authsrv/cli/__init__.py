@@ -10,6 +10,8 @@ _COMMANDS = (
     "demo",
     "gateway",
     "check",
+    "pause",
+    "resume",
     "resource",
     "client",
     "agent",
@@ -32,7 +34,8 @@ class _Commands(click.Group):
         if cmd_name not in _COMMANDS:
             return None
         name = cmd_name.replace("-", "_")
-        command: click.Command = getattr(import_module(f"authsrv.cli.{name}"), name)
+        module = "pause" if name == "resume" else name
+        command: click.Command = getattr(import_module(f"authsrv.cli.{module}"), name)
         return command
 
     def invoke(self, ctx: click.Context) -> Any:

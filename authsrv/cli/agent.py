@@ -1,7 +1,17 @@
 import click
 
-from authsrv.cli.console import json_option, open_node, print_ended, print_records, transaction
+from authsrv.cli.console import (
+    ask_before_ending,
+    json_option,
+    open_node,
+    print_ended,
+    print_records,
+    transaction,
+    yes_option,
+)
+from authsrv.domain.accounts.users import find_user
 from authsrv.domain.admin import listings, operator
+from authsrv.domain.ownership.transfers import transfer_agent
 
 
 @click.group()
@@ -22,6 +32,11 @@ def list_agents(owner: str | None, as_json: bool) -> None:
 @agent.command()
 @click.argument("agent_id")
 @click.option("--to", required=True, metavar="IDENTITY", help="Such as email:ada@example.com.")
-def transfer(agent_id: str, to: str) -> None:
+@yes_option
+def transfer(agent_id: str, to: str, yes: bool) -> None:
     """Give an agent to an existing user, and end the old owner's connections."""
-    print_ended(operator.transfer(open_node(), agent_id, to), "Transferred.")
+    node = open_node()
+    ask_before_ending(
+        node, lambda db, now: len(transfer_agent(db, agent_id, find_user(db, to).id, now)), yes
+    )
+    print_ended(operator.transfer(node, agent_id, to), "Transferred.")

@@ -55,9 +55,12 @@ def list_clients(everything: bool, as_json: bool) -> None:
 
 @client.command()
 @click.argument("client_id")
-def block(client_id: str) -> None:
+@console.yes_option
+def block(client_id: str, yes: bool) -> None:
     """Refuse an app and end its connections."""
-    console.run_revocation("Blocked.", lambda db, now: operator.block_client(db, client_id, now))
+    console.run_revocation(
+        "Blocked.", lambda db, now: operator.block_client(db, client_id, now), yes
+    )
 
 
 @client.command()

@@ -1,6 +1,7 @@
 """What the commands share: options, reading files, opening the node, and printing."""
 
 import json
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from datetime import datetime
@@ -9,6 +10,7 @@ from typing import TextIO
 
 import click
 from rich.console import Console
+from rich.progress import MofNCompleteColumn, Progress
 from rich.table import Table
 from rich.text import Text
 from sqlalchemy.orm import Session
@@ -25,6 +27,7 @@ from authsrv.domain.admin.listings import Record
 from authsrv.domain.resources.models import Confirm
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+yes_option = click.option("--yes", is_flag=True, help="Do not ask before ending connections.")
 confirm_option = click.option(
     "--confirm",
     type=click.Choice([*map(str, Confirm)]),
@@ -67,15 +70,43 @@ def transaction() -> Iterator[tuple[Session, datetime]]:
         yield db, node.clock()
 
 
-def run_revocation(summary: str, revoke: Callable[[Session, datetime], Revocation]) -> None:
+def ask_before_ending(
+    node: Node,
+    rehearse: Callable[[Session, datetime], int],
+    yes: bool,
+    *,
+    also: str | None = None,
+) -> None:
+    """On a terminal, say how many connections `rehearse` ends, undo it, and ask whether to go on.
+
+    `also` names what else would be lost. Then a script is asked too, unless it says `--yes`.
+    """
+    if yes or not (also or sys.stdin.isatty()):
+        return
+    with node.session() as db:  # closing it rolls back, so no lock is held while we wait
+        count = rehearse(db, node.clock())
+    if count or also:
+        ending = f"This ends {counted(count, 'connection')} for good"
+        question = f"{ending}, and {also}. Go on?" if also else f"{ending}. Go on?"
+        click.confirm(question, abort=True, err=True)
+
+
+def run_revocation(
+    summary: str,
+    revoke: Callable[[Session, datetime], Revocation],
+    yes: bool,
+    *,
+    also: str | None = None,
+) -> None:
     """Commit the revocation, which ends access, and then record it on each connection."""
     node = open_node()
+    ask_before_ending(node, lambda db, now: count_covered(db, revoke(db, now)), yes, also=also)
     with node.session() as db:
         revocation = revoke(db, node.clock())
         db.commit()
         try:
             print_ended(count_covered(db, revocation), summary)
-            for _ in finish_revocation(db, revocation):
+            for _ in finish_revocation(node, db, revocation):
                 pass
         except OUTAGES as error:
             click.echo(
@@ -83,6 +114,20 @@ def run_revocation(summary: str, revoke: Callable[[Session, datetime], Revocatio
                 " pruning will record the rest.",
                 err=True,
             )
+
+
+def run_ending(summary: str, end: Callable[[Session, datetime], int], yes: bool) -> None:
+    """Ask, and then commit a change that ends a few connections and returns their number."""
+    node = open_node()
+    ask_before_ending(node, end, yes)
+    with node.session.begin() as db:
+        count = end(db, node.clock())
+    print_ended(count, summary)
+
+
+def progress_bar(*, disable: bool = False) -> Progress:
+    columns = (*Progress.get_default_columns(), MofNCompleteColumn())
+    return Progress(*columns, console=Console(stderr=True), disable=disable)
 
 
 def to_json(value: object, indent: int | None = None) -> str:

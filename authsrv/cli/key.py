@@ -1,19 +1,24 @@
+from collections.abc import Mapping
 from dataclasses import asdict
 from typing import TextIO
 
 import click
 
 from authsrv.cli import console
-from authsrv.domain.connections.limit_fields import parse_limits
+from authsrv.domain.accounts.users import find_user
+from authsrv.domain.admin.access import AccessFields
+from authsrv.domain.admin.imported_keys import correct_keys, find_imported, plan_corrections
+from authsrv.domain.connections.limit_fields import LimitFields, parse_limits
 from authsrv.domain.keys.import_batches import ImportParams
 from authsrv.domain.keys.key_file import MAX_MEGABYTES, read_key_file
 from authsrv.domain.keys.key_import import import_keys
-from authsrv.domain.resources.resources import named_or_only_resource
+from authsrv.domain.resources.models import Confirm
+from authsrv.domain.resources.resources import get_resource, named_or_only_resource
 
 
 @click.group()
 def key() -> None:
-    """Import the keys that your agents already use."""
+    """Import the keys that your agents already use, and correct their limits."""
 
 
 @key.command("import")
@@ -48,11 +53,57 @@ def import_file(
     scopes = server.scopes
     if scope and scope not in scopes.names:
         raise click.UsageError(f"--scope must be one of {', '.join(scopes.names)}.")
-    limits = parse_limits({"confirm": confirm, "daily_limit": daily_limit})
-    if daily_limit is not None and limits.daily is None:
-        raise click.UsageError("--daily-limit is blank. Give an amount, such as 250.")
+    limits = _read_limits({"confirm": confirm, "daily_limit": daily_limit})
 
     rows = read_key_file(text, scopes, scope or scopes.lowest.name, ignore)
     counts = asdict(import_keys(node, rows, ImportParams(server.id, limits.confirm, limits.daily)))
+    _print_counts(counts, as_json)
+
+
+@key.command()
+@click.option(
+    "--confirm", type=click.Choice([*map(str, Confirm)]), help="How writes are confirmed."
+)
+@click.option("--daily-limit", metavar="USD", help="For each agent, shared by its connections.")
+@click.option("--write-limit", metavar="USD", help="The most for one write.")
+@click.option("--ask-above", metavar="USD", help="Writes up to this run unasked.")
+@click.option("--resource", metavar="URL", help="Only this server's keys.")
+@click.option("--owner", metavar="IDENTITY", help="Only this user's keys.")
+@click.option("--agent", metavar="ID", help="Only this agent's keys.")
+@console.json_option
+def edit(
+    resource: str | None, owner: str | None, agent: str | None, as_json: bool, **typed: str | None
+) -> None:
+    """Change the limits of imported keys. Owners are told of any that is loosened."""
+    given = {name: text for name, text in typed.items() if text is not None}
+    limits = _read_limits(given)
+    if not given:
+        raise click.UsageError("Give --confirm, --daily-limit, --write-limit or --ask-above.")
+    node = console.open_node()
+    with node.session() as db:
+        found = find_imported(
+            db,
+            node.clock(),
+            resource_id=resource and get_resource(db, resource).id,
+            user_id=owner and find_user(db, owner).id,
+            agent_id=agent,
+        )
+        planned = plan_corrections(db, found, limits, node.clock())
+        with console.progress_bar() as progress:
+            steps = correct_keys(node, db, planned, AccessFields.model_validate(given))
+            changed = sum(progress.track(steps, len(planned), description="Changing keys"))
+    _print_counts({"changed": changed, "unchanged": len(found) - changed}, as_json)
+
+
+def _read_limits(typed: Mapping[str, str | None]) -> LimitFields:
+    """Parse limits, and refuse a blank one: it may be a script's unset variable."""
+    for name, text in typed.items():
+        if text is not None and not text.strip():
+            option = name.replace("_", "-")
+            raise click.UsageError(f"--{option} is blank. Give an amount, such as 250.")
+    return parse_limits(typed)
+
+
+def _print_counts(counts: dict[str, int], as_json: bool) -> None:
     lines = (f"{name.replace('_', ' ').capitalize()}: {count:,}" for name, count in counts.items())
     click.echo(console.to_json(counts, 2) if as_json else "\n".join(lines))

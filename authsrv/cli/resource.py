@@ -1,3 +1,4 @@
+from datetime import timedelta
 from typing import TextIO
 
 import click
@@ -7,11 +8,20 @@ from authsrv.cli import console
 from authsrv.core.heartbeat import current_issuer
 from authsrv.core.settings import load_settings
 from authsrv.domain.admin import listings, operator
+from authsrv.domain.admin.resource_edits import edit_resource
 from authsrv.domain.connections.limit_fields import Limits, parse_limits
 from authsrv.domain.keys.onboarding import offer_onboarding
 from authsrv.domain.resources import resources
 from authsrv.domain.resources.models import Resource
 from authsrv.domain.resources.scopes import Scopes
+
+MAX_OVERLAP_HOURS = 720
+
+_scopes_option = click.option(
+    "--scopes",
+    type=console.TEXT_FILE,
+    help="A JSON list of its own scopes, lowest first: name, label, description, writes.",
+)
 
 
 @click.group()
@@ -22,11 +32,7 @@ def resource() -> None:
 @resource.command()
 @click.argument("url")
 @click.option("--name", help="What pages call it. By default, its host.")
-@click.option(
-    "--scopes",
-    type=console.TEXT_FILE,
-    help="A JSON list of its own scopes, lowest first: name, label, description, writes.",
-)
+@_scopes_option
 @console.json_option
 def add(url: str, name: str | None, scopes: TextIO | None, as_json: bool) -> None:
     """Register an MCP server and print its credentials, once."""
@@ -39,11 +45,33 @@ def add(url: str, name: str | None, scopes: TextIO | None, as_json: bool) -> Non
 
 @resource.command()
 @click.argument("url")
-@console.json_option
-def rotate(url: str, as_json: bool) -> None:
-    """Replace a server's secret. The old one stops at once; connections are kept."""
+@click.option("--url", "new_url", metavar="URL", help="Where it has moved to.")
+@click.option("--name", help="What pages call it.")
+@_scopes_option
+def edit(url: str, new_url: str | None, name: str | None, scopes: TextIO | None) -> None:
+    """Change a server's URL, name or scopes. Connections are kept, and gain no access."""
+    if (new_url, name, scopes) == (None, None, None):
+        raise click.UsageError("Give --url, --name or --scopes.")
+    own_scopes = _read_scopes(scopes) if scopes else None
     with console.transaction() as (db, now):
-        found, secret = operator.rotate_resource(db, url, now)
+        edited = edit_resource(db, url, now, new_url=new_url, name=name, scopes=own_scopes)
+    click.echo("Saved. Connections are kept.")
+    if new_url:
+        click.echo(f"Now restart the server, or its gateway, with {edited.url} as its resource.")
+
+
+@resource.command()
+@click.argument("url")
+@click.option(
+    "--overlap", metavar="HOURS", default=0.0, help="Keep the old secret working for this long."
+)
+@console.json_option
+def rotate(url: str, overlap: float, as_json: bool) -> None:
+    """Replace a server's secret, and keep its connections. By default the old one stops at once."""
+    if not 0 <= overlap <= MAX_OVERLAP_HOURS:
+        raise click.UsageError(f"--overlap must be from 0 to {MAX_OVERLAP_HOURS} hours.")
+    with console.transaction() as (db, now):
+        found, secret = operator.rotate_resource(db, url, timedelta(hours=overlap), now)
         issuer = current_issuer(db, load_settings(), now)
     _print_credentials(issuer, found, secret, as_json)
 
@@ -65,24 +93,36 @@ def list_resources(as_json: bool) -> None:
 @console.confirm_option
 @console.daily_limit_option
 @click.option("--off", is_flag=True, help="Turn onboarding off. Keys already made are kept.")
+@console.yes_option
 def onboarding(
-    url: str, scope: str | None, confirm: str, daily_limit: str | None, off: bool
+    url: str, scope: str | None, confirm: str, daily_limit: str | None, off: bool, yes: bool
 ) -> None:
     """Let agents get a key for this server without a browser."""
-    with console.transaction() as (db, now):
-        if off:
+    if off:
+        with console.transaction() as (db, now):
             operator.disable_onboarding(db, url, now)
-        else:
-            limits = parse_limits({"confirm": confirm, "daily_limit": daily_limit}).over(Limits())
-            scope = offer_onboarding(db, url, scope, limits, now).onboarding_scope
-    click.echo("Onboarding is off." if off else f"Onboarding is on, with {scope}.")
+        click.echo("Onboarding is off.")
+        return
+    limits = parse_limits({"confirm": confirm, "daily_limit": daily_limit}).over(Limits())
+    node = console.open_node()
+    console.ask_before_ending(
+        node, lambda db, now: offer_onboarding(db, url, scope, limits, now), yes
+    )
+    with node.session.begin() as db:
+        ended = offer_onboarding(db, url, scope, limits, node.clock())
+        summary = f"Onboarding is on, with {resources.get_resource(db, url).onboarding_scope}."
+    if ended:
+        console.print_ended(ended, summary)
+    else:
+        click.echo(summary)
 
 
 @resource.command()
 @click.argument("url")
-def remove(url: str) -> None:
+@console.yes_option
+def remove(url: str, yes: bool) -> None:
     """Remove a server and end its connections."""
-    console.run_revocation("Removed.", lambda db, now: operator.remove_resource(db, url, now))
+    console.run_revocation("Removed.", lambda db, now: operator.remove_resource(db, url, now), yes)
 
 
 def _read_scopes(file: TextIO) -> Scopes:

@@ -1,10 +1,18 @@
 from dataclasses import asdict
+from datetime import datetime
 
 import click
-from rich.console import Console
-from rich.progress import MofNCompleteColumn, Progress
 
-from authsrv.cli.console import json_option, open_node, print_records, to_json
+from authsrv.cli.console import (
+    ask_before_ending,
+    json_option,
+    open_node,
+    print_records,
+    progress_bar,
+    to_json,
+    yes_option,
+)
+from authsrv.core.node import Node
 from authsrv.core.text import counted
 from authsrv.domain.admin.listings import Record
 from authsrv.domain.agents.models import SourceKind
@@ -20,15 +28,17 @@ from authsrv.server.jobs import run_if_due
 @click.option(
     "--force", is_flag=True, help="Believe a source that disowns a large share of its agents."
 )
+@yes_option
 @json_option
-def sweep(dry_run: bool, force: bool, as_json: bool) -> None:
+def sweep(dry_run: bool, force: bool, yes: bool, as_json: bool) -> None:
     """Check now who owns every connected agent. Exits 1 if a source fails or seems broken."""
     node = open_node()
+    if force and not dry_run:  # otherwise it ends only what the next scheduled sweep would
+        ask_before_ending(node, lambda _, now: _count_forced(node, now), yes)
     started_at = node.clock()
     ended: list[EndedConnection] = []
     held: list[SourceKind] = []
-    columns = (*Progress.get_default_columns(), MofNCompleteColumn())
-    with Progress(*columns, console=Console(stderr=True), disable=not sources_of(node)) as progress:
+    with progress_bar(disable=not sources_of(node)) as progress:
         task = progress.add_task("Asking sources", total=job.count_due(node, started_at))
         for step in job.sweep(node, started_at, force=force, dry_run=dry_run):
             match step:
@@ -65,3 +75,8 @@ def sweep(dry_run: bool, force: bool, as_json: bool) -> None:
             click.echo(advice(source))
     if totals["unknown"] or held:
         raise SystemExit(1)
+
+
+def _count_forced(node: Node, now: datetime) -> int:
+    steps = job.sweep(node, now, force=True, dry_run=True)
+    return sum(isinstance(step, EndedConnection) for step in steps)

@@ -1,12 +1,18 @@
+from datetime import datetime
+
 import click
+from sqlalchemy.orm import Session
 
 from authsrv.cli.console import (
+    ask_before_ending,
     json_option,
     open_node,
     print_ended,
     print_records,
+    run_ending,
     run_revocation,
     transaction,
+    yes_option,
 )
 from authsrv.domain.accounts.users import find_user
 from authsrv.domain.admin import listings, recovery, users
@@ -17,6 +23,7 @@ from authsrv.domain.admin.account_lifecycle import (
     revoke_everyone,
     revoke_user,
 )
+from authsrv.domain.connections.manage import count_by_agent
 
 
 @click.group()
@@ -46,28 +53,35 @@ def connections(identity: str, as_json: bool) -> None:
 @user.command()
 @click.argument("identity")
 @click.option("--connection", "connection_id", help="Only this one.")
-def revoke(identity: str, connection_id: str | None) -> None:
+@yes_option
+def revoke(identity: str, connection_id: str | None, yes: bool) -> None:
     """End a user's connections."""
     if connection_id is None:
-        run_revocation("Revoked.", lambda db, now: revoke_user(db, find_user(db, identity), now))
-        return
-    with transaction() as (db, now):
-        count = revoke_connection(db, find_user(db, identity), connection_id, now)
-    print_ended(count, "Revoked.")
+        run_revocation(
+            "Revoked.", lambda db, now: revoke_user(db, find_user(db, identity), now), yes
+        )
+    else:
+        run_ending(
+            "Revoked.",
+            lambda db, now: revoke_connection(db, find_user(db, identity), connection_id, now),
+            yes,
+        )
 
 
 @user.command("revoke-all")
-@click.confirmation_option(prompt="End every connection and browser session of every user?")
-def revoke_all() -> None:
-    """End everyone's connections and sessions, as after a restore from backup."""
-    run_revocation("Signed everyone out.", revoke_everyone)
+@yes_option
+def revoke_all(yes: bool) -> None:
+    """End everyone's apps, keys and sessions, as after a restore. Owners are told by mail."""
+    also = "signs everyone out. Keys end too, and cannot be imported again"
+    run_revocation("Signed everyone out.", revoke_everyone, yes, also=also)
 
 
 @user.command()
 @click.argument("identity")
-def disable(identity: str) -> None:
+@yes_option
+def disable(identity: str, yes: bool) -> None:
     """Stop a user from signing in, and end their sessions and connections."""
-    run_revocation("Disabled.", lambda db, now: disable_user(db, find_user(db, identity), now))
+    run_revocation("Disabled.", lambda db, now: disable_user(db, find_user(db, identity), now), yes)
 
 
 @user.command()
@@ -101,10 +115,16 @@ def link(identity: str, new_identity: str) -> None:
 
 @user.command()
 @click.argument("identity")
-@click.confirmation_option(prompt="Delete this account, its connections and its history for good?")
-def delete(identity: str) -> None:
+@yes_option
+def delete(identity: str, yes: bool) -> None:
     """Delete an account. Its agents are archived, and can still be transferred."""
+
+    def count_live(db: Session, now: datetime) -> int:
+        return sum(count_by_agent(db, find_user(db, identity).id, now).values())
+
     node = open_node()
+    ask_before_ending(node, count_live, yes, also="deletes the account and its history")
     with node.session() as db:
+        count = count_live(db, node.clock())
         users.delete_user(db, find_user(db, identity), node.clock())
-    click.echo("Deleted.")
+    print_ended(count, "Deleted.")

@@ -54,6 +54,7 @@ class EventKind(StrEnum):
     RECOVERY_CANCELLED = "recovery.cancelled"
     RECOVERY_STARTED = "recovery.started"
     RESOURCE_ADDED = "resource.added"
+    RESOURCE_EDITED = "resource.edited"
     RESOURCE_ONBOARDING_DISABLED = "resource.onboarding_disabled"
     RESOURCE_ONBOARDING_ENABLED = "resource.onboarding_enabled"
     RESOURCE_REMOVED = "resource.removed"
@@ -79,6 +80,8 @@ class EventKind(StrEnum):
     WRITE_STARTED = "write.started"
     WRITE_SUCCEEDED = "write.succeeded"
     WRITE_SUPERSEDED = "write.superseded"
+    WRITES_PAUSED = "writes.paused"
+    WRITES_RESUMED = "writes.resumed"
 
 
 class Event(Base):

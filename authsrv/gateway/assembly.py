@@ -7,12 +7,10 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from limits.errors import ConfigurationError
-from sqlalchemy.orm import Session
 
 from authsrv.core.errors import Refusal
 from authsrv.core.node import Node
-from authsrv.domain.resources.models import Resource
-from authsrv.domain.resources.resources import add_resource, all_resources, canonical_url
+from authsrv.domain.resources.resources import add_resource, canonical_url, find_resource
 from authsrv.domain.resources.scopes import DEFAULT_SCOPES
 from authsrv.gateway import pricing
 from authsrv.gateway.authority import Introspect, LocalAuthority
@@ -40,7 +38,7 @@ class Gateway:
         with _blaming(path, "resource"):
             self.resource = canonical_url(file.resource or node.url("/mcp"))
         with node.session() as db:
-            known = self._registered(db)
+            known = find_resource(db, self.resource)
         scopes = (known.scopes if known else DEFAULT_SCOPES).root
         order = ScopeOrder(*(tuple(s.name for s in scopes if s.writes is w) for w in (False, True)))
         self.rules = _rules_in(path, file, order)
@@ -75,7 +73,7 @@ class Gateway:
     def register(self) -> None:
         """Add the resource if it is new, and commit the names of its writes."""
         with self._node.session.begin() as db, _blaming(self.path, "name"):
-            resource = self._registered(db)
+            resource = find_resource(db, self.resource)
             if resource is None:
                 resource, _ = add_resource(
                     db, self.resource, self._node.clock(), name=self.file.name
@@ -91,9 +89,6 @@ class Gateway:
                 yield
         finally:
             self._authority.close()
-
-    def _registered(self, db: Session) -> Resource | None:
-        return next((each for each in all_resources(db) if each.url == self.resource), None)
 
 
 def check_paths(gateways: Sequence[Gateway], is_authsrvs: Callable[[str], bool]) -> None:

@@ -8,7 +8,7 @@ import pytest
 
 from authsrv.core.errors import Refusal
 from authsrv.core.secrets import digest
-from authsrv.domain.connections.introspection import Query, look_up
+from authsrv.domain.connections.introspection import Query, UnknownResource, answer, look_up
 from authsrv.server import front, lookups
 from tests.support.marks import postgres_only, sqlite_only
 from tests.support.operations import begin_upload, port_of
@@ -49,6 +49,7 @@ def test_the_front_and_flask_introspect_alike(site, ada, app):
 def test_a_lookup_never_joins_a_query_that_has_started(site, ada, app, monkeypatch):
     connected = app.connect(ada)
     query = Query(*site.resource.auth, digest(connected.access))
+    wrong = query._replace(secret="wrong")
     has_read, may_return, batches = threading.Event(), threading.Event(), []
 
     def slow_look_up(connection, queries):
@@ -63,7 +64,7 @@ def test_a_lookup_never_joins_a_query_that_has_started(site, ada, app, monkeypat
         early = reader.find(query)
         await asyncio.to_thread(has_read.wait, 10)
         ada.post(f"/connections/{connected.id}/revoke", decision="allow")
-        late = [reader.find(query), reader.find(query._replace(secret="wrong"))]
+        late = [reader.find(query), reader.find(wrong)]
         may_return.set()
         found = await asyncio.gather(early, *late)
         reader.close()
@@ -73,7 +74,9 @@ def test_a_lookup_never_joins_a_query_that_has_started(site, ada, app, monkeypat
     early, late, impostor = asyncio.run(race())
     assert early.context.ended_at is None
     assert late.context.ended_at is not None
-    assert (late.authenticated, impostor.authenticated) == (True, False)
+    assert answer(site.node, query, late) == {"active": False}
+    with pytest.raises(UnknownResource):
+        answer(site.node, wrong, impostor)
     assert batches == [1, 2]
 
 
@@ -89,7 +92,7 @@ def test_closing_waits_for_the_query_that_is_running_and_refuses_the_next(site, 
     async def race():
         with monkeypatch.context() as patch:
             patch.setattr(lookups, "look_up", look_up_while_closing)
-            assert (await reader.find(query)).authenticated
+            assert (await reader.find(query)).secrets
         closing.join()
         with pytest.raises(Refusal):
             await reader.find(query)

@@ -4,8 +4,9 @@ The work is committed in batches. Each generator yields the size of a batch afte
 is safe to stop anywhere or to run twice at once. Pruning finishes whatever is left.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
+from functools import partial
 from itertools import islice
 
 from sqlalchemy import case, delete, func, select, update
@@ -14,8 +15,10 @@ from sqlalchemy.orm import Session
 from authsrv.core.batches import batch, delete_in_batches, next_keys
 from authsrv.core.database import OUTAGES, changed
 from authsrv.core.events import Event
+from authsrv.core.node import Node
 from authsrv.core.revocations import Revocation
 from authsrv.domain.accounts.models import BrowserSession, Erasure, KnownBrowser
+from authsrv.domain.admin.replacement_notices import end_and_notify
 from authsrv.domain.agents.models import Pause
 from authsrv.domain.connections.models import Connection, EndReason
 from authsrv.domain.connections.revoke import covered_by, end_connections
@@ -30,19 +33,24 @@ def commit_and_clean_up(db: Session, user_id: str) -> None:
     """Commit, then run as many batches as fit in a request. Pruning finishes any others."""
     db.commit()
     with suppress(*OUTAGES):  # access has ended, so the person must not be told that it failed
-        for _ in islice(finish_pending(db, user_id), BATCHES_IN_A_REQUEST):
+        for _ in islice(_finish(db, _record_revocation, user_id=user_id), BATCHES_IN_A_REQUEST):
             pass
     db.rollback()
 
 
-def finish_pending(db: Session, user_id: str | None = None) -> Iterator[int]:
-    """Finish every revocation and erasure, or only those of one user."""
-    only = {"user_id": user_id} if user_id else {}
+def finish_pending(node: Node, db: Session) -> Iterator[int]:
+    """Finish every revocation and erasure."""
+    return _finish(db, partial(finish_revocation, node))
+
+
+def _finish(
+    db: Session, finish: Callable[[Session, Revocation], Iterator[int]], **only: str
+) -> Iterator[int]:
     # Erasures are read first, so that the revocation which came with each is seen and finished.
     # Ending a connection stores its agent's name, which must not happen after the erasure.
     erasures = db.scalars(select(Erasure).filter_by(**only)).all()
     for revocation in db.scalars(select(Revocation).filter_by(**only).order_by("id")).all():
-        yield from finish_revocation(db, revocation)
+        yield from finish(db, revocation)
     for erasure in erasures:
         yield from _erase(db, erasure.user_id, erasure.last_event_id)
 
@@ -51,7 +59,15 @@ def count_covered(db: Session, revocation: Revocation) -> int:
     return db.execute(select(func.count()).where(covered_by(revocation))).scalar_one()
 
 
-def finish_revocation(db: Session, revocation: Revocation) -> Iterator[int]:
+def finish_revocation(node: Node, db: Session, revocation: Revocation) -> Iterator[int]:
+    if revocation.is_of_everyone:
+        yield from end_and_notify(node, db, revocation)
+        for model in (BrowserSession, KnownBrowser):
+            yield from delete_in_batches(db, model, model.made_after_revocation < revocation.id)
+    yield from _record_revocation(db, revocation)
+
+
+def _record_revocation(db: Session, revocation: Revocation) -> Iterator[int]:
     covered = select(Connection.id).where(covered_by(revocation)).order_by(Connection.id)
     last = ""
     while ids := next_keys(db, covered.where(Connection.id > last)):
@@ -59,9 +75,6 @@ def finish_revocation(db: Session, revocation: Revocation) -> Iterator[int]:
             end_connections(db, EndReason(revocation.ending), revocation.at, Connection.id.in_(ids))
         last = ids[-1]
         yield len(ids)
-    if revocation.is_of_everyone:
-        for model in (BrowserSession, KnownBrowser):
-            yield from delete_in_batches(db, model, model.made_after_revocation < revocation.id)
     with batch(db):
         changed(db, delete(Revocation).where(Revocation.id == revocation.id))
 

@@ -13,7 +13,7 @@ from authsrv.domain.admin.event_feed import NAMED_EVENTS
 from authsrv.domain.agents.models import Agent, Ownership
 from authsrv.domain.clients.models import Client, ClientKind
 from authsrv.domain.connections.manage import live_connections
-from authsrv.domain.resources.resources import all_resources
+from authsrv.domain.resources.resources import all_resources, paused_resources
 
 Record = dict[str, object]
 
@@ -78,6 +78,7 @@ def connections(db: Session, identity: str, now: datetime) -> list[Record]:
 
 
 def resources(db: Session) -> list[Record]:
+    paused = paused_resources(db)
     return [
         {
             "resource": one.url,
@@ -86,6 +87,7 @@ def resources(db: Session) -> list[Record]:
             "scopes": one.scopes.names,
             "confirms_writes": one.confirms_writes,
             "onboarding_scope": one.onboarding_scope,
+            "paused": one in paused,
         }
         for one in all_resources(db)
     ]

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Sequence
-from datetime import datetime
+from datetime import datetime, timedelta
 
 from sqlalchemy.orm import Session
 
@@ -23,7 +23,7 @@ from authsrv.domain.connections.revoke import revoke_in_bulk
 from authsrv.domain.ownership import recheck
 from authsrv.domain.ownership.transfers import transfer_agent
 from authsrv.domain.resources.models import Resource
-from authsrv.domain.resources.resources import get_resource, rotate_secret
+from authsrv.domain.resources.resources import get_resource, lock_for_change, rotate_secret
 
 
 def add_client(
@@ -68,10 +68,20 @@ def unpin_client(db: Session, client_id: str, now: datetime) -> None:
     record(db, EventKind.CLIENT_UNPINNED, Actor.OPERATOR, now, client_id=client_id)
 
 
-def rotate_resource(db: Session, url: str, now: datetime) -> tuple[Resource, str]:
-    resource = get_resource(db, url)
-    record(db, EventKind.RESOURCE_ROTATED, Actor.OPERATOR, now, resource=resource.url)
-    return resource, rotate_secret(resource)
+def rotate_resource(
+    db: Session, url: str, overlap: timedelta, now: datetime
+) -> tuple[Resource, str]:
+    """Make a new secret. The old one works for `overlap`; with none, every earlier one stops."""
+    resource = lock_for_change(db, url)
+    if overlap and resource.old_secret_until and now < resource.old_secret_until:
+        raise Refusal(
+            f"The last rotation's overlap lasts until {resource.old_secret_until:%Y-%m-%d %H:%M}"
+            " UTC. Wait for that, or rotate with no overlap to stop both secrets now."
+        )
+    until = now + overlap if overlap else None
+    detail = {"resource": resource.url, "overlap_until": until and until.isoformat()}
+    record(db, EventKind.RESOURCE_ROTATED, Actor.OPERATOR, now, **detail)
+    return resource, rotate_secret(resource, until)
 
 
 def disable_onboarding(db: Session, url: str, now: datetime) -> None:

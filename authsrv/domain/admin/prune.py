@@ -34,7 +34,7 @@ UNAPPROVED_CLIENT_RETENTION = timedelta(days=7)
 def prune(node: Node) -> Iterator[int]:
     """Prune in batches, and yield the size of each after its commit."""
     with node.session() as db:
-        yield from finish_pending(db)
+        yield from finish_pending(node, db)
         now = confirm_time(db, node.clock())
         db.commit()
         yield from _end_lapsed(db, now)

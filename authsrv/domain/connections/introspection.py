@@ -11,7 +11,7 @@ import sqlalchemy as sa
 from authsrv.core.authorization_header import read_authorization
 from authsrv.core.errors import Refusal, Unavailable
 from authsrv.core.node import Node
-from authsrv.core.secrets import digest, matches
+from authsrv.core.secrets import digest
 from authsrv.domain.agents.freshness import configured_sources, why_unconfirmed
 from authsrv.domain.clients.assertions import InvalidClient
 from authsrv.domain.connections.usage import UsageTracker
@@ -23,6 +23,7 @@ from authsrv.domain.connections.validation import (
     validate_token,
 )
 from authsrv.domain.resources.models import Resource
+from authsrv.domain.resources.resources import Secrets
 
 CONFIRMED_WITHIN = timedelta(hours=1)
 
@@ -52,10 +53,11 @@ class Query(NamedTuple):
     resource_id: str
     secret: str | None  # None from a gateway, which is part of this process
     token_digest: bytes
+    url: str | None = None  # the URL that the server is set up with
 
 
 class Found(NamedTuple):
-    authenticated: bool
+    secrets: Secrets | None  # of the resource that asks, if it is registered
     context: TokenContext | None = None
 
 
@@ -72,36 +74,35 @@ def read_query(authorization: str | None, body: bytes) -> Query:
         raise UnknownResource
     if len(form) != len(pairs) or "token" not in form:
         raise Refusal("Send token once, in a form-encoded body.")
-    return Query(resource_id, secret, digest(form["token"]))
+    return Query(resource_id, secret, digest(form["token"]), form.get("resource"))
 
 
 def look_up(db: sa.Connection, queries: Sequence[Query]) -> list[Found]:
     """Fetch every query's token in one statement, and any resources still unknown in a second."""
     contexts = find_tokens(db, {query.token_digest for query in queries})
     secrets = {
-        context.resource_id: context.resource_secret_digest
+        context.resource_id: Secrets(
+            context.resource_secret_digest,
+            context.resource_old_secret_digest,
+            context.resource_old_secret_until,
+        )
         for context in contexts.values()
         if not context.resource_removed_at
     }
     if missing := {q.resource_id for q in queries if q.secret is not None} - secrets.keys():
-        registered = sa.select(Resource.id, Resource.secret_digest).where(
+        columns = Resource.secret_digest, Resource.old_secret_digest, Resource.old_secret_until
+        registered = sa.select(Resource.id, *columns).where(
             Resource.id.in_(missing), Resource.removed_at.is_(None)
         )
-        secrets.update((row.id, row.secret_digest) for row in db.execute(registered))
-    return [
-        Found(
-            query.secret is None or matches(query.secret, secrets.get(query.resource_id)),
-            contexts.get(query.token_digest),
-        )
-        for query in queries
-    ]
+        secrets.update((row.id, Secrets._make(row[1:])) for row in db.execute(registered))
+    return [Found(secrets.get(q.resource_id), contexts.get(q.token_digest)) for q in queries]
 
 
 def answer(node: Node, query: Query, found: Found) -> dict[str, Any]:
     """Return the response. If this raises `Unconfirmed`, the caller must recheck and retry."""
-    if not found.authenticated:
+    (secrets, context), now = found, node.clock()
+    if query.secret is not None and not (secrets and secrets.accept(query.secret, now)):
         raise UnknownResource(query.resource_id)
-    context, now = found.context, node.clock()
     if context is None:
         return {"active": False}
     sources = node.shared(configured_sources)
@@ -118,7 +119,8 @@ def answer(node: Node, query: Query, found: Found) -> dict[str, Any]:
         "active": True,
         "scope": context.usable_scopes,
         "sub": context.user_id,
-        "aud": context.resource_url,
+        # A server that still runs at a former URL compares the audience with that.
+        "aud": query.url if query.url in context.resource_urls else context.resource_url,
         "iss": node.settings.issuer,
         "iat": int(context.issued_at.timestamp()),
         "token_type": "Bearer",

@@ -7,7 +7,7 @@ from sqlalchemy import select
 from sqlalchemy.orm import Session
 
 from authsrv.core.database import lock
-from authsrv.core.errors import Refusal
+from authsrv.core.errors import Conflict, Refusal
 from authsrv.core.events import Actor, EventKind
 from authsrv.core.secrets import new_id
 from authsrv.domain.accounts.step_up import Assurance
@@ -25,7 +25,7 @@ from authsrv.domain.connections.limits import (
 )
 from authsrv.domain.connections.models import Connection, Credential, Token, TokenKind
 from authsrv.domain.resources.models import Resource
-from authsrv.domain.resources.scopes import SETUP
+from authsrv.domain.resources.scopes import SETUP, Scopes
 
 
 @dataclass(frozen=True)
@@ -44,15 +44,16 @@ class ConnectionParams:
     replaces_id: str | None = None  # the connection whose limits carry over
 
 
-def lock_resource(db: Session, resource_id: str) -> None:
-    """Keep a resource from being removed until the commit. The caller has locked the user.
+def lock_resource(db: Session, resource_id: str) -> Scopes:
+    """Keep a resource from being edited or removed until the commit, and return its scopes.
 
     The lock is shared, so users do not wait for each other. SQLite has no such lock and needs
-    none: locking the user has already shut out every other writer.
+    none: the caller has locked the user, which shuts out every other writer.
     """
-    present = select(Resource.id).where(Resource.id == resource_id, Resource.removed_at.is_(None))
-    if db.scalar(present.with_for_update(read=True)) is None:
+    present = select(Resource.scopes).filter_by(id=resource_id, removed_at=None)
+    if (scopes := db.scalar(present.with_for_update(read=True))) is None:
         raise Refusal("This server has been removed.", cause=f"{resource_id} was removed")
+    return scopes
 
 
 def lock_current_limits(db: Session, params: ConnectionParams) -> tuple[Ownership, Limits]:
@@ -62,7 +63,8 @@ def lock_current_limits(db: Session, params: ConnectionParams) -> tuple[Ownershi
     connection and ends it.
     """
     lock_user(db, params.user_id)
-    lock_resource(db, params.resource.id)
+    if lock_resource(db, params.resource.id) != params.resource.scopes:
+        raise Conflict("This server's levels of access have just changed. Choose again.")
     ownership = lock_ownership(db, params.user_id, params.agent_id)
     if params.replaces_id and (
         replaced := lock(db, Connection, Connection.id == params.replaces_id)

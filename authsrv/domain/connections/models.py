@@ -11,7 +11,6 @@ from authsrv.core.revocations import Revocable, Revocation
 from authsrv.domain.agents.models import Agent
 from authsrv.domain.clients.models import Client
 from authsrv.domain.resources.models import Confirm, Resource
-from authsrv.domain.resources.scopes import SETUP
 
 
 class Credential(StrEnum):
@@ -106,7 +105,7 @@ class Connection(Revocable, Base):
 
     @property
     def writes(self) -> bool:
-        return self.scope != SETUP and self.resource.scopes.get(self.scope).writes
+        return self.resource.scopes.writes(self.scope)
 
     def is_live(self, now: datetime) -> bool:
         return self.closed_at is None and (self.expires_at is None or self.expires_at > now)

@@ -16,13 +16,13 @@ from authsrv.domain.agents.freshness import is_confirmed
 from authsrv.domain.agents.models import Agent, Ownership, OwnershipStatus, Pause, SourceKind
 from authsrv.domain.clients.models import Client
 from authsrv.domain.connections.models import Connection, Credential, Token, TokenKind
-from authsrv.domain.resources.models import Resource
+from authsrv.domain.resources.models import Resource, is_paused
 from authsrv.domain.resources.scopes import Scopes
 
 BEARERS = frozenset({TokenKind.ACCESS, TokenKind.KEY, TokenKind.BOOTSTRAP})
 
 # A server that never asks before a write can only learn of a pause from the token's scope.
-_PAUSED = sa.exists().where(
+_PAUSED = is_paused(Connection.resource_id) | sa.exists().where(
     Pause.agent_id == Connection.agent_id, Pause.user_id == Connection.user_id
 )
 _READS_ONLY = sa.case((Resource.write_tools.is_(None), _PAUSED), else_=sa.false())
@@ -60,8 +60,11 @@ class TokenContext(NamedTuple):
     answered_at: Annotated[datetime | None, Ownership.answered_at]
     resource_id: Annotated[str, Resource.id]
     resource_url: Annotated[str, Resource.url]
+    resource_former_urls: Annotated[list[str] | None, Resource.former_urls]
     resource_scopes: Annotated[Scopes, Resource.scopes]
     resource_secret_digest: Annotated[bytes, Resource.secret_digest]
+    resource_old_secret_digest: Annotated[bytes | None, Resource.old_secret_digest]
+    resource_old_secret_until: Annotated[datetime | None, Resource.old_secret_until]
     resource_removed_at: Annotated[datetime | None, Resource.removed_at]
     reads_only: Annotated[bool, _READS_ONLY]
 
@@ -69,6 +72,10 @@ class TokenContext(NamedTuple):
     def expires_at(self) -> datetime | None:
         token, connection = self.token_expires_at, self.ends_at
         return min(token, connection) if token and connection else token or connection
+
+    @property
+    def resource_urls(self) -> tuple[str, ...]:
+        return (self.resource_url, *(self.resource_former_urls or ()))
 
     @property
     def scopes(self) -> str:

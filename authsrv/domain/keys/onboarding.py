@@ -39,7 +39,7 @@ from authsrv.domain.ownership import picker
 from authsrv.domain.ownership.answers import AgentListing
 from authsrv.domain.ownership.sources import sources_of
 from authsrv.domain.resources.models import Confirm, Resource
-from authsrv.domain.resources.resources import enable_onboarding, get_resource
+from authsrv.domain.resources.resources import enable_onboarding, lock_for_change
 
 BINDING = Binding(Purpose.ONBOARD)
 KEY_LABEL = "Onboarding key"
@@ -58,17 +58,17 @@ class Onboarded(Body):
 
 def offer_onboarding(
     db: Session, url: str, scope: str | None, limits: Limits, now: datetime
-) -> Resource:
-    """Turn onboarding on. A higher scope ends the bootstrap tokens made under the lower one."""
-    resource = get_resource(db, url)
+) -> int:
+    """Turn onboarding on. A higher scope ends the bootstrap tokens so far; return how many."""
+    resource = lock_for_change(db, url)
     check_limits(limits, now)
-    lock(db, Resource, Resource.id == resource.id)
     before = resource.bootstrap_ceiling
     enable_onboarding(resource, scope, limits.confirm, limits.daily)
+    ended = 0
     if resource.onboarding_scope not in resource.scopes.implied_by(before):
         theirs = Connection.resource_id == resource.id, live(now)
         bootstrap = Connection.credential == Credential.BOOTSTRAP
-        end_connections(db, EndReason.REVOKED_BY_OPERATOR, now, bootstrap, *theirs)
+        ended = len(end_connections(db, EndReason.REVOKED_BY_OPERATOR, now, bootstrap, *theirs))
     record(
         db,
         EventKind.RESOURCE_ONBOARDING_ENABLED,
@@ -79,7 +79,7 @@ def offer_onboarding(
         confirm=limits.confirm,
         daily_limit_usd=amount_text(limits.daily),
     )
-    return resource
+    return ended
 
 
 def request_for(

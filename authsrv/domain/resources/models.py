@@ -3,11 +3,13 @@ from decimal import Decimal
 from enum import StrEnum
 from functools import lru_cache
 
-from sqlalchemy import Dialect, Text, TypeDecorator
+from sqlalchemy import Dialect, Exists, SQLColumnExpression, Text, TypeDecorator, exists
 from sqlalchemy.orm import Mapped, mapped_column
 
 from authsrv.core.database import Base, partial_index
 from authsrv.domain.resources.scopes import Scopes
+
+EVERY_RESOURCE = "*"
 
 
 class Confirm(StrEnum):
@@ -44,8 +46,11 @@ class Resource(Base):
 
     id: Mapped[str] = mapped_column(primary_key=True)
     url: Mapped[str]
+    former_urls: Mapped[list[str] | None]  # apps that connected at one go on using it
     name: Mapped[str]
     secret_digest: Mapped[bytes]
+    old_secret_digest: Mapped[bytes | None]  # accepted too, during the overlap of a rotation
+    old_secret_until: Mapped[datetime | None]
     scopes: Mapped[Scopes] = mapped_column(ScopesJson)
     # Set once the server declares that it asks us before each write.
     write_tools: Mapped[list[str] | None]
@@ -64,3 +69,16 @@ class Resource(Base):
     @property
     def confirms_writes(self) -> bool:
         return self.write_tools is not None
+
+
+class ResourcePause(Base):
+    """The operator has paused a resource's writes. Resuming deletes the row."""
+
+    __tablename__ = "resource_pauses"
+
+    resource_id: Mapped[str] = mapped_column(primary_key=True)  # or `EVERY_RESOURCE`
+
+
+def is_paused(resource_id: SQLColumnExpression[str] | str) -> Exists:
+    paused = ResourcePause.resource_id
+    return exists().where((paused == resource_id) | (paused == EVERY_RESOURCE))

@@ -3,22 +3,37 @@
 import re
 from datetime import datetime
 from decimal import Decimal
+from typing import NamedTuple
 from urllib.parse import unquote, urlsplit
 
 from sqlalchemy import select
 from sqlalchemy.orm import Session
 
+from authsrv.core.database import lock
 from authsrv.core.errors import NotFound, Refusal
 from authsrv.core.events import Actor, EventKind, record
 from authsrv.core.secrets import digest, matches, new_id, new_secret
 from authsrv.core.text import parse_name
 from authsrv.core.urls import origin, split_secure_url
-from authsrv.domain.resources.models import Confirm, Resource
+from authsrv.domain.resources.models import Confirm, Resource, is_paused
 from authsrv.domain.resources.scopes import DEFAULT_SCOPES, Scopes
 
 
 class InvalidTarget(Refusal):
     code = "invalid_target"  # RFC 8707 §2
+
+
+class Secrets(NamedTuple):
+    """The digests that a resource may authenticate with."""
+
+    current: bytes
+    old: bytes | None
+    old_until: datetime | None
+
+    def accept(self, secret: str, now: datetime) -> bool:
+        return matches(secret, self.current) or (
+            self.old_until is not None and now < self.old_until and matches(secret, self.old)
+        )
 
 
 def canonical_url(url: str) -> str:
@@ -34,6 +49,11 @@ def all_resources(db: Session) -> list[Resource]:
     return list(
         db.scalars(select(Resource).where(Resource.removed_at.is_(None)).order_by(Resource.url))
     )
+
+
+def paused_resources(db: Session) -> list[Resource]:
+    paused = select(Resource).where(Resource.removed_at.is_(None), is_paused(Resource.id))
+    return list(db.scalars(paused.order_by(Resource.url)))
 
 
 def add_resource(
@@ -55,8 +75,10 @@ def add_resource(
     return resource, secret
 
 
-def rotate_secret(resource: Resource) -> str:
+def rotate_secret(resource: Resource, overlap_until: datetime | None = None) -> str:
     secret = new_secret("rs")
+    resource.old_secret_digest = resource.secret_digest if overlap_until else None
+    resource.old_secret_until = overlap_until
     resource.secret_digest = digest(secret)
     return secret
 
@@ -78,6 +100,19 @@ def get_resource(db: Session, url: str) -> Resource:
     raise NotFound(f"{wanted} is not registered. See `authsrv resource list`.")
 
 
+def lock_for_change(db: Session, url: str) -> Resource:
+    """Lock the resource at this URL, which waits for any connection that is being opened to it."""
+    resource = get_resource(db, url)
+    lock(db, Resource, Resource.id == resource.id)
+    return resource
+
+
+def find_resource(db: Session, url: str) -> Resource | None:
+    """Return the resource that is at this canonical URL, or else one that has moved from it."""
+    resources = all_resources(db)
+    return next((r for r in resources if r.url == url), None) or _moved_from(resources, url)
+
+
 def named_or_only_resource(db: Session, url: str | None) -> Resource | None:
     """Return the resource at this URL or, with no URL, the only one. Return None if unclear."""
     found = [get_resource(db, url)] if url else all_resources(db)
@@ -92,6 +127,9 @@ def matches_resource(requested: str, url: str) -> bool:
 def resolve_resource(resources: list[Resource], requested: str | None) -> Resource:
     if requested:
         exact = [resource for resource in resources if resource.url == canonical_url(requested)]
+        # A former URL opens no new connection, because someone else may have its host by now.
+        if not exact and (moved := _moved_from(resources, canonical_url(requested))):
+            raise InvalidTarget(f"That MCP server has moved. Connect to {moved.url} instead.")
         resources = exact or [r for r in resources if matches_resource(requested, r.url)]
     if len(resources) > 1:
         raise InvalidTarget("More than one server could be meant. Send its full URL as resource.")
@@ -102,16 +140,48 @@ def resolve_resource(resources: list[Resource], requested: str | None) -> Resour
 
 def resolve_by_request(resources: list[Resource], host: str, path: str) -> Resource | None:
     """Return the resource that a metadata request means. Match by path, then by host."""
-    host, path = re.sub(r":(80|443)$", "", host.lower()), path.strip("/")
-    at_path = [r for r in resources if unquote(urlsplit(r.url).path).strip("/") == path]
+    host, path = _address(host, path)
+    at_path = [r for r in resources if _address_of(r.url)[1] == path]
     candidates = at_path if path else resources
     on_host = [r for r in candidates if urlsplit(r.url).netloc == host]
     found = [r for r in on_host if r in at_path] or on_host or candidates
     return found[0] if len(found) == 1 else None
 
 
-def authenticate_resource(db: Session, resource_id: str, secret: str) -> Resource | None:
+def resource_to_describe(db: Session, host: str, path: str) -> tuple[Resource, str] | None:
+    """Return the resource that a metadata request means, and the URL that its app knows it by.
+
+    An app compares that URL with the one it calls before it refreshes, so it may be a former one.
+    """
+    resources = all_resources(db)
+    current = [(r, r.url) for r in resources]
+    former = [(r, url) for r in resources for url in r.former_urls or ()]
+    for resource, url in current + former:
+        if _address_of(url) == _address(host, path):
+            return resource, url
+    found = resolve_by_request(resources, host, path)
+    return (found, found.url) if found else None
+
+
+def authenticate_resource(
+    db: Session, resource_id: str, secret: str, now: datetime
+) -> Resource | None:
     resource = db.get(Resource, resource_id)
-    if resource and not resource.removed_at and matches(secret, resource.secret_digest):
-        return resource
-    return None
+    if resource is None or resource.removed_at:
+        return None
+    secrets = Secrets(resource.secret_digest, resource.old_secret_digest, resource.old_secret_until)
+    return resource if secrets.accept(secret, now) else None
+
+
+def _moved_from(resources: list[Resource], url: str) -> Resource | None:
+    moved = (r for r in resources if url in (r.former_urls or ()))
+    return max(moved, key=lambda resource: resource.created_at, default=None)
+
+
+def _address(host: str, path: str) -> tuple[str, str]:
+    return re.sub(r":(80|443)$", "", host.lower()), path.strip("/")
+
+
+def _address_of(url: str) -> tuple[str, str]:
+    parts = urlsplit(url)
+    return _address(parts.netloc, unquote(parts.path))

@@ -50,7 +50,13 @@ class Scopes(RootModel[tuple[Scope, ...]]):
         )
 
     def label(self, name: str) -> str:
-        return "Set-up only" if name == SETUP else self.get(name).label
+        """Return a scope's label. History may name one that has since been removed."""
+        if name == SETUP:
+            return "Set-up only"
+        return self.get(name).label if name in self.names else name
+
+    def writes(self, name: str) -> bool:
+        return name in self.names and self.get(name).writes
 
     def implied_by(self, name: str) -> tuple[str, ...]:
         return self.names[: self.names.index(name) + 1] if name in self.names else (name,)

@@ -87,8 +87,9 @@ class AuthsrvClient(Authority):
                 declare.cancel()
 
     async def authenticate(self, token: str) -> Caller | None:
+        form = {"token": token, "resource": self._config.resource}
         try:
-            reply = await self._send(self._introspection, "/introspect", data={"token": token})
+            reply = await self._send(self._introspection, "/introspect", data=form)
         except Refusal:  # a 4xx says nothing about the token
             raise CannotCheck from None
         if not understand(_LIVENESS, reply).active:

@@ -155,7 +155,7 @@ def _authenticate(auth: Auth) -> Resource | TokenContext | AdminToken | None:
         return token
     sent = read_authorization(request.headers.get("Authorization"))
     if sent and sent.type == "basic":
-        resource = authenticate_resource(db(), sent.username or "", sent.password or "")
+        resource = authenticate_resource(db(), sent.username or "", sent.password or "", now())
     elif auth is Auth.ANYONE:
         return None
     else:

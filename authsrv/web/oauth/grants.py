@@ -29,7 +29,7 @@ class _Grant(BaseGrant[Any, Any], TokenEndpointMixin[Any, Any]):
         if context.kind is not self.KIND:
             raise InvalidGrant(f"The {self.PARAMETER} is a token of the kind {context.kind}.")
         for resource in set(request.form.getlist("resource")) - {""}:
-            if not matches_resource(resource, context.resource_url):
+            if not any(matches_resource(resource, url) for url in context.resource_urls):
                 raise InvalidTarget("This grant is for another resource.")
 
     def create_token_response(self) -> JsonResponse:

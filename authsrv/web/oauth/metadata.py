@@ -5,7 +5,7 @@ from typing import Any
 from authsrv.core.errors import NotFound
 from authsrv.domain.clients.assertions import ALGORITHMS
 from authsrv.domain.clients.client_metadata import AUTH_METHODS, SECRET_METHODS
-from authsrv.domain.resources.resources import all_resources, resolve_by_request
+from authsrv.domain.resources.resources import all_resources, resource_to_describe
 from authsrv.domain.resources.scopes import DEFAULT_SCOPES
 from authsrv.web.client_ip import requested_host
 from authsrv.web.context import MachineBlueprint, db, node
@@ -42,11 +42,12 @@ def authorization_server() -> dict[str, Any]:
 @blueprint.get("/oauth-protected-resource", strict_slashes=False)
 @blueprint.get("/oauth-protected-resource/<path:path>")
 def protected_resource(path: str = "") -> dict[str, Any]:
-    resource = resolve_by_request(all_resources(db()), requested_host(), path)
-    if resource is None:
+    found = resource_to_describe(db(), requested_host(), path)
+    if found is None:
         raise NotFound("This host and path do not single out a registered resource.")
+    resource, url = found
     return {
-        "resource": resource.url,
+        "resource": url,
         "resource_name": resource.name,
         "authorization_servers": [node().settings.issuer],
         "scopes_supported": resource.scopes.names,

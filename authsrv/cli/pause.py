@@ -1,0 +1,38 @@
+from collections.abc import Callable
+from datetime import datetime
+
+import click
+from sqlalchemy.orm import Session
+
+from authsrv.cli.console import open_node
+from authsrv.domain.admin.kill_switch import pause_writes, resume_writes
+from authsrv.domain.resources.models import Resource
+from authsrv.domain.resources.resources import get_resource, paused_resources
+
+_resource_option = click.option("--resource", "url", metavar="URL", help="Only this server.")
+
+
+@click.command()
+@_resource_option
+def pause(url: str | None) -> None:
+    """Refuse every write, from the next call on. Reads go on, and nobody is disconnected."""
+    _switch(pause_writes, url, "Paused. `authsrv resume` lets writes run again.")
+
+
+@click.command()
+@_resource_option
+def resume(url: str | None) -> None:
+    """Let writes run again after `authsrv pause`."""
+    _switch(resume_writes, url, "Resumed.")
+
+
+def _switch(
+    change: Callable[[Session, Resource | None, datetime], None], url: str | None, summary: str
+) -> None:
+    node = open_node()
+    with node.session() as db:
+        change(db, None if url is None else get_resource(db, url), node.clock())
+        db.commit()
+        click.echo(summary)
+        for resource in paused_resources(db):
+            click.echo(f"Writes are paused at {resource.url}")
