@@ -1,6 +1,15 @@
-import click
+import re
+from importlib import import_module
+from pathlib import Path
 
-from authsrv.cli.console import open_node
+import click
+from sqlalchemy import Table
+
+from authsrv.cli.console import open_node, progress_bar
+from authsrv.core.backup import sqlite_file, write_backup
+from authsrv.core.database import Base
+from authsrv.core.moving import copy_database
+from authsrv.core.settings import POSTGRES_URL, load_settings, parse_database_url
 
 
 @click.group()
@@ -12,3 +21,44 @@ def db() -> None:
 def upgrade() -> None:
     """Bring the schema up to this release, as `serve` does when it starts."""
     click.echo(f"The database is at revision {open_node(migrate=True).revision}.")
+
+
+@db.command()
+@click.argument("file", type=click.Path(path_type=Path))
+def backup(file: Path) -> None:
+    """Write a copy of the SQLite database to a new, private file. Nodes can keep running."""
+    source = sqlite_file(load_settings().resolve_database_url())
+    if source is None:
+        raise click.ClickException("This is for SQLite. Back PostgreSQL up with pg_dump.")
+    write_backup(source, file)
+    click.echo(f"Wrote and checked {file}. The secret key is not in it.")
+
+
+@db.command()
+@click.argument("url")
+def copy(url: str) -> None:
+    """Copy the SQLite database to an empty PostgreSQL one, and check it. Stop every node first."""
+    if not re.fullmatch(POSTGRES_URL, url := url.strip()):
+        raise click.UsageError("URL must be postgresql://user:password@host/database.")
+    source = load_settings().resolve_database_url()
+    if sqlite_file(source) is None:
+        raise click.ClickException(
+            "AUTHSRV_DATABASE_URL must still be that of the SQLite database."
+        )
+    with progress_bar() as progress:
+        task = progress.add_task("Copying", total=None)
+
+        def show(table: str, done: int, total: int) -> None:
+            progress.update(task, description=table, completed=done, total=total)
+
+        count = copy_database(source, parse_database_url(url), all_tables(), show)
+    click.echo(
+        f"Copied and checked {count:,} rows. Now set AUTHSRV_DATABASE_URL to the new database, keep"
+        " the secret key, and start authsrv."
+    )
+
+
+def all_tables() -> list[Table]:
+    """Return every table, each after those that it refers to."""
+    import_module("authsrv.server.front")  # the server imports every model
+    return Base.metadata.sorted_tables

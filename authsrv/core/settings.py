@@ -47,10 +47,13 @@ def _service_url(url: str) -> str:
     return _secure_url(url).rstrip("/")
 
 
-def _database_url(url: str) -> str:
+POSTGRES_URL = r"postgres(?:ql)?(?:\+psycopg)?://(.+)"
+
+
+def parse_database_url(url: str) -> str:
     if re.fullmatch(r"sqlite:///(?!:memory:).+", url):
         return url
-    if postgres := re.fullmatch(r"postgres(?:ql)?(?:\+psycopg)?://(.+)", url):
+    if postgres := re.fullmatch(POSTGRES_URL, url):
         return f"postgresql+psycopg://{postgres[1]}"
     raise ValueError("must be postgresql://user:password@host/database or sqlite:///path")
 
@@ -113,7 +116,9 @@ class Settings(BaseModel):
 
     issuer: Annotated[str, AfterValidator(_issuer)] = "http://127.0.0.1:8000"
     data_dir: Path = Path("authsrv-data")
-    database_url: Annotated[str, AfterValidator(_database_url)] | None = Field(None, repr=False)
+    database_url: Annotated[str, AfterValidator(parse_database_url)] | None = Field(
+        None, repr=False
+    )
     database_pool_size: int = Field(24, ge=4, le=1000)
     secret_key: str | None = Field(None, min_length=32, repr=False)
     trusted_proxies: Annotated[tuple[IPvAnyNetwork, ...], BeforeValidator(_list)] = ()
