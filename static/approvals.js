@@ -1,8 +1,8 @@
 // Keeps a request's page, or the list of requests, up to date. Both work without this.
 //
 // The page is fetched again, and each part with a `data-version` is replaced if that has changed.
-// Other parts stay, so an open fold or a passkey prompt is not disturbed. A row is never removed
-// and a new one goes last, so that a button does not move from under a finger.
+// Other parts stay, so an open fold is not disturbed. A row is never removed and a new one goes
+// last, so that a button does not move from under a finger.
 
 const list = document.querySelector("[data-requests]");
 const SETTLING_MS = 600; // after a change, a click may have been aimed at what was there before
@@ -16,6 +16,8 @@ function copyChanges(fresh) {
     const old = document.getElementById(part.id);
     if (!old) {
       list.append(part);
+    } else if (old.querySelector("[aria-busy]")) {
+      continue; // its passkey prompt is open, and a form that has left the page cannot be sent
     } else if (old.dataset.version !== part.dataset.version) {
       const hadFocus = old.contains(document.activeElement);
       old.replaceWith(part);

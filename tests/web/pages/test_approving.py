@@ -17,6 +17,11 @@ from tests.support.writes import Trader, trading_site
 pytestmark = sqlite_only
 
 ORDER = {"symbol": "ETH", "side": "buy", "quantity": "0.1"}
+SLOW_TO_TOUCH = """() => {
+  const get = navigator.credentials.get.bind(navigator.credentials);
+  const touched = new Promise((resolve) => (window.touch = resolve));
+  navigator.credentials.get = (options) => touched.then(() => get(options));
+}"""
 
 
 @pytest.fixture
@@ -84,3 +89,20 @@ def test_the_list_updates_by_itself_and_answers_without_a_row_moving(site, ada, 
     key.report(key.repeat(asked[0], arguments={"order": "Buy ETH"}), "succeeded")
     expect(rows).to_contain_text(["Done", "Rejected"])
     assert (touches(), page.evaluate("window.stayed")) == (1, True)
+
+
+def test_a_touch_counts_although_another_trade_ran_while_the_prompt_was_open(site, ada, page):
+    key = Trader.with_key(ada, daily_limit="100")
+    first = key.approved(summary="Buy ETH")
+    key.ask(summary="Buy BTC", arguments={"order": "BTC"})
+    sign_in_with_a_passkey(ada, page)
+    page.goto(f"{site.issuer}/approvals")
+    page.evaluate(SLOW_TO_TOUCH)
+    eth, btc = (page.locator("[data-requests] > li", has_text=f"Buy {x}") for x in ("ETH", "BTC"))
+
+    page.get_by_role("button", name="Approve Buy BTC").click()
+    key.repeat(first)  # which changes what every row says is left of the daily limit
+    expect(eth).to_contain_text("Started")
+    page.evaluate("touch()")
+    expect(btc).to_contain_text("Approved")
+    expect(btc).to_contain_text("$90.00 of $100.00")
