@@ -19,7 +19,9 @@ def remove(person, name):
 
 
 def told(site, subject):
-    return text_of(site.mailbox.wait_for("ada@example.com", containing=subject))
+    text = text_of(site.mailbox.wait_for("ada@example.com", containing=subject))
+    assert f"\n{site.issuer}/account\n" in text  # where the owner can act on it
+    return text
 
 
 def run_jobs(site):
