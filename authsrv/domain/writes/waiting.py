@@ -21,7 +21,6 @@ from authsrv.domain.writes.states import is_open
 
 log = logging.getLogger(__name__)
 
-POLL_SECONDS = 0.25
 MAX_WAITING_CALLS = 5000  # each holds a socket
 
 _DATABASE_SECONDS = 2
@@ -50,7 +49,8 @@ class Answers:
 
     async def _poll(self) -> None:
         while self.waiting:
-            await asyncio.sleep(POLL_SECONDS)
+            # The query costs more with more calls, and must leave time for introspection.
+            await asyncio.sleep(0.25 if len(self.waiting) <= 250 else 0.5)
             calls = self.waiting.copy()
             try:
                 pending = await asyncio.to_thread(self._still_pending, set(calls.values()))
