@@ -9,14 +9,15 @@ from statistics import median
 import click
 import httpx2
 
-from bench import data, portal, streams, sweep
+from authsrv.guard.decisions import WAIT_SECONDS
+from bench import data, portal, streams, sweep, waiting
 from bench.load import compare, settle
 from bench.servers import DATABASES, HERE, Rig
 
 TOKENS, MANY_TOKENS = 100_000, 1_000_000
 PARTS = (
     *("introspect", "million", "refresh", "guard", "memory"),
-    *("gateway", "streams", "start", "portal", "sweep"),
+    *("gateway", "streams", "waiting", "start", "portal", "sweep"),
 )
 
 
@@ -59,6 +60,8 @@ def measure(rig, parts, rounds, seconds):
             yield from gateway(rig, peer, stores[:2], rounds, seconds)
     if "streams" in parts:
         yield open_streams(rig, stores[:2])
+    if "waiting" in parts:
+        yield from waiting_calls(rig, stores[:2], rounds, seconds)
     if "start" in parts:
         compileall.compile_dir(HERE.parent / "authsrv", quiet=1)  # as installing it does
         taken = [median(first_answer(rig, store) for _ in range(5)) for store in stores[:2]]
@@ -117,6 +120,20 @@ def open_streams(rig, stores):
             added, busy = streams.measure(server)
         cells.append(judged(f"{added:.0f} MB ({busy:.0%} of a core)", added < 100))
     return [f"{streams.MANY:,} open streams add", "under 100 MB", *cells]
+
+
+def waiting_calls(rig, stores, rounds, seconds):
+    rates, renewals, delays = [], [], []
+    for store in stores:
+        with rig.upstream(TOKENS) as upstream, rig.authsrv(store, upstream) as server:
+            settings = rig.settings(store.url)
+            share, renewed, taken = waiting.measure(server, settings, rounds, seconds)
+        rates.append(judged(f"{share:.2f}x", share >= 0.8))
+        renewals.append(f"{renewed:.2f}x")
+        delays.append(judged(f"{max(taken):.2f} s ({median(taken):.2f})", max(taken) < 1))
+    yield [f"Introspections a second, with {waiting.MANY:,} waiting calls", "0.8x", *rates]
+    yield [f"The same, while each is sent again every {WAIT_SECONDS} s", "none", *renewals]
+    yield ["From approval to result, longest (and median)", "under 1 s", *delays]
 
 
 def memory(ours):

@@ -18,8 +18,11 @@ class Figures(NamedTuple):
     cpu_us: float  # for one request, with the database's, and with work left until after the round
 
 
-def compare(servers, load, rounds, seconds, connections=16):
-    """Each server's medians. Round 0, which is longer, warms it up and is not counted."""
+def compare(servers, load, rounds, seconds, connections=16, quiet=True):
+    """Each server's medians. Round 0, which is longer, warms it up and is not counted.
+
+    Give `quiet=False` if the servers have other work, whose end is not to be waited for.
+    """
     results = {server: [] for server in servers}
     for number in range(rounds + 1):
         for server in random.sample(servers, len(servers)):
@@ -30,7 +33,7 @@ def compare(servers, load, rounds, seconds, connections=16):
                 arguments = [0, server.tokens, server.authorization]
             arguments = [load, random.getrandbits(31), *arguments]
             length = seconds if number else 3 * seconds
-            results[server].append(_round(server, length, connections, arguments))
+            results[server].append(_round(server, length, connections, arguments, quiet))
     return {
         server: Figures(*map(median, zip(*figures[1:], strict=True)))
         for server, figures in results.items()
@@ -47,7 +50,7 @@ def settle(server):
     return now
 
 
-def _round(server, seconds, connections, arguments):
+def _round(server, seconds, connections, arguments, quiet):
     command = [require("wrk"), "-t1", f"-c{connections}", f"-d{seconds}s", "--timeout=10s"]
     command += ["-s", HERE / "load.lua", server.url, "--", *map(str, arguments)]
     before = server.cpu_seconds()
@@ -58,5 +61,5 @@ def _round(server, seconds, connections, arguments):
     requests, lost, microseconds, p50, p99 = map(float, ran.stdout.splitlines()[-1].split())
     if lost or not requests:
         raise SystemExit(f"{server.name}: {requests:.0f} replies, and {lost:.0f} socket errors")
-    cpu = settle(server) - before
+    cpu = (settle(server) if quiet else server.cpu_seconds()) - before
     return Figures(requests / microseconds * 1e6, p50 / 1e3, p99 / 1e3, cpu / requests * 1e6)

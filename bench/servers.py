@@ -28,6 +28,7 @@ resource = "{resource}"
 upstream = "{upstream}/mcp"
 rate_limit = "1000000/minute"
 tools.ping.rule = "read"
+tools.pay = {{ rule = "write", summary = "Pay" }}
 """
 
 

@@ -16,8 +16,7 @@ _HELLO = json.dumps({"jsonrpc": "2.0", "id": 1, "method": "initialize", "params"
 
 def measure(gateway):
     """Return the megabytes that `MANY` streams add, and the share of a core that they keep busy."""
-    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    allow_many_files()
     settle(gateway)
     before = gateway.megabytes("Rss")
     with ExitStack() as stack:
@@ -28,6 +27,11 @@ def measure(gateway):
                 _read_event(stream)
         busy = (gateway.cpu_seconds() - used) / (time.perf_counter() - started)
         return gateway.megabytes("Rss") - before, busy
+
+
+def allow_many_files():
+    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
 
 
 def _listen(stack, gateway, number):

@@ -1,8 +1,9 @@
-// An MCP server that costs almost nothing: every request gets the same result.
+// An MCP server that costs almost nothing: every call gets the same result.
 import { createServer } from "node:http";
 import { json } from "node:stream/consumers";
 
 const result = { content: [{ type: "text", text: "pong" }] };
+const list = { tools: ["ping", "pay"].map((name) => ({ name, inputSchema: { type: "object" } })) };
 const notice = { jsonrpc: "2.0", method: "notifications/tools/list_changed" };
 
 // A listening stream gets an event at once, and another every five seconds.
@@ -19,5 +20,5 @@ createServer(async (request, response) => {
   const { id, method } = await json(request).catch(() => ({}));
   response.setHeader("content-type", "application/json");
   if (method === "initialize") response.setHeader("mcp-session-id", "session");
-  response.end(JSON.stringify({ jsonrpc: "2.0", id, result }));
+  response.end(JSON.stringify({ jsonrpc: "2.0", id, result: method === "tools/list" ? list : result }));
 }).listen(process.argv[2], "127.0.0.1");
