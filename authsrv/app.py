@@ -26,12 +26,14 @@ from authsrv.web import (
 from authsrv.web.oauth import authorize, consent, metadata, register, tokens
 from authsrv.web.portal import (
     account,
+    agent,
     agents,
     approvals,
     connections,
     keys,
     notifications,
     passkeys,
+    revoking,
 )
 from authsrv.web.signin import confirm, pairing, passkey, visits, wallet
 from authsrv.web.signin import login as signin
@@ -42,7 +44,7 @@ MAX_BODY = 64 * 1024
 _VIEWS = (
     *(metadata, register, authorize, consent, tokens),
     *(signin, wallet, pairing, passkey, confirm),
-    *(connections, agents, keys, approvals, account, passkeys),
+    *(connections, revoking, agents, agent, keys, approvals, account, passkeys),
     *(notifications, api, health),
 )
 _FOR_BROWSER_CLIENTS = [r"/\.well-known/.*", "/register$", "/token$", "/revoke$"]

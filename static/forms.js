@@ -4,6 +4,7 @@
 document.addEventListener("submit", (event) => {
   if (event.submitter?.formMethod === "dialog") return; // sends nothing
   const form = event.target;
+  if (form.method === "get") return; // changes nothing
   if (form.dataset.sent) event.preventDefault();
   form.dataset.sent = "yes";
   setTimeout(() => delete form.dataset.sent, 5000);

@@ -12,7 +12,13 @@ from authsrv.domain.accounts.sessions import lock_session
 from authsrv.domain.agents.agents import parse_agent_name
 from authsrv.domain.connections.grants import Grant, require_for_grant
 from authsrv.domain.connections.issue import ConnectionParams, limits_for_scope, lock_resource
-from authsrv.domain.connections.limit_fields import PUBLIC_NAMES, LimitFields, Limits, parse_limits
+from authsrv.domain.connections.limit_fields import (
+    PUBLIC_NAMES,
+    InvalidLimits,
+    LimitFields,
+    Limits,
+    parse_limits,
+)
 from authsrv.domain.connections.limits import check_limits
 from authsrv.domain.connections.models import Connection
 from authsrv.domain.ownership import picker
@@ -48,6 +54,9 @@ def read_limits(resource: Resource, listed: Iterable[str] = ()) -> LimitFields:
     if isinstance(tools := fields.get("tools"), list):
         offered = {*(resource.write_tools or ()), *listed, *request.form.getlist(f"{SEEN}tools")}
         fields["tools"] = offered.intersection(tools)
+        # An empty list that is already stored must not keep the other fields from being saved.
+        if not fields["tools"] and _fields(resource, SEEN).get("tools") != []:
+            raise InvalidLimits({"tools": "Choose at least one action, or allow them all."})
     return parse_limits(fields, resource)
 
 

@@ -1,7 +1,8 @@
 """What templates may use, and the operator's colour and logo."""
 
 import shlex
-from datetime import datetime
+from datetime import datetime, timedelta
+from decimal import Decimal
 
 from flask import Blueprint, Flask, Response, abort, send_file
 from jinja2 import StrictUndefined
@@ -10,11 +11,19 @@ from authsrv.core.money import amount_text, dollars, to_cents
 from authsrv.core.secrets import new_id
 from authsrv.core.settings import Settings
 from authsrv.domain.clients.redirects import is_on_device
-from authsrv.domain.connections.limit_fields import describe, in_words, last_day
+from authsrv.domain.connections.limit_fields import describe, in_words, last_day, last_day_in_words
+from authsrv.domain.connections.search import is_unused
 from authsrv.domain.resources.models import Resource
+from authsrv.domain.resources.resources import paused_resources
 from authsrv.domain.resources.scopes import DEFAULT_SCOPES
-from authsrv.web.context import node, now
+from authsrv.web.context import db, node, now
 from authsrv.web.forms import typed
+from authsrv.web.portal.agent_names import (
+    AgentIdConverter,
+    agent_choices,
+    agent_label,
+    namesake_tags,
+)
 from authsrv.web.portal.paging import page_url
 from authsrv.web.session import me, public, signed_in
 
@@ -32,18 +41,30 @@ def install(app: Flask, settings: Settings) -> None:
         now=now,
         new_id=new_id,
         page_url=page_url,
+        agent_label=agent_label,
+        agent_choices=agent_choices,
+        namesake_tags=namesake_tags,
+        axis_top=axis_top,
+        paused_resources=lambda: paused_resources(db()),
     )
     jinja.filters.update(
         relative=relative,
         dollars=lambda amount: dollars(to_cents(amount)),
         amount_text=amount_text,
         last_day=last_day,
+        last_day_in_words=lambda end: last_day_in_words(datetime.fromisoformat(str(end))),
+        roughly=roughly,
         in_words=in_words,
         describe=describe,
         short=short,
         shell=shlex.quote,
     )
-    jinja.tests.update(on_device=is_on_device, about_trading=about_trading)
+    jinja.tests.update(
+        on_device=is_on_device,
+        about_trading=about_trading,
+        unused=lambda connection: is_unused(connection, now()),
+    )
+    app.url_map.converters["agent"] = AgentIdConverter
     app.register_blueprint(blueprint)
 
 
@@ -61,6 +82,19 @@ def relative(moment: datetime) -> str:
             span = f"{count} {unit}{'s' if count > 1 else ''}"
             return f"{span} ago" if seconds > 0 else f"in {span}"
     return "just now" if seconds > -5 else "in under a minute"
+
+
+def roughly(last_used: datetime) -> str:
+    """Say when a connection was last used. That is recorded only every ten minutes or so."""
+    if now() - last_used < timedelta(hours=1):
+        return "in the last hour"
+    return f"about {text}" if (text := relative(last_used)).endswith("ago") else text
+
+
+def axis_top(highest: Decimal) -> Decimal:
+    """Return a round amount for the top of a chart, whose half is round too."""
+    power = Decimal(10) ** max(highest.adjusted(), 0)
+    return next(step * power for step in (1, 2, 3, 4, 5, 6, 8, 10) if step * power >= highest)
 
 
 def short(label: str) -> str:

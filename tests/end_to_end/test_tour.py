@@ -48,7 +48,8 @@ def test_the_tour_signs_in_reads_trades_and_is_revoked(trying, page):
     press(page, "Approve")
     page.goto(trying.link(4))
     assert "Revoked" not in trying.printed()
-    press(page, "Revoke", page.get_by_role("listitem"))
+    page.get_by_role("listitem").get_by_role("button", name="Revoke").click()
+    press(page, "Revoke access")
 
     eventually(lambda: "code appears here" in trying.printed().partition("claude mcp add")[2])
     steps = [

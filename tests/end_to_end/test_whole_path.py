@@ -80,7 +80,8 @@ def test_a_chat_app_signs_in_reads_steps_up_writes_refreshes_and_is_revoked(site
     assert chat.call("whoami") == {"result": "Atlas"}
 
     page.goto(f"{site.url}/connections")
-    press(page, "Revoke", page.get_by_role("listitem").filter(has_text="Read and trade"))
+    page.get_by_role("listitem").filter(has_text="Can trade").get_by_role("button").click()
+    press(page, "Revoke access")
     assert_next_call_gets_401(chat)
 
 

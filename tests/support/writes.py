@@ -86,8 +86,8 @@ class Trader:
         return self.owner.post(f"/connections/{self.id}/{what}", **fields)
 
     def change(self, **limits):
-        page = self.owner.form(self.page(), "Save limits").submit(**limits)
-        assert "limits are saved" in words(page), words(page)
+        page = self.owner.form(self.page(), "Save").submit(**limits)
+        assert "Saved." in words(page), words(page)
 
 
 def trading_site(make_site, **settings):

@@ -14,7 +14,7 @@ from authsrv.core.events import as_operator
 from authsrv.core.node import Node
 from authsrv.domain.accounts.step_up import OPERATOR
 from authsrv.domain.connections.limit_fields import InvalidLimits, LimitFields, Limits, parse_limits
-from authsrv.domain.connections.manage import change_limits, change_scope
+from authsrv.domain.connections.manage import Edit, change_connection
 from authsrv.domain.connections.models import Connection, Credential
 from authsrv.domain.resources.models import Confirm, Resource
 
@@ -96,6 +96,5 @@ def change_access(node: Node, db: Session, connection: Connection, fields: Acces
     if connection.credential is Credential.BOOTSTRAP:
         raise Conflict("connection_id: A bootstrap token cannot be changed, only revoked.")
     with naming_limits():
-        change_limits(node, db, connection, limits, _AllSeen.model_construct(), OPERATOR)
-    if scope:
-        change_scope(node, db, connection, scope, None, OPERATOR)
+        seen = Edit(limits=_AllSeen.model_construct())
+        change_connection(node, db, connection, Edit(scope, limits=limits), seen, OPERATOR)

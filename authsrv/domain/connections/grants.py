@@ -58,17 +58,17 @@ def require_for_change(
     assurance: Assurance,
     connection: Connection,
     *,
-    scope: str | None = None,
+    scope: str,
     limits: tuple[Limits, Limits] | None = None,
 ) -> None:
-    """Call this before raising the scope, or loosening `limits` from the first to the second."""
+    """Call this before raising the scope or loosening a limit, with all that is about to change."""
     resource = connection.resource
     changes = [Change("Agent", connection.agent.name)]
-    if scope:
+    if scope != connection.scope:
         changes.append(Change("Access", resource.scopes.label(scope), connection.access))
     if limits:
         changes += _limit_changes(*limits, resource)
-    spends = limits or (scope and resource.scopes.get(scope).writes)
+    spends = limits or resource.scopes.get(scope).writes
     action = Action(f"Give “{connection.label}” more access", tuple(changes))
     require(db, connection.user_id, assurance, Need.TRADING if spends else Need.FRESH, action)
 

@@ -118,6 +118,11 @@ def last_day(expires_at: datetime | None) -> str:
     return (expires_at - timedelta.resolution).date().isoformat() if expires_at else ""
 
 
+def last_day_in_words(expires_at: datetime) -> str:
+    day = date.fromisoformat(last_day(expires_at))
+    return f"{day.day} {day:%B %Y}"
+
+
 def label(name: str, resource: Resource | None) -> str:
     trades = resource is None or resource.scopes == DEFAULT_SCOPES
     return {
@@ -140,7 +145,7 @@ def in_words(limits: Limits, name: str) -> str:
         case Decimal() as amount:
             return dollars(amount)
         case datetime() as end:
-            return last_day(end)
+            return last_day_in_words(end)
         case tools:
             return ", ".join(sorted(tools)) or "none"
 
@@ -156,7 +161,9 @@ def describe(limits: Limits, resource: Resource) -> list[tuple[str, str]]:
     return [(label(name, resource), in_words(limits, name)) for name in names]
 
 
-def sentences(template: str, names: Iterable[str], limits: Limits, resource: Resource) -> list[str]:
+def sentences(
+    template: str, names: Iterable[str], limits: Limits, resource: Resource | None
+) -> list[str]:
     """Fill `template` with the `label` and `value` of each of the named limits."""
     return [
         template.format(label=label(name, resource), value=in_words(limits, name)) for name in names

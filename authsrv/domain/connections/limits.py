@@ -110,18 +110,35 @@ def apply_limits(
     if limits.confirm is Confirm.NEVER and connection.credential is Credential.APP:
         message = "Only a key can run writes unconfirmed. Choose another way to confirm."
         raise InvalidLimits({"confirm": message})
-    if conflicts := merged.stale + merged.unseen:
-        raise _conflict(merged, conflicts, db.get_one(Resource, connection.resource_id))
+    check_no_conflict(merged, db.get_one(Resource, connection.resource_id))
     check_limits(limits, now)
-    if limits.daily is None and ownership.daily_limit is not None:
-        _check_nothing_needs_daily_limit(db, connection, now)
+    apply_daily_limit(db, ownership, limits.daily, now, but=connection.id)
     connection.confirm, connection.ask_above = limits.confirm, limits.ask_above
     connection.write_limit = limits.per_write
     connection.allowed_tools = None if limits.tools is None else sorted(limits.tools)
     connection.expires_at = limits.expires_at
-    if limits.daily != ownership.daily_limit:
-        store_daily_limits(db, {(ownership.agent_id, ownership.user_id): limits.daily})
-        db.expire(ownership, ["daily_limit"])
+
+
+def apply_daily_limit(
+    db: Session, ownership: Ownership, amount: Decimal | None, now: datetime, but: str = ""
+) -> None:
+    """Store the limit. It cannot be removed while a connection, other than `but`, relies on it."""
+    if amount == ownership.daily_limit:
+        return
+    if amount is None:
+        _check_nothing_needs_daily_limit(db, ownership, but, now)
+    store_daily_limits(db, {(ownership.agent_id, ownership.user_id): amount})
+    db.expire(ownership, ["daily_limit"])
+
+
+def check_no_conflict(merged: MergedLimits, resource: Resource | None) -> None:
+    if names := merged.stale + merged.unseen:
+        text = "{label} is now “{value}”. Nothing was saved: check it and send the form again."
+        messages = sentences(text, names, merged.before, resource)
+        raise LimitsConflict(
+            {PUBLIC_NAMES[name]: message for name, message in zip(names, messages, strict=True)},
+            cause=f"changed since shown: {merged.stale}; looser and not shown: {merged.unseen}",
+        )
 
 
 def check_limits(limits: Limits, now: datetime) -> None:
@@ -196,21 +213,14 @@ def _is_looser(name: str, new: Limits, old: Limits) -> bool:
     return was is not None and (value is None or not value <= was)  # for tools, "is a subset of"
 
 
-def _conflict(merged: MergedLimits, names: list[str], resource: Resource) -> LimitsConflict:
-    template = "{label} is now “{value}”. Nothing was saved: check it and send the form again."
-    messages = sentences(template, names, merged.before, resource)
-    return LimitsConflict(
-        {PUBLIC_NAMES[name]: message for name, message in zip(names, messages, strict=True)},
-        cause=f"changed since shown: {merged.stale}; looser and not shown: {merged.unseen}",
-    )
-
-
-def _check_nothing_needs_daily_limit(db: Session, connection: Connection, now: datetime) -> None:
+def _check_nothing_needs_daily_limit(
+    db: Session, ownership: Ownership, but: str, now: datetime
+) -> None:
     other = db.scalar(
         select(Connection.label).where(
-            Connection.agent_id == connection.agent_id,
-            Connection.user_id == connection.user_id,
-            Connection.id != connection.id,
+            Connection.agent_id == ownership.agent_id,
+            Connection.user_id == ownership.user_id,
+            Connection.id != but,
             (Connection.confirm != Confirm.SITE) | Connection.ask_above.is_not(None),
             Connection.credential != Credential.BOOTSTRAP,
             live(now),

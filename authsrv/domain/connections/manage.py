@@ -1,14 +1,16 @@
 """What an owner sees of their connections, and the changes they can make to one."""
 
+from dataclasses import dataclass
 from datetime import datetime
 
 from sqlalchemy import ColumnElement, func, select
 from sqlalchemy.orm import Session
 
 from authsrv.core.database import lock
-from authsrv.core.errors import NotFound, Refusal
-from authsrv.core.events import Actor, EventKind
+from authsrv.core.errors import Conflict, NotFound, Refusal
+from authsrv.core.events import Actor, EventKind, record
 from authsrv.core.node import Node
+from authsrv.core.text import parse_name
 from authsrv.domain.accounts.step_up import Assurance
 from authsrv.domain.agents.agents import lock_ownership
 from authsrv.domain.agents.models import Ownership
@@ -16,8 +18,9 @@ from authsrv.domain.connections import notices
 from authsrv.domain.connections.authorizations import approve
 from authsrv.domain.connections.grants import require_for_change
 from authsrv.domain.connections.issue import ConnectionParams, lock_current_limits
-from authsrv.domain.connections.limit_fields import LimitFields
+from authsrv.domain.connections.limit_fields import InvalidLimits, LimitFields
 from authsrv.domain.connections.limits import (
+    NOTHING_SEEN,
     MergedLimits,
     apply_limits,
     limits_of,
@@ -26,6 +29,15 @@ from authsrv.domain.connections.limits import (
 )
 from authsrv.domain.connections.models import Authorization, Connection, Credential, EndReason, live
 from authsrv.domain.connections.revoke import end_connections
+
+
+@dataclass(frozen=True)
+class Edit:
+    """Some of a connection's settings. Those that are None or not set are left alone."""
+
+    scope: str | None = None
+    label: str | None = None
+    limits: LimitFields = NOTHING_SEEN
 
 
 def get_connection(db: Session, user_id: str, connection_id: str) -> Connection:
@@ -42,12 +54,6 @@ def live_connections(
     mine = select(Connection).where(Connection.user_id == user_id, live(now))
     order = (Connection.credential, Connection.site, Connection.created_at.desc(), Connection.id)
     return list(db.scalars(mine.order_by(*order).offset(offset).limit(limit)))
-
-
-def ended_connections(db: Session, user_id: str, now: datetime, limit: int) -> list[Connection]:
-    ended_at = func.coalesce(Connection.closed_at, Connection.expires_at)
-    mine = select(Connection).where(Connection.user_id == user_id, ~live(now))
-    return list(db.scalars(mine.order_by(ended_at.desc()).limit(limit)))
 
 
 def count_by_agent(db: Session, user_id: str, now: datetime) -> dict[str, int]:
@@ -67,53 +73,59 @@ def connect_app(
     return connection
 
 
-def change_scope(
-    node: Node,
-    db: Session,
-    connection: Connection,
-    scope: str,
-    seen: str | None,
-    assurance: Assurance,
-) -> None:
-    """Change the scope from the next call on, and notify the owner if it is raised.
+def change_connection(
+    node: Node, db: Session, connection: Connection, wanted: Edit, seen: Edit, assurance: Assurance
+) -> MergedLimits:
+    """Make all of an edit or none of it, from the next call on, and notify the owner.
 
-    `seen` is the scope that the form showed, and `assurance` is what its sender has proved.
+    `seen` is what the form showed, and `assurance` is what its sender has proved. A field that was
+    left as it was shown changes nothing, so a newer choice stands.
     """
     now = node.clock()
     ownership = _lock(db, connection, now)
-    if scope == seen:  # the form was left as it was, so a newer choice stands
-        return
-    scopes = connection.resource.scopes
-    raised = not scopes.covers(connection.scope, scopes.get(scope).name)
-    if raised:
-        require_for_change(db, assurance, connection, scope=scope)
+    scope, label = _new_scope(connection, wanted, seen), _new_label(connection, wanted, seen)
+    raised = not connection.resource.scopes.covers(connection.scope, scope)
+    current = limits_of(connection, ownership.daily_limit)
+    merged = merge_limits(current, wanted.limits.over(current), seen.limits)
+    apply_limits(db, connection, ownership, merged, now)
+    if raised or merged.loosened:
+        limits = (current, merged.limits) if merged.limits != current else None
+        require_for_change(db, assurance, connection, scope=scope, limits=limits)
+
     if scope != connection.scope:
         connection.scope = scope
         kind = EventKind.CONNECTION_RAISED if raised else EventKind.CONNECTION_LOWERED
         record_access(db, kind, Actor.USER, connection, ownership, now)
-    if raised:
-        notices.raised(node, db, connection)
-
-
-def change_limits(
-    node: Node,
-    db: Session,
-    connection: Connection,
-    typed: LimitFields,
-    seen: LimitFields,
-    assurance: Assurance,
-) -> MergedLimits:
-    now = node.clock()
-    ownership = _lock(db, connection, now)
-    current = limits_of(connection, ownership.daily_limit)
-    merged = merge_limits(current, typed.over(current), seen)
-    apply_limits(db, connection, ownership, merged, now)
-    if merged.loosened:
-        require_for_change(db, assurance, connection, limits=(current, merged.limits))
     if merged.limits != current:
         record_access(db, EventKind.CONNECTION_LIMITED, Actor.USER, connection, ownership, now)
+    if label != connection.label:
+        connection.label = label
+        about = {"user_id": connection.user_id, "agent_id": connection.agent_id, "label": label}
+        kind = EventKind.CONNECTION_RENAMED
+        record(db, kind, Actor.USER, now, connection_id=connection.id, **about)
     notices.limits_changed(node, db, connection, merged)
+    if raised and not merged.loosened:  # otherwise that notice has given the new access
+        notices.raised(node, db, connection)
     return merged
+
+
+def _new_scope(connection: Connection, wanted: Edit, seen: Edit) -> str:
+    if wanted.scope is None or wanted.scope in (seen.scope, connection.scope):
+        return connection.scope
+    scopes = connection.resource.scopes
+    scope = scopes.get(wanted.scope).name
+    if seen.scope not in (None, connection.scope) and not scopes.covers(connection.scope, scope):
+        raise Conflict(f"Access is now “{connection.access}”. Nothing was saved: choose again.")
+    return scope
+
+
+def _new_label(connection: Connection, wanted: Edit, seen: Edit) -> str:
+    if wanted.label is None or wanted.label == seen.label:
+        return connection.label
+    try:
+        return parse_name(wanted.label, "a name")
+    except Refusal as refusal:
+        raise InvalidLimits({"label": refusal.message}) from None
 
 
 def revoke(db: Session, user_id: str, now: datetime, which: ColumnElement[bool]) -> int:

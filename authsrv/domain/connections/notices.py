@@ -10,6 +10,7 @@ from sqlalchemy.orm import Session
 
 from authsrv.core.events import operator_is_acting
 from authsrv.core.node import Node
+from authsrv.domain.accounts.step_up import Change
 from authsrv.domain.accounts.users import Proof
 from authsrv.domain.connections.limit_fields import Limits, differences, in_words, label
 from authsrv.domain.connections.limits import MergedLimits, stored_limits
@@ -37,6 +38,12 @@ def limits_changed(node: Node, db: Session, connection: Connection, merged: Merg
     if merged.loosened or merged.before.daily != merged.limits.daily:
         subject = MORE_ACCESS if merged.loosened else "Your agent's daily limit was changed"
         _about(node, db, connection, subject, _changes(db, connection, merged.before))
+
+
+def daily_limit_changed(node: Node, db: Session, user_id: str, agent: str, change: Change) -> None:
+    subject = "Your agent's daily limit was changed"
+    body = f'{subject}.\n\nAgent: "{agent}"\n{change.label}: {change.after} (was {change.before})'
+    _warn(node, db, user_id, subject, body, "/agents")
 
 
 def raised(node: Node, db: Session, connection: Connection) -> None:

@@ -4,12 +4,14 @@ from flask import Blueprint, flash, redirect, render_template, request, url_for
 from flask.typing import ResponseReturnValue
 
 from authsrv.domain.agents import agents
-from authsrv.domain.connections.manage import count_by_agent
+from authsrv.domain.connections.search import Filter, Search
 from authsrv.domain.ownership import picker
 from authsrv.domain.ownership.transfers import archive_agent
+from authsrv.domain.resources.resources import all_resources
 from authsrv.web.context import db, node, now
 from authsrv.web.forms import done, posted_from
 from authsrv.web.once import choose_new_agent, create_once
+from authsrv.web.portal.agent_names import my_ownerships
 from authsrv.web.session import me
 
 blueprint = Blueprint("agents", __name__, url_prefix="/agents")
@@ -18,13 +20,14 @@ blueprint = Blueprint("agents", __name__, url_prefix="/agents")
 @blueprint.get("")
 def index() -> ResponseReturnValue:
     user_id = me().user_id
+    options = picker.refresh_options(node(), db(), user_id)
+    search = Search(db(), user_id, all_resources(db()), now())
     return render_template(
         "portal/agents.html",
-        options=picker.refresh_options(node(), db(), user_id),
-        archived=[
-            held.agent for held in agents.ownerships_of(db(), user_id) if held.agent.archived_at
-        ],
-        counts=count_by_agent(db(), user_id, now()),
+        options=options,
+        ownerships={one.agent_id: one for one in my_ownerships()},
+        counts=search.counts(Filter()),
+        resources=search.resources,
     )
 
 

@@ -1,33 +1,36 @@
 """/connections: see, change and revoke what has access."""
 
-from collections import defaultdict
-from collections.abc import Sequence
+from enum import StrEnum
+from functools import partial
+from typing import TypeVar
 
 from flask import Blueprint, redirect, render_template, request, url_for
 from flask.typing import ResponseReturnValue
 
-from authsrv.core.errors import Refusal
 from authsrv.core.events import history_of
+from authsrv.core.text import one_line
 from authsrv.domain.accounts.sessions import lock_session
-from authsrv.domain.admin.account_lifecycle import revoke_own_connections
-from authsrv.domain.agents.agents import find_ownership, ownerships_of
-from authsrv.domain.connections import manage
+from authsrv.domain.admin.attention import needing_attention
+from authsrv.domain.agents.agents import find_ownership
 from authsrv.domain.connections.limit_fields import sentences
 from authsrv.domain.connections.limits import limits_of
-from authsrv.domain.connections.models import Connection
+from authsrv.domain.connections.manage import Edit, change_connection, get_connection
+from authsrv.domain.connections.search import Access, Filter, Search, Status
 from authsrv.domain.resources.resources import all_resources
-from authsrv.domain.writes.approvals import count_waiting
-from authsrv.domain.writes.ledger import spent_today
+from authsrv.domain.writes.spending import spending_of
 from authsrv.web.connection_form import read_limits, read_seen
 from authsrv.web.context import db, node, now
 from authsrv.web.forms import SEEN, done, posted_from
+from authsrv.web.portal.agent_names import my_ownerships
 from authsrv.web.portal.paging import paged
 from authsrv.web.session import me
 from authsrv.web.step_up import assurance, resumable
 
 blueprint = Blueprint("connections", __name__)
 
-RECENTLY_ENDED = 10
+MAX_SEARCH_WORDS = 8
+
+Choice = TypeVar("Choice", bound=StrEnum)
 
 
 @blueprint.get("/")
@@ -37,23 +40,24 @@ def home() -> ResponseReturnValue:
 
 @blueprint.get("/connections")
 def index() -> ResponseReturnValue:
-    user_id = me().user_id
-    page = paged(lambda offset, limit: manage.live_connections(db(), user_id, now(), offset, limit))
+    search, which = Search(db(), me().user_id, all_resources(db()), now()), _read_filter()
+    counts = search.counts(Filter())
+    matches = counts if which == Filter() else search.counts(which)
     return render_template(
         "portal/connections.html",
-        page=page,
-        groups=_grouped(page.items),
-        counts=manage.count_by_agent(db(), user_id, now()),
-        ownerships={one.agent_id: one for one in ownerships_of(db(), user_id)},
-        ended=manage.ended_connections(db(), user_id, now(), RECENTLY_ENDED),
-        waiting=count_waiting(db(), user_id, now()),
-        resources=all_resources(db()),
+        which=which,
+        is_filtered=which != Filter(),
+        page=paged(partial(search.find, which), matches.live.total()),
+        counts=counts,
+        attention=needing_attention(db(), me().user_id, my_ownerships(), now()),
+        ownerships={one.agent_id: one for one in my_ownerships()},
+        resources=search.resources,
     )
 
 
 @blueprint.get("/connections/<connection_id>")
 def show(connection_id: str) -> ResponseReturnValue:
-    connection = _mine(connection_id)
+    connection = get_connection(db(), me().user_id, connection_id)
     is_live = connection.is_live(now())
     ownership = find_ownership(db(), me().user_id, connection.agent_id) if is_live else None
     return render_template(
@@ -61,71 +65,34 @@ def show(connection_id: str) -> ResponseReturnValue:
         connection=connection,
         ownership=ownership,
         limits=ownership and limits_of(connection, ownership.daily_limit),
-        spent=ownership and spent_today(db(), ownership, now()),
+        spending=ownership and spending_of(db(), ownership, now()),
         page=paged(lambda offset, limit: history_of(db(), connection.id, offset, limit)),
     )
 
 
 @blueprint.post("/connections/<connection_id>/scope")
-@resumable("Change the connection's access")
+@blueprint.post("/connections/<connection_id>/limits")
+@blueprint.post("/connections/<connection_id>")
+@resumable("Save the connection's settings")
 @posted_from(show)
-def change_scope(connection_id: str) -> ResponseReturnValue:
-    connection = _mine(connection_id)
+def save(connection_id: str) -> ResponseReturnValue:
+    connection = get_connection(db(), me().user_id, connection_id)
     lock_session(db(), me())
-    scope, seen = request.form.get("scope", ""), request.form.get(f"{SEEN}scope")
-    manage.change_scope(node(), db(), connection, scope, seen, assurance())
-    message = f"Access is now “{connection.access}”, from the next call."
-    if "page" in request.form:
-        return _back_to_list(message)
+    form, resource = request.form, connection.resource
+    limits = read_limits(resource, connection.allowed_tools or ())
+    wanted = Edit(form.get("scope"), form.get("label"), limits)
+    seen = Edit(form.get(f"{SEEN}scope"), form.get(f"{SEEN}label"), read_seen(resource))
+    merged = change_connection(node(), db(), connection, wanted, seen, assurance())
+    kept = sentences("{label} stays {value}.", merged.kept, merged.limits, resource)
+    message = " ".join([f"Saved. Its access is “{connection.access}”.", *kept])
     return done(message, ".show", connection_id=connection_id)
 
 
-@blueprint.post("/connections/<connection_id>/limits")
-@resumable("Save the connection's limits")
-@posted_from(show)
-def change_limits(connection_id: str) -> ResponseReturnValue:
-    connection = _mine(connection_id)
-    lock_session(db(), me())
-    resource = connection.resource
-    typed, seen = read_limits(resource, connection.allowed_tools or ()), read_seen(resource)
-    merged = manage.change_limits(node(), db(), connection, typed, seen, assurance())
-    kept = sentences("{label} stays {value}.", merged.kept, merged.limits, resource)
-    return done(" ".join(["The limits are saved.", *kept]), ".show", connection_id=connection_id)
+def _read_filter() -> Filter:
+    words = one_line(request.args.get("q", "")[:100]).split()[:MAX_SEARCH_WORDS]
+    agent_id = request.args.get("agent") or None
+    return Filter(tuple(words), agent_id, _chosen(Access, "access"), _chosen(Status, "status"))
 
 
-@blueprint.post("/connections/<connection_id>/revoke")
-@resumable("Revoke the connection")
-def revoke(connection_id: str) -> ResponseReturnValue:
-    connection = _mine(connection_id)
-    manage.revoke(db(), me().user_id, now(), Connection.id == connection.id)
-    return _back_to_list(f"“{connection.label}” no longer has access.")
-
-
-@blueprint.post("/connections/revoke")
-@resumable(lambda: "Revoke all connections" + ("" if "all" in request.form else " to the agent"))
-def revoke_many() -> ResponseReturnValue:
-    if agent_id := request.form.get("agent_id"):
-        count = manage.revoke(db(), me().user_id, now(), Connection.agent_id == agent_id)
-    elif "all" in request.form:
-        count = revoke_own_connections(db(), me(), now())
-    else:
-        raise Refusal("Choose an agent, or all connections.")
-    return done(f"Revoked {count} connection{'' if count == 1 else 's'}.", ".index")
-
-
-def _grouped(connections: Sequence[Connection]) -> list[list[Connection]]:
-    """Group by site, keeping verified apps apart from those that only claim the same site."""
-    groups = defaultdict(list)
-    for connection in connections:
-        client = connection.client
-        groups[connection.site, client and (client.domain or client.vouched_for)].append(connection)
-    return list(groups.values())
-
-
-def _back_to_list(message: str) -> ResponseReturnValue:
-    number = request.form.get("page", 1, int)
-    return done(message, ".index", page=number if number > 1 else None)
-
-
-def _mine(connection_id: str) -> Connection:
-    return manage.get_connection(db(), me().user_id, connection_id)
+def _chosen(kind: type[Choice], name: str) -> Choice | None:
+    return next((one for one in kind if one == request.args.get(name)), None)

@@ -136,7 +136,7 @@ def test_blocking_stops_every_step_and_unblocking_revives_nothing(site, ada, app
     assert error_in(blocked.refresh(connected.refresh)) == (401, "invalid_client")
     assert error_in(blocked.redeem(code)) == (401, "invalid_client")
     assert ada.approve(consent).status_code == blocked.authorize(ada).status_code == 403
-    assert "blocked this app" in words(ada.get("/connections"))
+    assert "blocked this app" in words(ada.get("/connections", status="ended"))
 
     site.cli("client", "unblock", DOCUMENT)
     assert error_in(blocked.refresh(connected.refresh)) == (400, "invalid_grant")

@@ -332,7 +332,7 @@ class History(RuleBasedStateMachine):
             link.trader.post("scope", scope="mcp:read" if link.trades else "mcp:trade")
             link.trades = not link.trades and self.fresh()
             return
-        form = self.owner.form(link.trader.page(), "Save limits")
+        form = self.owner.form(link.trader.page(), "Save")
         self.tabs.append((link, form, self.limits_of(link)))
         link, form, shown = self.recent([t for t in self.tabs if t[0].trades and not t[0].ended])
         choices = {

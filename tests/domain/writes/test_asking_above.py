@@ -25,7 +25,7 @@ def test_small_writes_run_unasked_within_the_daily_limit(trader):
     verdicts = [trader.tries(amount, **order(n)) for n, amount in enumerate(amounts)]
     assert verdicts == ["run", ASK, ASK, "run", OVER]
     assert trader.ask("11", exit=True)["confirm"] == "site"
-    assert "if it is over $20.00" in words(trader.page())
+    assert "before each trade over $20.00" in words(trader.page())
     assert "unasked up to $20.00" in words(trader.page())
 
 
@@ -59,7 +59,7 @@ def test_a_rejected_write_does_not_run_unasked_when_its_price_falls(site, trader
 def test_it_needs_a_daily_limit_for_as_long_as_it_is_set(ada, trader):
     other = Trader.with_key(ada, agent_id=trader.agent_id)
     for one, reason in (trader, "Set a daily limit"), (other, "this agent needs a daily limit"):
-        assert reason in words(ada.form(one.page(), "Save limits").submit(daily_limit=""))
+        assert reason in words(ada.form(one.page(), "Save").submit(daily_limit=""))
     assert trader.tries("51") == OVER
 
 
@@ -67,7 +67,7 @@ def test_setting_it_is_loosening(site, ada, app):
     trader = Trader.with_app(ada, app, daily_limit="50")
     assert trader.post("limits", ask_above="20").status_code == 409  # the old value was not seen
     site.clock.advance(minutes=11)
-    ada.form(trader.page(), "Save limits").submit(ask_above="20")
+    ada.form(trader.page(), "Save").submit(ask_above="20")
     assert trader.tries(**order(1)) == ASK
     ada.sign_in()
     trader.change(ask_above="20")

@@ -134,22 +134,9 @@ def test_a_self_registered_app_cannot_pass_for_a_verified_one(site, ada, web):
         impostor.connect(ada, agent_id=agent_id)
     verified.connect(ada, agent_id=agent_id)
 
-    _, *groups = re.split("<h2", ada.get("/connections").text)
-    trusted, claimed = (group for group in groups if "app.example.com" in group)
-    assert "Verified: app.example.com" in trusted
-    assert trusted.count("/revoke") == 2
-    assert "not verified" in claimed.partition("</h2>")[0]
-    assert "Verified" not in claimed
-
-
-@sqlite_only
-def test_connections_are_grouped_by_host_and_never_by_name(site, ada):
-    agent_id = site.register(client_name="One").connect(ada).agent_id
-    for name, uri in (("One", "https://other.example/cb"), ("Two", CALLBACK)):
-        site.register(client_name=name, redirect_uris=[uri]).connect(ada, agent_id=agent_id)
-    _, first, second = re.split("<h2", ada.get("/connections").text)
-    assert ("app.example.com" in first, "One" in first, "Two" in first) == (True, True, True)
-    assert ("other.example" in second, "One" in second, "Two" in second) == (True, True, False)
+    _, *rows = re.split("<h2", ada.get("/connections").text)
+    marks = [("Verified: app.example.com" in row, "Not verified" in row) for row in rows]
+    assert marks == [(True, False), (False, True), (False, True), (True, False)]
 
 
 def test_repeat_consent_preselects_the_agent_and_replaces_only_once_it_has_worked(site, ada, app):
@@ -167,7 +154,7 @@ def test_repeat_consent_preselects_the_agent_and_replaces_only_once_it_has_worke
     tokens_in(again.redeem(code))
     assert not site.resource.accepts(earlier.access)
     assert site.resource.accepts(meanwhile.access)
-    assert "replaced it" in words(ada.get("/connections"))
+    assert "replaced it" in words(ada.get("/connections", status="ended"))
 
 
 def test_only_the_same_apps_connection_can_be_replaced(site, ada, app, web):

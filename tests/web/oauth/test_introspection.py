@@ -34,7 +34,7 @@ def test_a_token_is_described_until_it_expires(site, ada, app):
         "credential": "app",
     }
     assert reply.headers["Cache-Control"] == "no-store"
-    eventually(lambda: "Last used" in words(ada.get("/connections")))
+    eventually(lambda: "Used in the last hour" in words(ada.get("/connections")))
 
     site.clock.advance(hours=1)
     assert site.resource.introspect(connected.access).json() == INACTIVE

@@ -89,6 +89,7 @@ def test_the_whole_flow_works_by_keyboard_without_javascript(browser, site, app)
         assert (claims["agent_name"], claims["scope"]) == ("Z", "mcp:read mcp:trade")
         page.goto(f"{site.url}/connections")
         press(page, "Revoke Chat")
+        press(page, "Revoke access")
         expect(page.get_by_role("status")).to_have_text("“Chat” no longer has access.")
 
 

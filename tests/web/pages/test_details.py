@@ -40,6 +40,7 @@ def test_names_and_summaries_stay_text(page, site, ada):
     connected = app.connect(ada, agent_name=MARKUP, scope="mcp:trade")
     write = site.resource.write(connected.access, summary=MARKUP, arguments={MARKUP: MARKUP})
     paths = ["/connections", f"/connections/{connected.id}", "/agents", "/approvals", "/keys/new"]
+    paths += [f"/agents/{connected.agent_id}", "/connections/revoke"]
 
     def check():
         assert MARKUP in page.inner_text("main"), page.url
@@ -51,7 +52,9 @@ def test_names_and_summaries_stay_text(page, site, ada):
     ask_consent(page, app)
     check()
     page.goto(f"{site.url}/connections")
-    press(page, "Revoke \"'>")
+    page.get_by_role("button", name="Revoke \"'>").click()
+    expect(page.get_by_role("dialog")).to_contain_text(MARKUP)
+    press(page, "Revoke access")
     expect(page.get_by_role("status")).to_contain_text(MARKUP)
 
 
@@ -80,6 +83,7 @@ def test_a_server_with_its_own_scopes_is_never_said_to_trade(make_site):
     ada, app = site.sign_in("ada@example.com"), site.register()
     connected = app.connect(ada, scope="action", write_limit="5")
     pages = ["/connections", f"/connections/{connected.id}", "/keys/new", "/approvals"]
+    pages += ["/agents", f"/agents/{connected.agent_id}"]
     for reply in [app.authorize(ada), *map(ada.get, pages)]:
         assert reply.status_code == 200
         assert not re.search("trad(e|ing)", words(reply), re.I), reply.url

@@ -46,6 +46,6 @@ def test_the_tours_show_every_page_template():
     pages = {
         path.relative_to(folder).as_posix()
         for path in folder.rglob("*.html")
-        if "{% extends" in (source := path.read_text("utf-8")) and "{% block content %}" in source
+        if "{% extends" in (source := path.read_text("utf-8")) and "{% block title %}" in source
     }
     assert pages == set().union(*TOURS.values())

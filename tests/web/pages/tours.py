@@ -126,7 +126,10 @@ def consenting(make_site, page, folder):
     yield "refused"
 
 
-@tour("portal/connections.html", "portal/connection.html", "portal/agents.html")
+@tour(
+    *("portal/connections.html", "portal/connection.html", "portal/agents.html"),
+    *("portal/agent.html", "portal/revoke.html", "portal/revoke_many.html", "portal/archive.html"),
+)
 def managing(make_site, page, folder):
     site, ada = enter(make_site, page)
     for path in ("connections", "agents"):
@@ -149,8 +152,15 @@ def managing(make_site, page, folder):
     ada.create_key(agent_id=trader.agent_id, end_date="2099-01-01")
     page.goto(f"{site.url}/connections")
     yield "connections"
+    for path in "?status=ended", f"/{trader.id}/revoke", "/revoke":
+        page.goto(f"{site.url}/connections{path}")
+        yield path
+    page.goto(f"{site.url}/agents/{trader.agent_id}/archive")
+    yield "archiving"
+    page.goto(f"{site.url}/agents/{trader.agent_id}")
+    press(page, "Pause trading")
     unfold(page)
-    yield "connections, unfolded"
+    yield "agent"
     page.goto(f"{site.url}/connections/{trader.id}")
     yield "connection"
     page.goto(f"{site.url}/connections/{ended.id}")

@@ -56,7 +56,7 @@ def test_no_other_answer_approves_a_trade(site, ada, trader, passkey):
 @sqlite_only
 def test_an_answer_confirms_one_change_once(site, ada, trader, passkey):
     def loosen(amount):
-        page = ada.form(trader.page(), "Save limits").submit(daily_limit=amount)
+        page = ada.form(trader.page(), "Save").submit(daily_limit=amount)
         return ada.form(page, "Confirm with your passkey")
 
     small, large = loosen("101"), loosen("9000")

@@ -32,7 +32,7 @@ def test_a_mailbox_and_a_fresh_session_open_no_path_that_spends(site, ada, app, 
     same = {"agent_id": trader.agent_id}
     reader = app.connect(ada, **same, end_date="2030-01-01")
     before = unended(site)
-    limits = ada.form(trader.page(), "Save limits")
+    limits = ada.form(trader.page(), "Save")
     attempts = {
         "grant": ada.approve(app.authorize(ada), **same, scope="mcp:trade"),
         "key": ada.post("/keys/new", **same, label="More", scope="mcp:trade"),

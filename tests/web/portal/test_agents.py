@@ -7,8 +7,7 @@ from tests.support.marks import sqlite_only
 def active(person):
     """The names of the agents that are not archived, by id."""
     page = person.get("/agents").text
-    rows = re.findall(r"<h2><bdi>(.*?)</bdi></h2>.*?<code>(.*?)</code>", page, re.S)
-    return {agent_id: name for name, agent_id in rows}
+    return dict(re.findall(r'<a href="/agents/(\w+)"><bdi>(.*?)</bdi>', page))
 
 
 def test_an_agent_is_created_and_renamed(site, ada, app):
@@ -42,7 +41,9 @@ def test_archiving_ends_an_agents_connections_and_restoring_revives_none(site, a
     atlas, other = app.connect(ada), app.connect(ada, agent_name="Borealis")
     key = ada.create_key(agent_id=atlas.agent_id)
 
-    assert "Archived Atlas" in words(ada.post("/agents/archive", agent_id=atlas.agent_id))
+    question = ada.get(f"/agents/{atlas.agent_id}/archive")
+    assert "Archive Atlas? Its 2 connections will end" in words(question)
+    assert "Archived Atlas" in words(ada.form(question, "Archive agent").submit())
     assert list(active(ada)) == [other.agent_id]
     consent = app.authorize(ada)
     assert atlas.agent_id not in consent.text
@@ -73,7 +74,7 @@ def test_agents_of_one_name_can_be_told_apart_at_consent(ada, app):
     for name in ("Atlas", "Atlas", "Borealis"):
         ada.post("/agents", agent_name=name)
     consent = words(app.authorize(ada))
-    assert [agent_id in consent for agent_id in active(ada)] == [True, True, False]
+    assert [agent_id[-6:] in consent for agent_id in active(ada)] == [True, True, False]
 
 
 @sqlite_only

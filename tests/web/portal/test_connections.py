@@ -8,9 +8,10 @@ from authsrv.domain.connections.revoke import end_connections
 from authsrv.web.portal.paging import SIZE
 from tests.support.actors import App, words
 from tests.support.marks import sqlite_only
+from tests.support.month import IPHONE, MAC, sign_in_from
 from tests.support.pages import pinned_app
-from tests.support.passkeys import finish_step
 from tests.support.statements import statements_of
+from tests.support.writes import Trader
 
 REASONS = {
     EndReason.REVOKED: "You revoked it.",
@@ -32,15 +33,9 @@ REASONS = {
 }
 
 
-def listed(html):
-    """The ids of the live connections in a page, or in a part of one."""
-    return re.findall(r'action="/connections/(\w+)/revoke"', html)
-
-
-def groups(reply):
-    """The connections under each heading."""
-    sections = re.findall(r"<section>.*?<h2>(.*?)</h2>(.*?)</section>", reply.text, re.S)
-    return {re.sub("<.*?>", "", heading).strip(): listed(rows) for heading, rows in sections}
+def listed(page):
+    """The ids of the connections in a page's list."""
+    return re.findall(r'<h[23]>\s*<a href="/connections/(\w+)"', page.text)
 
 
 def scope_of(site, connected):
@@ -54,51 +49,106 @@ def test_with_nothing_connected_the_page_says_how_to_connect(site, ada):
     assert site.resource.url in text
 
 
-def test_a_connection_shows_its_agent_access_server_and_times(site, ada, app):
-    connected = app.connect(ada)
+def test_a_row_says_what_it_can_spend_and_those_that_trade_come_first(site, ada, app):
+    site.resource.declare_writes()
+    key = Trader.unattended(ada, "500", write_limit="12.50", end_date="2027-01-15")
     site.clock.advance(minutes=30)
-    ada.sign_in()
-    key = ada.create_key(agent_id=connected.agent_id, scope="mcp:trade")
-    site.clock.advance(minutes=5)
+    chat = app.connect(ada, agent_id=key.agent_id)
 
-    text = words(ada.get("/connections"))
-    assert (
-        "Chat Read only The app's own name, not verified Acts for Atlas at mcp.example.com"
-        " Connected 35 minutes ago · Last used 35 minutes ago"
-    ) in text
-    assert (
-        "Script Read and trade Acts for Atlas at mcp.example.com"
-        f" Key ending in {key[-4:]} · Connected 5 minutes ago · Never used"
-    ) in text
-    own_page = words(ada.get(f"/connections/{connected.id}"))
-    assert "It can see Atlas's balances. It cannot trade." in own_page
+    page = ada.get("/connections")
+    assert listed(page) == [key.id, chat.id]
+    for text in (
+        "2 connections, and 1 allowed to trade.",
+        f"Script Atlas Key ending in {key.token[-4:]} A browser Added 10 Mar 2026, 12:00 UTC",
+        "Last day 15 January 2027 Can trade $12.50 a trade, $500 a day Never asks you",
+        "Chat Not verified Atlas app.example.com (not verified)",
+    ):
+        assert text in words(page)
 
 
-def test_apps_are_grouped_by_what_is_verified_and_never_by_name(site, ada):
+@sqlite_only
+def test_an_app_is_marked_by_what_is_verified_and_never_by_its_name(site, ada):
     verified = pinned_app(site, "Chat", "chat.example.com")
     local = "http://localhost/callback"
     added = site.records("client", "add", "--name", "Chat", "--redirect-uri", local, "--public")
-    apps = [
-        verified,
-        site.register(client_name="Chat", redirect_uris=[verified.redirect_uri]),
-        site.register(client_name="Chat", redirect_uris=[local]),
-        App(site, added["client_id"], local),
-        site.register(client_name="Another name", redirect_uris=[local]),
-        verified,
-    ]
-    ids = [app.connect(ada).id for app in apps]
-
-    page = ada.get("/connections")
-    assert groups(page) == {
-        "Verified: chat.example.com": [ids[5], ids[0]],
-        "chat.example.com (not verified)": [ids[1]],
-        "An app on your device": [ids[4], ids[2]],
-        "An app on your device Added by authsrv": [ids[3]],
-    }
-    assert words(page).count("The app's own name, not verified") == 3
+    for app, text in (
+        (verified, "Verified: chat.example.com Atlas"),
+        (
+            site.register(client_name="Chat", redirect_uris=[verified.redirect_uri]),
+            "Not verified Atlas chat.example.com (not verified)",
+        ),
+        (site.register(redirect_uris=[local]), "Not verified Atlas An app on your device"),
+        (App(site, added["client_id"], local), "Added by authsrv Atlas An app on your device"),
+    ):
+        person = site.sign_in(f"{len(text)}@example.com")
+        app.connect(person)
+        assert f"Chat {text}" in words(person.get("/connections"))
 
 
-def test_revoking_one_then_an_agents_then_all(site, ada, app):
+@sqlite_only
+def test_two_devices_and_two_agents_of_one_name_can_be_told_apart(site, app):
+    laptop, phone = sign_in_from(site, MAC), sign_in_from(site, IPHONE)
+    first, namesake = app.connect(laptop), app.connect(laptop)
+    app.connect(phone, agent_id=first.agent_id)
+    one, other = (f"Atlas ({each.agent_id[-6:]})" for each in (first, namesake))
+
+    text = words(laptop.get("/connections"))
+    for agent, device in (
+        (one, "Chrome on Mac"),
+        (other, "Chrome on Mac"),
+        (one, "Safari on iPhone"),
+    ):
+        assert text.count(f"{agent} app.example.com (not verified) {device}") == 1
+    for page in laptop.get("/agents"), laptop.get("/keys/new"), app.authorize(laptop):
+        assert one in words(page)
+        assert other in words(page)
+    assert other in words(laptop.get(f"/connections/{namesake.id}/revoke"))
+
+
+@sqlite_only
+def test_last_used_is_no_more_precise_than_it_is_true(site, ada):
+    key = Trader.with_key(ada)
+    site.clock.advance(minutes=8)
+    site.resource.accepts(key.token)  # too soon to be recorded
+    for page in ada.get("/connections"), key.page():
+        assert "in the last hour" in words(page)
+        assert "minutes ago" not in words(page)
+    site.clock.advance(hours=3)
+    assert "Used about 3 hours ago" in words(ada.get("/connections"))
+
+
+def test_search_and_filters_narrow_the_list_and_its_total(site, ada, app):
+    old = Trader.with_key(ada, label="Édition 100%", scope="mcp:read")
+    site.clock.advance(days=30)
+    phone = sign_in_from(site, IPHONE)
+    chat = app.connect(phone, agent_id=old.agent_id, scope="mcp:trade")
+    other, ended = (app.connect(phone, agent_name=name) for name in ("Borealis", "Cassini"))
+    phone.post(f"/connections/{ended.id}/revoke", decision="allow")
+    app.connect(site.sign_in("bob@example.com"), agent_name="Borealis")
+
+    for query, expected in (
+        ({"q": " IPHONE\u00a0 atlas"}, [chat]),
+        ({"q": "édition"}, [old]),
+        ({"q": "%"}, [old]),
+        ({"q": old.token[-4:]}, [old]),
+        ({"q": "app.example\0"}, [chat, other]),
+        ({"q": "boreal"}, [other]),
+        ({"agent": old.agent_id}, [chat, old]),
+        ({"access": "trade"}, [chat]),
+        ({"access": "read", "agent": old.agent_id}, [old]),
+        ({"status": "unused"}, [old]),
+        ({"status": "ended", "q": "cassini"}, [ended]),
+        ({"status": "junk", "access": "junk"}, [chat, other, old]),
+    ):
+        page = phone.get("/connections", **query)
+        assert listed(page) == [one.id for one in expected], query
+        assert re.search(rf"Search {len(expected)} (ended )?connection", words(page)), query
+    assert "1 unused for a month" in words(page)
+    assert "Édition 100% Unused for a month" in words(page)
+    assert "No connection matches" in words(phone.get("/connections", q="_" * 5000))
+
+
+def test_revoking_asks_once_and_says_what_will_end(site, ada, app):
     one = app.connect(ada)
     two = app.connect(ada, agent_id=one.agent_id)
     other = app.connect(ada, agent_name="Borealis")
@@ -107,59 +157,65 @@ def test_revoking_one_then_an_agents_then_all(site, ada, app):
     def working():
         return [each for each in (one, two, other, bobs) if site.resource.accepts(each.access)]
 
-    assert ada.post("/connections/revoke").status_code == 400
-    assert "Revoke 2 for Atlas" in words(ada.get("/connections"))
+    assert ada.post("/connections/revoke", decision="allow").status_code == 400
+    single = ada.post(f"/connections/{one.id}/revoke")
+    agents = ada.post("/connections/revoke", agent_id=one.agent_id)
+    everything = ada.post("/connections/revoke", all=1)
+    ada.post(f"/connections/{one.id}/revoke", decision="deny")
+    assert working() == [one, two, other, bobs]
+    assert "Revoke “Chat”? This one connection ends" in words(single)
+    assert "Revoke all access to Atlas? 2 connections will end" in words(agents)
+    assert "Revoke all access to 2 agents? 3 connections will end" in words(everything)
+
     for _ in range(2):
-        assert "“Chat” no longer has access." in words(
-            ada.post(f"/connections/{one.id}/revoke", decision="allow")
-        )
+        reply = ada.form(single, "Revoke access").submit(next="//example.net")
+        assert "“Chat” no longer has access." in words(reply)
     assert working() == [two, other, bobs]
-    assert "Revoked 1 connection." in words(
-        ada.post("/connections/revoke", agent_id=one.agent_id, decision="allow")
-    )
+    assert "has already ended" in words(ada.get(single.url))
+    assert "Revoked 1 connection." in words(ada.form(agents, "Revoke all 2").submit())
     assert working() == [other, bobs]
-    assert "Nothing is connected" in words(ada.post("/connections/revoke", all=1, decision="allow"))
+    assert "Nothing is connected" in words(ada.form(everything, "Revoke all 3").submit())
     assert working() == [bobs]
 
 
 def test_an_expired_connection_is_listed_as_such_even_after_revoking_all(site, ada):
     ada.create_key(end_date=(site.clock() + timedelta(days=1)).date().isoformat())
     site.clock.advance(days=3)
-    text = words(ada.post("/connections/revoke", all=1, decision="allow"))
-    assert "Revoked 0 connections." in text
-    assert "Recently ended Script for Atlas It expired." in text
-
-
-def test_access_is_lowered_and_raised_from_the_list(site, ada, app):
-    connected = app.connect(ada, scope="mcp:trade")
-    change = f"/connections/{connected.id}/scope"
-    assert "Lower to “Read only”" in words(ada.get("/connections"))
-    site.clock.advance(minutes=11)
-
-    lowered = ada.post(change, scope="mcp:read", page=1)
-    assert lowered.url.path == "/connections"
-    assert "Raise to “Read and trade”" in words(lowered)
-    assert scope_of(site, connected) == "mcp:read"
-
-    asked = ada.post(change, scope="mcp:trade", page=1)
-    assert "Confirm that it's you" in words(asked)
-    assert "Access from Read only to Read and trade" in words(asked)
-    assert scope_of(site, connected) == "mcp:read"
-    assert ada.post(change, scope="mcp:admin").status_code == 400
-    assert finish_step(ada, asked).url.path == "/connections"
-    assert scope_of(site, connected) == "mcp:read mcp:trade"
+    assert "It expired." in words(ada.get("/connections", status="ended"))
+    reply = ada.post("/connections/revoke", all=1, decision="allow")
+    assert "Revoked 0 connections." in words(reply)
+    assert "It expired." in words(ada.get("/connections", status="ended"))
 
 
 @sqlite_only
-def test_every_ending_has_its_reason_in_the_list_and_in_the_history(site, ada, app):
+def test_every_ending_has_its_reason_in_the_list_and_on_its_page(site, ada, app):
     for ending in EndReason:
         connected = app.connect(ada, agent_name=ending.name)
         with site.node.session.begin() as db:
             end_connections(db, ending, site.clock(), Connection.id == connected.id)
-        newest = words(ada.get("/connections")).partition("Recently ended")[2].split(" · ")[0]
-        assert f"Chat for {ending.name} " in newest
-        assert REASONS[ending] in newest
-        assert words(ada.get(f"/connections/{connected.id}")).count(REASONS[ending]) == 2
+        assert REASONS[ending] in words(ada.get("/connections", status="ended", q=ending.name))
+        assert REASONS[ending] in words(ada.get(f"/connections/{connected.id}"))
+    assert len(listed(ada.get("/connections", status="ended"))) == len(EndReason)
+
+
+def test_what_needs_attention_is_above_the_list(site, ada, app):
+    site.resource.declare_writes()
+    sold, paused = Trader.with_key(ada), Trader.with_key(ada, agent_name="Borealis")
+    Trader.with_key(ada, agent_name="Cassini").ask()
+    ada.post(f"/agents/{paused.agent_id}/pause")
+    bob = site.sign_in("bob@example.com")
+    site.cli("agent", "transfer", sold.agent_id, "--to", "email:bob@example.com")
+    bob.post("/agents/rename", agent_id=sold.agent_id, name="Secret")
+
+    top = words(ada.get("/connections")).partition("All agents")[0]
+    assert "1 request waiting" in top
+    assert "Atlas: The agent changed owner. 1 connection ended on 10 Mar 2026 UTC." in top
+    assert "Trading is paused for Borealis." in top
+    assert listed(ada.get("/connections", status="ended", agent=sold.agent_id)) == [sold.id]
+    assert listed(ada.get("/connections", status="ended", q="Secret")) == []
+    site.clock.advance(days=14)
+    ada.sign_in()
+    assert "changed owner" not in words(ada.get("/connections"))
 
 
 def test_another_persons_connection_reads_like_a_missing_one(site, ada, app):
@@ -168,11 +224,12 @@ def test_another_persons_connection_reads_like_a_missing_one(site, ada, app):
 
     def replies(connection_id):
         path = f"/connections/{connection_id}"
+        pages = bob.get(path), bob.get(f"{path}/revoke")
         changes = (
-            bob.post(f"{path}/{change}", scope="mcp:read", end_date="2099-01-01")
+            bob.post(f"{path}/{change}", scope="mcp:read", end_date="2099-01-01", decision="allow")
             for change in ("scope", "limits", "revoke")
         )
-        return [(reply.status_code, reply.text) for reply in (bob.get(path), *changes)]
+        return [(reply.status_code, reply.text) for reply in (*pages, *changes)]
 
     assert replies(adas.id) == replies("con_missing")
     assert {status for status, _ in replies(adas.id)} == {404}
@@ -183,29 +240,31 @@ def test_another_persons_connection_reads_like_a_missing_one(site, ada, app):
     assert scope_of(site, adas) == "mcp:read mcp:trade"
 
 
-def test_a_thousand_connections_are_paged_with_no_more_queries_than_one(site, ada, app):
-    def load(**query):
+def test_many_connections_are_paged_with_no_more_queries_than_one(site, ada, app):
+    def load(path, **query):
         with statements_of(site) as statements:
-            reply = ada.get("/connections", **query)
+            reply = ada.get(path, **query)
+        assert reply.status_code == 200
         return reply, len(statements)
 
-    app.connect(ada)
-    _, queries = load()
+    first = app.connect(ada)
+    paths = ["/agents", f"/agents/{first.agent_id}", f"/connections/{first.id}"]
+    paths += ["/connections", "/connections/revoke", "/keys/new"]
+    queries = [load(path)[1] for path in paths]
     for number in range(4):  # each with a client and an agent of its own
         site.register(redirect_uris=[f"https://{number}.example.com/back"]).connect(ada)
     with site.node.session.begin() as db:
         rows = db.execute(select(Connection.__table__)).mappings().all()
-        copies = [{**rows[n % 5], "id": f"con_{n:03}"} for n in range(995)]
+        copies = [{**rows[n % 5], "id": f"con_{n:03}"} for n in range(4 * SIZE - 4)]
         db.execute(insert(Connection.__table__), copies)
+    assert [load(path)[1] for path in paths] == queries
 
-    seen = []
-    for number in range(1, 1000 // SIZE + 1):
-        page, count = load(page=number)
-        assert count == queries > 0
-        assert ('rel="next"' in page.text) == (number < 1000 // SIZE)
-        seen += listed(page.text)
-    assert len(seen) == len(set(seen)) == 1000
-    assert ada.post(f"/connections/{seen[SIZE]}/revoke", page=2).url.params["page"] == "2"
-    assert "No more connections" in words(ada.get("/connections", page="9" * 30))
+    pages = [ada.get("/connections", q="chat", page=number) for number in range(1, 6)]
+    seen = [one for page in pages for one in listed(page)]
+    assert len(seen) == len(set(seen)) == 4 * SIZE + 1
+    assert words(pages[1]).count("26\u201350 of 101 connections Previous Next") == 2
+    assert 'href="/connections?q=chat&amp;page=3"' in pages[1].text
+    back = ada.post(f"/connections/{seen[-1]}/revoke", decision="allow", next="/connections?page=5")
+    assert listed(back) == listed(ada.get("/connections", page="9" * 30)) == seen[-SIZE - 1 : -1]
     for nonsense in ("0", "-1", "x"):
-        assert listed(ada.get("/connections", page=nonsense).text) == seen[:SIZE]
+        assert listed(ada.get("/connections", page=nonsense)) == seen[:SIZE]

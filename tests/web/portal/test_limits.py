@@ -29,7 +29,7 @@ def filled(page, name):
 
 
 def save(trader, **changes):
-    return trader.owner.form(trader.page(), "Save limits").submit(**changes)
+    return trader.owner.form(trader.page(), "Save").submit(**changes)
 
 
 def changes(site):
@@ -106,11 +106,11 @@ def test_loosening_needs_a_fresh_sign_in_and_tightening_does_not(site, ada):
     key.change(**terms)
     assert changes(site) == 0
 
-    tighter = {"confirm": "site", "write_limit": "0", "daily_limit": "0", "tools": []}
+    tighter = {"confirm": "site", "write_limit": "0", "daily_limit": "0"}
     for name, value in (tighter | {"end_date": day(site, 4)}).items():
         terms[name] = value
         key.change(**terms)
-    assert changes(site) == 5
+    assert changes(site) == 4
     assert asks_for_sign_in(save(key, confirm="chat"))
 
     ada.sign_in()

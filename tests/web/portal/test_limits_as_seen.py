@@ -20,14 +20,14 @@ def site(make_site):
 
 
 def limits_form(trader, page=None):
-    return trader.owner.form(page or trader.page(), "Save limits")
+    return trader.owner.form(page or trader.page(), "Save")
 
 
 def saved(trader):
     """The limits that a newly opened page has: per trade, daily, tools and last day."""
     fields = limits_form(trader).fields
     tools = fields.get("tools", []) if fields["allow"] == ["some"] else "all"
-    return *fields["write_limit"], *fields["daily_limit"], tools, *fields["end_date"]
+    return *fields["write_limit"], *fields["seen_daily_limit"], tools, *fields["end_date"]
 
 
 def allow(app, form, **changes):
@@ -50,8 +50,8 @@ def test_a_second_tab_changes_only_what_was_changed_in_it(ada):
     two = Trader.with_key(ada, agent_id=one.agent_id)
     first, second, third = limits_form(one), limits_form(two), limits_form(two)
     first.submit(daily_limit="100")
-    assert "limits are saved" in words(second.submit(**NARROW))
-    assert "limits are saved" in words(third.submit(confirm="chat"))
+    assert "Saved." in words(second.submit(**NARROW))
+    assert "Saved." in words(third.submit(confirm="chat"))
     assert saved(two) == ("20.00", "100.00", ["place_order"], "2026-04-15")
     assert one.tries("101") == OVER
 
@@ -90,7 +90,7 @@ def test_a_post_without_hidden_fields_sets_and_tightens_but_never_loosens(ada):
 @sqlite_only
 def test_an_untouched_access_form_does_not_undo_a_newer_choice(ada):
     key = Trader.with_key(ada)
-    stale = ada.form(key.page(), "Save access")
+    stale = ada.form(key.page(), "Save")
     key.post("scope", scope="mcp:read")
     stale.submit()
     assert key.tries() == "INSUFFICIENT_SCOPE"

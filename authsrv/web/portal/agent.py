@@ -1,0 +1,94 @@
+"""/agents/<id>: an agent's spending, its daily limit, and pausing its trading."""
+
+from flask import Blueprint, render_template, request
+from flask.typing import ResponseReturnValue
+
+from authsrv.core.events import Actor
+from authsrv.domain.accounts.sessions import lock_session
+from authsrv.domain.admin.pausing import pause_agent, resume_agent
+from authsrv.domain.agents.agents import NotYours, find_ownership
+from authsrv.domain.agents.models import Ownership
+from authsrv.domain.connections.daily_limit import change_daily_limit
+from authsrv.domain.connections.limit_fields import LimitFields, parse_limits, sentences
+from authsrv.domain.connections.manage import count_by_agent
+from authsrv.domain.connections.search import Filter, Search
+from authsrv.domain.ownership import picker
+from authsrv.domain.ownership.sources import sources_of
+from authsrv.domain.resources.resources import all_resources
+from authsrv.domain.writes.spending import spending_of, spent_by_day
+from authsrv.web.context import db, node, now
+from authsrv.web.forms import SEEN, done, posted_from
+from authsrv.web.session import me
+from authsrv.web.step_up import assurance, resumable
+
+blueprint = Blueprint("agent", __name__, url_prefix="/agents/<agent:agent_id>")
+
+CHART_DAYS = 30
+CONNECTIONS_SHOWN = 5
+
+
+@blueprint.get("")
+def show(agent_id: str) -> ResponseReturnValue:
+    ownership = _mine(agent_id)
+    search, its = Search(db(), me().user_id, all_resources(db()), now()), Filter(agent_id=agent_id)
+    days = min(CHART_DAYS, node().settings.history_days)
+    return render_template(
+        "portal/agent.html",
+        ownership=ownership,
+        resources=search.resources,
+        spending=spending_of(db(), ownership, now()),
+        days=spent_by_day(db(), ownership, now(), days),
+        counts=search.counts(its),
+        connections=search.find(its, 0, CONNECTIONS_SHOWN),
+    )
+
+
+@blueprint.get("/archive")
+def ask_to_archive(agent_id: str) -> ResponseReturnValue:
+    agent = _mine(agent_id).agent
+    connections = count_by_agent(db(), me().user_id, now()).get(agent_id, 0)
+    return render_template("portal/archive.html", agent=agent, connections=connections)
+
+
+@blueprint.post("/limit")
+@resumable("Save the daily limit")
+@posted_from(show)
+def limit(agent_id: str) -> ResponseReturnValue:
+    lock_session(db(), me())
+    typed, seen = _daily_limit(), _daily_limit(SEEN)
+    merged = change_daily_limit(node(), db(), me().user_id, agent_id, typed, seen, assurance())
+    verb = "stays" if merged.limits == merged.before else "is now"
+    [message] = sentences(f"{{label}} {verb} {{value}}.", ["daily"], merged.limits, None)
+    return done(message, ".show", agent_id=agent_id)
+
+
+@blueprint.post("/pause")
+@resumable("Pause trading")
+def pause(agent_id: str) -> ResponseReturnValue:
+    pause_agent(db(), me().user_id, agent_id, Actor.USER, now())
+    return done("Paused. Nothing can spend this agent's money.", ".show", agent_id=agent_id)
+
+
+@blueprint.post("/resume")
+@resumable("Resume trading")
+@posted_from(show)
+def resume(agent_id: str) -> ResponseReturnValue:
+    lock_session(db(), me())
+    resume_agent(node(), db(), me().user_id, agent_id, assurance())
+    return done("Resumed. Its apps and keys have their access back.", ".show", agent_id=agent_id)
+
+
+def _daily_limit(prefix: str = "") -> LimitFields:
+    sent = request.form.get(f"{prefix}daily_limit")
+    return parse_limits({} if sent is None else {"daily_limit": sent})
+
+
+def _mine(agent_id: str) -> Ownership:
+    user_id = me().user_id
+    ownership = find_ownership(db(), user_id, agent_id)
+    if ownership is None and sources_of(node()).agents_api:  # listed there, and not yet connected
+        picker.choose(node(), db(), user_id, agent_id)
+        ownership = find_ownership(db(), user_id, agent_id)
+    if ownership is None:
+        raise NotYours("the user has no ownership of the agent")
+    return ownership

@@ -1,0 +1,63 @@
+"""Agents in pages and in addresses: ids come from outside, and two agents may share a name."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import cast
+
+from flask import g
+from werkzeug.routing import BaseConverter, ValidationError
+
+from authsrv.domain.agents.agents import ownerships_of
+from authsrv.domain.agents.models import Agent, Ownership
+from authsrv.domain.ownership.picker import Option
+from authsrv.web.context import db
+from authsrv.web.session import me
+
+_TAG_LENGTH = 6
+
+
+class AgentIdConverter(BaseConverter):
+    """Puts an id in a path. One that a browser or proxy could rewrite, such as `..`, is in hex."""
+
+    def to_url(self, value: str) -> str:
+        is_plain = re.fullmatch(r"\w[\w:.@-]*", value, re.ASCII)
+        return value if is_plain else f"~{value.encode().hex()}"
+
+    def to_python(self, value: str) -> str:
+        try:
+            return bytes.fromhex(value[1:]).decode() if value.startswith("~") else value
+        except ValueError:
+            raise ValidationError from None
+
+
+def my_ownerships() -> list[Ownership]:
+    """Return the signed-in user's agents. They are read once for each page."""
+    if "ownerships" not in g:
+        g.ownerships = ownerships_of(db(), me().user_id)
+    return cast("list[Ownership]", g.ownerships)
+
+
+def namesake_tags(agents: Iterable[Agent | Option]) -> dict[str, str]:
+    """For each agent whose name another has too, return enough of its id to tell them apart."""
+    by_name = defaultdict(list)
+    for agent in agents:
+        by_name[agent.name.casefold()].append(agent.id)
+    tags: dict[str, str] = {}
+    for ids in (ids for ids in by_name.values() if len(ids) > 1):
+        ends = [one[-_TAG_LENGTH:] for one in ids]
+        tags.update(zip(ids, ends if len(set(ends)) == len(ids) else ids, strict=True))
+    return tags
+
+
+def agent_label(agent_id: str, name: str) -> str:
+    """Return the name of one of the signed-in user's agents, with a tag if it has a namesake."""
+    if "agent_tags" not in g:
+        g.agent_tags = namesake_tags(one.agent for one in my_ownerships())
+    return f"{name} ({g.agent_tags[agent_id]})" if agent_id in g.agent_tags else name
+
+
+def agent_choices() -> list[tuple[str, str]]:
+    """Return the id and label of each of the signed-in user's agents, for a filter."""
+    choices = [(one.agent_id, agent_label(one.agent_id, one.agent.name)) for one in my_ownerships()]
+    return sorted(choices, key=lambda choice: choice[1].casefold())

@@ -1,0 +1,90 @@
+"""Revoking one connection, an agent's or all. Each asks once, and `decision=allow` answers."""
+
+from flask import Blueprint, flash, redirect, render_template, request, url_for
+from flask.typing import ResponseReturnValue
+
+from authsrv.core.errors import Refusal
+from authsrv.core.text import counted
+from authsrv.domain.admin.account_lifecycle import revoke_own_connections
+from authsrv.domain.connections import manage
+from authsrv.domain.connections.models import Connection
+from authsrv.domain.connections.search import Filter, Search
+from authsrv.domain.resources.resources import all_resources
+from authsrv.web.context import db, now
+from authsrv.web.session import local_path, me
+from authsrv.web.step_up import resumable
+
+blueprint = Blueprint("revoking", __name__, url_prefix="/connections")
+
+NAMED = 5  # how many of the connections the question lists
+
+
+@blueprint.get("/<connection_id>/revoke")
+def ask(connection_id: str) -> ResponseReturnValue:
+    connection = manage.get_connection(db(), me().user_id, connection_id)
+    if not connection.is_live(now()):
+        return _go_back(f"“{connection.label}” has already ended.")
+    return render_template("portal/revoke.html", connection=connection, back=_back())
+
+
+@blueprint.post("/<connection_id>/revoke")
+@resumable(lambda: _title("Revoke the connection"))
+def revoke(connection_id: str) -> ResponseReturnValue:
+    connection = manage.get_connection(db(), me().user_id, connection_id)
+    if request.form.get("decision") != "allow":
+        return _undecided(".ask", connection_id=connection_id)
+    manage.revoke(db(), me().user_id, now(), Connection.id == connection.id)
+    return _go_back(f"“{connection.label}” no longer has access.")
+
+
+@blueprint.get("/revoke")
+def ask_many() -> ResponseReturnValue:
+    search = Search(db(), me().user_id, all_resources(db()), now())
+    which = Filter(agent_id=request.args.get("agent_id") or None)
+    if not (named := search.find(which, 0, NAMED)):
+        return _go_back("There is nothing to revoke.")
+    return render_template(
+        "portal/revoke_many.html",
+        agent_id=which.agent_id,
+        named=named,
+        counts=search.counts(which),
+        back=_back(),
+    )
+
+
+@blueprint.post("/revoke")
+@resumable(
+    lambda: _title("Revoke all connections" + ("" if "all" in request.form else " to the agent"))
+)
+def revoke_many() -> ResponseReturnValue:
+    agent_id = request.form.get("agent_id")
+    if not (agent_id or "all" in request.form):
+        raise Refusal("Choose an agent, or all connections.")
+    if request.form.get("decision") != "allow":
+        return _undecided(".ask_many", agent_id=agent_id)
+    if agent_id:
+        count = manage.revoke(db(), me().user_id, now(), Connection.agent_id == agent_id)
+    else:
+        count = revoke_own_connections(db(), me(), now())
+    return _go_back(f"Revoked {counted(count, 'connection')}.")
+
+
+def _title(action: str) -> str:
+    """Word the step that is kept while its sender signs in again."""
+    return action if request.form.get("decision") == "allow" else "Review what to revoke"
+
+
+def _undecided(question: str, **arguments: str | None) -> ResponseReturnValue:
+    if request.form.get("decision") == "deny":
+        return _go_back("Nothing was revoked.")
+    return redirect(url_for(question, next=request.form.get("next"), **arguments), 303)  # type: ignore[arg-type]
+
+
+def _back() -> str:
+    return local_path(request.form.get("next") or request.args.get("next"))
+
+
+def _go_back(message: str) -> ResponseReturnValue:
+    db().commit()
+    flash(message)
+    return redirect(_back(), 303)
