@@ -1,7 +1,7 @@
 """What calls that wait for their owners cost a gateway, and how soon one gets its result.
 
 Each call is from a different connection. It is sent again whenever its wait runs out, as a model
-would send it. The second waits are of random lengths, so from then on that happens at an even rate.
+would send it. With staggered first waits, that happens at an even rate.
 """
 
 import asyncio
@@ -35,8 +35,9 @@ _CALL = {"jsonrpc": "2.0", "id": 1, "method": "tools/call", "params": {"name": "
 
 
 def measure(gateway, settings, rounds, seconds):
-    """Return introspection's share of its usual rate in each of the waits, and results' delays."""
+    """Return introspection's share of its usual rate under each load, and the results' delays."""
     allow_many_files()
+    rounds, seconds = min(rounds, 9), min(seconds, 2)  # so that they fit in one wait
 
     readers = replace(gateway, tokens=gateway.tokens - MANY)
     tokens = [token_of("at", number) for number in range(readers.tokens, gateway.tokens)]
@@ -47,10 +48,9 @@ def measure(gateway, settings, rounds, seconds):
     with closing(Node(settings)) as node:
         _let_trade(node, tokens)
         before = rate()
-        with _calls(gateway, tokens) as (write_ids, results):
-            renewed_by = time.monotonic() + WAIT_SECONDS
+        with _calls(gateway, tokens, staggered=False):
             held = rate()
-            time.sleep(max(renewed_by - time.monotonic(), 0))
+        with _calls(gateway, tokens, staggered=True) as (write_ids, results):
             renewed = rate()
             chosen = random.sample(range(MANY), APPROVALS)
             delays = [_approve(node, write_ids[number], results[number]) for number in chosen]
@@ -76,7 +76,7 @@ def _approve(node, write_id, result):
 
 
 @contextmanager
-def _calls(gateway, tokens):
+def _calls(gateway, tokens, *, staggered):
     """Keep a call waiting for each token. Yield write ids, and queues of when results came."""
     write_ids, results, stop = [], defaultdict(Queue), threading.Event()
 
@@ -87,7 +87,7 @@ def _calls(gateway, tokens):
             return (await reply.json())["result"].get("structuredContent", {}).get("approvalUrl")
 
     async def keep_waiting(http, number):
-        waits = iter([WAIT_SECONDS, random.randint(1, WAIT_SECONDS)])
+        waits = iter([random.randint(1, WAIT_SECONDS)] if staggered else [])
         while await ask(http, number, next(waits, WAIT_SECONDS)):
             pass
         results[number].put(time.perf_counter())
