@@ -26,6 +26,7 @@ from authsrv.domain.writes.waiting import Answers
 from authsrv.guard.http.asgi import BODY_COMPLETE, Exchange
 from authsrv.guard.http.waiting import wait_with
 from authsrv.guard.refusals import Detached
+from authsrv.server.downloads import Downloads
 from authsrv.server.gateways import Gateways
 from authsrv.server.lookups import Lookups
 from authsrv.server.scheduler import Scheduler
@@ -52,6 +53,7 @@ class Front:
         self._gateways = Gateways(self.app, gateways)
         self._threads = ThreadPoolExecutor(THREADS, "flask")
         self._in_flask = 0
+        self._downloads = Downloads()
         self._rechecks = node.shared(Rechecks)
         self._lookups = Lookups(node.database_url)
         self._scheduler = Scheduler(node, run_jobs=run_jobs)
@@ -134,7 +136,13 @@ class Front:
                     status, fields, content = await self._call_flask(scope, body, wait)
             except Detached:
                 return
-        await _send(send, status, _encoded(fields), content)
+        if isinstance(content, bytes):
+            await _send(send, status, _encoded(fields), content)
+        else:
+            await send(
+                {"type": "http.response.start", "status": status, "headers": _encoded(fields)}
+            )
+            await self._downloads.send(content, receive, send)
 
     async def _call_flask(self, scope: Message, body: bytes, wait: Wait) -> Reply:
         if self._in_flask >= MAX_IN_FLASK:

@@ -1,22 +1,23 @@
 """Call a WSGI application (PEP 3333) with a request that has been read in full.
 
 General bridges such as a2wsgi stream, so each request crosses between threads several times.
-Our bodies are small, and buffering them lets a request cross once.
+Most of our bodies are small, and buffering them lets a request cross once. Only a download, which
+states no length, is handed back to be read piece by piece.
 """
 
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from io import BytesIO
 from typing import Any
 from wsgiref.types import WSGIApplication, WSGIEnvironment
 
-Reply = tuple[int, list[tuple[str, str]], bytes]
+Reply = tuple[int, list[tuple[str, str]], bytes | Iterable[bytes]]
 
 
 def call_wsgi(
     app: WSGIApplication, scope: Mapping[str, Any], body: bytes, extra: WSGIEnvironment
 ) -> Reply:
-    """Return the status, the headers and the whole body of the application's response."""
+    """Return the status, the headers and the body. Call `close_body` on one that is not bytes."""
     code, fields, output = 500, [], BytesIO()
 
     def start_response(
@@ -27,12 +28,18 @@ def call_wsgi(
         return output.write
 
     chunks = app(_environ(scope, body) | extra, start_response)
+    if code == 200 and all(name.lower() != "content-length" for name, _ in fields):
+        return code, fields, chunks
     try:
         output.writelines(chunks)
     finally:
-        if hasattr(chunks, "close"):
-            chunks.close()
+        close_body(chunks)
     return code, fields, output.getvalue()
+
+
+def close_body(chunks: Iterable[bytes]) -> None:
+    if hasattr(chunks, "close"):
+        chunks.close()
 
 
 def _environ(scope: Mapping[str, Any], body: bytes) -> WSGIEnvironment:
