@@ -26,6 +26,7 @@ from authsrv.web import (
 from authsrv.web.oauth import authorize, consent, metadata, register, tokens
 from authsrv.web.portal import (
     account,
+    activity,
     agent,
     agents,
     approvals,
@@ -44,7 +45,7 @@ MAX_BODY = 64 * 1024
 _VIEWS = (
     *(metadata, register, authorize, consent, tokens),
     *(signin, wallet, pairing, passkey, confirm),
-    *(connections, revoking, agents, agent, keys, approvals, account, passkeys),
+    *(connections, revoking, agents, agent, keys, approvals, activity, account, passkeys),
     *(notifications, api, health),
 )
 _FOR_BROWSER_CLIENTS = [r"/\.well-known/.*", "/register$", "/token$", "/revoke$"]

@@ -11,7 +11,7 @@ from typing import Any
 from sqlalchemy import Index, select
 from sqlalchemy.orm import Mapped, Session, mapped_column
 
-from authsrv.core.database import Base, Serial
+from authsrv.core.database import Base, Serial, partial_index
 
 
 class Actor(StrEnum):
@@ -84,11 +84,25 @@ class EventKind(StrEnum):
     WRITES_RESUMED = "writes.resumed"
 
 
+def activity_indexes(table: str) -> dict[str, tuple[str, ...]]:
+    """Return the name and the first columns of each index that a user's activity is read by."""
+    return {
+        f"ix_{table}_activity_of_user": ("user_id",),
+        f"ix_{table}_activity_of_agent": ("user_id", "agent_id"),
+        f"ix_{table}_activity_of_connection": ("user_id", "connection_id"),
+    }
+
+
 class Event(Base):
     __tablename__ = "events"
     __table_args__ = (
         Index(None, "connection_id", "id"),
         Index(None, "user_id", "id"),
+        partial_index("ix_events_steps", "step_of", where="step_of IS NOT NULL"),
+        *(
+            partial_index(name, *within, "kind", "at", "id", where="step_of IS NULL")
+            for name, within in activity_indexes("events").items()
+        ),
         {"sqlite_autoincrement": True},
     )
 
@@ -100,6 +114,7 @@ class Event(Base):
     user_id: Mapped[str | None]
     agent_id: Mapped[str | None]
     connection_id: Mapped[str | None]
+    step_of: Mapped[str | None]  # the stored write that this happened to
     detail: Mapped[dict[str, Any]]
 
 
@@ -140,6 +155,7 @@ def event_row(
     user_id: str | None = None,
     agent_id: str | None = None,
     connection_id: str | None = None,
+    step_of: str | None = None,
     **detail: object,
 ) -> dict[str, object]:
     subject = {"user_id": user_id, "agent_id": agent_id, "connection_id": connection_id}
@@ -148,7 +164,7 @@ def event_row(
         "actor": Actor.OPERATOR if operator and actor is Actor.USER else actor,
         "admin_token": operator and operator.token_name,
     }
-    return {"at": now, "kind": kind, "detail": detail, **who, **subject}
+    return {"at": now, "kind": kind, "step_of": step_of, "detail": detail, **who, **subject}
 
 
 def history_of(db: Session, connection_id: str, offset: int, limit: int) -> list[Event]:

@@ -21,7 +21,7 @@ WAIT_SECONDS = 0.25  # for the transactions that may yet fill a gap
 _label = func.nullif(Connection.label, "")  # it is blank once its account has been erased
 NAMED_EVENTS = (
     select(
-        Event.__table__,
+        *(column for column in Event.__table__.c if column.name != "step_of"),
         Connection.client_id,
         case((Connection.credential == Credential.APP, _label)).label("app"),
         case((Connection.credential != Credential.APP, _label)).label("key_label"),

@@ -6,7 +6,7 @@ from datetime import datetime
 from sqlalchemy import ColumnElement, Select, func, select, update
 from sqlalchemy.orm import Session, contains_eager
 
-from authsrv.core.database import changed, lock
+from authsrv.core.database import lock
 from authsrv.core.errors import NotFound
 from authsrv.core.events import Actor
 from authsrv.core.money import dollars
@@ -74,14 +74,15 @@ def reject(db: Session, write: Write, actor: Actor, now: datetime) -> None:
 
 def note_refusal(
     db: Session, connection_id: str, refused: Refused, now: datetime, which: ColumnElement[bool]
-) -> None:
+) -> str | None:
     """Tell the pages of approved requests that their call was refused. The approvals stay good.
 
-    The caller has locked the connection.
+    Return the id of one such request, if there is any. The caller has locked the connection.
     """
     approved = Write.connection_id == connection_id, Write.state == WriteState.APPROVED
     noted = update(Write).where(*approved, is_open(now), which).values(refusal=for_owner(refused))
-    changed(db, noted)
+    options = {"synchronize_session": False}
+    return min(db.scalars(noted.returning(Write.id), execution_options=options), default=None)
 
 
 def cancel_open_requests(db: Session, agent_id: str, user_id: str, now: datetime) -> None:

@@ -72,14 +72,16 @@ def decide(node: Node, db: Session, context: TokenContext, call: WriteRequest) -
     if call.waited and was_cancelled(db, connection.id, call.waited, now):
         return replies.CANCELLED
     draft = _draft(connection, call, now)
-    decision = _Decider(node, db, connection, ownership, call, draft, now).decide()
+    decider = _Decider(node, db, connection, ownership, call, draft, now)
+    decision = decider.decide()
     if isinstance(decision, Refused):
         why = {"code": decision.code, "reason": replies.for_owner(decision)}
-        record_write(db, EventKind.WRITE_REFUSED, Actor.APP, draft, now, **why)
+        step_of = decider.refused_id
+        record_write(db, EventKind.WRITE_REFUSED, Actor.APP, draft, now, step_of=step_of, **why)
     return decision
 
 
-@dataclass(frozen=True)
+@dataclass
 class _Decider:
     node: Node
     db: Session
@@ -88,6 +90,7 @@ class _Decider:
     call: WriteRequest
     draft: Write  # the call as a new row, stored only if no open request matches it
     now: datetime
+    refused_id: str | None = None  # the approved request that a refusal has stopped
 
     def decide(self) -> Decision:
         call, draft = self.call, self.draft
@@ -111,13 +114,8 @@ class _Decider:
 
         allowed = check_limits(self.db, self.connection, self.ownership, call, self.now)
         if isinstance(allowed, Refused):
-            note_refusal(
-                self.db,
-                draft.connection_id,
-                allowed,
-                self.now,
-                Write.fingerprint == draft.fingerprint,
-            )
+            twins = Write.fingerprint == draft.fingerprint
+            self.refused_id = note_refusal(self.db, draft.connection_id, allowed, self.now, twins)
             return allowed
         draft.confirm, draft.over_limit = allowed.confirm, allowed.over_limit
         if draft.confirm is Confirm.NEVER and not presented:

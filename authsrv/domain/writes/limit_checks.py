@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from datetime import datetime, timedelta
-from decimal import Decimal
+from decimal import ROUND_DOWN, Decimal
 
 from sqlalchemy.orm import Session
 
@@ -31,8 +31,7 @@ def check_connection(db: Session, connection: Connection, call: WriteRequest) ->
         return paused
     needed = call.scope or connection.scope
     if not (connection.writes and connection.resource.scopes.covers(connection.scope, needed)):
-        message = f"This connection's access is “{connection.access}”."
-        return Explained(code="INSUFFICIENT_SCOPE", message=message, reason=message)
+        return beyond_access(connection)
     tool, amount, most = call.action or call.tool, call.amount_usd, connection.write_limit
     if connection.allowed_tools is not None and tool not in connection.allowed_tools:
         allowed = ", ".join(connection.allowed_tools) or "none"
@@ -44,6 +43,11 @@ def check_connection(db: Session, connection: Connection, call: WriteRequest) ->
     else:
         return None
     return Explained(code="POLICY_BLOCKED", message=message, reason=reason)
+
+
+def beyond_access(connection: Connection) -> Refused:
+    message = f"This connection's access is “{connection.access}”."
+    return Explained(code="INSUFFICIENT_SCOPE", message=message, reason=message)
 
 
 def check_limits(
@@ -95,4 +99,5 @@ def forecast_refusal(db: Session, request: Write, left: Decimal | None) -> str |
 
 
 def _over_daily_limit(left: Decimal) -> str:
-    return f"It is more than the {dollars(left)} that is left of the agent's daily limit."
+    cents = left.quantize(Decimal("0.01"), ROUND_DOWN)  # never more than is really left
+    return f"It is more than the {dollars(cents)} that is left of the agent's daily limit."

@@ -6,6 +6,7 @@ from sqlalchemy import ForeignKey, Index
 from sqlalchemy.orm import Mapped, mapped_column, relationship
 
 from authsrv.core.database import Base, partial_index
+from authsrv.core.events import activity_indexes
 from authsrv.domain.connections.models import Connection
 from authsrv.domain.resources.models import Confirm
 
@@ -48,11 +49,15 @@ class Write(Base):
         partial_index("ix_writes_open", "connection_id", "expires_at", where="started_at IS NULL"),
         Index(None, "connection_id", "fingerprint", "started_at"),
         Index(None, "user_id", "expires_at"),
+        *(
+            Index(name, *within, "state", "created_at", "id")
+            for name, within in activity_indexes("writes").items()
+        ),
     )
 
     id: Mapped[str] = mapped_column(primary_key=True)
     # A request and its renewals share this id, and only one of them can start.
-    origin_id: Mapped[str]
+    origin_id: Mapped[str] = mapped_column(index=True)
     connection_id: Mapped[str] = mapped_column(ForeignKey("connections.id"))
     user_id: Mapped[str]
     agent_id: Mapped[str]

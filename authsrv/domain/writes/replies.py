@@ -34,11 +34,19 @@ REUSED_KEY = Refused(
 )
 
 _FOR_OWNER = {
+    "AGENT_IDENTITY_MISMATCH": "It named another agent than the one that it is connected to.",
+    "CHECK_FAILED": "The server could not check it.",
+    "CREDENTIAL_NOT_ACCEPTED": "The server does not take this action from this kind of connection.",
+    "INPUT_NOT_ALLOWED": "It needed more answers from you, which the server may not ask for.",
+    "INPUT_UNAVAILABLE": "It needed more answers from you, which this app cannot ask for.",
+    "INVALID_AMOUNT": "It had no usable amount.",
+    "INVALID_ARGUMENTS": "The app left something out, or sent something that makes no sense.",
+    "QUOTE_FAILED": "The server could not price it.",
+    "UNKNOWN_ACTION": "The server has no such action.",
     "ATTEMPT_INVALID": "The server had already given up on this call.",
     "CONFIRMATION_INVALID": "The app sent a confirmation that was for something else.",
     "CONFIRMATION_REJECTED": "You had rejected it.",
     "IDEMPOTENCY_KEY_REUSED": "The app sent it under the name of an earlier, different call.",
-    "INSUFFICIENT_SCOPE": "This connection's access does not allow it.",
     "WRITES_PAUSED": "Trading is paused.",
 }
 _OUTCOMES = {

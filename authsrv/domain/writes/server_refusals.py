@@ -13,6 +13,7 @@ from authsrv.core.money import amount_text
 from authsrv.domain.connections.models import Connection
 from authsrv.domain.connections.validation import BEARERS, Validity, find_token, validate_token
 from authsrv.domain.writes.approvals import note_refusal
+from authsrv.domain.writes.limit_checks import beyond_access
 from authsrv.domain.writes.models import Write
 from authsrv.domain.writes.replies import for_owner
 from authsrv.domain.writes.write_request import Amount, Line, Name
@@ -38,8 +39,10 @@ def record_refusal(db: Session, resource_id: str, refused: RefusedWrite, now: da
     context = find_token(db, refused.token)
     if context and validate_token(context, BEARERS, resource_id, now) is Validity.VALID:
         refusal = Refused(code=refused.code, message=refused.message)
-        lock(db, Connection, Connection.id == context.connection_id)
-        note_refusal(db, context.connection_id, refusal, now, _requests_of(refused))
+        connection = lock(db, Connection, Connection.id == context.connection_id)
+        if connection and refused.code == "INSUFFICIENT_SCOPE":
+            refusal = beyond_access(connection)
+        request_id = note_refusal(db, context.connection_id, refusal, now, _requests_of(refused))
         record(
             db,
             EventKind.WRITE_REFUSED,
@@ -48,6 +51,7 @@ def record_refusal(db: Session, resource_id: str, refused: RefusedWrite, now: da
             user_id=context.user_id,
             agent_id=context.agent_id,
             connection_id=context.connection_id,
+            step_of=request_id,
             tool=refused.tool,
             summary=refused.summary or refused.action or refused.tool,
             amount_usd=amount_text(refused.amount_usd),

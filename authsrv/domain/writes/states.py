@@ -103,6 +103,7 @@ def move(
 def record_write(
     db: Session, kind: EventKind, actor: Actor, write: Write, now: datetime, **detail: object
 ) -> None:
+    detail.setdefault("step_of", write.id)  # a refused call is never stored, and gives its own
     record(
         db,
         kind,

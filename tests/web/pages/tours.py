@@ -7,6 +7,7 @@ from tests.support.chain import Key
 from tests.support.pages import ask_consent, pinned_app, press, share_session
 from tests.support.passkeys import install_authenticator, on_localhost
 from tests.support.wallet import install_wallet
+from tests.support.writes import Trader
 
 LONG = "W" * 60
 RIGHT_TO_LEFT = "وكيل التداول (2)"
@@ -313,3 +314,20 @@ def using_passkeys(make_site, page, folder):
     press(page, "Start recovery")
     unfold(page)
     yield "account, in recovery"
+
+
+@tour("portal/activity.html")
+def activity(make_site, page, folder):
+    site, ada = enter(make_site, page)
+    page.goto(f"{site.url}/activity")
+    yield "empty"
+    site.resource.declare_writes("place_order")
+    key = Trader.with_key(ada, label=HOSTILE[:40], agent_name=RIGHT_TO_LEFT, daily_limit="100")
+    key.report(key.repeat(key.approved(summary=LONG)), "failed", detail=HOSTILE)
+    key.ask("1000000", summary=HOSTILE)
+    key.ask(None)
+    page.reload()
+    unfold(page)
+    yield "trades, opened"
+    page.goto(f"{site.url}/activity?state=expired")
+    yield "no match"

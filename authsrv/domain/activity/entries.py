@@ -1,0 +1,146 @@
+"""One row of a user's activity: a trade with its steps, or a change of access."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from datetime import UTC, datetime
+from decimal import Decimal
+from enum import StrEnum, auto
+from typing import Any
+
+from authsrv.core.events import Actor, Event, EventKind
+from authsrv.domain.connections.models import Connection
+from authsrv.domain.writes.models import Write, WriteState
+from authsrv.domain.writes.states import LIFETIME, state_of
+
+
+class State(StrEnum):
+    """What became of a trade, as its owner thinks of it."""
+
+    DONE = auto()
+    WAITING = auto()
+    APPROVED = auto()
+    RUNNING = auto()
+    UNKNOWN = auto()
+    FAILED = auto()
+    NOT_RUN = auto()
+    REFUSED = auto()
+    REJECTED = auto()
+    EXPIRED = auto()
+    CANCELLED = auto()
+    ACCESS = auto()  # not a trade, but a change of access
+
+    @property
+    def label(self) -> str:
+        return _LABELS.get(self, self.capitalize())
+
+
+_LABELS = {
+    State.UNKNOWN: "Outcome unknown",
+    State.NOT_RUN: "Changed nothing",
+    State.ACCESS: "Change of access",
+}
+_STATES = {
+    WriteState.SUCCEEDED: State.DONE,
+    WriteState.PENDING: State.WAITING,
+    WriteState.SUPERSEDED: State.CANCELLED,
+    WriteState.ENDED: State.CANCELLED,
+}
+
+
+@dataclass(frozen=True)
+class Step:
+    kind: str  # an event's, or `write.expired` or `write.ended`, which no event records
+    at: datetime
+    actor: Actor
+    detail: Mapping[str, Any]
+    by: str | None = None  # the sign-in method of the person who did it
+    times: int = 1  # an app may be refused again and again
+
+    @property
+    def remark(self) -> str | None:
+        return self.detail.get("reason") or self.detail.get("note")
+
+    @property
+    def expires_at(self) -> datetime | None:
+        """The end that a change of access gave its connection."""
+        text = self.detail.get("expires_at")
+        return datetime.fromisoformat(text).astimezone(UTC) if text else None
+
+
+@dataclass(frozen=True)
+class Entry:
+    at: datetime
+    state: State
+    agent_id: str | None
+    connection: Connection | None
+    steps: Sequence[Step]  # oldest first; a change of access has one
+    write: Write | None = None  # None also for a call that was refused outright
+    summary: str = ""
+    amount: Decimal | None = None
+
+    @property
+    def approval(self) -> Step | None:
+        """The approval that counts: one given to an earlier request has lapsed."""
+        approvals = (step for step in self.steps if step.kind == EventKind.WRITE_APPROVED)
+        own = (s for s in approvals if self.write and s.detail.get("write_id") == self.write.id)
+        return next(own, None)
+
+    @property
+    def remark(self) -> str | None:
+        """Why it was refused, or what the server said of the outcome."""
+        if self.state not in (State.REFUSED, State.FAILED, State.NOT_RUN, State.DONE):
+            return None
+        return next((step.remark for step in reversed(self.steps) if step.kind in _ENDINGS), None)
+
+
+_ENDINGS = ("write.refused", "write.failed", "write.not_run", "write.succeeded")
+
+
+def trade_entry(
+    write: Write, events: Sequence[Event], labels: Mapping[str, str], now: datetime
+) -> Entry:
+    """Describe a write. `events` are its own, and those of the requests that it renewed."""
+    steps: list[Step] = []
+    for step in (_step(event, labels) for event in events):
+        if steps and step.kind == EventKind.WRITE_REFUSED and step.remark == steps[-1].remark:
+            steps[-1] = replace(step, times=steps[-1].times + 1)
+        else:
+            steps.append(step)
+    exact, connection = state_of(write, now), write.connection
+    if exact is WriteState.ENDED and not now < write.expires_at:
+        exact = WriteState.EXPIRED  # so that it does not change when its connection ends later
+    if exact is WriteState.EXPIRED:
+        steps.append(Step("write.expired", min(write.expires_at, now), Actor.SYSTEM, {}))
+    elif exact is WriteState.ENDED:
+        ended_at = connection.closed_at or connection.expires_at or now
+        steps.append(Step("write.ended", ended_at, Actor.SYSTEM, {}))
+    elif exact is WriteState.UNKNOWN and write.started_at:
+        steps.append(Step("write.unknown", write.started_at + LIFETIME, Actor.SYSTEM, {}))
+    refused = write.refusal and write.state is WriteState.APPROVED
+    state = State.REFUSED if refused else _STATES.get(exact) or State(exact)
+    return Entry(
+        write.created_at,
+        state,
+        write.agent_id,
+        connection,
+        steps,
+        write,
+        write.summary,
+        write.amount,
+    )
+
+
+def event_entry(event: Event, connection: Connection | None, labels: Mapping[str, str]) -> Entry:
+    """Describe a change of access, or a call that was refused before it became a request."""
+    entry = Entry(event.at, State.ACCESS, event.agent_id, connection, [_step(event, labels)])
+    if event.kind != EventKind.WRITE_REFUSED:
+        return entry
+    usd = event.detail.get("amount_usd")
+    amount = None if usd is None else Decimal(usd)
+    return replace(entry, state=State.REFUSED, summary=event.detail["summary"], amount=amount)
+
+
+def _step(event: Event, labels: Mapping[str, str]) -> Step:
+    identity = event.detail.get("identity")
+    by = identity and labels.get(identity, "a sign-in that is no longer linked")
+    return Step(event.kind, event.at, event.actor, event.detail, by)

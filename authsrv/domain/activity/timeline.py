@@ -1,0 +1,196 @@
+"""Finding a user's activity, newest first, at a cost that does not grow with their history.
+
+A trade is a row of `writes`. A change of access, or a call that was refused outright, is an event
+that is no step of a write. Both tables are indexed by state or kind and then by time, for a user,
+an agent and a connection. So one query reads the newest few of each state, and merges them.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Any, NamedTuple
+
+from sqlalchemy import ColumnElement, Select, and_, literal, select, tuple_, union_all
+from sqlalchemy.orm import Session, aliased
+
+from authsrv.core.clock import CLOCK_SKEW
+from authsrv.core.events import Event, EventKind
+from authsrv.domain.accounts.users import identities_of
+from authsrv.domain.activity.entries import Entry, State, event_entry, trade_entry
+from authsrv.domain.connections.models import Connection, live
+from authsrv.domain.writes.models import Write, WriteState
+from authsrv.domain.writes.states import LIFETIME, is_open
+
+MAX_CHOICES = 100  # any other connection is reached from its own page
+CHANGES_OF_ACCESS = (
+    *(kind for kind in EventKind if kind.startswith("connection.")),
+    *(EventKind.AGENT_LIMITED, EventKind.AGENT_PAUSED, EventKind.AGENT_RESUMED),
+)
+
+_later = aliased(Write)
+# A request and its renewals are one trade, which the last of them stands for. This avoids EXISTS,
+# which PostgreSQL would turn into a join of the whole table.
+_NOT_RENEWED = (
+    select(_later.id)
+    .where(_later.origin_id == Write.origin_id, _later.state != WriteState.SUPERSEDED)
+    .where(_later.started_at.is_not(None) | (_later.created_at > Write.created_at))
+    .limit(1)
+    .scalar_subquery()
+    .is_(None)
+)
+
+
+@dataclass(frozen=True)
+class Filter:
+    user_id: str
+    agent_id: str | None = None
+    connection_id: str | None = None
+    state: State | None = None
+    trades_only: bool = False
+
+
+class Position(NamedTuple):
+    """A row's place in the order. It has one of the two ids, and the other is 0 or empty."""
+
+    at: datetime
+    event_id: int
+    write_id: str
+
+
+def read_entries(db: Session, which: Filter, now: datetime, offset: int, limit: int) -> list[Entry]:
+    return load_entries(db, which.user_id, find_positions(db, which, now, limit, offset), now)
+
+
+def find_positions(
+    db: Session,
+    which: Filter,
+    now: datetime,
+    limit: int,
+    offset: int = 0,
+    before: Position | None = None,
+) -> list[Position]:
+    if which.agent_id and which.connection_id:
+        connection = db.get(Connection, which.connection_id)
+        if connection is None or connection.agent_id != which.agent_id:
+            return []
+    sources = [*_writes(which, now, before), *_events(which, before)]
+    if not sources:
+        return []
+    merged = union_all(*(select(one.limit(offset + limit).subquery()) for one in sources))
+    newest_first = merged.order_by(*(column.desc() for column in merged.selected_columns))
+    return [Position(*row) for row in db.execute(newest_first.offset(offset).limit(limit))]
+
+
+def load_entries(
+    db: Session, user_id: str, positions: Sequence[Position], now: datetime
+) -> list[Entry]:
+    """Describe these rows, in five queries. One that has just been pruned is left out."""
+    write_ids, event_ids = [p.write_id for p in positions], [p.event_id for p in positions]
+    writes = {one.id: one for one in db.scalars(select(Write).where(Write.id.in_(write_ids)))}
+    events = {one.id: one for one in db.scalars(select(Event).where(Event.id.in_(event_ids)))}
+    used = {w.connection_id for w in writes.values()} | {e.connection_id for e in events.values()}
+    # While these are held, a write finds its connection in the session, with no query.
+    connections: dict[str | None, Connection] = {
+        one.id: one for one in db.scalars(select(Connection).where(Connection.id.in_(used)))
+    }
+    steps = _steps_by_origin(db, {write.origin_id for write in writes.values()})
+    labels = {identity.name: identity.label for identity in identities_of(db, user_id)}
+
+    found = []
+    for position in positions:
+        if write := writes.get(position.write_id):
+            own = steps[write.origin_id]
+            found.append((own[0].id if own else 0, trade_entry(write, own, labels, now)))
+        elif event := events.get(position.event_id):
+            connection = connections.get(event.connection_id)
+            found.append((event.id, event_entry(event, connection, labels)))
+    # Rows of the same instant are shown in the order in which they were recorded.
+    found.sort(key=lambda pair: (pair[1].at, pair[0]), reverse=True)
+    return [entry for _, entry in found]
+
+
+def connection_choices(db: Session, which: Filter) -> list[Connection]:
+    """Return the newest connections to filter by, and the one that is chosen, however old."""
+    mine = select(Connection).where(Connection.user_id == which.user_id)
+    within = mine.where(Connection.agent_id == which.agent_id) if which.agent_id else mine
+    found = {*db.scalars(within.order_by(Connection.created_at.desc()).limit(MAX_CHOICES))}
+    if which.connection_id:
+        found |= {*db.scalars(mine.where(Connection.id == which.connection_id))}
+    return sorted(found, key=lambda one: (one.label.casefold(), one.created_at, one.id))
+
+
+def _steps_by_origin(db: Session, origin_ids: set[str]) -> dict[str, list[Event]]:
+    theirs = select(Write.origin_id, Event).join(Event, Event.step_of == Write.id)
+    steps = defaultdict(list)
+    rows = db.execute(theirs.where(Write.origin_id.in_(origin_ids)))
+    for origin_id, event in sorted(rows, key=lambda row: row[1].id):
+        steps[origin_id].append(event)
+    return steps
+
+
+def _writes(
+    which: Filter, now: datetime, before: Position | None
+) -> Iterator[Select[*tuple[Any, ...]]]:
+    at, key = Write.created_at, Write.id
+    rows = select(at.label("at"), literal(0).label("event_id"), key.label("write_id"))
+    rows = rows.where(*_within(Write, which)).order_by(at.desc(), key.desc())
+    if before and before.event_id:
+        rows = rows.where(at <= before.at)
+    elif before:
+        rows = rows.where(tuple_(at, key) < (before.at, before.write_id))
+    for stored, *conditions in _stored_as(which.state, now):
+        rows_of_state = rows.where(Write.state == stored, *conditions)
+        yield rows_of_state.where(Write.started_at.is_not(None) | _NOT_RENEWED)
+
+
+def _events(which: Filter, before: Position | None) -> Iterator[Select[*tuple[Any, ...]]]:
+    at, key = Event.at, Event.id
+    rows = select(at.label("at"), key.label("event_id"), literal("").label("write_id"))
+    rows = rows.where(Event.step_of.is_(None), *_within(Event, which))
+    rows = rows.order_by(at.desc(), key.desc())
+    if before:
+        rows = rows.where(tuple_(at, key) < (before.at, before.event_id))
+    if which.state in (None, State.REFUSED):
+        yield rows.where(Event.kind == EventKind.WRITE_REFUSED)
+    if which.state in (None, State.ACCESS) and not which.trades_only:
+        yield from (rows.where(Event.kind == kind) for kind in CHANGES_OF_ACCESS)
+
+
+def _within(model: type[Write | Event], which: Filter) -> Iterator[ColumnElement[bool]]:
+    yield model.user_id == which.user_id
+    if which.connection_id:
+        yield model.connection_id == which.connection_id
+    elif which.agent_id:
+        yield model.agent_id == which.agent_id
+
+
+def _stored_as(state: State | None, now: datetime) -> list[tuple[Any, ...]]:
+    """Return each stored state that can show as `state`, followed by the conditions for that."""
+    stored = WriteState
+    if state is None:
+        hidden = (stored.SUPERSEDED, stored.EXPIRED, stored.ENDED, stored.UNKNOWN)
+        return [(one,) for one in stored if one not in hidden]
+    # A request waits for its answer, its call and its outcome, so none is older than this.
+    recent = Write.created_at > now - 3 * LIFETIME - CLOCK_SKEW
+    connected = select(Connection.id).where(Connection.id == Write.connection_id, live(now))
+    is_live = connected.scalar_subquery().is_not(None)
+    running = and_(Write.started_at > now - LIFETIME, Write.started_at < now + LIFETIME)
+    unrefused = Write.refusal.is_(None)
+
+    def unstarted(*conditions: ColumnElement[bool]) -> list[tuple[Any, ...]]:
+        return [(stored.PENDING, *conditions), (stored.APPROVED, unrefused, *conditions)]
+
+    waiting, approved = unstarted(recent, is_open(now), is_live)
+    ways: dict[State, list[tuple[Any, ...]]] = {
+        State.DONE: [(stored.SUCCEEDED,)],
+        State.WAITING: [waiting],
+        State.APPROVED: [approved],
+        State.RUNNING: [(stored.RUNNING, recent, running)],
+        State.UNKNOWN: [(stored.RUNNING, ~running)],
+        State.REFUSED: [(stored.APPROVED, ~unrefused)],
+        State.EXPIRED: unstarted(~is_open(now)),
+        State.CANCELLED: [(stored.CANCELLED,), *unstarted(recent, is_open(now), ~is_live)],
+        State.ACCESS: [],
+    }
+    return ways[state] if state in ways else [(stored(state),)]
