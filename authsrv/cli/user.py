@@ -126,5 +126,5 @@ def delete(identity: str, yes: bool) -> None:
     ask_before_ending(node, count_live, yes, also="deletes the account and its history")
     with node.session() as db:
         count = count_live(db, node.clock())
-        users.delete_user(db, find_user(db, identity), node.clock())
+        users.delete_user(node, db, find_user(db, identity))
     print_ended(count, "Deleted.")

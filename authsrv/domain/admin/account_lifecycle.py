@@ -7,7 +7,7 @@ from sqlalchemy.orm import Session
 
 from authsrv.core.database import changed, lock
 from authsrv.core.errors import NotFound, Refusal
-from authsrv.core.events import Actor, EventKind, record
+from authsrv.core.events import Actor, EventKind, operator_is_acting, record
 from authsrv.core.node import Node
 from authsrv.core.revocations import Revocation, lock_revoke_all
 from authsrv.domain.accounts.challenges import Challenge
@@ -29,6 +29,7 @@ from authsrv.domain.agents.models import Agent, DailyLimit, Ownership
 from authsrv.domain.connections.manage import count_by_agent, get_connection
 from authsrv.domain.connections.models import Connection, EndReason, live
 from authsrv.domain.connections.revoke import end_connections, revoke_in_bulk
+from authsrv.domain.outbox.notify import last_mail, mail
 
 
 def sign_out_browser(db: Session, session: BrowserSession, browser: str, session_id: str) -> None:
@@ -39,42 +40,75 @@ def sign_out_browser(db: Session, session: BrowserSession, browser: str, session
     forget_browsers(db, session.user_id, but=browser)
 
 
-def unlink(node: Node, db: Session, assurance: Assurance, browser: str, identity: str) -> None:
+def unlink(
+    node: Node, db: Session, assurance: Assurance, browser: str, identities: list[str]
+) -> None:
+    """Unlink these sign-in methods, or none of them."""
     session, now = assurance.browser_session, node.clock()
-    forget_challenges(db, [identity])
+    forget_challenges(db, identities)
     lock_session(db, session)
     user_id = session.user_id
-    labels = {one.name: one.label for one in identities_of(db, user_id)}
-    names = list(labels)
-    if identity not in names:
+    linked = identities_of(db, user_id)
+    leaving = [one for one in linked if one.name in identities]
+    if len(leaving) < len(set(identities)):
         raise NotFound("Your account has no such sign-in method.")
-    if not any(node.settings.allows(name.partition(":")[0]) for name in names if name != identity):
+    if not (remaining := ways_in_without(node, linked, identities)):
         raise Refusal("This is your only way to sign in. Link another one first.")
-    action = Action("Unlink a sign-in method", (Change("Method", labels[identity]),))
-    require(db, user_id, assurance, Need.ACCOUNT, action)
-    owned = delete(Ownership).where(Ownership.identity == identity).returning(Ownership.agent_id)
-    through_it = Connection.agent_id.in_(db.scalars(owned).all())
+    changes = tuple(Change("Method", _method(node, one)) for one in leaving)
+    require(db, user_id, assurance, Need.ACCOUNT, Action("Unlink a sign-in method", changes))
+    # This comes first, so that an address which is being unlinked hears of it too.
+    methods = "\n".join(change.after for change in changes)
+    body = (
+        f"This can no longer be used to sign in to your account:\n\n{methods}\n\n"
+        "If this was not you, secure your account, or contact support if you cannot sign in:"
+        f"\n{node.url('/account/secure')}\n"
+    )
+    mail(node, db, user_id, "A sign-in method was unlinked", body)
+
+    owned = delete(Ownership).where(Ownership.identity.in_(identities))
+    through_it = Connection.agent_id.in_(db.scalars(owned.returning(Ownership.agent_id)).all())
     end_connections(db, EndReason.IDENTITY_UNLINKED, now, Connection.user_id == user_id, through_it)
 
-    # The identity is now free for another account, so nothing of this one may still name it.
-    remaining = next(name for name in names if name != identity)
+    # The identities are now free for another account, so nothing of this one may still name them.
     end_sessions(db, user_id, BrowserSession.id != session.id)
     for model in (BrowserSession, Connection):
-        naming_it = update(model).where(model.user_id == user_id, model.identity == identity)
-        changed(db, naming_it.values(identity=remaining))
-    changed(db, delete(Identity).where(Identity.name == identity))
+        naming_it = update(model).where(model.user_id == user_id, model.identity.in_(identities))
+        changed(db, naming_it.values(identity=remaining[0].name))
+    changed(db, delete(Identity).where(Identity.name.in_(identities)))
     forget_browsers(db, user_id, but=browser)
-    record(db, EventKind.IDENTITY_UNLINKED, Actor.USER, now, user_id=user_id, identity=identity)
+    for one in leaving:
+        record(db, EventKind.IDENTITY_UNLINKED, Actor.USER, now, user_id=user_id, identity=one.name)
 
 
-def secure_account(db: Session, session: BrowserSession, browser: str, now: datetime) -> None:
+def ways_in_without(node: Node, linked: list[Identity], leaving: list[str]) -> list[Identity]:
+    return [one for one in linked if one.name not in leaving and node.settings.allows(one.kind)]
+
+
+def rejoins_by(identity: Identity, linked: list[Identity]) -> Identity | None:
+    """Return the linked address by which an unlinked Google account could join again."""
+    same_address = (one for one in linked if one.name == f"email:{identity.label}")
+    return next(same_address, None) if identity.kind == "google" else None
+
+
+def _method(node: Node, identity: Identity) -> str:
+    own = f"{node.settings.service_name} account"
+    return f"{own if identity.kind == 'external' else identity.kind.capitalize()}: {identity.label}"
+
+
+def secure_account(node: Node, db: Session, session: BrowserSession, browser: str) -> None:
     """End everything but the caller's own session, and commit."""
-    user_id = session.user_id
+    user_id, now = session.user_id, node.clock()
     lock_session(db, session)
     end_sessions(db, user_id, BrowserSession.id != session.id)
     forget_browsers(db, user_id, but=browser)
     revoke_in_bulk(db, EndReason.ACCOUNT_SECURED, now, user_id=user_id)
     record(db, EventKind.USER_SECURED, Actor.USER, now, user_id=user_id)
+    body = (
+        f"Your account was secured from {session.device}. Every other browser was signed out, and"
+        " every app and key has lost its access.\n\n"
+        f"If this was not you, sign in and secure it again:\n{node.url('/account/secure')}\n"
+    )
+    mail(node, db, user_id, "Your account was secured", body)
     commit_and_clean_up(db, user_id)
 
 
@@ -121,7 +155,7 @@ def revoke_everyone(db: Session, now: datetime) -> Revocation:
     return revoke_in_bulk(db, EndReason.REVOKED_BY_OPERATOR, now)
 
 
-def delete_account(db: Session, assurance: Assurance, now: datetime) -> None:
+def delete_account(node: Node, db: Session, assurance: Assurance) -> None:
     """Close the account, commit, and erase its history."""
     session = assurance.browser_session
     user_id = session.user_id
@@ -130,8 +164,20 @@ def delete_account(db: Session, assurance: Assurance, now: datetime) -> None:
     forget_agents(db, user_id)
     change = Change("Sign-in methods, connections and history", "removed for good")
     require(db, user_id, assurance, Need.ACCOUNT, Action("Delete your account", (change,)))
-    close_account(db, user_id, Actor.USER, now)
+    mail_deletion(node, db, user_id)
+    close_account(db, user_id, Actor.USER, node.clock())
     commit_and_clean_up(db, user_id)
+
+
+def mail_deletion(node: Node, db: Session, user_id: str) -> None:
+    """Call this before `close_account`, which removes the addresses."""
+    service = node.settings.service_name
+    body = (
+        f"Your account was deleted{f' by {service}' if operator_is_acting() else ''}. Every app and"
+        " key has lost its access, and your sign-in methods and history are removed.\n\n"
+        f"If you did not ask for this, contact {service}'s support at once.\n"
+    )
+    last_mail(node, db, user_id, "Your account was deleted", body)
 
 
 def close_account(db: Session, user_id: str, actor: Actor, now: datetime) -> None:

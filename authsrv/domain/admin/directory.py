@@ -92,7 +92,7 @@ def list_connections(db: Session, query: ConnectionQuery, now: datetime) -> Conn
         )
     newest_first = found.order_by(Connection.created_at.desc(), Connection.id.desc())
     page, after = _read_page(db, newest_first, query)
-    return ConnectionPage(connections=_describe_connections(db, page, now), next=after)
+    return ConnectionPage(connections=describe_connections(db, page, now), next=after)
 
 
 def get_connection(db: Session, connection_id: str, query: UserFilter) -> Connection:
@@ -105,10 +105,10 @@ def get_connection(db: Session, connection_id: str, query: UserFilter) -> Connec
 def describe_connection(db: Session, connection: Connection, now: datetime) -> ConnectionRecord:
     db.flush()
     db.refresh(connection)
-    return _describe_connections(db, [connection], now)[0]
+    return describe_connections(db, [connection], now)[0]
 
 
-def _describe_connections(
+def describe_connections(
     db: Session, connections: Sequence[Connection], now: datetime
 ) -> list[ConnectionRecord]:
     of_users = DailyLimit.user_id.in_({one.user_id for one in connections})

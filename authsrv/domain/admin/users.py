@@ -1,7 +1,6 @@
 """The operator linking a sign-in to an account, deleting an account, and pausing an agent."""
 
 from contextlib import suppress
-from datetime import datetime
 
 from sqlalchemy import select
 from sqlalchemy.orm import Session
@@ -14,7 +13,12 @@ from authsrv.domain.accounts.identities import parse_identity
 from authsrv.domain.accounts.models import User
 from authsrv.domain.accounts.step_up import OPERATOR
 from authsrv.domain.accounts.users import Proof, identities_of, link, lock_user, user_id_of
-from authsrv.domain.admin.account_lifecycle import close_account, forget_agents, forget_challenges
+from authsrv.domain.admin.account_lifecycle import (
+    close_account,
+    forget_agents,
+    forget_challenges,
+    mail_deletion,
+)
 from authsrv.domain.admin.cleanup import commit_and_clean_up
 from authsrv.domain.admin.empty_accounts import close_if_empty, lock_with_holder
 from authsrv.domain.admin.pausing import pause_agent, resume_agent
@@ -42,11 +46,12 @@ def link_identity(node: Node, db: Session, user: User, identity: str) -> None:
 
 
 @as_operator()
-def delete_user(db: Session, user: User, now: datetime) -> None:
+def delete_user(node: Node, db: Session, user: User) -> None:
     """Close the account, commit, and erase its history.
 
     Its local agents are archived, and can still be transferred, since they may hold funds.
     """
+    now = node.clock()
     forget_challenges(db, [identity.name for identity in identities_of(db, user.id)])
     if not lock(db, User, User.id == user.id, User.deleted_at.is_(None)):
         return
@@ -56,6 +61,7 @@ def delete_user(db: Session, user: User, now: datetime) -> None:
             agent.archived_at = agent.archived_at or now
     db.flush()
     forget_agents(db, user.id)
+    mail_deletion(node, db, user.id)
     close_account(db, user.id, Actor.OPERATOR, now)
     commit_and_clean_up(db, user.id)
 

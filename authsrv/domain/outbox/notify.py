@@ -12,17 +12,33 @@ from authsrv.domain.outbox import queue
 from authsrv.domain.outbox.models import Message, MessageKind, Subscription
 from authsrv.domain.outbox.push import lane_of
 from authsrv.domain.outbox.subscriptions import signed_in_subscriptions
+from authsrv.guard.sealing import Sealer
 
 MAIL_LANE = "mail"
 
 
 def mail(node: Node, db: Session, user_id: str, subject: str, body: str) -> None:
     """Mail each of the user's addresses. Keep names that apps and users chose out of `subject`."""
-    if node.mailer is None:
-        return
-    payload = {"subject": f"{node.settings.service_name}: {subject}", "body": body}
-    for address in sorted({one.address for one in identities_of(db, user_id) if one.address}):
-        queue.enqueue(node, db, MessageKind.MAIL, MAIL_LANE, address, payload, user_id)
+    for address in _addresses(node, db, user_id):
+        _enqueue_mail(node, db, address, subject, body, user_id)
+
+
+def last_mail(node: Node, db: Session, user_id: str, subject: str, body: str) -> None:
+    """Mail a user whose account is about to be erased. Keep personal data out of the text.
+
+    The message must outlive the erasure, so it names no user, and its address is encrypted.
+    """
+    for address in _addresses(node, db, user_id):
+        sealed = Sealer(node.secret_key).seal(MAIL_LANE, address)
+        _enqueue_mail(node, db, sealed, subject, body, None)
+
+
+def address_of(node: Node, message: Message) -> str | None:
+    """Return where a mail goes, or None if it was encrypted under another secret key."""
+    if "@" in message.recipient:
+        return message.recipient
+    address: str | None = Sealer(node.secret_key).unseal(MAIL_LANE, message.recipient)
+    return address
 
 
 def announce(
@@ -50,6 +66,18 @@ def forget_user(db: Session, user_id: str) -> None:
     """Erase a deleted account's subscriptions, and the messages that it has not been sent."""
     changed(db, delete(Subscription).where(Subscription.user_id == user_id))
     queue.remove(db, Message.user_id == user_id)
+
+
+def _addresses(node: Node, db: Session, user_id: str) -> list[str]:
+    identities = identities_of(db, user_id) if node.mailer else []
+    return sorted({one.address for one in identities if one.address})
+
+
+def _enqueue_mail(
+    node: Node, db: Session, to: str, subject: str, body: str, user_id: str | None
+) -> None:
+    payload = {"subject": f"{node.settings.service_name}: {subject}", "body": body}
+    queue.enqueue(node, db, MessageKind.MAIL, MAIL_LANE, to, payload, user_id)
 
 
 def _push(

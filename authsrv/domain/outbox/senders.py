@@ -12,6 +12,7 @@ from authsrv.core.node import Node
 from authsrv.domain.outbox import push
 from authsrv.domain.outbox.courier import NotDelivered
 from authsrv.domain.outbox.models import Message, Subscription
+from authsrv.domain.outbox.notify import address_of
 from authsrv.domain.outbox.subscriptions import signed_in_subscriptions
 
 ANNOUNCEMENT_LIFETIME = timedelta(days=1)
@@ -19,8 +20,10 @@ ANNOUNCEMENT_LIFETIME = timedelta(days=1)
 
 def send_mail(node: Node, message: Message) -> None:
     assert node.mailer
+    if (address := address_of(node, message)) is None:
+        raise NotDelivered("its address was encrypted under another AUTHSRV_SECRET_KEY")
     try:
-        node.mailer.deliver(message.recipient, **message.payload, message_id=message.id)
+        node.mailer.deliver(address, **message.payload, message_id=message.id)
     except Unavailable as error:
         raise NotDelivered(error.cause) from None
     except Refusal:

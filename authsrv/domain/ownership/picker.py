@@ -76,6 +76,29 @@ def refresh_options(node: Node, db: Session, user_id: str) -> Options:
     return Options(from_api + [one for one in agents if one.id not in listed_ids], complete=True)
 
 
+def owned_through(node: Node, db: Session, user_id: str, identities: Container[str]) -> Options:
+    """Return the agents that would go with these identities. This asks the agents API."""
+    lost = {
+        owned.agent_id: Option(owned.agent_id, owned.agent.name, owned.agent.source)
+        for owned in ownerships_of(db, user_id)
+        if owned.identity and owned.identity in identities
+    }
+    names = [identity.name for identity in identities_of(db, user_id)]
+    others = [name for name in names if name not in identities]
+    if api := sources_of(node).agents_api:
+        db.commit()
+        try:
+            with node.source_calls:
+                listed, kept = api.list(names), api.list(others) if others else []
+        except Unavailable:
+            return Options([*lost.values()], complete=False)
+        gone = {one.id for one in listed} - {one.id for one in kept}
+        lost |= {
+            one.id: Option(one.id, one.name, SourceKind.API) for one in listed if one.id in gone
+        }
+    return Options([*lost.values()], complete=True)
+
+
 def choose(node: Node, db: Session, user_id: str, agent_id: str) -> Choice:
     agent = db.get(Agent, agent_id)
     if agent and agent.is_local and sources_of(node).agents_api:

@@ -8,8 +8,11 @@ from authsrv.domain.accounts.passkeys import passkeys_of
 from authsrv.domain.accounts.sessions import sessions_of
 from authsrv.domain.accounts.users import identities_of
 from authsrv.domain.admin import account_lifecycle
+from authsrv.domain.admin.personal_data import export_user
 from authsrv.domain.agents.agents import ownerships_of
+from authsrv.domain.ownership.picker import owned_through
 from authsrv.web.context import db, node, now
+from authsrv.web.downloads import count_download, download
 from authsrv.web.forms import done, posted_from
 from authsrv.web.session import browser, me
 from authsrv.web.step_up import assurance, resumable
@@ -27,6 +30,12 @@ def index() -> ResponseReturnValue:
     )
 
 
+@blueprint.get("/export")
+def export() -> ResponseReturnValue:
+    count_download(me().user_id)
+    return download(export_user(node(), me().user_id), "account.json", "application/json")
+
+
 @blueprint.post("/sessions/<session_id>/end")
 def end_session(session_id: str) -> ResponseReturnValue:
     account_lifecycle.sign_out_browser(db(), me(), browser(), session_id)
@@ -35,24 +44,28 @@ def end_session(session_id: str) -> ResponseReturnValue:
 
 @blueprint.get("/unlink")
 def unlink_page() -> ResponseReturnValue:
-    name = request.args.get("identity")
-    identity = next((one for one in identities_of(db(), me().user_id) if one.name == name), None)
+    name, linked = request.args.get("identity"), identities_of(db(), me().user_id)
+    identity = next((one for one in linked if one.name == name), None)
     if identity is None:
         raise NotFound("Your account has no such sign-in method.")
-    agents = [
-        ownership.agent
-        for ownership in ownerships_of(db(), me().user_id)
-        if ownership.identity == name
-    ]
-    return render_template("portal/unlink.html", identity=identity, agents=agents)
+    address = account_lifecycle.rejoins_by(identity, linked)
+    both = [identity.name, address.name] if address else []
+    can_unlink_both = both and account_lifecycle.ways_in_without(node(), linked, both)
+    return render_template(
+        "portal/unlink.html",
+        identity=identity,
+        address=address,
+        lost=owned_through(node(), db(), me().user_id, [identity.name]),
+        lost_with_both=can_unlink_both and owned_through(node(), db(), me().user_id, both),
+    )
 
 
 @blueprint.post("/unlink")
 @resumable("Unlink the sign-in method")
 @posted_from(unlink_page)
 def unlink() -> ResponseReturnValue:
-    identity = request.args.get("identity", "")
-    account_lifecycle.unlink(node(), db(), assurance(), browser(), identity)
+    identities = [request.args.get("identity", ""), *request.args.getlist("also")]
+    account_lifecycle.unlink(node(), db(), assurance(), browser(), identities)
     return done("Unlinked. Your other browsers are signed out.", ".index")
 
 
@@ -70,7 +83,7 @@ def secure_page() -> ResponseReturnValue:
 @blueprint.post("/secure")
 @resumable("Secure your account")
 def secure() -> ResponseReturnValue:
-    account_lifecycle.secure_account(db(), me(), browser(), now())
+    account_lifecycle.secure_account(node(), db(), me(), browser())
     return done(
         "Every other browser is signed out, and every connection has ended.", ".secure_page", done=1
     )
@@ -87,6 +100,6 @@ def delete_page() -> ResponseReturnValue:
 @resumable("Delete your account")
 @posted_from(delete_page)
 def delete() -> ResponseReturnValue:
-    account_lifecycle.delete_account(db(), assurance(), now())
+    account_lifecycle.delete_account(node(), db(), assurance())
     session.clear()
     return done("Your account is deleted.", "signin.page")

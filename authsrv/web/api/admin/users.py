@@ -73,7 +73,7 @@ def admin_enable_user(user: str) -> None:
 @endpoint("DELETE", "/admin/users/<user>", Auth.ADMIN)
 def admin_delete_user(user: str) -> None:
     """Delete an account for good. Its agents are archived, and can still be transferred."""
-    users.delete_user(db(), named_user(user), now())
+    users.delete_user(node(), db(), named_user(user))
 
 
 @endpoint("GET", "/admin/agents", Auth.ADMIN)
