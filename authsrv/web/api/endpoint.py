@@ -5,7 +5,7 @@ from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass
 from enum import Enum
-from typing import Any, TypeVar, get_type_hints
+from typing import Any, TypeVar, cast, get_type_hints
 
 from flask import Response, request
 from flask.typing import ResponseReturnValue
@@ -79,14 +79,18 @@ ENDPOINTS: list[Endpoint] = []
 def endpoint(
     method: str, path: str, auth: Auth, status: int = 200, headers: tuple[str, ...] = ()
 ) -> Callable[[Handler], Handler]:
-    """Route to a handler. It may take `caller`, `query` and `body`. Its types are the schema."""
+    """Route to a handler. It may take `caller`, `query` and `body`. Its types are the schema.
 
+    A GET may instead return a `Response`, to stream a JSON object that is too large to hold.
+    """
     if auth is Auth.ADMIN and method == "POST":
         headers += (idempotency.HEADER,)
 
     def register(handler: Handler) -> Handler:
         hints = get_type_hints(handler, include_extras=True)
-        reply = None if hints["return"] is type(None) else TypeAdapter(hints["return"])
+        streams = hints["return"] is Response
+        returns = dict[str, Any] if streams else hints["return"]
+        reply = None if returns is type(None) else TypeAdapter(returns)
         models = hints.get("body"), hints.get("query"), reply
         declared = Endpoint(method, path, auth, status if reply else 204, handler, *models, headers)
         ENDPOINTS.append(declared)
@@ -101,6 +105,8 @@ def endpoint(
                 arguments["body"] = json_body(declared.body)
             if auth is Auth.ADMIN:  # a filter that does not exist must not seem to have worked
                 _refuse_undeclared_input(declared)
+            if streams:
+                return cast("Response", handler(**arguments))
 
             def run() -> bytes:
                 with as_operator(caller.name) if isinstance(caller, AdminToken) else nullcontext():

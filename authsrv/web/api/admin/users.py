@@ -1,5 +1,7 @@
 """Users and their agents. `user` is an id, an identity, or an email or wallet address."""
 
+from flask import Response
+
 from authsrv.core.bodies import Body
 from authsrv.core.errors import about_field
 from authsrv.core.revocations import Revocation
@@ -8,9 +10,11 @@ from authsrv.domain.accounts.users import find_user, lock_user
 from authsrv.domain.admin import account_lifecycle, directory, operator, users
 from authsrv.domain.admin.cleanup import commit_and_clean_up, count_covered
 from authsrv.domain.admin.directory import AgentPage, AgentQuery, Name, PageQuery, UserPage
+from authsrv.domain.admin.personal_data import export_user
 from authsrv.domain.admin.records import UserRecord
 from authsrv.web.api.endpoint import Auth, endpoint
 from authsrv.web.context import db, node, now
+from authsrv.web.downloads import download
 
 
 class NewIdentity(Body):
@@ -43,6 +47,12 @@ def admin_list_users(query: PageQuery) -> UserPage:
 def admin_get_user(user: str) -> UserRecord:
     """Look a user up by id, identity, or email or wallet address."""
     return directory.describe_users(db(), [named_user(user)])[0]
+
+
+@endpoint("GET", "/admin/users/<user>/export", Auth.ADMIN)
+def admin_export_user(user: str) -> Response:
+    """Give everything that is stored about a user, as they can download it themselves."""
+    return download(export_user(node(), named_user(user).id), "account.json", "application/json")
 
 
 @endpoint("POST", "/admin/users/<user>/identities", Auth.ADMIN)

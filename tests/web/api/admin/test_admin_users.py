@@ -100,3 +100,14 @@ def test_an_agent_is_paused_and_its_owner_is_told_of_the_resume(site, ada, admin
     assert trader.tries() == "run"
     assert "resumed trading" in mail_to(site)[0]
     assert fault(admin.call("POST", "/agents/none/pause")) == (404, "agent_id")
+
+
+@sqlite_only
+def test_an_export_is_what_its_user_would_download(site, ada, admin):
+    trader = Trader.unattended(ada)
+    trader.ask()
+    Trader.unattended(site.sign_in("bob@example.com")).ask()
+    exported = admin.get(f"{ADA}/export")
+    assert [write["connection_id"] for write in exported["writes"]] == [trader.id]
+    assert exported == ada.get("/account/export").json()
+    assert fault(admin.call("GET", "/users/external:nobody/export")) == (404, "user")
