@@ -8,7 +8,7 @@ from datetime import datetime
 from enum import StrEnum
 from typing import Any
 
-from sqlalchemy import Index, select
+from sqlalchemy import Index
 from sqlalchemy.orm import Mapped, Session, mapped_column
 
 from authsrv.core.database import Base, Serial, partial_index
@@ -165,10 +165,3 @@ def event_row(
         "admin_token": operator and operator.token_name,
     }
     return {"at": now, "kind": kind, "step_of": step_of, "detail": detail, **who, **subject}
-
-
-def history_of(db: Session, connection_id: str, offset: int, limit: int) -> list[Event]:
-    newest_first = (
-        select(Event).where(Event.connection_id == connection_id).order_by(Event.id.desc())
-    )
-    return list(db.scalars(newest_first.offset(offset).limit(limit)))

@@ -5,6 +5,7 @@ from flask.typing import ResponseReturnValue
 
 from authsrv.core.events import Actor
 from authsrv.domain.accounts.sessions import lock_session
+from authsrv.domain.activity import timeline
 from authsrv.domain.admin.pausing import pause_agent, resume_agent
 from authsrv.domain.agents.agents import NotYours, find_ownership
 from authsrv.domain.agents.models import Ownership
@@ -24,13 +25,14 @@ from authsrv.web.step_up import assurance, resumable
 blueprint = Blueprint("agent", __name__, url_prefix="/agents/<agent:agent_id>")
 
 CHART_DAYS = 30
-CONNECTIONS_SHOWN = 5
+SHOWN = 5  # of its connections, and of its trades
 
 
 @blueprint.get("")
 def show(agent_id: str) -> ResponseReturnValue:
     ownership = _mine(agent_id)
     search, its = Search(db(), me().user_id, all_resources(db()), now()), Filter(agent_id=agent_id)
+    trades = timeline.Filter(me().user_id, agent_id, trades_only=True)
     days = min(CHART_DAYS, node().settings.history_days)
     return render_template(
         "portal/agent.html",
@@ -39,7 +41,8 @@ def show(agent_id: str) -> ResponseReturnValue:
         spending=spending_of(db(), ownership, now()),
         days=spent_by_day(db(), ownership, now(), days),
         counts=search.counts(its),
-        connections=search.find(its, 0, CONNECTIONS_SHOWN),
+        connections=search.find(its, 0, SHOWN),
+        latest=timeline.read_entries(db(), trades, now(), 0, SHOWN),
     )
 
 

@@ -7,9 +7,9 @@ from typing import TypeVar
 from flask import Blueprint, redirect, render_template, request, url_for
 from flask.typing import ResponseReturnValue
 
-from authsrv.core.events import history_of
 from authsrv.core.text import one_line
 from authsrv.domain.accounts.sessions import lock_session
+from authsrv.domain.activity import timeline
 from authsrv.domain.admin.attention import needing_attention
 from authsrv.domain.agents.agents import find_ownership
 from authsrv.domain.connections.limit_fields import sentences
@@ -29,6 +29,7 @@ from authsrv.web.step_up import assurance, resumable
 blueprint = Blueprint("connections", __name__)
 
 MAX_SEARCH_WORDS = 8
+ACTIVITY_SHOWN = 8
 
 Choice = TypeVar("Choice", bound=StrEnum)
 
@@ -60,13 +61,14 @@ def show(connection_id: str) -> ResponseReturnValue:
     connection = get_connection(db(), me().user_id, connection_id)
     is_live = connection.is_live(now())
     ownership = find_ownership(db(), me().user_id, connection.agent_id) if is_live else None
+    its = timeline.Filter(me().user_id, connection_id=connection_id)
     return render_template(
         "portal/connection.html",
         connection=connection,
         ownership=ownership,
         limits=ownership and limits_of(connection, ownership.daily_limit),
         spending=ownership and spending_of(db(), ownership, now()),
-        page=paged(lambda offset, limit: history_of(db(), connection.id, offset, limit)),
+        activity=timeline.read_entries(db(), its, now(), 0, ACTIVITY_SHOWN),
     )
 
 

@@ -32,52 +32,21 @@ def test_the_bar_is_the_agents_spending_across_its_connections(site, ada):
     assert bar(key.page()) == (0, 100)
 
 
-def test_the_history_tells_each_step_newest_first_and_outlives_the_connection(site, ada, app):
-    chat = Trader.with_app(ada, app)
-    Trader.with_key(ada, agent_id=chat.agent_id).ask(summary="A sibling's")
-    chat.change(write_limit="50")
-    asked = chat.approved(summary="Buy <b>ETH")
-    chat.repeat(asked, "10.05")
-    chat.report(asked, "failed", detail="<i>No route")
-    chat.ask("51", summary="Too much")
-    chat.decide(chat.ask(None, summary="Unwanted"), "deny")
-    chat.post("scope", scope="mcp:read")
-    chat.post("revoke")
-
-    history = words(chat.page()).partition("History")[2]
-    steps = [
-        "Connected",
-        "Limits changed",
-        "$50.00 a trade",
-        "Asked to confirm: Buy <b>ETH · $10.00",
-        "You approved",
-        "Started: Buy <b>ETH · $10.05",
-        "Failed",
-        "<i>No route",
-        "Refused: Too much · $51.00",
-        "limit of $50.00",
-        "Rejected: Unwanted · Amount unknown",
-        "Access lowered",
-        "You revoked it",
-    ]
-    assert [step for step in steps if step not in history] == []
-    firsts = ["Ended", "Access lowered", "Rejected", "Refused", "Failed", "Started", "Connected"]
-    assert sorted(firsts, key=history.index) == firsts
-    assert "sibling" not in history
-    assert site.sign_in("bob@example.com").get(f"/connections/{chat.id}").status_code == 404
-
-
-def test_the_history_is_paged(ada):
+def test_a_connection_and_its_agent_show_their_latest_trades_and_link_to_the_rest(ada):
     key = Trader.unattended(ada)
-    for number in range(30):
+    for number in range(10):
         key.ask("1", summary=f"Order {number}")
+        key.owner.site.clock.advance(seconds=1)
+    Trader.unattended(ada, agent_id=key.agent_id).ask("1", summary="Order 10")
+    Trader.unattended(ada).ask("1", summary="Order 11")
 
     def orders(page):
-        return [int(n) for n in re.findall(r"Order (\d+)", words(key.page(page=page)))]
+        return [int(n) for n in re.findall(r"Order (\d+)", words(page))]
 
-    assert orders(1) + orders(2) == [*reversed(range(30))]
-    assert "page=2" in key.page().text
-    assert (orders("junk"), orders(-1), orders(10**30)) == (orders(1), orders(1), [])
+    for page, newest, shown in (key.page(), 9, 8), (ada.get(f"/agents/{key.agent_id}"), 10, 5):
+        everything = ada.get(re.search(r'href="([^"]*)">See all activity', page.text)[1])
+        assert orders(everything) == [*reversed(range(newest + 1))]
+        assert orders(page) == orders(everything)[:shown]
 
 
 def test_a_new_owner_sees_nothing_of_the_last_ones_trading(site, ada):

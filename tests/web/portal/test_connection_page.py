@@ -70,8 +70,7 @@ def test_an_error_is_at_its_field_and_nothing_is_saved(ada, field, typed, messag
 
 def test_every_link_works_after_a_refused_form(ada):
     key = Trader.unattended(ada)
-    for number in range(26):
-        key.ask("1", summary=f"Order {number}")
+    key.ask()
     refused = key.post("limits", write_limit="1k")
     links = {
         refused.url.join(href) for href in re.findall(r'<a [^>]*href="([^#].*?)"', refused.text)
