@@ -6,6 +6,7 @@ import pytest
 
 from authsrv.domain.connections.models import Connection
 from tests.support.bulk import count
+from tests.support.markets import OperatorsApi, endings
 from tests.support.marks import sqlite_only
 from tests.support.site import RESOURCE
 
@@ -52,3 +53,12 @@ def test_a_script_is_not_asked_and_neither_is_one_who_says_yes(site, ada):
         key = ada.create_key()
         assert site.cli("user", "revoke", "ada@example.com", *options, input=keyboard).stderr == ""
         assert not site.resource.accepts(key)
+
+
+@sqlite_only
+def test_a_forced_sweep_asks_too(make_site):
+    with OperatorsApi() as api:
+        site = api.open_to_crowd(make_site, 3)
+        api.sell_to_stranger(*api.agents)
+        assert "ends 3 connections" in site.cli("sweep", "--force", input=Terminal(b"n\n")).stderr
+    assert not endings(site)

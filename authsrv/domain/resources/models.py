@@ -3,7 +3,17 @@ from decimal import Decimal
 from enum import StrEnum
 from functools import lru_cache
 
-from sqlalchemy import Dialect, Exists, SQLColumnExpression, Text, TypeDecorator, exists
+from sqlalchemy import (
+    ColumnElement,
+    Dialect,
+    Exists,
+    SQLColumnExpression,
+    Text,
+    TypeDecorator,
+    exists,
+    literal_column,
+    or_,
+)
 from sqlalchemy.orm import Mapped, mapped_column
 
 from authsrv.core.database import Base, partial_index
@@ -80,5 +90,5 @@ class ResourcePause(Base):
 
 
 def is_paused(resource_id: SQLColumnExpression[str] | str) -> Exists:
-    paused = ResourcePause.resource_id
-    return exists().where((paused == resource_id) | (paused == EVERY_RESOURCE))
+    every: ColumnElement[str] = literal_column(f"'{EVERY_RESOURCE}'")  # quicker than a parameter
+    return exists().where(or_(*(ResourcePause.resource_id == one for one in (resource_id, every))))

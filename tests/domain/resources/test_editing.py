@@ -12,6 +12,7 @@ from tests.support.marks import sqlite_only
 from tests.support.site import RESOURCE
 from tests.support.statements import statements_of
 from tests.support.writes import Trader, trading_site
+from tests.web.portal.test_account_races import race
 
 NEW = "https://trade.example.com/v2/mcp"
 READ, TRADE = DEFAULT_SCOPES.model_dump()
@@ -154,3 +155,14 @@ def test_a_second_overlap_cannot_cut_the_first_short(site):
     for hours in ("1", "-1", "nan", "1e9"):
         assert site.cli("resource", "rotate", RESOURCE, "--overlap", hours).exit_code != 0
     assert site.resource.introspect("x").status_code == 200
+
+
+def test_a_key_that_is_being_made_never_gets_scopes_that_changed_meanwhile(site, ada):
+    form = {"label": "Bot", "agent_id": "new", "agent_name": "Atlas", "scope": "mcp:trade"}
+    made, edited = race(
+        lambda: ada.post("/keys/new", **form),
+        lambda: edit_scopes(site, READ, WITHDRAW, TRADE),
+        after="authsrv.web.portal.keys.read_new_limits",
+        patience=1,
+    )
+    assert (made.status_code, edited.exit_code) in {(409, 0), (200, 1)}

@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests.support.actors import words
 from tests.support.admin import Admin, fault
 from tests.support.marks import sqlite_only
 from tests.support.writes import ASK, Trader
@@ -76,3 +77,14 @@ def test_the_admin_api_pauses_and_resumes(site, two):
     assert admin.post("/resume") == {"paused": []}
     events = [one for one in admin.get("/events")["events"] if one["kind"].startswith("writes.")]
     assert [one["admin_token"] for one in events] == ["backend"] * 3
+
+
+@sqlite_only
+def test_pages_say_so_while_writes_are_paused(site, ada):
+    key = Trader.unattended(ada)
+    paths = "/connections", f"/connections/{key.id}", "/agents", "/approvals"
+    notice = "authsrv has paused trading for everyone at mcp.example.com."
+    site.cli("pause")
+    assert all(notice in words(ada.get(path)) for path in paths)
+    site.cli("resume")
+    assert "paused" not in words(ada.get("/connections"))
