@@ -122,7 +122,8 @@ def test_a_scope_that_nobody_holds_can_go_and_its_history_still_shows(site, ada,
     site.cli("user", "revoke", "ada@example.com")
     assert edit_scopes(site, READ, WITHDRAW).exit_code == 0
     assert "mcp:trade" in words(key.page())
-    assert ada.get("/connections").status_code == 200
+    assert "Script" in words(ada.get("/connections", status="ended"))
+    assert ada.get(f"/agents/{key.agent_id}").status_code == 200
     assert ada.approve(consent, scope="withdraw").status_code == 404  # it showed the old scopes
 
 
