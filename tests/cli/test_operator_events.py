@@ -16,7 +16,7 @@ def test_each_command_that_changes_access_says_what_it_did(site, ada):
     url = site.resource.url
     terms = {"scope": "mcp:trade", "confirm": "never", "daily_limit_usd": "50.00"}
     for command, expected in {
-        f"resource rotate {url}": ("resource.rotated", {"resource": url}),
+        f"resource rotate {url}": ("resource.rotated", {"resource": url, "overlap_until": None}),
         f"resource onboarding {url} --scope mcp:trade --confirm never --daily-limit 50": (
             "resource.onboarding_enabled",
             {"resource": url, **terms},
