@@ -9,7 +9,9 @@ down_revision = "0007"
 
 def upgrade() -> None:
     op.add_column("connections", sa.Column("device", sa.Text()))
-    op.create_index("ix_connections_user_id_ended_at", "connections", ["user_id", "ended_at"])
+    counted = ["user_id", "ended_at", "agent_id", "scope", "resource_id"]
+    counted += ["expires_at", "made_after_revocation", "client_id"]
+    op.create_index("ix_connections_counts", "connections", counted)
     op.create_table(
         "pauses",
         sa.Column("agent_id", sa.Text(), nullable=False),

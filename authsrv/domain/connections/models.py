@@ -55,7 +55,12 @@ class Connection(Revocable, Base):
     __table_args__ = (
         Index(None, "user_id", "created_at"),
         Index(None, "created_at", "id"),
-        Index(None, "user_id", "ended_at"),
+        # It covers what the portal counts. It leaves out `last_used_at`, which changes often.
+        Index(
+            "ix_connections_counts",
+            *("user_id", "ended_at", "agent_id", "scope", "resource_id"),
+            *("expires_at", "made_after_revocation", "client_id"),
+        ),
         Index(None, "agent_id", "user_id"),
         Index(None, "client_id", "id"),
         CheckConstraint("(credential = 'app') = (client_id IS NOT NULL)", "apps_have_clients"),

@@ -6,11 +6,20 @@ from datetime import datetime, timedelta
 from enum import StrEnum
 from typing import Any
 
-from sqlalchemy import ColumnElement, false, func, or_, select
+from sqlalchemy import (
+    ColumnElement,
+    SQLColumnExpression,
+    false,
+    func,
+    literal,
+    or_,
+    select,
+    union_all,
+)
 from sqlalchemy.orm import Session
 
-from authsrv.domain.agents.models import Agent
-from authsrv.domain.clients.models import Client
+from authsrv.core.revocations import Revocation
+from authsrv.domain.agents.models import Agent, Ownership
 from authsrv.domain.connections.models import Connection, live
 from authsrv.domain.resources.models import Resource
 
@@ -41,11 +50,10 @@ class Filter:
 
 @dataclass(frozen=True)
 class Counts:
-    """How many live connections each agent has."""
+    """How many connections each agent has, and how many of those can write."""
 
-    live: Counter[str]
+    by_agent: Counter[str]
     writing: Counter[str]
-    unused: Counter[str]
 
 
 def is_unused(connection: Connection, now: datetime) -> bool:
@@ -62,26 +70,48 @@ class Search:
     now: datetime
 
     def counts(self, which: Filter) -> Counts:
-        tally = func.count(), func.count().filter(self._writes), func.count().filter(self._unused)
-        query = select(Connection.agent_id, *tally).where(*self._matching(which))
-        rows = self.db.execute(query.group_by(Connection.agent_id)).all()
-        return Counts(*(Counter({row[0]: row[column] for row in rows}) for column in (1, 2, 3)))
+        tally = select(Connection.agent_id, func.count(), func.count().filter(self._writes))
+        rows = self.db.execute(tally.where(*self._matching(which)).group_by(Connection.agent_id))
+        counts = Counts(Counter(), Counter())
+        for agent_id, total, writing in rows:
+            counts.by_agent[agent_id], counts.writing[agent_id] = total, writing
+        return counts
+
+    def count_up_to(self, most: int, which: Filter) -> int:
+        matches = select(Connection.id).where(*self._matching(which)).limit(most).subquery()
+        return self.db.execute(select(func.count()).select_from(matches)).scalar_one()
 
     def find(self, which: Filter, offset: int, limit: int) -> list[Connection]:
         """Return the matches, newest first. Among live ones, those that can write come first."""
-        order: list[ColumnElement[Any]]
+        matches = select(Connection.id).where(*self._matching(which))
+        at: ColumnElement[Any] = Connection.created_at.expression
+        groups = [matches.where(self._writes), matches.where(~self._writes)]
+        # SQLite would rather use the index for counting, and then sort every match.
+        index = "INDEXED BY ix_connections_user_id_created_at"
         if which.status is Status.ENDED:
-            order = [func.coalesce(Connection.closed_at, Connection.expires_at).desc()]
-        else:
-            order = [self._writes.desc(), Connection.created_at.desc()]
-        # Only the ids are sorted, so that the joins are made for one page and not for every match.
-        ids = select(Connection.id).where(*self._matching(which)).order_by(*order, Connection.id)
-        page = Connection.id.in_(ids.offset(offset).limit(limit).correlate(None))
-        return list(self.db.scalars(select(Connection).where(page).order_by(*order, Connection.id)))
+            index = "INDEXED BY ix_connections_counts"
+            at, groups = func.coalesce(Connection.closed_at, Connection.expires_at), [matches]
+        # Each group is read in the order of an index, only as far as this page could reach.
+        heads = (
+            group.add_columns(literal(rank).label("rank"), at.label("at"))
+            .order_by(at.desc(), Connection.id)
+            .limit(offset + limit)
+            .with_hint(Connection, index, "sqlite")
+            for rank, group in enumerate(groups)
+        )
+        both = union_all(*(select(head.subquery()) for head in heads)).subquery()
+        found = select(Connection).join(both, both.c.id == Connection.id)
+        in_order = found.order_by(both.c.rank, both.c.at.desc(), both.c.id)
+        return list(self.db.scalars(in_order.offset(offset).limit(limit)))
 
     def _matching(self, which: Filter) -> list[ColumnElement[bool]]:
-        where = [Connection.user_id == self.user_id, *map(_mentions, which.words)]
-        where.append(~live(self.now) if which.status is Status.ENDED else live(self.now))
+        where = [Connection.user_id == self.user_id, *map(self._mentions, which.words)]
+        if which.status is Status.ENDED:
+            # The first test is implied by the second, and is far quicker for each live row.
+            has_end = Connection.ended_at.is_not(None) | Connection.expires_at.is_not(None)
+            where += [has_end | select(Revocation.id).exists(), ~live(self.now)]
+        else:
+            where.append(live(self.now))
         if which.status is Status.UNUSED:
             where.append(self._unused)
         if which.agent_id:
@@ -89,6 +119,23 @@ class Search:
         if which.access:
             where.append(self._writes if which.access is Access.TRADE else ~self._writes)
         return where
+
+    def _mentions(self, word: str) -> ColumnElement[bool]:
+        """Match a word in the names that a connection's row shows."""
+        # SQLite ignores case only in ASCII, so other words are tried in their usual spellings.
+        spellings = {word} if word.isascii() else {word, word.lower(), word.upper(), word.title()}
+
+        is_sqlite = self.db.get_bind().dialect.name == "sqlite"
+
+        def found_in(text: SQLColumnExpression[Any]) -> ColumnElement[bool]:
+            contains = text.contains if is_sqlite else text.icontains  # the same, but quicker
+            return or_(*(contains(way, autoescape=True) for way in spellings))
+
+        # An ended connection keeps the name that its agent had, and never matches a later owner's.
+        names = Connection.label, Connection.site, Connection.device, Connection.agent_name
+        owned = select(Agent.id).join(Ownership).where(Ownership.user_id == self.user_id)
+        of_agent = Connection.agent_id.in_(owned.where(found_in(Agent.name)))
+        return or_(*map(found_in, names), found_in(Connection.hint), of_agent)
 
     @property
     def _unused(self) -> ColumnElement[bool]:
@@ -102,21 +149,4 @@ class Search:
             for scope in resource.scopes.root
             if scope.writes
         ]
-        # A bare FALSE is not allowed in PostgreSQL's ORDER BY.
-        return func.coalesce(or_(false(), *cases), false())
-
-
-def _mentions(word: str) -> ColumnElement[bool]:
-    """Match a word in anything that a connection's row shows."""
-    # SQLite ignores case only in ASCII, so other words are tried in their usual spellings.
-    spellings = {word} if word.isascii() else {word, word.lower(), word.upper(), word.title()}
-
-    def found_in(*columns: object) -> ColumnElement[bool]:
-        text = (func.coalesce(column, "") for column in columns)
-        return or_(*(one.icontains(way, autoescape=True) for one in text for way in spellings))
-
-    own = Connection.label, Connection.site, Connection.device, Connection.hint
-    # An ended connection keeps the name that its agent had, and must not match a later one.
-    agent = select(Agent.name).where(Agent.id == Connection.agent_id).scalar_subquery()
-    app = select(Client.name).where(Client.id == Connection.client_id).scalar_subquery()
-    return found_in(*own, func.coalesce(Connection.agent_name, agent), app)
+        return or_(false(), *cases)

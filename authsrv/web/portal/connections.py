@@ -30,6 +30,7 @@ blueprint = Blueprint("connections", __name__)
 
 MAX_SEARCH_WORDS = 8
 ACTIVITY_SHOWN = 8
+MOST_UNUSED = 200  # no index can count them, so more are given as "over" this many
 
 Choice = TypeVar("Choice", bound=StrEnum)
 
@@ -48,8 +49,10 @@ def index() -> ResponseReturnValue:
         "portal/connections.html",
         which=which,
         is_filtered=which != Filter(),
-        page=paged(partial(search.find, which), matches.live.total()),
+        page=paged(partial(search.find, which), matches.by_agent.total()),
         counts=counts,
+        unused=search.count_up_to(MOST_UNUSED + 1, Filter(status=Status.UNUSED)),
+        most_unused=MOST_UNUSED,
         attention=needing_attention(db(), me().user_id, my_ownerships(), now()),
         ownerships={one.agent_id: one for one in my_ownerships()},
         resources=search.resources,

@@ -39,7 +39,7 @@ def test_one_save_changes_name_access_and_limits(site, ada, app):
     page = settings(chat).submit(label=" Work  laptop", scope="mcp:read", write_limit="5")
     assert "It cannot trade." in words(page)
     assert chat.tries() == "INSUFFICIENT_SCOPE"
-    assert "Work laptop" in words(ada.get("/connections", q="chat"))
+    assert "Work laptop" in words(ada.get("/connections", q="laptop"))
     assert f'name="replace" value="{chat.id}"' in site.register().authorize(ada).text
 
     site.clock.advance(minutes=11)
