@@ -29,10 +29,14 @@ def main(parts, rounds, seconds):
     parts = set(parts or PARTS)
     for name in [name for name in os.environ if name.startswith("AUTHSRV_")]:
         del os.environ[name]  # a deployment's settings must not reach these servers
-    if parts - {"sweep"}:
+    if parts - {"portal", "sweep"}:
         with Rig() as rig:
             targets = [*measure(rig, parts, rounds, seconds)]
         table(["Measure", "Target", *DATABASES], targets)
+    if "portal" in parts:
+        with Rig() as rig:
+            pages = [*portal_pages(rig)]
+        table(["Page, at 1,000 and 10,000 connections", *DATABASES], pages)
     if "sweep" in parts:
         sweep.main()
 
@@ -66,8 +70,6 @@ def measure(rig, parts, rounds, seconds):
         compileall.compile_dir(HERE.parent / "authsrv", quiet=1)  # as installing it does
         taken = [median(first_answer(rig, store) for _ in range(5)) for store in stores[:2]]
         yield ["Time to first answer", "under 2 s", *(judged(f"{s:.2f} s", s < 2) for s in taken)]
-    if "portal" in parts:
-        yield connections_page(rig, stores[:2])
 
 
 def introspection(peer, ours, large, rounds, seconds):
@@ -151,10 +153,14 @@ def first_answer(rig, store):
             return time.perf_counter() - started
 
 
-def connections_page(rig, stores):
-    found = [portal.measure(rig.settings(store.url), store.tokens) for store in stores]
-    cells = [judged(f"{ms:.0f} ms, {many} queries", many <= few) for ms, many, few in found]
-    return [f"/connections with {portal.MANY:,} connections", "no more queries than with 5", *cells]
+def portal_pages(rig):
+    found = [portal.measure(rig, database) for database in DATABASES]
+    for page in portal.PAGES:
+        cells = [
+            judged(f"{few:.0f} and {many:.0f} ms, {more} queries", many <= 2 * few and more <= some)
+            for (few, some), (many, more) in (one[page] for one in found)
+        ]
+        yield [f"`{page}`", *cells]
 
 
 def ratios(name, found, servers, others, targets):
