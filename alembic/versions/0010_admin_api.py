@@ -21,3 +21,5 @@ def upgrade() -> None:
     )
     op.add_column("events", sa.Column("admin_token", sa.Text(), nullable=True))
     op.create_index("ix_connections_created_at_id", "connections", ["created_at", "id"])
+    op.add_column("submissions", sa.Column("user_id", sa.Text(), nullable=True))
+    op.create_index("ix_submissions_user_id", "submissions", ["user_id"])

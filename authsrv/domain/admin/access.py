@@ -81,7 +81,7 @@ def read_limits(fields: AccessFields, resource: Resource, now: datetime) -> Limi
         raise Refusal("expires_at: It is in the past.")
     if fields.expires_in:
         values["expires_at"] = now + timedelta(seconds=fields.expires_in)
-    elif "expires_at" in fields.model_fields_set:
+    elif {"expires_at", "expires_in"} & fields.model_fields_set:
         values["expires_at"] = fields.expires_at and fields.expires_at.astimezone(UTC)
     return _ExactFields.model_construct(**values)
 

@@ -24,11 +24,13 @@ from authsrv.domain.accounts.step_up import Action, Assurance, Change, Need, req
 from authsrv.domain.accounts.steps import Step
 from authsrv.domain.accounts.users import identities_of
 from authsrv.domain.admin.cleanup import commit_and_clean_up
+from authsrv.domain.admin.event_feed import skip_lost_ids
 from authsrv.domain.agents.agents import lock_ownership, ownerships_of
 from authsrv.domain.agents.models import Agent, DailyLimit, Ownership
 from authsrv.domain.connections.manage import count_by_agent, get_connection
 from authsrv.domain.connections.models import Connection, EndReason, live
 from authsrv.domain.connections.revoke import end_connections, revoke_in_bulk
+from authsrv.domain.connections.submissions import erase_personal
 from authsrv.domain.outbox.notify import last_mail, mail
 
 
@@ -151,6 +153,7 @@ def enable_user(db: Session, user: User, now: datetime) -> None:
 def revoke_everyone(db: Session, now: datetime) -> Revocation:
     changed(db, delete(Challenge))  # they last minutes, so there are few
     lock_revoke_all(db, shared=False)
+    skip_lost_ids(db, now)  # this is what an operator runs after a restore
     record(db, EventKind.EVERYONE_REVOKED, Actor.OPERATOR, now)
     return revoke_in_bulk(db, EndReason.REVOKED_BY_OPERATOR, now)
 
@@ -188,6 +191,7 @@ def close_account(db: Session, user_id: str, actor: Actor, now: datetime) -> Non
     _disable(db, user_id, EndReason.ACCOUNT_DELETED, now)
     for model in (DailyLimit, Identity, Passkey, Recovery, Step):
         changed(db, delete(model).where(model.user_id == user_id))
+    erase_personal(db, user_id)
     changed(db, update(User).where(User.id == user_id).values(deleted_at=now))
     record(db, EventKind.USER_DELETED, actor, now, user_id=user_id)
     db.add(Erasure(user_id=user_id))

@@ -4,6 +4,7 @@ import json
 from collections.abc import Sequence
 from datetime import datetime, timedelta
 
+from sqlalchemy import select
 from sqlalchemy.orm import Session
 
 from authsrv.core.database import lock
@@ -12,7 +13,8 @@ from authsrv.core.events import Actor, EventKind, record
 from authsrv.core.node import Node
 from authsrv.core.revocations import Revocation
 from authsrv.core.text import parse_name
-from authsrv.domain.accounts.users import find_user
+from authsrv.domain.accounts.users import find_user, lock_user
+from authsrv.domain.agents.models import Agent, Ownership
 from authsrv.domain.clients.client_metadata import parse_metadata
 from authsrv.domain.clients.documents import store_document
 from authsrv.domain.clients.models import Client, ClientKind
@@ -102,8 +104,13 @@ def transfer(node: Node, agent_id: str, to: str) -> int:
     """Give an agent to a user, notify its old owner, and commit. Count the ended connections."""
     recheck.move_claimed(node, [agent_id])
     with node.session.begin() as db:
-        ended = transfer_agent(db, agent_id, find_user(db, to).id, node.clock())
-        notices.ownership_ended(node, db, ended)
+        new_owner = lock_user(db, find_user(db, to).id)
+        lock(db, Agent, Agent.id == agent_id)
+        holders = select(Ownership.user_id, Agent.name).join(Agent).where(Agent.id == agent_id)
+        losing = db.execute(holders.where(Ownership.user_id != new_owner.id)).all()
+        ended = transfer_agent(db, agent_id, new_owner.id, node.clock())
+        for user_id, agent_name in losing:
+            notices.transferred(node, db, user_id, agent_name)
     return len(ended)
 
 

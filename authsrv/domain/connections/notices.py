@@ -71,6 +71,17 @@ def ownership_ended(node: Node, db: Session, ended: Iterable[EndedConnection]) -
         mail(node, db, one.user_id, f"Your agent {change}", body)
 
 
+def transferred(node: Node, db: Session, user_id: str, agent: str) -> None:
+    """Tell the old owner even if nothing was connected, since the agent may hold their funds."""
+    service = node.settings.service_name
+    body = (
+        f'{service} has given your agent "{agent}" to another account. Any apps and keys that you'
+        f" had connected to it have lost their access:\n{node.url('/connections')}\n\n"
+        f"If you did not ask for this, contact {service}'s support at once.\n"
+    )
+    announce(node, db, user_id, "Your agent has a new owner", body, "/connections")
+
+
 def _changes(db: Session, connection: Connection, before: Limits) -> list[str]:
     """Return a line for each limit that is no longer as it was."""
     after, resource = stored_limits(db, connection), connection.resource

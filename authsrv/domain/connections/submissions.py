@@ -16,6 +16,7 @@ from authsrv.core.secrets import digest
 from authsrv.domain.accounts import sessions
 
 CLAIM_LIFETIME = timedelta(minutes=1)
+ERASED = "erased"
 
 
 class Submission(Base):
@@ -24,6 +25,7 @@ class Submission(Base):
     digest: Mapped[bytes] = mapped_column(primary_key=True)
     attempt_id: Mapped[str]  # the request that has claimed the form
     created_id: Mapped[str | None]  # None until that request has finished
+    user_id: Mapped[str | None] = mapped_column(index=True)  # set if `created_id` holds their data
     expires_at: Mapped[datetime] = mapped_column(index=True)
 
 
@@ -56,3 +58,12 @@ def finish(db: Session, key: str, attempt_id: str, created_id: str, now: datetim
 
 def release(db: Session, key: str, attempt_id: str) -> None:
     changed(db, delete(Submission).filter_by(digest=digest(key), attempt_id=attempt_id))
+
+
+def mark_personal(db: Session, key: str, user_id: str) -> None:
+    changed(db, update(Submission).filter_by(digest=digest(key)).values(user_id=user_id))
+
+
+def erase_personal(db: Session, user_id: str) -> None:
+    """Keep the claims, so that a late repeat cannot make the deleted account again."""
+    changed(db, update(Submission).filter_by(user_id=user_id).values(created_id=ERASED))

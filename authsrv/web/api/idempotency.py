@@ -1,7 +1,8 @@
 """Answering a repeat of an `Idempotency-Key` with the first reply, and doing nothing again.
 
 A reply can hold a new key's secret, so it is stored encrypted. The encryption key is made from the
-admin token and the header, and the database holds neither.
+admin token and the header, and the database holds neither. A reply about a user is erased with
+their account.
 """
 
 import base64
@@ -14,8 +15,10 @@ from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 from flask import Response, request
 from flask.typing import ResponseReturnValue
 
-from authsrv.core.errors import Refusal
+from authsrv.core.errors import NotFound, Refusal
 from authsrv.core.secrets import digest
+from authsrv.domain.connections import submissions
+from authsrv.web.context import db
 from authsrv.web.once import create_once
 
 HEADER = "Idempotency-Key"
@@ -33,6 +36,7 @@ def answer_once(token: str, status: int, run: Callable[[], bytes]) -> ResponseRe
     key = request.headers[HEADER].strip()
     if not 0 < len(key) <= MAX_LENGTH:
         raise Refusal(f"{HEADER}: Use 1 to {MAX_LENGTH} characters.")
+    claim = f"request of {token} {key}"
     cipher = AESGCM(digest(f"reply to {token} {key}"))
     # The request is the cipher's associated data, so a different one cannot decrypt the reply.
     body = request.get_json(force=True, silent=True) or {}
@@ -40,10 +44,14 @@ def answer_once(token: str, status: int, run: Callable[[], bytes]) -> ResponseRe
 
     def create() -> tuple[str, Response]:
         content, nonce = run(), os.urandom(_NONCE_BYTES)
+        if user_id := _user_in(content):
+            submissions.mark_personal(db(), claim, user_id)
         sealed = base64.b64encode(nonce + cipher.encrypt(nonce, content, asked))
         return sealed.decode(), Response(content, status, mimetype="application/json")
 
     def repeat(stored: str) -> Response:
+        if stored == submissions.ERASED:
+            raise NotFound(f"{HEADER}: It was used for an account that has since been deleted.")
         sealed = base64.b64decode(stored)
         try:
             content = cipher.decrypt(sealed[:_NONCE_BYTES], sealed[_NONCE_BYTES:], asked)
@@ -51,4 +59,11 @@ def answer_once(token: str, status: int, run: Callable[[], bytes]) -> ResponseRe
             raise KeyReused(f"{HEADER}: It was used for a different request.") from None
         return Response(content, status, {"Idempotent-Replayed": "true"}, "application/json")
 
-    return create_once(create, repeat, f"request of {token} {key}")
+    return create_once(create, repeat, claim)
+
+
+def _user_in(content: bytes) -> str | None:
+    """Return the id of the user that a reply describes, or whose connection it describes."""
+    reply = json.loads(content or "{}")
+    user_id: str | None = reply.get("user_id") or reply.get("id")
+    return user_id

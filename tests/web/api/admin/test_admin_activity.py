@@ -52,3 +52,12 @@ def test_no_cursor_passes_an_event_that_has_yet_to_commit(site, ada, admin):
     kinds = [event["kind"] for event in admin.get("/events", after=after)["events"]]
     assert kinds == ["sweep.forced", "write.started"]
     assert len(admin.get("/writes", after=after)["writes"]) == 1
+
+
+def test_a_cursor_from_before_a_restore_misses_nothing_after_it(site, ada, admin):
+    Trader.unattended(ada)
+    _, newest = read_all(admin, "events")
+    kept = newest + 50_000  # the reader has seen events that the backup lacks
+    assert site.cli("user", "revoke-all", "--yes").exit_code == 0
+    events, _ = read_all(admin, "events", kept)
+    assert [event["kind"] for event in events] == ["everyone.revoked", "connection.ended"]

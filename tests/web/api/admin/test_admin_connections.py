@@ -105,3 +105,10 @@ def test_the_operator_needs_no_passkey_where_the_owner_would(make_site):
     assert (
         admin.ok("PATCH", f"/connections/{made['id']}", {"daily_limit": 9})["daily_limit"] == "9.00"
     )
+
+
+@sqlite_only
+def test_null_lifts_an_end_under_either_name(admin):
+    for field in ("expires_at", "expires_in"):
+        made = admin.post("/keys", **key_for(expires_in=900))
+        assert admin.ok("PATCH", f"/connections/{made['id']}", {field: None})["expires_at"] is None

@@ -111,3 +111,37 @@ def test_an_export_is_what_its_user_would_download(site, ada, admin):
     assert [write["connection_id"] for write in exported["writes"]] == [trader.id]
     assert exported == ada.get("/account/export").json()
     assert fault(admin.call("GET", "/users/external:nobody/export")) == (404, "user")
+
+
+@sqlite_only
+def test_an_owner_is_told_of_a_transfer_even_if_nothing_was_connected(site, admin):
+    made = admin.post("/keys", **key_for())
+    admin.ok("DELETE", f"/connections/{made['id']}")
+    site.sign_in("bob@example.com")
+    mail_to(site)
+    for _ in range(2):
+        assert admin.post("/agents/1042/transfer", to="bob@example.com") == {"ended": 0}
+    [mail] = mail_to(site)
+    assert '"Atlas" to another account' in mail
+
+
+@sqlite_only
+def test_deleting_erases_the_replies_that_were_kept_for_repeats(site, admin):
+    calls = [
+        ("/keys", key_for()),
+        (f"{ADA}/identities", {"identity": "external:42"}),
+        ("/keys", key_for("bob@example.com", agent_id="bobs")),
+    ]
+
+    def send_all():
+        return [
+            admin.call("POST", path, body, {"Idempotency-Key": str(number)})
+            for number, (path, body) in enumerate(calls)
+        ]
+
+    first = send_all()
+    admin.ok("DELETE", ADA)
+    *adas, bobs = send_all()
+    assert [reply.status_code for reply in adas] == [404, 404]
+    assert bobs.text == first[-1].text
+    assert len(admin.get("/users")["users"]) == 1
