@@ -15,15 +15,18 @@ def upgrade() -> None:
     steps = events.update().where(events.c.kind.like("write.%"), events.c.kind != "write.refused")
     op.execute(steps.values(step_of=events.c.detail["write_id"].as_string()))
 
-    _index_events("ix_events_steps", ["step_of"], "step_of IS NOT NULL")
+    _partial_index("ix_events_steps", "events", ["step_of"], "step_of IS NOT NULL")
     op.create_index("ix_writes_origin_id", "writes", ["origin_id"])
     for name, within in (("user", []), ("agent", ["agent_id"]), ("connection", ["connection_id"])):
         columns = ["user_id", *within, "kind", "at", "id"]
-        _index_events(f"ix_events_activity_of_{name}", columns, "step_of IS NULL")
+        _partial_index(f"ix_events_activity_of_{name}", "events", columns, "step_of IS NULL")
         columns = ["user_id", *within, "state", "created_at", "id"]
         op.create_index(f"ix_writes_activity_of_{name}", "writes", columns)
+        _partial_index(
+            f"ix_writes_refused_activity_of_{name}", "writes", columns, "refusal IS NOT NULL"
+        )
 
 
-def _index_events(name: str, columns: list[str], where: str) -> None:
+def _partial_index(name: str, table: str, columns: list[str], where: str) -> None:
     only = sa.text(where)
-    op.create_index(name, "events", columns, sqlite_where=only, postgresql_where=only)
+    op.create_index(name, table, columns, sqlite_where=only, postgresql_where=only)

@@ -23,6 +23,7 @@ from authsrv.core import logs, migrations
 from authsrv.core.assets import ASSETS
 from authsrv.core.database import Base, open_engine
 from authsrv.core.settings import SettingsError
+from tests.support.activity import trades
 from tests.support.actors import App, Resource
 from tests.support.marks import POOLED, sqlite_only
 from tests.support.programs import free_port
@@ -210,6 +211,15 @@ def test_data_of_a_released_schema_survives_the_upgrade(
             assert claims.items() <= resource.introspect(token).json().items()
         for token, status in frozen["refreshes"].items():
             assert app.refresh(token).status_code == status
+
+
+def test_old_trades_are_rows_with_their_steps(empty_url, engine_for, mailbox, tmp_path):
+    frozen = restore("0002", engine_for(empty_url))
+    with site_of(frozen, empty_url, mailbox, tmp_path) as site:
+        shown = trades(site.sign_in("ada@example.com"))
+    failed = next(row for row in shown if row.state == "Failed")
+    assert re.search("Asked you.*Approved.*Started.*Failed", failed.steps)
+    assert {"Done", "Waiting", "Rejected", "Refused"} <= {row.state for row in shown}
 
 
 def test_spending_and_approvals_survive_the_upgrade(empty_url, engine_for, mailbox, tmp_path):

@@ -107,13 +107,14 @@ def trade_entry(
         else:
             steps.append(step)
     exact, connection = state_of(write, now), write.connection
-    if exact is WriteState.ENDED and not now < write.expires_at:
-        exact = WriteState.EXPIRED  # so that it does not change when its connection ends later
-    if exact is WriteState.EXPIRED:
+    if exact is WriteState.ENDED:
+        ended_at = min(filter(None, [connection.closed_at, connection.expires_at]))
+        kind = "write.ended" if ended_at < write.expires_at else "write.expired"
+        steps.append(Step(kind, min(ended_at, write.expires_at), Actor.SYSTEM, {}))
+        # Once its time is up it counts as expired, which a filter can tell from the write alone.
+        exact = exact if now < write.expires_at else WriteState.EXPIRED
+    elif exact is WriteState.EXPIRED:
         steps.append(Step("write.expired", min(write.expires_at, now), Actor.SYSTEM, {}))
-    elif exact is WriteState.ENDED:
-        ended_at = connection.closed_at or connection.expires_at or now
-        steps.append(Step("write.ended", ended_at, Actor.SYSTEM, {}))
     elif exact is WriteState.UNKNOWN and write.started_at:
         steps.append(Step("write.unknown", write.started_at + LIFETIME, Actor.SYSTEM, {}))
     refused = write.refusal and write.state is WriteState.APPROVED

@@ -53,6 +53,10 @@ class Write(Base):
             Index(name, *within, "state", "created_at", "id")
             for name, within in activity_indexes("writes").items()
         ),
+        *(
+            partial_index(name, *within, "state", "created_at", "id", where="refusal IS NOT NULL")
+            for name, within in activity_indexes("writes_refused").items()
+        ),
     )
 
     id: Mapped[str] = mapped_column(primary_key=True)

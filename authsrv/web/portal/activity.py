@@ -36,6 +36,7 @@ def export() -> ResponseReturnValue:
 
 def _filter() -> Filter:
     agent_id, connection_id, state = map(request.args.get, ("agent", "connection", "state"))
-    if state and state not in list(State):  # showing everything would look like an answer
-        raise NotFound("There is no such state to filter by. Open Activity and choose one.")
+    # Ignoring a bad filter would look like an answer, and PostgreSQL's text cannot hold a NUL.
+    if (state and state not in list(State)) or "\0" in f"{agent_id}{connection_id}":
+        raise NotFound("There is no such filter. Open Activity and choose one.")
     return Filter(me().user_id, agent_id, connection_id, State(state) if state else None)

@@ -62,6 +62,8 @@ def test_each_state_has_a_row_and_its_filter_finds_exactly_that_row(site, ada):
             assert [row.line.split()[0] for row in rows(ada, state=state, **within)] == [state]
     assert [row.state for row in rows(ada, state="access")] == [None] * 4
     assert "Expired with no answer. Nothing ran." in rows(ada, state="expired")[0].steps
+    site.clock.advance(minutes=10)
+    assert "Its connection ended. Nothing ran." in trades(ada, connection=gone.id)[0].steps
 
 
 def test_a_renewed_request_is_still_one_trade(site, ada):
@@ -149,6 +151,13 @@ def test_filters_narrow_the_rows_and_never_reach_another_account(site, ada):
     site.cli("agent", "transfer", one.agent_id, "--to", "email:bob@example.com")
     assert found(bob) == found(bob, agent=one.agent_id) == found(bob, connection=one.id) == []
     assert "Script" not in bob.get("/activity", connection=one.id).text
+
+
+@sqlite_only
+@pytest.mark.parametrize("path", ["/activity", "/activity.csv"])
+@pytest.mark.parametrize("name", ["agent", "connection"])
+def test_a_filter_that_no_database_can_hold_is_refused_before_any_reply(ada, path, name):
+    assert ada.get(path, **{name: "a\0b"}).status_code == 404
 
 
 def test_pages_hold_each_row_once_and_take_the_same_queries(site, ada):
