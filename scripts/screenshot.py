@@ -1,4 +1,4 @@
-"""Remake docs/consent.png from the real page: `.venv/bin/python -m scripts.screenshot`."""
+"""Remake the README's pictures from the real pages: `.venv/bin/python -m scripts.screenshot`."""
 
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -6,22 +6,29 @@ from tempfile import TemporaryDirectory
 from authsrv.core.database import open_engine
 from authsrv.core.migrations import upgrade
 from tests.support.browser import launch
+from tests.support.month import live_a_month, order
 from tests.support.pages import ask_consent, pinned_app, share_session
 from tests.support.site import local_site
 from tests.support.smtp import Mailbox
 
-TARGET = Path(__file__).parents[1] / "docs/consent.png"
+DOCS = Path(__file__).parents[1] / "docs"
+# Side by side in the README, the three pictures are equally tall.
+PHONE, DESKTOP = {"width": 400, "height": 700}, {"width": 920, "height": 805}
 
 with TemporaryDirectory() as folder, Mailbox() as mailbox, launch() as browser:
     database_url = f"sqlite:///{folder}/authsrv.db"
     upgrade(open_engine(database_url))
     with local_site(database_url, mailbox, Path(folder), listen=True) as site:
-        site.resource.declare_writes()
-        ada = site.sign_in("ada@example.com")
-        for name in ("Atlas", "Borealis"):
-            ada.post("/agents", agent_name=name)
-        page = browser.new_page(viewport={"width": 580, "height": 700}, device_scale_factor=2)
-        share_session(ada, page)
-        ask_consent(page, pinned_app(site))
+        month = live_a_month(site)
+        page = browser.new_page(viewport=PHONE, device_scale_factor=1.5)
+        page.clock.set_fixed_time(site.clock())
+        share_session(month.owner, page)
+
+        ask_consent(page, pinned_app(site, "Assistant", "assistant.example.com"))
         page.get_by_label("Atlas").check()
-        page.screenshot(path=TARGET, full_page=True)
+        page.screenshot(path=DOCS / "consent.png")
+        page.goto(month.chat.ask(**order(200))["approval_url"])
+        page.screenshot(path=DOCS / "approval.png")
+        page.set_viewport_size(DESKTOP)
+        page.goto(f"{site.url}/agents/{month.bot.agent_id}")
+        page.screenshot(path=DOCS / "agent.png")
