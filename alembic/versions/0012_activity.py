@@ -17,6 +17,8 @@ def upgrade() -> None:
 
     _partial_index("ix_events_steps", "events", ["step_of"], "step_of IS NOT NULL")
     op.create_index("ix_writes_origin_id", "writes", ["origin_id"])
+    columns = ["user_id", "agent_id", "created_at"]
+    op.create_index("ix_connections_user_id_agent_id_created_at", "connections", columns)
     for name, within in (("user", []), ("agent", ["agent_id"]), ("connection", ["connection_id"])):
         columns = ["user_id", *within, "kind", "at", "id"]
         _partial_index(f"ix_events_activity_of_{name}", "events", columns, "step_of IS NULL")

@@ -54,6 +54,7 @@ class Connection(Revocable, Base):
     __tablename__ = "connections"
     __table_args__ = (
         Index(None, "user_id", "created_at"),
+        Index(None, "user_id", "agent_id", "created_at"),
         Index(None, "created_at", "id"),
         # It covers what the portal counts. It leaves out `last_used_at`, which changes often.
         Index(
