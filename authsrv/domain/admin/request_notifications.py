@@ -12,7 +12,7 @@ from sqlalchemy import exists, select, update
 from sqlalchemy.orm import Session, joinedload
 
 from authsrv.core.database import changed, lock
-from authsrv.core.money import dollars
+from authsrv.core.money import dollars, to_cents
 from authsrv.core.node import Node
 from authsrv.domain.connections.models import Connection, live
 from authsrv.domain.outbox import queue
@@ -71,7 +71,7 @@ def _answered_since(db: Session, user_id: str, moment: datetime) -> bool:
 
 def _content(waiting: Sequence[Write]) -> dict[str, str]:
     newest, *older = waiting
-    amount = "" if newest.amount is None else f"{dollars(newest.amount)} · "
+    amount = "" if newest.amount is None else f"{dollars(to_cents(newest.amount))} · "
     return {
         "title": "Requests are waiting for you" if older else "A request is waiting for you",
         "body": f"{newest.connection.agent.name} · {amount}{newest.summary}",
