@@ -2,11 +2,13 @@ from flask import Flask
 
 from authsrv.core.database import STATEMENT_TIMEOUT
 from authsrv.web import context
+from tests.support.marks import sqlite_only
 
 
-def test_a_request_restores_the_statement_timeout_of_its_thread():
+@sqlite_only
+def test_a_request_restores_the_statement_timeout_of_its_thread(site):
     app = Flask(__name__)
-    context.install(app, None)
+    context.install(app, site.node)
     before = STATEMENT_TIMEOUT.set(77)
     try:
         app.test_client().get("/")

@@ -12,7 +12,7 @@ def test_a_public_client_refreshes_in_three_statements(site, ada, app):
 
 
 @sqlite_only
-def test_introspection_scans_nothing_and_reads_three_tables_from_their_indexes(site, ada, app):
+def test_introspection_scans_nothing_and_reads_four_tables_from_their_indexes(site, ada, app):
     token = app.connect(ada).access
     with statements_of(site) as seen:
         assert site.resource.introspect(token).status_code == 200
@@ -23,4 +23,4 @@ def test_introspection_scans_nothing_and_reads_three_tables_from_their_indexes(s
         ]
     assert {step.split()[0] for step in plan} == {"SEARCH", "CORRELATED"}  # the revocations
     covered = {step.split()[1] for step in plan if "COVERING INDEX" in step}
-    assert covered == {"users", "agents", "ownerships"}
+    assert covered == {"users", "agents", "ownerships", "resource_pauses"}

@@ -6,6 +6,7 @@ from authsrv.server.jobs import run_if_due
 from tests.support.crowd import agent_of, key_of
 from tests.support.markets import endings, events, state
 from tests.support.marks import sqlite_only
+from tests.support.outbox import deliver
 from tests.support.writes import Trader
 
 
@@ -60,6 +61,7 @@ def test_gone_is_final_when_it_is_said_again_after_a_day(api, site):
     sweep_after(site, minutes=20)
     sweep_after(site, minutes=20)
     assert endings(site) == {"agent_gone": 1}
+    deliver(site)
     site.mailbox.wait_for("user0@example.com", "no longer exists")
 
 

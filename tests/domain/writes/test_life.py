@@ -50,7 +50,8 @@ def test_a_repeat_at_a_higher_price_replaces_the_request(ada, app):
     dearer = chat.ask("20")
     assert chat.repeat(approved, "20") == dearer
     assert "A newer request" in page_of(chat, approved)
-    assert words(ada.get("/approvals")).count("Review") == 1
+    listed = ada.get("/approvals").text
+    assert [one["write_id"] in listed for one in (approved, dearer)] == [False, True]
 
     chat.decide(dearer)
     chat.decide(approved, "deny")  # in a tab that was left open
