@@ -81,6 +81,10 @@ class Search:
         matches = select(Connection.id).where(*self._matching(which)).limit(most).subquery()
         return self.db.execute(select(func.count()).select_from(matches)).scalar_one()
 
+    def last_added(self, which: Filter) -> datetime | None:
+        times = select(Connection.created_at).where(*self._matching(which))
+        return self.db.scalar(times.order_by(Connection.created_at.desc()).limit(1))
+
     def find(self, which: Filter, offset: int, limit: int) -> list[Connection]:
         """Return the matches, newest first. Among live ones, those that can write come first."""
         matches = select(Connection.id).where(*self._matching(which))

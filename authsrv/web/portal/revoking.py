@@ -48,6 +48,8 @@ def ask_many() -> ResponseReturnValue:
         agent_id=which.agent_id,
         named=named,
         counts=search.counts(which),
+        # It is asked again only once, or whoever keeps adding connections could put it off.
+        last_added=None if "again" in request.args else search.last_added(which),
         back=_back(),
     )
 
@@ -62,11 +64,22 @@ def revoke_many() -> ResponseReturnValue:
         raise Refusal("Choose an agent, or all connections.")
     if request.form.get("decision") != "allow":
         return _undecided(".ask_many", agent_id=agent_id)
+    if _has_grown(Filter(agent_id=agent_id)):
+        flash("Nothing was revoked yet: a connection was added after you were asked.")
+        return _undecided(".ask_many", agent_id=agent_id, again="1")
     if agent_id:
         count = manage.revoke(db(), me().user_id, now(), Connection.agent_id == agent_id)
     else:
         count = revoke_own_connections(db(), me(), now())
     return _go_back(f"Revoked {counted(count, 'connection')}.")
+
+
+def _has_grown(which: Filter) -> bool:
+    """Say whether a connection was added after the question that this form answers was shown."""
+    if (seen := request.form.get("seen_last_added", type=float)) is None:
+        return False
+    last = Search(db(), me().user_id, [], now()).last_added(which)
+    return last is not None and last.timestamp() > seen
 
 
 def _title(action: str) -> str:

@@ -178,6 +178,27 @@ def test_revoking_asks_once_and_says_what_will_end(site, ada, app):
     assert working() == [bobs]
 
 
+@sqlite_only
+def test_revoking_many_asks_once_more_if_a_connection_was_added_since(site, ada, app):
+    agent_id = app.connect(ada).agent_id
+    ada.post("/connections/revoke", all=1, decision="allow")
+    for which in {"agent_id": agent_id}, {"all": 1}:
+        app.connect(ada, agent_id=agent_id), app.connect(ada, agent_id=agent_id)
+        question = ada.form(ada.post("/connections/revoke", **which), "Revoke all 2")
+        site.clock.advance(seconds=5)
+        added = app.connect(ada, agent_id=agent_id)
+        again = question.submit()
+        assert site.resource.accepts(added.access)
+        assert "Nothing was revoked yet" in words(again)
+
+        # Whoever keeps making connections must not be able to put the revocation off.
+        site.clock.advance(seconds=5)
+        latest = app.connect(ada, agent_id=agent_id)
+        assert "and so will any added before you answer" in words(again)
+        ada.form(again, "Revoke all 3").submit()
+        assert not any(site.resource.accepts(one.access) for one in (added, latest))
+
+
 def test_an_expired_connection_is_listed_as_such_even_after_revoking_all(site, ada):
     ada.create_key(end_date=(site.clock() + timedelta(days=1)).date().isoformat())
     site.clock.advance(days=3)
