@@ -69,7 +69,8 @@ def limit(agent_id: str) -> ResponseReturnValue:
 @resumable("Pause trading")
 def pause(agent_id: str) -> ResponseReturnValue:
     pause_agent(db(), me().user_id, agent_id, Actor.USER, now())
-    return done("Paused. Nothing can spend this agent's money.", ".show", agent_id=agent_id)
+    message = "Paused, and any open request is cancelled. What has already started is not stopped."
+    return done(message, ".show", agent_id=agent_id)
 
 
 @blueprint.post("/resume")

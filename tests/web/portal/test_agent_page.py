@@ -51,7 +51,9 @@ def test_it_shows_the_last_day_in_cents_and_the_last_month_by_day(site, ada):
 def test_pausing_needs_nothing_and_resuming_counts_as_loosening(site, ada):
     key = Trader.unattended(ada)
     site.clock.advance(minutes=11)
-    assert "Trading is paused" in words(form(key, "Pause trading").submit())
+    paused = words(form(key, "Pause trading").submit())
+    assert "Trading is paused" in paused
+    assert "What has already started is not stopped." in paused
     assert key.tries() == "WRITES_PAUSED"
     assert "It can only read" in words(key.page())
 
