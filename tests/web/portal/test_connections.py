@@ -7,6 +7,7 @@ from authsrv.domain.connections.models import Connection, EndReason
 from authsrv.domain.connections.revoke import end_connections
 from authsrv.web.portal.paging import SIZE
 from tests.support.actors import App, words
+from tests.support.keys import enable_onboarding
 from tests.support.marks import sqlite_only
 from tests.support.month import IPHONE, MAC, sign_in_from
 from tests.support.pages import pinned_app
@@ -289,3 +290,12 @@ def test_many_connections_are_paged_with_no_more_queries_than_one(site, ada, app
     assert listed(back) == listed(ada.get("/connections", page="9" * 30)) == seen[-SIZE - 1 : -1]
     for nonsense in ("0", "-1", "x"):
         assert listed(ada.get("/connections", page=nonsense)) == seen[:SIZE]
+
+
+@sqlite_only
+def test_the_filter_that_finds_a_bootstrap_token_does_not_call_it_read_only(site, ada):
+    enable_onboarding(site, "--scope", "mcp:trade")
+    ada.form(ada.get("/keys/new"), "Create bootstrap token").submit(agent_name="Atlas")
+    found = words(ada.get("/connections", access="read"))
+    assert "Bootstrap token" in found
+    assert "Read only" not in found
