@@ -3,6 +3,7 @@
 import pytest
 from playwright.sync_api import expect
 
+from tests.support.actors import code_in
 from tests.support.browser import assert_accessible
 from tests.support.marks import sqlite_only
 from tests.support.month import IPHONE, sign_in_from
@@ -135,3 +136,37 @@ def test_pages_fit_a_small_phone_and_large_text(open_page, site, ada, text_size)
     check()
     page.get_by_label("Atlas").scroll_into_view_if_needed()  # large text puts this off screen
     expect(page.get_by_role("button", name="Allow")).to_be_in_viewport(ratio=1)
+
+
+@on_both
+def test_an_owner_pages_through_connections_and_finds_an_ended_one(open_page, ada, device):
+    sold = Trader.with_key(ada, label="Old script")
+    for number in range(26):
+        ada.create_key(agent_id=sold.agent_id, label=f"Script {number}")
+    sold.post("revoke")
+    page = open_page(**device)
+    page.get_by_role("link", name="Next").last.click()
+    expect(page.get_by_role("navigation", name="Pages, above")).to_contain_text("of 26")
+    expect(page.get_by_role("listitem")).to_have_count(1)
+    page.locator("select[name=status]").select_option("ended")
+    press(page, "Search")
+    expect(page.get_by_role("listitem")).to_contain_text(["Old script"])
+    expect(page.get_by_role("listitem")).to_contain_text(["You revoked it"])
+
+
+@on_both
+def test_signing_in_again_finishes_the_change_that_asked_for_it(open_page, site, ada, device):
+    key = Trader.unattended(ada)
+    site.clock.advance(minutes=11)
+    page = open_page(f"/agents/{key.agent_id}", **device)
+    page.get_by_label("Daily limit").fill("250")
+    press(page, "Save")
+    for amount in "$100.00", "$250.00":
+        expect(page.get_by_role("main")).to_contain_text(amount)
+    assert key.remaining() == "100.00"
+    page.get_by_label("Email").fill(ada.email)
+    page.get_by_label("Email").press("Enter")
+    page.locator("[name=code]").fill(code_in(site.mailbox.wait_for(ada.email, "Your code is")))
+    page.locator("[name=code]").press("Enter")
+    expect(page.get_by_label("Daily limit")).to_have_value("250.00")
+    assert key.remaining() == "250.00"
