@@ -18,7 +18,7 @@ test: .venv/dev.installed .venv/upstreams/fastmcp/installed .venv/upstreams/mcp1
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports
-	$(BIN)/pytest -n 2 $(ARGS)
+	$(BIN)/pytest -n 3 $(ARGS)
 
 bench: .venv/dev.installed
 	@scripts/install-programs node postgresql wrk tests/package.json $(wildcard bench/package.json)

@@ -10,6 +10,7 @@ from authsrv.cli import main
 from authsrv.core.database import OUTAGES, Money, UtcDateTime, open_engine, statement_timeout
 from authsrv.domain.agents.models import Ownership
 from tests.support.marks import postgres_only, sqlite_only
+from tests.support.outbox import deliver
 
 pytestmark = pytest.mark.pooled
 
@@ -55,3 +56,12 @@ def test_a_sqlite_that_is_too_old_is_refused_with_what_to_do(monkeypatch, tmp_pa
     result = CliRunner().invoke(main, ["db", "upgrade"], env={"AUTHSRV_DATA_DIR": str(tmp_path)})
     assert result.exit_code == 1
     assert "needs 3.35 or later. Set AUTHSRV_DATABASE_URL" in result.output
+
+
+@postgres_only
+def test_polling_an_empty_outbox_keeps_prepared_statements(site):
+    """psycopg drops a connection's prepared statements at each rollback, which slows requests."""
+    rollbacks = []
+    sa.event.listen(site.node.engine, "rollback", rollbacks.append)
+    deliver(site)
+    assert rollbacks == []

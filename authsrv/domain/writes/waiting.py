@@ -10,7 +10,7 @@ import logging
 from collections.abc import Collection
 from datetime import datetime
 
-from sqlalchemy import select
+from sqlalchemy import ARRAY, ColumnElement, Text, any_, literal, select
 from sqlalchemy.orm import Session
 
 from authsrv.core.database import OUTAGES, reason_for, statement_timeout
@@ -63,12 +63,13 @@ class Answers:
                     answered.set_result(None)
 
     def _still_pending(self, write_ids: Collection[str]) -> set[str]:
-        with statement_timeout(_DATABASE_SECONDS), self._node.session() as db:
+        with statement_timeout(_DATABASE_SECONDS), self._node.session.begin() as db:
             return _pending_among(db, write_ids, self._node.clock())
 
 
 def _pending_among(db: Session, write_ids: Collection[str], now: datetime) -> set[str]:
+    among: ColumnElement[bool] = Write.id.in_(write_ids)
+    if db.get_bind().dialect.name == "postgresql":  # one array is parsed faster than 1,000 values
+        among = Write.id == any_(literal(list(write_ids), ARRAY(Text)))
     pending = select(Write.id).join(Write.connection).where(is_open(now), live(now))
-    return set(
-        db.scalars(pending.where(Write.id.in_(write_ids), Write.state == WriteState.PENDING))
-    )
+    return set(db.scalars(pending.where(among, Write.state == WriteState.PENDING)))

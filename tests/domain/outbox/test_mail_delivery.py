@@ -144,7 +144,8 @@ def test_deleting_an_account_erases_what_it_was_not_sent(site, refusing):
     refusing[lovelace.email] = "451 4.3.0 Try later"
     write_to(site, lovelace.email)
     deliver(site)
-    assert len(undelivered(site)) == 1
+    [earlier] = undelivered(site)
     lovelace.post("/account/delete")
-    assert undelivered(site) == []
+    [notice] = undelivered(site)  # of the deletion, with its address encrypted
+    assert (notice.id != earlier.id, notice.user_id) == (True, None)
     assert "lovelace" not in everything_stored(site)

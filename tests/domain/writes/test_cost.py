@@ -54,9 +54,12 @@ def test_no_decision_visits_the_days_writes(site, ada):
     with statements_of(site) as statements:
         refused = key.ask("2001")
         assert key.tries("1", idempotency_key="a") == "run"
-        key.change(confirm="site")
-        asked = key.approved("0")
+    key.change(confirm="site")
+    with statements_of(site) as asking:
+        asked = key.ask("0")
+    key.decide(asked)
+    with statements_of(site) as starting:
         assert key.confirms(asked, "0") == "run"
     assert (refused["code"], refused["remaining_usd"], asked["code"]) == (OVER, "1.00", ASK)
     assert refused["retry_at"] == "2026-03-11T11:43:49Z"  # when the 2,000th ages out
-    assert work_of(site, statements) < 3000
+    assert work_of(site, statements + asking + starting) < 3000

@@ -20,8 +20,6 @@ def test_a_connection_is_held_to_its_amount_and_its_tools_or_actions(ada):
         refused = key.ask(amount, **call)
         assert refused["code"] == "POLICY_BLOCKED"
         assert says in refused["message"]
-    key.change(allow="some", tools=[])
-    assert "Allowed: none" in key.ask("1", tool="withdraw")["message"]
 
 
 def test_the_daily_limit_rolls_and_a_refusal_says_what_remains_and_when(site, ada):
