@@ -75,10 +75,10 @@ def measure(rig, parts, rounds, seconds):
 def introspection(peer, ours, large, rounds, seconds):
     found = compare([peer, *ours, *large], "introspect", rounds, seconds)
     show("Introspections", found)
-    yield ratios("Introspections a second, against the peer", found, ours, [peer] * 2, (3, 2))
+    yield ratios("Introspections a second, against oidc-provider", found, ours, [peer] * 2, (3, 2))
     bar, p99s = found[peer].p99_ms, [found[one].p99_ms for one in ours]
     cells = [judged(f"{p99:.1f} ms", p99 < bar) for p99 in p99s]
-    yield ["Their p99", f"below the peer's {bar:.1f} ms", *cells]
+    yield ["Their p99", f"below oidc-provider's {bar:.1f} ms", *cells]
     if large:
         yield ratios("At 1,000,000 tokens, against 100,000", found, large, ours, (0.8, 0.8))
 
@@ -86,7 +86,7 @@ def introspection(peer, ours, large, rounds, seconds):
 def refreshes(peer, ours, rounds, seconds):
     found = compare([peer, *ours], "refresh", rounds, seconds)
     show("Refreshes", found)
-    yield ratios("Refreshes a second, against the peer", found, ours, [peer] * 2, (0.4, 0.3))
+    yield ratios("Refreshes a second, against oidc-provider", found, ours, [peer] * 2, (0.4, 0.3))
 
 
 def guard(rig, ours, rounds):
