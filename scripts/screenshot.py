@@ -11,7 +11,7 @@ from tests.support.pages import ask_consent, pinned_app, share_session
 from tests.support.site import local_site
 from tests.support.smtp import Mailbox
 
-DOCS = Path(__file__).parents[1] / "docs"
+IMAGES = Path(__file__).parents[1] / "docs" / "images"
 # Side by side in the README, the three pictures are equally tall.
 PHONE, DESKTOP = {"width": 400, "height": 700}, {"width": 920, "height": 805}
 
@@ -26,9 +26,9 @@ with TemporaryDirectory() as folder, Mailbox() as mailbox, launch() as browser:
 
         ask_consent(page, pinned_app(site, "Assistant", "assistant.example.com"))
         page.get_by_label("Atlas").check()
-        page.screenshot(path=DOCS / "consent.png")
+        page.screenshot(path=IMAGES / "consent.png")
         page.goto(month.chat.ask(**order(200))["approval_url"])
-        page.screenshot(path=DOCS / "approval.png")
+        page.screenshot(path=IMAGES / "approval.png")
         page.set_viewport_size(DESKTOP)
         page.goto(f"{site.url}/agents/{month.bot.agent_id}")
-        page.screenshot(path=DOCS / "agent.png")
+        page.screenshot(path=IMAGES / "agent.png")

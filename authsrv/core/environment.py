@@ -40,7 +40,7 @@ def read_variables(known: Collection[str]) -> dict[str, str]:
                 raise SettingsError(f"{variable}: ${{…}} is not expanded. Write the value out.")
             given[name] = value
         elif name not in _GUARD_NAMES and not _KUBERNETES.match(f"{name}={value}"):
-            advice = "Remove it, or see docs/configuration.md."
+            advice = "Remove it, or see docs/reference/settings.md."
             if meant := get_close_matches(name, known, 1):
                 advice = f"Did you mean AUTHSRV_{meant[0].upper()}?"
             raise SettingsError(f"{variable}: is not a setting. {advice}")

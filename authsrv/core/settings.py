@@ -1,4 +1,7 @@
-"""Settings, from AUTHSRV_* environment variables or `.env`."""
+"""Settings, from AUTHSRV_* environment variables or `.env`.
+
+The text under each field is its entry in docs/reference/settings.md.
+"""
 
 import json
 import os
@@ -115,41 +118,72 @@ class Settings(BaseModel):
     model_config = ConfigDict(frozen=True, str_strip_whitespace=True, validate_default=True)
 
     issuer: Annotated[str, AfterValidator(_issuer)] = "http://127.0.0.1:8000"
+    """The public origin, with no path; https unless on loopback. Changing it disconnects apps."""
     data_dir: Path = Path("authsrv-data")
+    """Holds the SQLite database and the generated secret key, which only their user can read."""
     database_url: Annotated[str, AfterValidator(parse_database_url)] | None = Field(
         None, repr=False
     )
+    """`postgresql://…` (needs the `postgres` extra) or `sqlite:///path`."""
     database_pool_size: int = Field(24, ge=4, le=1000)
+    """The most connections that a worker opens, beside one for introspection."""
     secret_key: str | None = Field(None, min_length=32, repr=False)
+    """Signs cookies, email codes, push messages and webhooks. The same on every node."""
     trusted_proxies: Annotated[tuple[IPvAnyNetwork, ...], BeforeValidator(_list)] = ()
+    """Addresses or networks whose `X-Forwarded-` headers count, separated by commas."""
     metrics_token: str | None = Field(None, min_length=16, repr=False)
+    """Turns on `/metrics`, and is its bearer token."""
     history_days: int = Field(400, ge=2, le=36500)
+    """How long events, writes and ended connections are kept."""
 
     smtp_url: Annotated[str, AfterValidator(_smtp_url)] | None = Field(None, repr=False)
+    """The mail server, such as `smtp://user:password@smtp.example.com:587`."""
     mail_from: Annotated[str, AfterValidator(_sender)] | None = None
+    """The sender, such as `Acme <sign-in@example.com>`. Optional on loopback."""
     google_client_id: str | None = None
+    """Offers sign-in with Google."""
     google_client_secret: Secret = None
+    """That client's secret."""
     google_issuer: ServiceUrl = "https://accounts.google.com"
+    """A stand-in for Google, for tests. It can vouch for any email address."""
     login_url: Annotated[str, AfterValidator(_secure_url)] | None = None
+    """Your page that hands a login off to authsrv."""
     oidc_issuer: ServiceUrl | None = None
+    """Your OpenID provider, in place of a login URL."""
     oidc_client_id: str | None = None
+    """authsrv's client at that provider."""
     oidc_client_secret: Secret = None
+    """That client's secret."""
     sign_in_methods: Annotated[frozenset[SignInMethod], BeforeValidator(_names)] = frozenset()
+    """Any of `external`, `email`, `google`, `wallet` and `passkey`, separated by commas."""
     rpc_urls: Annotated[dict[PositiveInt, HttpUrl], BeforeValidator(_json)] = Field({}, repr=False)
+    """For smart wallets and the registry: JSON such as `{"8453": "https://rpc.example.com"}`."""
+    allow_signup: bool = True
+    """If false, only identities that have an account can sign in."""
+    require_passkey: bool = False
+    """If true, every account needs a passkey to trade. The issuer must have a host name."""
 
     agents_url: ServiceUrl | None = None
+    """Your API that lists and creates agents, and knows their owners."""
     agents_token: Secret = None
+    """The bearer token that authsrv sends to it."""
     agent_registry: Annotated[str, AfterValidator(_registry)] | None = None
+    """An ERC-721 registry, as `eip155:<chain id>:<contract>`. Its chain needs an RPC URL."""
+    allow_agent_creation: bool = True
+    """If false, no agent is created at consent, in the portal or by onboarding."""
 
     service_name: Annotated[str, AfterValidator(one_line)] = "authsrv"
+    """Shown on every page and in mail subjects."""
     logo: FilePath | None = None
+    """The path of an image file. A square PNG also suits a phone's home screen."""
     accent_color: Annotated[str, AfterValidator(_color)] | None = None
+    """A hex colour. Quote it in `.env`."""
     terms_url: Link | None = None
+    """Your terms, linked at the foot of every page."""
     privacy_url: Link | None = None
+    """Your privacy policy, linked there too."""
     support_url: Link | None = None
-    allow_signup: bool = True
-    allow_agent_creation: bool = True
-    require_passkey: bool = False
+    """Your support page or `mailto:` address, linked there too."""
 
     @model_validator(mode="after")
     def _check_pairs(self) -> Self:

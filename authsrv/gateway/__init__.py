@@ -1,4 +1,4 @@
-"""Guards an MCP server in any language, from inside `authsrv serve`. See docs/gateway.md.
+"""Guards an MCP server in any language, from inside `authsrv serve`. See docs/reference/gateway.md.
 
 The policy and the HTTP layer are `authsrv.guard`'s. This package is their second host. Start
 reading at `assembly`, which builds an endpoint from the operator's `file`.

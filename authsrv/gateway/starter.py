@@ -15,7 +15,7 @@ from authsrv.guard.offerings import LISTS
 _WIDTH = 100
 
 _TOP = """\
-# Run this with `authsrv serve --gateway FILE`. docs/gateway.md describes every key.
+# Run this with `authsrv serve --gateway FILE`. docs/reference/gateway.md describes every key.
 upstream = {upstream}
 # resource = "https://mcp.example.com/mcp"  # the URL that apps add; by default, <issuer>/mcp
 

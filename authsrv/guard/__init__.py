@@ -1,4 +1,4 @@
-"""What an MCP server imports to put authsrv in front of its tools. See docs/guard.md.
+"""What an MCP server imports to put authsrv in front of its tools. See docs/reference/guard.md.
 
 Start reading at `policy`, which decides each request, and `confirmation`, which runs a write.
 `http` carries requests to the policy and on to the server. All of that is shared by two hosts:

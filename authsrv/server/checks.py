@@ -145,7 +145,7 @@ def _services(settings: Settings, agents: list[str]) -> Iterator[CheckResult]:
         yield _attempt(f"rpc {chain}", partial(chains.check, chain), fix)
     if settings.agents_url and settings.agents_token:
         backend = AgentsApi(settings.agents_url, settings.agents_token)
-        fix = "Check AUTHSRV_AGENTS_URL and AUTHSRV_AGENTS_TOKEN; see docs/ownership.md."
+        fix = "Check AUTHSRV_AGENTS_URL and AUTHSRV_AGENTS_TOKEN; see docs/reference/ownership.md."
         yield _attempt("agents api", partial(_backend, backend, agents), fix)
     if settings.agent_registry:
         fix = "Check that AUTHSRV_AGENT_REGISTRY names an ERC-721 contract on that chain."

@@ -34,7 +34,8 @@ def check_gateways(
                     read_gateways(create_app(node), [*sound, path])
         except Refusal as error:
             detail = str(error).removeprefix(f"{path}: ")
-            yield CheckResult(str(path), False, detail, "Correct the file; see docs/gateway.md.")
+            fix = "Correct the file; see docs/reference/gateway.md."
+            yield CheckResult(str(path), False, detail, fix)
         else:
             sound.append(path)
             yield from _upstream(path, file, headers)

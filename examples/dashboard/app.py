@@ -1,6 +1,6 @@
 """A product's own dashboard, with its own login, that manages its customers' access in authsrv.
 
-docs/existing-product.md says how to run it.
+docs/guides/your-own-login.md says how to run it.
 """
 
 import hmac

@@ -245,7 +245,7 @@ def test_spending_and_approvals_survive_the_upgrade(empty_url, engine_for, mailb
 
 
 def copy_by_backup(url, request, folder):
-    """With the commands of docs/deployment.md."""
+    """With the commands of docs/reference/operations.md."""
     if url.startswith("sqlite"):
         with closing(sqlite3.connect(sa.make_url(url).database)) as live:
             live.execute("VACUUM INTO ?", [str(folder / "backup.db")])

@@ -22,7 +22,7 @@ def pinned(running_demo):
         "token_endpoint_auth_method": "none",
     }
     (running_demo.folder / "client.json").write_text(json.dumps(document))
-    subprocess.run(  # as docs/demo.md has it
+    subprocess.run(  # as docs/guides/try-it.md has it
         [*AUTHSRV, "client", "add", "--document", "client.json"],
         env={**os.environ, "AUTHSRV_DATABASE_URL": "sqlite:///authsrv-demo/authsrv.db"},
         cwd=running_demo.folder,

@@ -27,7 +27,7 @@ def site(make_live_site):
 
 @pytest.fixture
 def chat(site, tmp_path):
-    """A client of the example server, which is set up as docs/guard.md says."""
+    """A client of the example server, which is set up as docs/guides/guard-a-server.md says."""
     port, folder = free_port(), tmp_path / "tips"
     url = f"http://localhost:{port}/mcp"
     folder.mkdir()

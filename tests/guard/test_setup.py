@@ -55,7 +55,7 @@ def test_the_documented_server_reads_its_settings_and_confirms_its_write(authori
         environment(config.model_dump())
         return runpy.run_path(str(EXAMPLE))["app"]
 
-    assert EXAMPLE.read_text() in (ROOT / "docs" / "guard.md").read_text()
+    assert EXAMPLE.read_text() in (ROOT / "docs/reference/guard.md").read_text()
     with authority.deploy(load) as tips:
         token, tip = tips.connect("app").token, {"to": "Ada", "usd": 5}
         assert tips.use(token, "whoami") == {"result": "Atlas"}

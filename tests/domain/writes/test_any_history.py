@@ -1,4 +1,4 @@
-"""Random histories over HTTP, each answer compared with a model written from docs/writes.md.
+"""Random histories over HTTP, each reply compared with a model of docs/reference/writes.md.
 
 The model imports nothing of authsrv. It predicts the exact answer, so a write that the rules
 forbid fails the test, and so does one that they allow and authsrv refuses.
