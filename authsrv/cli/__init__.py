@@ -1,5 +1,11 @@
-"""The `authsrv` command. Each subcommand is imported only when it runs, so all start quickly."""
+"""The `authsrv` command.
 
+Printing help must be quick, and so must a command that needs little. The modules here therefore
+import only click and the standard library at the top, and each function imports what it uses.
+"""
+
+import atexit
+import gc
 from importlib import import_module
 from typing import Any
 
@@ -39,25 +45,38 @@ class _Commands(click.Group):
         return command
 
     def invoke(self, ctx: click.Context) -> Any:
-        from sqlalchemy.exc import DBAPIError
-
-        from authsrv.core.database import OUTAGES, reason_for
-        from authsrv.core.errors import Refusal
-        from authsrv.core.settings import SettingsError
-        from authsrv.domain.connections.limit_fields import InvalidLimits
-
         try:
             return super().invoke(ctx)
-        except InvalidLimits as error:
-            faults = (f"--{name.replace('_', '-')}: {text}" for name, text in error.errors.items())
-            raise click.ClickException(" ".join(faults)) from None
-        except (Refusal, SettingsError) as error:
-            raise click.ClickException(str(error)) from None
-        except (DBAPIError, *OUTAGES) as error:
-            raise click.ClickException(f"AUTHSRV_DATABASE_URL: {reason_for(error)}") from None
+        except (click.ClickException, click.Abort, click.exceptions.Exit):
+            raise
+        except Exception as error:
+            if (message := _explain(error)) is None:
+                raise
+            raise click.ClickException(message) from None
+
+
+def _explain(error: Exception) -> str | None:
+    """Return what to tell the operator, or None if the error is a bug."""
+    from sqlalchemy.exc import DBAPIError
+
+    from authsrv.core.database import OUTAGES, reason_for
+    from authsrv.core.errors import Refusal
+    from authsrv.core.settings import SettingsError
+    from authsrv.domain.connections.limit_fields import InvalidLimits
+
+    if isinstance(error, InvalidLimits):
+        faults = (f"--{name.replace('_', '-')}: {text}" for name, text in error.errors.items())
+        return " ".join(faults)
+    if isinstance(error, Refusal | SettingsError):
+        return str(error)
+    if isinstance(error, (DBAPIError, *OUTAGES)):
+        return f"AUTHSRV_DATABASE_URL: {reason_for(error)}"
+    return None
 
 
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(package_name="authsrv")
 def main() -> None:
     """An OAuth 2.1 server and connections portal for MCP servers that act for an agent."""
+    # Python's last garbage collection would only free memory, and takes a seventh of a command.
+    atexit.register(gc.freeze)

@@ -9,9 +9,6 @@ from authsrv.cli.console import (
     transaction,
     yes_option,
 )
-from authsrv.domain.accounts.users import find_user
-from authsrv.domain.admin import listings, operator
-from authsrv.domain.ownership.transfers import transfer_agent
 
 
 @click.group()
@@ -24,6 +21,8 @@ def agent() -> None:
 @json_option
 def list_agents(owner: str | None, as_json: bool) -> None:
     """List agents with their owners."""
+    from authsrv.domain.admin import listings
+
     with transaction() as (db, _):
         records = listings.agents(db, owner)
     print_records(records, as_json, "There are no agents.")
@@ -35,6 +34,10 @@ def list_agents(owner: str | None, as_json: bool) -> None:
 @yes_option
 def transfer(agent_id: str, to: str, yes: bool) -> None:
     """Give an agent to an existing user, and end the old owner's connections."""
+    from authsrv.domain.accounts.users import find_user
+    from authsrv.domain.admin import operator
+    from authsrv.domain.ownership.transfers import transfer_agent
+
     node = open_node()
     ask_before_ending(
         node, lambda db, now: len(transfer_agent(db, agent_id, find_user(db, to).id, now)), yes

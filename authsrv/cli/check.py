@@ -1,12 +1,16 @@
+from __future__ import annotations
+
 from dataclasses import asdict
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import click
 
 from authsrv.cli.console import json_option, to_json
 from authsrv.cli.gateway import gateway_option
-from authsrv.server.check_result import CheckResult
-from authsrv.server.checks import run_checks
+
+if TYPE_CHECKING:
+    from authsrv.server.check_result import CheckResult
 
 
 @click.command()
@@ -14,6 +18,8 @@ from authsrv.server.checks import run_checks
 @json_option
 def check(gateways: tuple[Path, ...], as_json: bool) -> None:
     """Try the settings and every service they name. Exits 1 if any fails."""
+    from authsrv.server.checks import run_checks
+
     results = []
     for result in run_checks(gateways):
         results.append(result)

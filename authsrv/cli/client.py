@@ -3,7 +3,6 @@ from typing import TextIO
 import click
 
 from authsrv.cli import console
-from authsrv.domain.admin import listings, operator
 
 
 @click.group()
@@ -13,7 +12,13 @@ def client() -> None:
 
 @client.command()
 @click.option("--name", help="What pages call the app.")
-@click.option("--redirect-uri", "redirect_uris", multiple=True, help="May be given several times.")
+@click.option(
+    "--redirect-uri",
+    "redirect_uris",
+    metavar="URI",
+    multiple=True,
+    help="Where the app is sent back to. Repeatable.",
+)
 @click.option("--public", is_flag=True, help="The app cannot keep a secret.")
 @click.option(
     "--document", type=console.TEXT_FILE, help="Pin this copy of a client ID metadata document."
@@ -27,6 +32,8 @@ def add(
     as_json: bool,
 ) -> None:
     """Add an app by hand, or pin the document of one whose host blocks this server."""
+    from authsrv.domain.admin import operator
+
     by_hand = bool(name and redirect_uris) and not document
     by_document = bool(document) and not (name or redirect_uris or public)
     if not (by_hand or by_document):
@@ -48,6 +55,8 @@ def add(
 @console.json_option
 def list_clients(everything: bool, as_json: bool) -> None:
     """List apps, newest first."""
+    from authsrv.domain.admin import listings
+
     with console.transaction() as (db, _):
         records = listings.clients(db, everything=everything)
     console.print_records(records, as_json, "No app has been approved or added.")
@@ -58,6 +67,8 @@ def list_clients(everything: bool, as_json: bool) -> None:
 @console.yes_option
 def block(client_id: str, yes: bool) -> None:
     """Refuse an app and end its connections."""
+    from authsrv.domain.admin import operator
+
     console.run_revocation(
         "Blocked.", lambda db, now: operator.block_client(db, client_id, now), yes
     )
@@ -67,6 +78,8 @@ def block(client_id: str, yes: bool) -> None:
 @click.argument("client_id")
 def unblock(client_id: str) -> None:
     """Let an app connect again. Its old connections stay ended."""
+    from authsrv.domain.admin import operator
+
     with console.transaction() as (db, now):
         operator.unblock_client(db, client_id, now)
     click.echo("Unblocked.")
@@ -76,6 +89,8 @@ def unblock(client_id: str) -> None:
 @click.argument("client_id")
 def unpin(client_id: str) -> None:
     """Go back to fetching an app's document. Its connections are kept."""
+    from authsrv.domain.admin import operator
+
     with console.transaction() as (db, now):
         operator.unpin_client(db, client_id, now)
     click.echo("Unpinned.")

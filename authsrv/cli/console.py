@@ -1,42 +1,49 @@
 """What the commands share: options, reading files, opening the node, and printing."""
 
+from __future__ import annotations
+
 import json
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from datetime import datetime
 from decimal import Decimal
-from typing import TextIO
+from typing import TYPE_CHECKING, TextIO
 
 import click
-from rich.console import Console
-from rich.progress import MofNCompleteColumn, Progress
-from rich.table import Table
-from rich.text import Text
-from sqlalchemy.orm import Session
 
-from authsrv.core.database import OUTAGES, reason_for, statement_timeout
 from authsrv.core.money import amount_text
-from authsrv.core.node import Node
-from authsrv.core.revocations import Revocation
-from authsrv.core.settings import load_settings
 from authsrv.core.text import counted
-from authsrv.domain.admin.cleanup import count_covered, finish_revocation
-from authsrv.domain.admin.delivery import send_own_messages
-from authsrv.domain.admin.listings import Record
-from authsrv.domain.resources.models import Confirm
+
+if TYPE_CHECKING:
+    from rich.progress import Progress
+    from sqlalchemy.orm import Session
+
+    from authsrv.core.node import Node
+    from authsrv.core.revocations import Revocation
+    from authsrv.domain.admin.listings import Record
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 yes_option = click.option("--yes", is_flag=True, help="Do not ask before ending connections.")
+port_option = click.option(
+    "--port",
+    default=8000,
+    show_default=True,
+    type=click.IntRange(1, 65535),
+    help="The port to listen on.",
+)
+CONFIRM_MODES = click.Choice(["site", "chat", "never"])
 confirm_option = click.option(
     "--confirm",
-    type=click.Choice([*map(str, Confirm)]),
+    type=CONFIRM_MODES,
     default="site",
     show_default=True,
     help="How the keys' writes are confirmed.",
 )
 daily_limit_option = click.option(
-    "--daily-limit", metavar="USD", help="For each agent. Needed unless --confirm is site."
+    "--daily-limit",
+    metavar="USD",
+    help="The most that each agent may spend in a day. Needed unless --confirm is site.",
 )
 TEXT_FILE = click.File(encoding="utf-8-sig")
 
@@ -54,13 +61,32 @@ def read_text(file: TextIO, *, megabytes: int = 1) -> str:
 
 
 def open_node(*, migrate: bool = False) -> Node:
-    """Return a node that sends its own messages and closes when the command ends."""
+    """Return a node that sends its own messages and closes when the command ends.
+
+    A program that runs a command may pass it a clock, as the context's `obj`.
+    """
+    from authsrv.core.clock import system_clock
+    from authsrv.core.database import statement_timeout
+    from authsrv.core.node import Node
+    from authsrv.core.settings import load_settings
+
     context = click.get_current_context()
     # A command may touch every row, and the operator can interrupt it, so it has no timeout.
     context.with_resource(statement_timeout(None))
-    node = context.with_resource(closing(Node(load_settings(), migrate=migrate)))
-    context.call_on_close(lambda: send_own_messages(node))
+    node = Node(load_settings(), context.obj or system_clock, migrate=migrate)
+    context.with_resource(closing(node))
+    context.call_on_close(lambda: _send_own_messages(node))
     return node
+
+
+def _send_own_messages(node: Node) -> None:
+    """Try what a command has queued, since no server may be running. A server retries the rest."""
+    from authsrv.domain.outbox.queue import Doorbell
+
+    if lanes := node.shared(Doorbell).lanes:
+        from authsrv.domain.admin.delivery import courier
+
+        courier(node).flush(lanes)
 
 
 @contextmanager
@@ -99,6 +125,9 @@ def run_revocation(
     also: str | None = None,
 ) -> None:
     """Commit the revocation, which ends access, and then record it on each connection."""
+    from authsrv.core.database import OUTAGES, reason_for
+    from authsrv.domain.admin.cleanup import count_covered, finish_revocation
+
     node = open_node()
     ask_before_ending(node, lambda db, now: count_covered(db, revoke(db, now)), yes, also=also)
     with node.session() as db:
@@ -126,6 +155,9 @@ def run_ending(summary: str, end: Callable[[Session, datetime], int], yes: bool)
 
 
 def progress_bar(*, disable: bool = False) -> Progress:
+    from rich.console import Console
+    from rich.progress import MofNCompleteColumn, Progress
+
     columns = (*Progress.get_default_columns(), MofNCompleteColumn())
     return Progress(*columns, console=Console(stderr=True), disable=disable)
 
@@ -140,10 +172,19 @@ def print_records(records: Sequence[Record], as_json: bool, none: str) -> None:
     elif not records:
         click.echo(none)
     else:
-        table = Table(*records[0], box=None, pad_edge=False)
-        for record in records:
-            table.add_row(*(Text(_cell(value)) for value in record.values()))
-        Console(width=1000).print(table)  # an id that is cut or folded cannot be copied
+        header, *lines = _aligned([[*records[0]], *([*map(_cell, r.values())] for r in records)])
+        click.secho(header, bold=True)
+        click.echo("\n".join(lines))
+
+
+def _aligned(rows: Sequence[Sequence[str]]) -> Iterator[str]:
+    """Pad cells into columns. None is cut or folded, since an id could not then be copied."""
+    from rich.cells import cell_len
+
+    widths = [max(map(cell_len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        cells = zip(row, widths, strict=True)
+        yield "  ".join(cell + " " * (width - cell_len(cell)) for cell, width in cells).rstrip()
 
 
 def print_ended(count: int, summary: str) -> None:

@@ -1,15 +1,16 @@
+from __future__ import annotations
+
 import re
 from importlib import import_module
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import click
-from sqlalchemy import Table
 
 from authsrv.cli.console import open_node, progress_bar
-from authsrv.core.backup import sqlite_file, write_backup
-from authsrv.core.database import Base
-from authsrv.core.moving import copy_database
-from authsrv.core.settings import POSTGRES_URL, load_settings, parse_database_url
+
+if TYPE_CHECKING:
+    from sqlalchemy import Table
 
 
 @click.group()
@@ -27,6 +28,9 @@ def upgrade() -> None:
 @click.argument("file", type=click.Path(path_type=Path))
 def backup(file: Path) -> None:
     """Write a copy of the SQLite database to a new, private file. Nodes can keep running."""
+    from authsrv.core.backup import sqlite_file, write_backup
+    from authsrv.core.settings import load_settings
+
     source = sqlite_file(load_settings().resolve_database_url())
     if source is None:
         raise click.ClickException("This is for SQLite. Back PostgreSQL up with pg_dump.")
@@ -38,6 +42,10 @@ def backup(file: Path) -> None:
 @click.argument("url")
 def copy(url: str) -> None:
     """Copy the SQLite database to an empty PostgreSQL one, and check it. Stop every node first."""
+    from authsrv.core.backup import sqlite_file
+    from authsrv.core.moving import copy_database
+    from authsrv.core.settings import POSTGRES_URL, load_settings, parse_database_url
+
     if not re.fullmatch(POSTGRES_URL, url := url.strip()):
         raise click.UsageError("URL must be postgresql://user:password@host/database.")
     source = load_settings().resolve_database_url()
@@ -60,5 +68,7 @@ def copy(url: str) -> None:
 
 def all_tables() -> list[Table]:
     """Return every table, each after those that it refers to."""
+    from authsrv.core.database import Base
+
     import_module("authsrv.server.front")  # the server imports every model
     return Base.metadata.sorted_tables

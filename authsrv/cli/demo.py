@@ -1,8 +1,10 @@
 import click
 
+from authsrv.cli.console import port_option
+
 
 @click.command()
-@click.option("--port", default=8000, show_default=True, type=click.IntRange(1, 65535))
+@port_option
 @click.option("--public-url", metavar="URL", help="The address of an HTTPS tunnel to that port.")
 @click.option("--try", "with_tour", is_flag=True, help="Also sign in, read, trade and revoke.")
 def demo(port: int, public_url: str | None, with_tour: bool) -> None:

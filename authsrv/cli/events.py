@@ -3,7 +3,6 @@ from datetime import UTC, datetime
 import click
 
 from authsrv.cli.console import to_json, transaction
-from authsrv.domain.admin import listings
 
 
 def _moment(text: str) -> datetime:
@@ -20,6 +19,8 @@ def _moment(text: str) -> datetime:
 @click.option("--json", is_flag=True, hidden=True, expose_value=False)
 def events(since: datetime | None, identity: str | None) -> None:
     """Print the record of who did what as JSON Lines, oldest first."""
+    from authsrv.domain.admin import listings
+
     with transaction() as (db, _):
         for event in listings.events(db, since, identity):
             click.echo(to_json(event))

@@ -1,24 +1,20 @@
+from __future__ import annotations
+
 from collections.abc import Mapping
 from dataclasses import asdict
-from typing import TextIO
+from typing import TYPE_CHECKING, TextIO
 
 import click
 
 from authsrv.cli import console
-from authsrv.domain.accounts.users import find_user
-from authsrv.domain.admin.access import AccessFields
-from authsrv.domain.admin.imported_keys import correct_keys, find_imported, plan_corrections
-from authsrv.domain.connections.limit_fields import LimitFields, parse_limits
-from authsrv.domain.keys.import_batches import ImportParams
-from authsrv.domain.keys.key_file import MAX_MEGABYTES, read_key_file
-from authsrv.domain.keys.key_import import import_keys
-from authsrv.domain.resources.models import Confirm
-from authsrv.domain.resources.resources import get_resource, named_or_only_resource
+
+if TYPE_CHECKING:
+    from authsrv.domain.connections.limit_fields import LimitFields
 
 
 @click.group()
 def key() -> None:
-    """Import the keys that your agents already use, and correct their limits."""
+    """Import your agents' existing keys, and correct their limits."""
 
 
 @key.command("import")
@@ -27,7 +23,7 @@ def key() -> None:
 @click.option("--scope", help="For rows that give none. By default, the lowest.")
 @console.confirm_option
 @console.daily_limit_option
-@click.option("--ignore", metavar="COLUMN", multiple=True, help="A column not to read.")
+@click.option("--ignore", metavar="COLUMN", multiple=True, help="A column not to read. Repeatable.")
 @console.json_option
 def import_file(
     file: TextIO,
@@ -44,6 +40,11 @@ def import_file(
     Columns: key or key_sha256, agent_id, owner
     Optional: label, scope, expires_at, agent_name
     """
+    from authsrv.domain.keys.import_batches import ImportParams
+    from authsrv.domain.keys.key_file import MAX_MEGABYTES, read_key_file
+    from authsrv.domain.keys.key_import import import_keys
+    from authsrv.domain.resources.resources import named_or_only_resource
+
     text = console.read_text(file, megabytes=MAX_MEGABYTES)
     node = console.open_node()
     with node.session() as db:
@@ -61,9 +62,7 @@ def import_file(
 
 
 @key.command()
-@click.option(
-    "--confirm", type=click.Choice([*map(str, Confirm)]), help="How writes are confirmed."
-)
+@click.option("--confirm", type=console.CONFIRM_MODES, help="How writes are confirmed.")
 @click.option("--daily-limit", metavar="USD", help="For each agent, shared by its connections.")
 @click.option("--write-limit", metavar="USD", help="The most for one write.")
 @click.option("--ask-above", metavar="USD", help="Writes up to this run unasked.")
@@ -75,6 +74,11 @@ def edit(
     resource: str | None, owner: str | None, agent: str | None, as_json: bool, **typed: str | None
 ) -> None:
     """Change the limits of imported keys. Owners are told of any that is loosened."""
+    from authsrv.domain.accounts.users import find_user
+    from authsrv.domain.admin.access import AccessFields
+    from authsrv.domain.admin.imported_keys import correct_keys, find_imported, plan_corrections
+    from authsrv.domain.resources.resources import get_resource
+
     given = {name: text for name, text in typed.items() if text is not None}
     limits = _read_limits(given)
     if not given:
@@ -97,6 +101,8 @@ def edit(
 
 def _read_limits(typed: Mapping[str, str | None]) -> LimitFields:
     """Parse limits, and refuse a blank one: it may be a script's unset variable."""
+    from authsrv.domain.connections.limit_fields import parse_limits
+
     for name, text in typed.items():
         if text is not None and not text.strip():
             option = name.replace("_", "-")

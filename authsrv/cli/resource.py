@@ -1,19 +1,15 @@
+from __future__ import annotations
+
 from datetime import timedelta
-from typing import TextIO
+from typing import TYPE_CHECKING, TextIO
 
 import click
-from pydantic import ValidationError
 
 from authsrv.cli import console
-from authsrv.core.heartbeat import current_issuer
-from authsrv.core.settings import load_settings
-from authsrv.domain.admin import listings, operator
-from authsrv.domain.admin.resource_edits import edit_resource
-from authsrv.domain.connections.limit_fields import Limits, parse_limits
-from authsrv.domain.keys.onboarding import offer_onboarding
-from authsrv.domain.resources import resources
-from authsrv.domain.resources.models import Resource
-from authsrv.domain.resources.scopes import Scopes
+
+if TYPE_CHECKING:
+    from authsrv.domain.resources.models import Resource
+    from authsrv.domain.resources.scopes import Scopes
 
 MAX_OVERLAP_HOURS = 720
 
@@ -36,6 +32,10 @@ def resource() -> None:
 @console.json_option
 def add(url: str, name: str | None, scopes: TextIO | None, as_json: bool) -> None:
     """Register an MCP server and print its credentials, once."""
+    from authsrv.core.heartbeat import current_issuer
+    from authsrv.core.settings import load_settings
+    from authsrv.domain.resources import resources
+
     own_scopes = _read_scopes(scopes) if scopes else None
     with console.transaction() as (db, now):
         added, secret = resources.add_resource(db, url, now, name=name, scopes=own_scopes)
@@ -50,6 +50,8 @@ def add(url: str, name: str | None, scopes: TextIO | None, as_json: bool) -> Non
 @_scopes_option
 def edit(url: str, new_url: str | None, name: str | None, scopes: TextIO | None) -> None:
     """Change a server's URL, name or scopes. Connections are kept, and gain no access."""
+    from authsrv.domain.admin.resource_edits import edit_resource
+
     if (new_url, name, scopes) == (None, None, None):
         raise click.UsageError("Give --url, --name or --scopes.")
     own_scopes = _read_scopes(scopes) if scopes else None
@@ -68,6 +70,10 @@ def edit(url: str, new_url: str | None, name: str | None, scopes: TextIO | None)
 @console.json_option
 def rotate(url: str, overlap: float, as_json: bool) -> None:
     """Replace a server's secret, and keep its connections. By default the old one stops at once."""
+    from authsrv.core.heartbeat import current_issuer
+    from authsrv.core.settings import load_settings
+    from authsrv.domain.admin import operator
+
     if not 0 <= overlap <= MAX_OVERLAP_HOURS:
         raise click.UsageError(f"--overlap must be from 0 to {MAX_OVERLAP_HOURS} hours.")
     with console.transaction() as (db, now):
@@ -80,6 +86,8 @@ def rotate(url: str, overlap: float, as_json: bool) -> None:
 @console.json_option
 def list_resources(as_json: bool) -> None:
     """List the registered servers."""
+    from authsrv.domain.admin import listings
+
     with console.transaction() as (db, _):
         records = listings.resources(db)
     console.print_records(
@@ -98,6 +106,11 @@ def onboarding(
     url: str, scope: str | None, confirm: str, daily_limit: str | None, off: bool, yes: bool
 ) -> None:
     """Let agents get a key for this server without a browser."""
+    from authsrv.domain.admin import operator
+    from authsrv.domain.connections.limit_fields import Limits, parse_limits
+    from authsrv.domain.keys.onboarding import offer_onboarding
+    from authsrv.domain.resources import resources
+
     if off:
         with console.transaction() as (db, now):
             operator.disable_onboarding(db, url, now)
@@ -122,10 +135,16 @@ def onboarding(
 @console.yes_option
 def remove(url: str, yes: bool) -> None:
     """Remove a server and end its connections."""
+    from authsrv.domain.admin import operator
+
     console.run_revocation("Removed.", lambda db, now: operator.remove_resource(db, url, now), yes)
 
 
 def _read_scopes(file: TextIO) -> Scopes:
+    from pydantic import ValidationError
+
+    from authsrv.domain.resources.scopes import Scopes
+
     try:
         return Scopes.model_validate_json(console.read_text(file))
     except ValidationError as error:

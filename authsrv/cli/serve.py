@@ -6,29 +6,38 @@ from contextlib import closing
 from pathlib import Path
 
 import click
-import uvicorn
 
-from authsrv.app import create_app
+from authsrv.cli.console import port_option
 from authsrv.cli.gateway import gateway_option
-from authsrv.core import logs
-from authsrv.core.node import Node
-from authsrv.core.settings import load_settings
-from authsrv.server.gateways import Gateways
-from authsrv.server.http import GATEWAY_FILES, UVICORN, check_port
 
 log = logging.getLogger(__name__)
 
 
 @click.command()
-@click.option("--host", default="127.0.0.1", show_default=True)
-@click.option("--port", default=8000, show_default=True, type=click.IntRange(1, 65535))
-@click.option("--workers", default=1, show_default=True, type=click.IntRange(1))
+@click.option("--host", default="127.0.0.1", show_default=True, help="The address to listen on.")
+@port_option
+@click.option(
+    "--workers",
+    default=1,
+    show_default=True,
+    type=click.IntRange(1),
+    help="Worker processes. Use one for each core.",
+)
 @gateway_option(help="Also guard the MCP server that this file describes. Repeatable.")
 @click.pass_context
 def serve(
     context: click.Context, host: str, port: int, workers: int, gateways: tuple[Path, ...]
 ) -> None:
     """Run the server, with its ownership sweep and pruning."""
+    import uvicorn
+
+    from authsrv.app import create_app
+    from authsrv.core import logs
+    from authsrv.core.node import Node
+    from authsrv.core.settings import load_settings
+    from authsrv.server.gateways import Gateways
+    from authsrv.server.http import GATEWAY_FILES, UVICORN, check_port
+
     # Fail here, once and in one line, rather than in every worker.
     settings = load_settings(port)
     check_port(host, port)
@@ -45,6 +54,10 @@ def serve(
     log.info("authsrv is at %s, listening on %s:%d", settings.issuer, host, port)
     for gateway in guarded:
         log.info("%s is guarded at %s", gateway.upstream.name, gateway.resource)
+    if guarded:
+        log.info("Add that URL to an app, or make a key at %s", node.url("/keys/new"))
+    if node.prints_codes:
+        log.info("No mail server is set, so sign-in codes are printed here")
     uvicorn.run(
         "authsrv.server.http:create_front",
         factory=True,

@@ -1,5 +1,8 @@
+from __future__ import annotations
+
 from dataclasses import asdict
 from datetime import datetime
+from typing import TYPE_CHECKING
 
 import click
 
@@ -12,26 +15,33 @@ from authsrv.cli.console import (
     to_json,
     yes_option,
 )
-from authsrv.core.node import Node
 from authsrv.core.text import counted
-from authsrv.domain.admin.listings import Record
-from authsrv.domain.agents.models import SourceKind
-from authsrv.domain.connections.revoke import EndedConnection
-from authsrv.domain.ownership import sweep as job
-from authsrv.domain.ownership.recheck import advice
-from authsrv.domain.ownership.sources import sources_of
-from authsrv.server.jobs import run_if_due
+
+if TYPE_CHECKING:
+    from authsrv.core.node import Node
+    from authsrv.domain.admin.listings import Record
+    from authsrv.domain.agents.models import SourceKind
+    from authsrv.domain.connections.revoke import EndedConnection
 
 
 @click.command()
 @click.option("--dry-run", is_flag=True, help="Say what would end, and change nothing.")
 @click.option(
-    "--force", is_flag=True, help="Believe a source that disowns a large share of its agents."
+    "--force",
+    is_flag=True,
+    help="Believe a source that disowns a large share of its agents. It never ends an agent"
+    " whose owner is unknown.",
 )
 @yes_option
 @json_option
 def sweep(dry_run: bool, force: bool, yes: bool, as_json: bool) -> None:
     """Check now who owns every connected agent. Exits 1 if a source fails or seems broken."""
+    from authsrv.domain.connections.revoke import EndedConnection
+    from authsrv.domain.ownership import sweep as job
+    from authsrv.domain.ownership.recheck import advice
+    from authsrv.domain.ownership.sources import sources_of
+    from authsrv.server.jobs import run_if_due
+
     node = open_node()
     if force and not dry_run:  # otherwise it ends only what the next scheduled sweep would
         ask_before_ending(node, lambda _, now: _count_forced(node, now), yes)
@@ -78,5 +88,8 @@ def sweep(dry_run: bool, force: bool, yes: bool, as_json: bool) -> None:
 
 
 def _count_forced(node: Node, now: datetime) -> int:
+    from authsrv.domain.connections.revoke import EndedConnection
+    from authsrv.domain.ownership import sweep as job
+
     steps = job.sweep(node, now, force=True, dry_run=True)
     return sum(isinstance(step, EndedConnection) for step in steps)

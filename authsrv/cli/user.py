@@ -1,7 +1,9 @@
+from __future__ import annotations
+
 from datetime import datetime
+from typing import TYPE_CHECKING
 
 import click
-from sqlalchemy.orm import Session
 
 from authsrv.cli.console import (
     ask_before_ending,
@@ -14,27 +16,26 @@ from authsrv.cli.console import (
     transaction,
     yes_option,
 )
-from authsrv.domain.accounts.users import find_user
-from authsrv.domain.admin import listings, recovery, users
-from authsrv.domain.admin.account_lifecycle import (
-    disable_user,
-    enable_user,
-    revoke_connection,
-    revoke_everyone,
-    revoke_user,
-)
-from authsrv.domain.connections.manage import count_by_agent
+
+if TYPE_CHECKING:
+    from sqlalchemy.orm import Session
 
 
 @click.group()
 def user() -> None:
-    """See and end users' access. Name one by identity (email:ada@example.com) or id."""
+    """See and end users' access.
+
+    Name a user by id, by identity (email:ada@example.com, external:42), or by a bare email or
+    ordinary wallet address.
+    """
 
 
 @user.command("list")
 @json_option
 def list_users(as_json: bool) -> None:
     """List users with their identities."""
+    from authsrv.domain.admin import listings
+
     with transaction() as (db, _):
         records = listings.users(db)
     print_records(records, as_json, "Nobody has signed in yet.")
@@ -45,6 +46,8 @@ def list_users(as_json: bool) -> None:
 @json_option
 def connections(identity: str, as_json: bool) -> None:
     """List a user's live connections."""
+    from authsrv.domain.admin import listings
+
     with transaction() as (db, now):
         records = listings.connections(db, identity, now)
     print_records(records, as_json, "This user has no live connection.")
@@ -52,10 +55,13 @@ def connections(identity: str, as_json: bool) -> None:
 
 @user.command()
 @click.argument("identity")
-@click.option("--connection", "connection_id", help="Only this one.")
+@click.option("--connection", "connection_id", metavar="ID", help="Only this connection.")
 @yes_option
 def revoke(identity: str, connection_id: str | None, yes: bool) -> None:
     """End a user's connections."""
+    from authsrv.domain.accounts.users import find_user
+    from authsrv.domain.admin.account_lifecycle import revoke_connection, revoke_user
+
     if connection_id is None:
         run_revocation(
             "Revoked.", lambda db, now: revoke_user(db, find_user(db, identity), now), yes
@@ -72,6 +78,8 @@ def revoke(identity: str, connection_id: str | None, yes: bool) -> None:
 @yes_option
 def revoke_all(yes: bool) -> None:
     """End everyone's apps, keys and sessions, as after a restore. Owners are told by mail."""
+    from authsrv.domain.admin.account_lifecycle import revoke_everyone
+
     also = "signs everyone out. Keys end too, and cannot be imported again"
     run_revocation("Signed everyone out.", revoke_everyone, yes, also=also)
 
@@ -81,6 +89,9 @@ def revoke_all(yes: bool) -> None:
 @yes_option
 def disable(identity: str, yes: bool) -> None:
     """Stop a user from signing in, and end their sessions and connections."""
+    from authsrv.domain.accounts.users import find_user
+    from authsrv.domain.admin.account_lifecycle import disable_user
+
     run_revocation("Disabled.", lambda db, now: disable_user(db, find_user(db, identity), now), yes)
 
 
@@ -88,6 +99,9 @@ def disable(identity: str, yes: bool) -> None:
 @click.argument("identity")
 def enable(identity: str) -> None:
     """Let a user sign in again. Their old connections stay ended."""
+    from authsrv.domain.accounts.users import find_user
+    from authsrv.domain.admin.account_lifecycle import enable_user
+
     with transaction() as (db, now):
         enable_user(db, find_user(db, identity), now)
     click.echo("Enabled.")
@@ -97,6 +111,8 @@ def enable(identity: str) -> None:
 @click.argument("identity")
 def reset_passkeys(identity: str) -> None:
     """Remove a user's passkeys, sign them out and pause their trading. Check who is asking."""
+    from authsrv.domain.admin import recovery
+
     count = recovery.reset_passkeys(open_node(), identity)
     removed = f"Removed {count} passkey{'' if count == 1 else 's'}."
     click.echo(f"{removed} The user is signed out everywhere, and trading is paused.")
@@ -107,6 +123,9 @@ def reset_passkeys(identity: str) -> None:
 @click.argument("new_identity")
 def link(identity: str, new_identity: str) -> None:
     """Let NEW_IDENTITY, such as external:<subject>, sign in to a user's account. They are told."""
+    from authsrv.domain.accounts.users import find_user
+    from authsrv.domain.admin import users
+
     node = open_node()
     with node.session.begin() as db:
         users.link_identity(node, db, find_user(db, identity), new_identity)
@@ -118,6 +137,9 @@ def link(identity: str, new_identity: str) -> None:
 @yes_option
 def delete(identity: str, yes: bool) -> None:
     """Delete an account. Its agents are archived, and can still be transferred."""
+    from authsrv.domain.accounts.users import find_user
+    from authsrv.domain.admin import users
+    from authsrv.domain.connections.manage import count_by_agent
 
     def count_live(db: Session, now: datetime) -> int:
         return sum(count_by_agent(db, find_user(db, identity).id, now).values())

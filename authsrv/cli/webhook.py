@@ -1,8 +1,13 @@
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
 import click
 
 from authsrv.cli.console import json_option, open_node, print_records, to_json, transaction
-from authsrv.domain.admin import webhooks
-from authsrv.domain.outbox.models import Webhook
+
+if TYPE_CHECKING:
+    from authsrv.domain.outbox.models import Webhook
 
 webhook_argument = click.argument("name", metavar="ID_OR_URL")
 
@@ -19,11 +24,13 @@ def webhook() -> None:
     "kinds",
     multiple=True,
     metavar="KIND",
-    help='Such as connection.ended or "write.*". May be given several times. By default, all.',
+    help='Such as connection.ended or "write.*". Repeatable. By default, all.',
 )
 @json_option
 def add(url: str, kinds: tuple[str, ...], as_json: bool) -> None:
     """Add an endpoint and print its signing secret, once."""
+    from authsrv.domain.admin import webhooks
+
     node = open_node()
     with node.session.begin() as db:
         added, secret = webhooks.add_webhook(node, db, url, kinds)
@@ -34,6 +41,8 @@ def add(url: str, kinds: tuple[str, ...], as_json: bool) -> None:
 @json_option
 def list_webhooks(as_json: bool) -> None:
     """List endpoints, with how many messages each has not yet taken."""
+    from authsrv.domain.admin import webhooks
+
     with transaction() as (db, _):
         records = webhooks.list_webhooks(db)
     print_records(records, as_json, "There are no webhooks. Add one with `authsrv webhook add`.")
@@ -44,6 +53,8 @@ def list_webhooks(as_json: bool) -> None:
 @json_option
 def rotate(name: str, as_json: bool) -> None:
     """Replace an endpoint's secret. Deliveries that it refuses meanwhile are retried."""
+    from authsrv.domain.admin import webhooks
+
     node = open_node()
     with node.session.begin() as db:
         found = webhooks.find_webhook(db, name)
@@ -55,6 +66,8 @@ def rotate(name: str, as_json: bool) -> None:
 @webhook_argument
 def remove(name: str) -> None:
     """Remove an endpoint, and drop the messages that it has not taken."""
+    from authsrv.domain.admin import webhooks
+
     node = open_node()
     with node.session() as db:
         dropped = webhooks.remove_webhook(node, db, webhooks.find_webhook(db, name))
@@ -63,10 +76,18 @@ def remove(name: str) -> None:
 
 @webhook.command()
 @click.argument("name", metavar="[ID_OR_URL]", required=False)
-@click.option("--limit", type=click.IntRange(1, 100_000), default=100, show_default=True)
+@click.option(
+    "--limit",
+    type=click.IntRange(1, 100_000),
+    default=100,
+    show_default=True,
+    help="The most to list.",
+)
 @json_option
 def failures(name: str | None, limit: int, as_json: bool) -> None:
     """List messages whose last try failed, newest first. With no next try, we have given up."""
+    from authsrv.domain.admin import webhooks
+
     with transaction() as (db, _):
         only = None if name is None else webhooks.find_webhook(db, name)
         records = webhooks.list_failures(db, only, limit)
@@ -77,6 +98,8 @@ def failures(name: str | None, limit: int, as_json: bool) -> None:
 @click.argument("name", metavar="[ID_OR_URL]", required=False)
 def resend(name: str | None) -> None:
     """Have the server send failed messages again: all, an endpoint's, or one by its id."""
+    from authsrv.domain.admin import webhooks
+
     node = open_node()
     with node.session() as db:
         count = webhooks.resend(node, db, name)

@@ -7,7 +7,6 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager
 from datetime import UTC, datetime, timedelta
-from functools import partial
 from unittest import mock
 
 import httpx2
@@ -108,9 +107,8 @@ class Site:
 
     def cli(self, *arguments, input=None):
         """Run a command in this process, on the site's database and clock."""
-        on_our_clock = mock.patch("authsrv.cli.console.Node", partial(Node, clock=self.clock))
-        with on_our_clock:
-            return CliRunner().invoke(main, [*map(str, arguments)], input, self.environment, False)
+        words = [*map(str, arguments)]
+        return CliRunner().invoke(main, words, input, self.environment, False, obj=self.clock)
 
     def records(self, *arguments):
         result = self.cli(*arguments, "--json")

@@ -5,7 +5,6 @@ from authsrv.domain.admin.request_notifications import send_request_notification
 from authsrv.domain.admin.webhook_delivery import queue_events, send_webhook
 from authsrv.domain.outbox.courier import Courier, Sender
 from authsrv.domain.outbox.models import MessageKind
-from authsrv.domain.outbox.queue import Doorbell
 from authsrv.domain.outbox.senders import send_announcement, send_mail
 
 _SENDERS: dict[MessageKind, Sender] = {
@@ -18,12 +17,6 @@ _SENDERS: dict[MessageKind, Sender] = {
 
 def courier(node: Node) -> Courier:
     return node.shared(_make_courier)
-
-
-def send_own_messages(node: Node) -> None:
-    """Try what a command has queued, since no server may be running. A server retries the rest."""
-    if lanes := node.shared(Doorbell).lanes:
-        courier(node).flush(lanes)
 
 
 def _make_courier(node: Node) -> Courier:
