@@ -78,7 +78,7 @@ class Gateway:
                 resource, _ = add_resource(
                     db, self.resource, self._node.clock(), name=self.file.name
                 )
-            resource.write_tools = write_names(self.rules.tools)
+            resource.write_tools = write_names(self.rules.tools())
             self._authority.resource_id = resource.id
 
     @asynccontextmanager
@@ -122,7 +122,7 @@ def _rules_in(path: Path, file: GatewayFile, scopes: ScopeOrder) -> FileRules:
             more: dict[str, Any] = deciding(tool) | {"may_ask": tool.may_ask}
             if "decide" in more:
                 more["decide"] = _after_checking_input(more["decide"], rules)
-            rules.tools[name] = make_rule(kind, scopes, tool.scope, tool.accepts, **more)
+            rules.tool_rules[name] = make_rule(kind, scopes, tool.scope, tool.accepts, **more)
     for table in "resources", "prompts":
         for name, item in getattr(file, table).items():
             with _blaming(path, table, name):

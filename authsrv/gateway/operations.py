@@ -11,6 +11,7 @@ from authsrv.domain.keys import onboarding_steps as steps
 from authsrv.domain.resources.models import Resource
 from authsrv.domain.writes import outcomes
 from authsrv.domain.writes.cancellations import record_cancellation
+from authsrv.domain.writes.running import Holder, running_writes
 from authsrv.domain.writes.server_refusals import RefusedWrite, record_refusal
 from authsrv.domain.writes.write_request import CancelledCall, Report, WriteRequest
 from authsrv.guard.exact_json import Json, encode
@@ -31,6 +32,8 @@ def perform(node: Node, resource_id: str, operation: str, body: Json) -> BaseMod
                 outcomes.report_undispatched(db, resource_id, body["attempt_id"], node.clock())
             case ["writes", "cancelled"]:
                 record_cancellation(db, resource_id, CancelledCall(**body), node.clock())
+            case ["writes", "running"]:
+                reply = running_writes(db, resource_id, Holder(**body), node.clock())
             case ["writes", "refused"]:
                 record_refusal(db, resource_id, RefusedWrite(**body), node.clock())
             case ["writes", write_id, "outcome"]:

@@ -1,5 +1,6 @@
 """The file's rules by name, and what the upstream has listed about its tools and templates."""
 
+import logging
 import re
 import time
 from collections.abc import Mapping
@@ -9,8 +10,10 @@ from weakref import WeakKeyDictionary
 from authsrv.guard.exact_json import Json, as_object, with_floats
 from authsrv.guard.messages import Link
 from authsrv.guard.offerings import list_all
-from authsrv.guard.refusals import RpcError
+from authsrv.guard.refusals import RpcError, UpstreamFailed
 from authsrv.guard.rules import Rule, ToolSpec
+
+log = logging.getLogger(__name__)
 
 LIST_SECONDS = 60  # how long a read relies on the tools that the upstream last listed
 
@@ -19,7 +22,7 @@ _EXPRESSION = re.compile(r"\{([+#./;?&]?)([^{}]*)\}")  # RFC 6570 §2.2
 
 class FileRules:
     def __init__(self) -> None:
-        self.tools: dict[str, Rule] = {}
+        self.tool_rules: dict[str, Rule] = {}
         self.prompts: dict[str, Rule] = {}
         self.resources: dict[str, Rule] = {}
         self._specs: dict[str, ToolSpec] = {}
@@ -27,8 +30,11 @@ class FileRules:
         # An upstream may list different templates to each caller, so each request asks for its own.
         self._templates: WeakKeyDictionary[Link, list[str]] = WeakKeyDictionary()
 
+    def tools(self) -> Mapping[str, Rule]:
+        return self.tool_rules
+
     def tool_rule(self, name: str) -> Rule | None:
-        return self.tools.get(name)
+        return self.tool_rules.get(name)
 
     def prompt_rule(self, name: str) -> Rule | None:
         return _most_specific(self.prompts, name)
@@ -60,8 +66,8 @@ class FileRules:
             if name in self._specs:  # other reads go on with the old list meanwhile
                 self._expiry[name] = time.monotonic() + LIST_SECONDS
             # An upstream may list different tools to each caller, so the lists are merged.
-            for tool in await _list(link, "tools/list"):
-                if tool["name"] in self.tools:
+            for tool in await _list(link, "tools/list", needed=fresh):
+                if tool["name"] in self.tool_rules:
                     taken, given = as_object(tool.get("inputSchema")), tool.get("outputSchema")
                     returned = with_floats(given) if isinstance(given, dict) else None
                     self._specs[tool["name"]] = ToolSpec(taken, returned)
@@ -72,12 +78,18 @@ class FileRules:
         return self._specs.get(name)
 
 
-async def _list(link: Link, method: str) -> list[Json]:
+async def _list(link: Link, method: str, *, needed: bool = True) -> list[Json]:
+    """A server that lacks the method has nothing to list. After another error, nobody can tell."""
     try:
         return await list_all(link, method)
     except RpcError as error:
-        if error.status != 200 and error.error.get("code") != -32601:  # such as a session's end
+        if (code := error.error.get("code")) == -32601:
+            return []
+        if error.status != 200:  # such as a session's end
             raise
+        log.error("An upstream answered %s with the error %s.", method, code)
+        if needed:
+            raise UpstreamFailed from None
         return []
 
 

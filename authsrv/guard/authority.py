@@ -9,7 +9,7 @@ from contextlib import asynccontextmanager
 from typing import Annotated, Any, TypeVar
 from urllib.parse import quote
 
-from pydantic import Field, TypeAdapter, ValidationError
+from pydantic import BaseModel, Field, TypeAdapter, ValidationError
 
 from authsrv.guard.callers import Caller
 from authsrv.guard.decisions import Decision, ReportedOutcome, Run
@@ -24,6 +24,13 @@ TIMEOUT_SECONDS = 10
 _ASK_PAUSES = (0.1, 0.4)  # seconds before each repeat of a request for a decision
 _REPORT_SECONDS = 1  # how long a report may hold up the tool's reply
 _DECISION: TypeAdapter[Decision] = TypeAdapter(Annotated[Decision, Field(discriminator="status")])
+
+
+class _Running(BaseModel):
+    tools: list[str]
+
+
+_RUNNING = TypeAdapter(_Running)
 
 
 class Authority(ABC):
@@ -78,6 +85,10 @@ class Authority(ABC):
         finally:
             if maybe_reserved and not isinstance(decision, Run):
                 self._withdraw(write["attempt_id"], write["token"])
+
+    async def running_writes(self, token: str) -> list[str]:
+        """Return the tools and actions of the writes that this caller has running, on any node."""
+        return understand(_RUNNING, await self.call("writes/running", {"token": token})).tools
 
     async def withdraw(self, attempt_id: str, token: str) -> None:
         """Say that the tool was never dispatched, which releases the amount and the approval."""

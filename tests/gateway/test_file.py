@@ -114,7 +114,7 @@ def test_rules_take_their_scopes_from_a_resource_that_has_its_own(start, authori
         '[tools]\na = {rule = "read"}\nb = {rule = "read", scope = "plan"}\nc = {rule = "write"}'
     )
     [gateway] = start(f'{UPSTREAM}resource = "https://own.example/mcp"\n{tools}')
-    assert [rule.scope for rule in gateway.rules.tools.values()] == ["see", "plan", "act"]
+    assert [rule.scope for rule in gateway.rules.tools().values()] == ["see", "plan", "act"]
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])

@@ -8,6 +8,11 @@ from tests.support.mcp import result_of, verdict
 PUBLIC, READ = {"rule": "public"}, {"rule": "read"}
 
 
+def failing(code):
+    error = {"code": code, "message": "Not now."}
+    return lambda message: JSONResponse({"jsonrpc": "2.0", "id": message["id"], "error": error})
+
+
 @pytest.fixture(scope="module")
 def library(authority, scripted):
     resources = {"docs://*": PUBLIC, "docs://books/private/*": READ, "docs://books/salaries": READ}
@@ -72,19 +77,36 @@ def test_a_uri_may_name_only_the_callers_own_agent(authority, scripted, upstream
 def test_one_callers_list_of_templates_does_not_lift_anothers_check(
     authority, scripted, upstream, first
 ):
-    def failure(message):
-        error = {"code": -32603, "message": "Not now."}
-        return JSONResponse({"jsonrpc": "2.0", "id": message["id"], "error": error})
-
     rules = {"docs://guide": PUBLIC, "*": READ}
     with authority.gateway(scripted.settings | {"resources": rules}) as gateway:
         key, method = gateway.connect("key"), "resources/templates/list"
-        upstream.replies[method] = failure if first == "failed" else {"resourceTemplates": []}
+        upstream.replies[method] = (
+            failing(-32603) if first == "failed" else {"resourceTemplates": []}
+        )
         token, route = (key.token, "/mcp") if first == "failed" else (None, "/mcp/public")
         gateway.rpc(token, "resources/read", {"uri": "docs://guide"}, route=route)
         upstream.replies[method] = {"resourceTemplates": [{"uriTemplate": "docs://a/{agentId}"}]}
         read = gateway.rpc(key.token, "resources/read", {"uri": "docs://a/other"})
         assert verdict(read) == "AGENT_IDENTITY_MISMATCH"
+
+
+@pytest.mark.parametrize(("code", "expected"), [(-32603, 503), (-32601, "ok")])
+def test_a_uri_is_not_read_unchecked_when_the_templates_cannot_be_listed(
+    library, upstream, code, expected
+):
+    upstream.replies["resources/templates/list"] = failing(code)
+    read = library.rpc(library.connect("key").token, "resources/read", {"uri": "docs://a/other"})
+    assert (verdict(read), len(upstream.calls("resources/read"))) == (expected, expected == "ok")
+
+
+def test_a_write_does_not_go_by_an_old_schema_when_the_tools_cannot_be_listed(
+    gateway, upstream, key
+):
+    assert verdict(gateway.call(key.token, "tip", {"usd": 1})) == "ok"
+    upstream.replies["tools/list"] = failing(-32603)
+    assert verdict(gateway.call(key.token, "tip", {"usd": 1, "maxFee": 1})) == 503
+    assert len(upstream.calls("tip")) == 1
+    assert verdict(gateway.call(key.token, "look")) == "ok"
 
 
 def test_a_tool_that_an_earlier_caller_was_not_shown_gets_only_its_own_arguments(

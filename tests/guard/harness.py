@@ -64,10 +64,10 @@ class Authority:
         )
 
     @contextmanager
-    def deploy(self, build, scopes=None):
+    def deploy(self, build, scopes=None, resource=None):
         """Serve the app that `build` makes from a `Config`."""
         listener, origin = listen()
-        config = self.register(f"{origin}/mcp", scopes)
+        config = resource or self.register(f"{origin}/mcp", scopes)
         deployed = Deployed(self.site, config, origin)
         with serving(build(config), listener), deployed.http:
             yield deployed
@@ -86,16 +86,17 @@ class Authority:
             yield deployed
 
     @contextmanager
-    def host(self, name, mcp, rules, *, extend=None, **app_options):
+    def host(self, name, mcp, rules, *, extend=None, resource=None, **app_options):
         """Serve `mcp` behind the "guard" or the "gateway", with rules in the gateway's form."""
         if name == "guard":
-            with self.deploy(partial(guarded, mcp, rules, extend, app_options)) as deployed:
+            build = partial(guarded, mcp, rules, extend, app_options)
+            with self.deploy(build, resource=resource) as deployed:
                 yield deployed
             return
         listener, origin = listen()
         with (
             serving(as_upstream(mcp, app_options), listener),
-            self.gateway({"upstream": f"{origin}/mcp", **rules}) as deployed,
+            self.gateway({"upstream": f"{origin}/mcp", **rules}, resource=resource) as deployed,
         ):
             yield deployed
 

@@ -1,5 +1,6 @@
 """A write that asks the client a question is one write, and may ask only if its rule says so."""
 
+from functools import partial
 from typing import Annotated, Any
 
 import pytest
@@ -7,7 +8,9 @@ from mcp.server.mcpserver import Context, Elicit, MCPServer, Resolve
 from mcp_types import ElicitResult, InputRequiredResult
 from pydantic import BaseModel
 
-from authsrv.guard import Guard, Write, caller
+from authsrv.guard import caller
+from tests.guard.hosts import HOSTS
+from tests.guard.shop import PAY
 from tests.support.mcp import LEGACY, MODERN, result_of, sdk_client, verdict
 
 
@@ -19,42 +22,42 @@ def ask_for_memo() -> Elicit[Memo]:
     return Elicit("What is it for?", Memo)
 
 
-@pytest.fixture(scope="module")
-def server(authority):
-    runs = []
+RULES = {
+    "tools": dict.fromkeys(["pay", "in_steps"], PAY | {"may_ask": True})
+    | dict.fromkeys(["pay_unannounced", "surprise"], PAY)
+}
 
-    def build(config):
-        mcp = MCPServer("Curious", log_level=None)
-        guard = Guard(mcp, config)
 
-        def add(name, **options):
-            @mcp.tool(name)
-            @guard.write(lambda usd: Write("Pay", usd), **options)
-            def pay(usd: int, memo: Annotated[Memo, Resolve(ask_for_memo)]) -> dict[str, Any]:
-                runs.append(caller().agent_id)
-                return {"memo": memo.text}
+@pytest.fixture(scope="module", params=HOSTS)
+def server(authority, request):
+    mcp, runs = MCPServer("Curious", log_level=None), []
 
-        add("pay", may_ask=True)
-        add("pay_unannounced")
+    for name in "pay", "pay_unannounced":
 
-        @mcp.tool()
-        @guard.write(lambda usd: Write("Pay", usd), may_ask=True)
-        def in_steps(usd: int, ctx: Context) -> dict[str, Any] | InputRequiredResult:
-            if ctx.request_state != "step step ":
-                return InputRequiredResult(request_state=(ctx.request_state or "") + "step ")
+        @mcp.tool(name)
+        def pay(usd: int, memo: Annotated[Memo, Resolve(ask_for_memo)]) -> dict[str, Any]:
             runs.append(caller().agent_id)
-            return {}
+            return {"memo": memo.text}
 
-        @mcp.tool()
-        @guard.write(lambda usd: Write("Pay", usd))
-        def surprise(usd: int):
-            return InputRequiredResult(request_state="more")
+    @mcp.tool()
+    def in_steps(usd: int, ctx: Context) -> dict[str, Any] | InputRequiredResult:
+        if ctx.request_state != "step step ":
+            return InputRequiredResult(request_state=(ctx.request_state or "") + "step ")
+        runs.append(caller().agent_id)
+        return {}
 
-        return guard.app()
+    @mcp.tool()
+    def surprise(usd: int):
+        return InputRequiredResult(request_state="more")
 
-    with authority.deploy(build) as deployed:
-        deployed.runs = runs
+    with authority.host(request.param, mcp, RULES) as deployed:
+        deployed.runs, deployed.host = runs, request.param
         yield deployed
+
+
+def left_after_a_failed_question(server):
+    """Only the Python guard can see that the tool never began. An upstream has to say so."""
+    return {"guard": "100.00", "gateway": "70.00"}[server.host]
 
 
 def remaining(server, holder):
@@ -69,18 +72,18 @@ async def test_a_write_that_asks_is_confirmed_run_and_counted_once(server):
 
     async def person(context, question):
         shown.append(question.message.split("\n")[0])
-        content = {"confirm": True} if shown[-1] == "Pay" else {"text": "Rent"}
+        content = {"confirm": True} if shown[-1] == "Pay $30" else {"text": "Rent"}
         return ElicitResult(action="accept", content=content)
 
     async with sdk_client(f"{server.origin}/mcp", app.token, elicitation_callback=person) as client:
         result = await client.call_tool("pay", {"usd": 30})
-    assert (result.structured_content, shown) == ({"memo": "Rent"}, ["Pay", "What is it for?"])
+    assert (result.structured_content, shown) == ({"memo": "Rent"}, ["Pay $30", "What is it for?"])
     assert (server.runs.count(app.agent_id), remaining(server, app)) == (1, "70.00")
 
 
 @pytest.mark.anyio
 @pytest.mark.parametrize("action", ["decline", "cancel"])
-async def test_a_question_that_is_not_answered_counts_nothing(server, action):
+async def test_a_write_whose_question_is_not_answered_does_not_run(server, action):
     key = server.connect("key", confirm="never", daily=100)
 
     async def person(context, question):
@@ -88,14 +91,20 @@ async def test_a_question_that_is_not_answered_counts_nothing(server, action):
 
     async with sdk_client(f"{server.origin}/mcp", key.token, elicitation_callback=person) as client:
         assert (await client.call_tool("pay", {"usd": 30})).is_error
-    assert (server.runs.count(key.agent_id), remaining(server, key)) == (0, "100.00")
+    assert key.agent_id not in server.runs
+    assert remaining(server, key) == left_after_a_failed_question(server)
 
 
 @pytest.mark.parametrize("version", [LEGACY, MODERN])
-def test_a_client_that_cannot_answer_counts_nothing(server, version):
+def test_a_write_does_not_run_for_a_client_that_cannot_answer(server, version):
     key = server.connect("key", confirm="never", daily=100)
     refused = server.call(key.token, "pay", {"usd": 30}, version=version)
-    assert (remaining(server, key), verdict(refused)) == ("100.00", "INPUT_UNAVAILABLE")
+    assert key.agent_id not in server.runs
+    assert remaining(server, key) == left_after_a_failed_question(server)
+    if server.host == "guard":
+        assert verdict(refused) == "INPUT_UNAVAILABLE"
+    else:
+        assert "error" in refused.json()  # the upstream's own
 
 
 def test_a_continuation_works_once_and_only_for_its_own_connection(server):
@@ -115,10 +124,13 @@ def test_a_continuation_works_once_and_only_for_its_own_connection(server):
     assert (server.runs.count(key.agent_id), remaining(server, key)) == (1, "70.00")
 
 
-def test_a_tool_that_is_known_to_ask_without_leave_is_refused_before_the_owner_is_asked(server):
+def test_a_tool_that_asks_without_leave_is_refused_as_soon_as_that_is_known(server):
     app = server.connect("app", daily=100)
-    refused = server.call(app.token, "pay_unannounced", {"usd": 30}, version=MODERN)
-    assert verdict(refused) == "INPUT_NOT_ALLOWED"
+    can = {"elicitation": {"form": {}}}
+    call = partial(server.call, app.token, "pay_unannounced", {"usd": 30}, version=MODERN, can=can)
+    if server.host == "gateway":  # no list of tools says which of them ask
+        server.approve(result_of(call())["structuredContent"]["approvalUrl"])
+    assert (verdict(call()), remaining(server, app)) == ("INPUT_NOT_ALLOWED", "100.00")
 
 
 def test_a_write_that_asks_without_leave_counts_nothing(server):

@@ -1,5 +1,6 @@
 """Streams, sessions, questions and pages work behind either host as they do with none."""
 
+import json
 import threading
 from functools import partial
 from types import SimpleNamespace
@@ -14,17 +15,19 @@ from mcp_types import CreateMessageResult, ElicitResult, SamplingMessage, TextCo
 from pydantic import BaseModel, Field
 
 from authsrv.guard import caller
-from authsrv.guard.http import watch
+from authsrv.guard.http import streams, watch
 from tests.guard.hosts import HOSTS
 from tests.guard.shop import PAY, READ
 from tests.support.mcp import LEGACY, MODERN, result_of, sdk_client, subscribed, verdict
+from tests.support.site import eventually
 
 PAGE = f"<script>{'x' * 160_000}</script>"
-READS = ("progress", "wait", "ask", "sample", "poll", "touch", "routed")
+READS = ("progress", "wait", "ask", "sample", "poll", "touch", "routed", "ask_aside")
 RULES = {
     "rate_limit": "1000/minute",
     "tools": dict.fromkeys(READS, READ)
-    | {"pay": PAY, "pay_asking": PAY | {"may_ask": True}, "pay_unannounced": PAY},
+    | dict.fromkeys(["pay", "pay_unannounced", "pay_aside_unannounced"], PAY)
+    | dict.fromkeys(["pay_asking", "pay_aside"], PAY | {"may_ask": True}),
     "resources": {"ui://theatre/page.html": READ, "theatre://bill": READ},
 }
 BOTH = "application/json, text/event-stream"
@@ -106,6 +109,13 @@ def make_theatre(seen):
 
     add("pay_asking")
     add("pay_unannounced")
+
+    for name in "ask_aside", "pay_aside", "pay_aside_unannounced":
+
+        @mcp.tool(name)
+        async def aside(usd: int, ctx: Context) -> dict[str, Any]:
+            """Ask on the session's own stream, as the TypeScript SDK's `elicitInput` does."""
+            return (await ctx.session.elicit_form("What for?", Memo.model_json_schema())).content
 
     @mcp.resource("theatre://bill")
     def bill() -> str:
@@ -201,6 +211,48 @@ async def test_a_write_asks_through_its_session_only_if_its_rule_allows(theatre)
         assert (await use("pay_unannounced", 30))["code"] == "INPUT_NOT_ALLOWED"
         # It may have paid before it asked, so it stays counted.
         assert (await use("pay", 100))["remainingUsd"] == "40.00"
+
+
+def test_a_question_on_the_sessions_own_stream_is_held_to_the_writes_rule(theatre):
+    key = theatre.connect("key", confirm="never", daily=100)
+    session, asked = open_session(theatre, key.token), []
+
+    def answer_questions(stream):
+        for line in stream.iter_lines():
+            if line.startswith("data: {"):
+                asked.append(question := json.loads(line.removeprefix("data: ")))
+                result = {"action": "accept", "content": {"text": "Rent"}}
+                answer = {"jsonrpc": "2.0", "id": question["id"], "result": result}
+                theatre.http.post("/mcp", json=answer, headers=session)
+
+    def gets_an_answer(tool):
+        return "Rent" in theatre.call(key.token, tool, {"usd": 1}, headers=session).text
+
+    with theatre.http.stream("GET", "/mcp", headers=session) as stream:
+        (person := threading.Thread(target=answer_questions, args=[stream])).start()
+        answered = list(map(gets_an_answer, ["pay_aside", "pay_aside_unannounced", "ask_aside"]))
+        theatre.http.delete("/mcp", headers=session)
+        person.join()
+    assert (answered, len(asked)) == ([True, False, True], 2)
+
+
+def test_one_connection_cannot_hold_any_number_of_streams(theatre, monkeypatch):
+    monkeypatch.setattr(streams, "MOST_OPEN_EACH", 2)
+    key, listen = theatre.connect("key"), {"notifications": {"toolsListChanged": True}}
+    first, second = (open_session(theatre, key.token) for _ in range(2))
+
+    def status(headers):
+        with theatre.http.stream("GET", "/mcp", headers=headers) as stream:
+            return stream.status_code
+
+    with subscribed(theatre, key.token, "theatre://bill") as notifications:
+        next(notifications)
+        with theatre.http.stream("GET", "/mcp", headers=first):
+            assert status(second) == 429
+            refused = theatre.rpc(key.token, "subscriptions/listen", listen, version=MODERN)
+            assert refused.status_code == 429
+            assert status(open_session(theatre, theatre.connect("key").token)) == 200
+        eventually(lambda: status(second) == 200)
 
 
 @pytest.mark.anyio

@@ -6,7 +6,7 @@ connection can use them, and any node can tell that without storing anything.
 
 import asyncio
 import secrets
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -19,6 +19,7 @@ from authsrv.guard.exact_json import Json, as_object
 from authsrv.guard.http.asgi import Exchange
 from authsrv.guard.http.routing_headers import routing_headers
 from authsrv.guard.http.sse import EventReader, StreamEvent
+from authsrv.guard.http.streams import Streams
 from authsrv.guard.http.upstream import (
     Delivery,
     Upstream,
@@ -50,7 +51,7 @@ class Route:
     upstream: Upstream
     sealer: Sealer
     known_tool: Callable[[str], ToolSpec | None] = lambda name: None
-    still_allowed: Callable[[Caller], Awaitable[bool]] | None = None
+    streams: Streams | None = None  # None where no client listens
 
 
 class Relay:
@@ -142,8 +143,8 @@ class Relay:
         """Return the result that `ticket` awaits. With `streamed`, the client gets the rest."""
         upstream, method = self._route.upstream, ticket and ticket.dispatch.method
         listening = delivery.method == "GET" or method == "subscriptions/listen"
-        allowed = self._route.still_allowed
-        recheck = partial(allowed, self._who) if allowed and listening else None
+        streams = self._route.streams
+        recheck = partial(streams.still_allowed, self._who) if streams and listening else None
         patience, is_write = None if listening else upstream.timeout, bool(delivery.caller.write_id)
         try:
             async with asyncio.timeout(None) as deadline:
@@ -232,7 +233,11 @@ class Relay:
 
     async def _may_ask(self, request: Json, ticket: Ticket | None, streamed: bool) -> bool:
         """Whether a request of the server's goes to the client. If not, answer it here."""
-        is_ping, allowed = request["method"] == "ping", ticket is None or ticket.dispatch.may_ask
+        is_ping, streams = request["method"] == "ping", self._route.streams
+        if ticket:
+            allowed = ticket.dispatch.may_ask
+        else:
+            allowed = is_ping or (streams is not None and await streams.may_ask(self._who))
         if streamed and (allowed or is_ping):
             return True
         self._asked_without_leave |= not (allowed or is_ping)
@@ -282,7 +287,3 @@ def _count_on(report: Json, start: int) -> None:
 
 def _new_id() -> str:
     return secrets.token_urlsafe(12)
-
-
-async def _discard(message: object) -> None:
-    pass

@@ -18,6 +18,7 @@ from authsrv.guard.http.own_session import OwnSession
 from authsrv.guard.http.parser import malformed, parse_message
 from authsrv.guard.http.relay import Relay, Route
 from authsrv.guard.http.routing_headers import routing_headers
+from authsrv.guard.http.streams import Streams
 from authsrv.guard.http.upstream import Upstream
 from authsrv.guard.http.waiting import HttpWaiter, call_id
 from authsrv.guard.messages import MODERN, McpRequest
@@ -57,8 +58,9 @@ class ResourceEndpoint:
     ) -> None:
         self._policy, self._origins = policy, origins
         self._authority, self._answers = policy.writes.authority, Answers(policy, resource)
-        known_tool = policy.offered.rules.known_tool
-        self._route = Route(upstream, policy.writes.sealer, known_tool, self._still_allowed)
+        rules = policy.offered.rules
+        self._streams = Streams(self._authority, rules)
+        self._route = Route(upstream, policy.writes.sealer, rules.known_tool, self._streams)
         self._metadata = {  # RFC 9728 §2
             "resource": resource,
             "resource_name": name,
@@ -129,7 +131,10 @@ class ResourceEndpoint:
         relay = Relay(self._route, client, who, params.get("_meta"))
         request = self._request(client, who, method, params)
         request.waiter = HttpWaiter(client, relay, params.get("_meta"), time.monotonic())
-        return await self._answers.answer(client, request, self._policy.apply(request, relay))
+        if method != "subscriptions/listen":
+            return await self._answers.answer(client, request, self._policy.apply(request, relay))
+        with self._streams.counted(who):
+            return await self._answers.answer(client, request, self._policy.apply(request, relay))
 
     async def _pass_on(self, client: Exchange, who: Caller, message: Json) -> None:
         """Take a notification or a response. Neither is answered, so a refusal is to drop it."""
@@ -151,9 +156,11 @@ class ResourceEndpoint:
         if client.scope["method"] == "DELETE":
             await relay.end_session()
             await client.send_json(200)
-        elif ticket is None:
-            await relay.listen(after, None)
-        else:
+            return
+        with self._streams.counted(who):
+            if ticket is None:
+                await relay.listen(after, None)
+                return
             client.id, dispatch = ticket.client_id, ticket.dispatch
             request = self._request(client, who, dispatch.method, {"name": dispatch.tool})
             result = self._policy.finish(request, dispatch, relay, relay.listen(after, ticket))
@@ -201,12 +208,6 @@ class ResourceEndpoint:
     def _with_address(self, who: Caller, client: Exchange) -> Caller:
         hops = client.header(b"x-forwarded-for")
         return who.at(client_address(client.peer, hops, self._origins.proxies))
-
-    async def _still_allowed(self, who: Caller) -> bool:
-        if who.credential == "none":
-            return True
-        now = await self._authority.authenticate(who.token)
-        return now is not None and now.holder == who.holder and set(now.scopes) >= set(who.scopes)
 
     def _request(self, client: Exchange, who: Caller, method: str, params: Json) -> McpRequest:
         chatgpt = is_chatgpt(who, client.header(b"user-agent"))

@@ -8,6 +8,7 @@ from authsrv.domain.resources.models import Resource
 from authsrv.domain.writes import outcomes
 from authsrv.domain.writes.cancellations import record_cancellation
 from authsrv.domain.writes.models import WriteState
+from authsrv.domain.writes.running import Holder, RunningWrites, running_writes
 from authsrv.domain.writes.server_refusals import RefusedWrite, record_refusal
 from authsrv.domain.writes.states import state_of
 from authsrv.domain.writes.write_request import AttemptId, CancelledCall, Name, Report, WriteRequest
@@ -55,6 +56,12 @@ def read_write(caller: Resource, write_id: str) -> Status:
     if state is WriteState.PENDING:
         offer_to_wait(write_id)
     return Status(state=state)
+
+
+@endpoint("POST", "/writes/running", Auth.RESOURCE)
+def list_running(caller: Resource, body: Holder) -> RunningWrites:
+    """Name the writes that a token's holder has running, on any of your nodes."""
+    return running_writes(db(), caller.id, body, now())
 
 
 @endpoint("POST", "/writes/cancelled", Auth.RESOURCE)

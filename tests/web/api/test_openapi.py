@@ -69,6 +69,7 @@ def test_real_requests_and_replies_of_every_operation_match_it(site):
     assert [one.json()["status"] for one in others] == ["repeat", "refused", "confirm"]
     resource.api("/writes/undispatched", attempt_id="never-sent-with-a-write")
     site.http.get(f"/api/v1/writes/{ran['write_id']}", auth=resource.auth)
+    resource.api("/writes/running", token=key)
     resource.api("/writes/cancelled", token=key, call_id="1")
     resource.api("/writes/refused", token=key, tool="pay", code="CLOSED", message="Not today.")
     resource.api(f"/agents/{made['agent_id']}/recheck")
