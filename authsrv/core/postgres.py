@@ -5,7 +5,7 @@ other clients use too. So behind one, nothing is prepared and settings last for 
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any, Self
+from typing import Any
 
 import psycopg
 from psycopg import generators
@@ -37,11 +37,6 @@ class PostgresConnection(psycopg.Connection[Any]):
             self.close()
             raise psycopg.OperationalError("the database did not answer in time") from None
 
-    def cursor(self, *args: Any, **options: Any) -> Any:
-        if self.local_settings and self.autocommit:
-            return _AutocommitCursor(self)
-        return super().cursor(*args, **options)
-
     def _start_query(self) -> PQGen[None]:
         """Send the settings along with BEGIN, so that they cost no round trip of their own."""
         idle = self.pgconn.transaction_status == TransactionStatus.IDLE
@@ -57,18 +52,6 @@ class PostgresConnection(psycopg.Connection[Any]):
             for result in (yield from generators.execute(self.pgconn)):
                 if result.status != ExecStatus.COMMAND_OK:
                     raise psycopg.errors.error_from_result(result)
-
-
-class _AutocommitCursor(psycopg.ClientCursor[Any]):
-    """A cursor that sends the settings with each statement, so they share its transaction."""
-
-    connection: PostgresConnection
-
-    def execute(self, query: Any, params: Any = None, **options: Any) -> Self:
-        # Introspection reads this way, and is planned anew each time. Its joins are written in
-        # the best order, and searching for a better one would take most of its time.
-        commands = [*self.connection.local_settings, "SET LOCAL join_collapse_limit = 1", query]
-        return super().execute(";".join(commands), params).set_result(-1)
 
 
 def connect(timeout: Callable[[], float | None], *args: Any, **options: Any) -> PostgresConnection:

@@ -84,7 +84,7 @@ class _DemoServer(uvicorn.Server):
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         terminal.console.quiet = True  # or a tour would report that its server has gone
         await super().shutdown(sockets)
-        await asyncio.to_thread(self._front.stop)
+        await self._front.stop()
 
     def _tour(self) -> None:
         asyncio.run(take_tour(self._front.node))

@@ -6,7 +6,7 @@ neither slow uploads nor a slow mail server or chain can stall a tool call.
 
 import asyncio
 import time
-from collections.abc import Awaitable, Callable, Iterable, Mapping, MutableMapping, Sequence
+from collections.abc import Awaitable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextvars import Context
 from pathlib import Path
@@ -21,9 +21,10 @@ from authsrv.core.logs import request_id
 from authsrv.core.node import Node
 from authsrv.core.secrets import digest
 from authsrv.domain.connections import introspection
+from authsrv.domain.connections.validation import TOKENS
 from authsrv.domain.ownership.recheck import Rechecks
 from authsrv.domain.writes.waiting import Answers
-from authsrv.guard.http.asgi import BODY_COMPLETE, Exchange
+from authsrv.guard.http.asgi import BODY_COMPLETE, AsgiMessage, Exchange, Receive, Send
 from authsrv.guard.http.waiting import wait_with
 from authsrv.guard.refusals import Detached
 from authsrv.server.downloads import Downloads
@@ -34,10 +35,6 @@ from authsrv.server.wsgi import Reply, call_wsgi
 from authsrv.web import access_log, health
 from authsrv.web.api.waiting import WAIT, Wait
 from authsrv.web.errors import as_refusal, error_body, error_headers
-
-Message = MutableMapping[str, Any]
-Receive = Callable[[], Awaitable[Message]]
-Send = Callable[[Message], Awaitable[None]]
 
 BODY_SECONDS = 10
 THREADS = 96  # more than all the bulkheads together can hold
@@ -55,10 +52,11 @@ class Front:
         self._in_flask = 0
         self._downloads = Downloads()
         self._rechecks = node.shared(Rechecks)
-        self._lookups = Lookups(node.database_url)
+        self._tokens = Lookups(TOKENS, node.database_url)
+        self._secrets = Lookups(introspection.SECRETS, node.database_url)
         self._scheduler = Scheduler(node, run_jobs=run_jobs)
 
-    async def __call__(self, scope: Message, receive: Receive, send: Send) -> None:
+    async def __call__(self, scope: AsgiMessage, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan":
             await self._lifespan(receive, send)
         elif scope["type"] == "http" and not await self._gateways.serve(scope, receive, send):
@@ -67,11 +65,12 @@ class Front:
     def start(self) -> None:
         self._scheduler.start()
 
-    def stop(self) -> None:
+    async def stop(self) -> None:
         self._rechecks.close()
-        self._scheduler.stop()
-        self._lookups.close()
-        self.node.close()
+        self._tokens.close()
+        self._secrets.close()
+        await asyncio.to_thread(self._scheduler.stop)
+        await asyncio.to_thread(self.node.close)
 
     async def _lifespan(self, receive: Receive, send: Send) -> None:
         await receive()
@@ -79,10 +78,10 @@ class Front:
         async with self._gateways.running(self._introspect_for_gateway):
             await send({"type": "lifespan.startup.complete"})
             await receive()
-        await asyncio.to_thread(self.stop)
+        await self.stop()
         await send({"type": "lifespan.shutdown.complete"})
 
-    async def _serve(self, scope: Message, receive: Receive, send: Send) -> None:
+    async def _serve(self, scope: AsgiMessage, receive: Receive, send: Send) -> None:
         started, method, path = time.perf_counter(), scope["method"], scope["path"]
         try:
             # A timer adds 5% to an introspection, so skip it if the body has already arrived.
@@ -110,24 +109,32 @@ class Front:
             access_log.record(self.app, method, path, 200, started)
             await _reply(send, 200, content, {})
 
-    async def _introspect(self, scope: Message, body: bytes) -> dict[str, Any]:
+    async def _introspect(self, scope: AsgiMessage, body: bytes) -> dict[str, Any]:
         sent = (
             value.decode("latin-1") for name, value in scope["headers"] if name == b"authorization"
         )
         return await self._answer(introspection.read_query(next(sent, None), body))
 
     def _introspect_for_gateway(self, resource_id: str, token: str) -> Awaitable[dict[str, Any]]:
-        return self._answer(introspection.Query(resource_id, None, digest(token)))
+        return self._answer(introspection.Query(resource_id, None, token))
 
     async def _answer(self, query: introspection.Query) -> dict[str, Any]:
+        context = await self._tokens.find(wanted := digest(query.token))
+        if query.secret is not None:
+            secrets = introspection.secrets_in(context, query)
+            secrets = secrets or await self._secrets.find(query.resource_id)
+            introspection.authenticate(query, secrets, self.node.clock())
         try:
-            return introspection.answer(self.node, query, await self._lookups.find(query))
+            return introspection.answer(self.node, query, context)
         except introspection.Unconfirmed as unconfirmed:
+            # As `validate_with_recheck` does, but any number of calls can wait without a thread.
             recheck = asyncio.wrap_future(self._rechecks.start(unconfirmed.agent_id))
             await asyncio.wait([recheck], timeout=Rechecks.WAIT_SECONDS)
-            return introspection.answer(self.node, query, await self._lookups.find(query))
+            return introspection.answer(self.node, query, await self._tokens.find(wanted))
 
-    async def _to_flask(self, scope: Message, body: bytes, receive: Receive, send: Send) -> None:
+    async def _to_flask(
+        self, scope: AsgiMessage, body: bytes, receive: Receive, send: Send
+    ) -> None:
         status, fields, content = await self._call_flask(scope, body, wait := Wait())
         if wait.seconds and status == 200:
             answer = self.node.shared(Answers).wait(wait.write_id)
@@ -144,7 +151,7 @@ class Front:
             )
             await self._downloads.send(content, receive, send)
 
-    async def _call_flask(self, scope: Message, body: bytes, wait: Wait) -> Reply:
+    async def _call_flask(self, scope: AsgiMessage, body: bytes, wait: Wait) -> Reply:
         if self._in_flask >= MAX_IN_FLASK:
             raise Unavailable("The service is busy. Try again in a moment.")
         self._in_flask += 1

@@ -1,88 +1,111 @@
-"""Batch introspection's database reads: all requests that are waiting share one query."""
+"""Database reads for the event loop: all the requests that are waiting share one query."""
 
 import asyncio
-import threading
-from concurrent.futures import ThreadPoolExecutor
+import sqlite3
+from collections.abc import Collection
+from typing import TYPE_CHECKING, Any, Generic
 
-from sqlalchemy import Connection
-from sqlalchemy.exc import DBAPIError
+import sqlalchemy as sa
 
-from authsrv.core.database import STATEMENT_TIMEOUT, open_engine
-from authsrv.domain.connections.introspection import Found, Query, look_up
+from authsrv.core.database import open_engine, statement_timeout
+from authsrv.core.keyed_query import KeyedQuery, Row
 from authsrv.web.errors import as_refusal
+
+if TYPE_CHECKING:
+    from authsrv.server.postgres_reader import PostgresReader
 
 MAX_BATCH = 256
 DATABASE_SECONDS = 2
 
 
-class Lookups:
+class Lookups(Generic[Row]):
     """A lookup never joins a query that has started, so it sees every revocation before it."""
 
-    def __init__(self, database_url: str) -> None:
-        self._engine = open_engine(
-            database_url, isolation_level="AUTOCOMMIT", pool_size=1, pool_pre_ping=False
-        )
-        self._thread = ThreadPoolExecutor(1, "lookups", STATEMENT_TIMEOUT.set, (DATABASE_SECONDS,))
-        self._on_loop = self._engine.name == "sqlite"  # SQLite reads never wait for a writer
-        self._reading = threading.Lock()  # closing SQLite under a query would crash the process
-        self._connection: Connection | None = None  # kept between queries
-        self._waiting: list[tuple[Query, asyncio.Future[Found]]] = []
+    def __init__(self, query: KeyedQuery[Row], database_url: str) -> None:
+        self._query = query
+        self._engine = open_engine(database_url, pool_size=1, pool_pre_ping=False)
+        self._reader: _SqliteReader[Row] | PostgresReader[Row] | None = None
+        self._waiting: list[tuple[Any, asyncio.Future[Row | None]]] = []
         self._draining: asyncio.Task[None] | None = None
 
-    def find(self, query: Query) -> asyncio.Future[Found]:
+    def find(self, key: Any) -> asyncio.Future[Row | None]:
         loop = asyncio.get_running_loop()
-        found: asyncio.Future[Found] = loop.create_future()
-        self._waiting.append((query, found))
+        found: asyncio.Future[Row | None] = loop.create_future()
+        self._waiting.append((key, found))
         if self._draining is None:
             self._draining = loop.create_task(self._drain())
         return found
 
     def close(self) -> None:
-        with self._reading:
-            self._on_loop = False
-        self._thread.shutdown()
+        if self._draining:
+            self._draining.cancel()
         self._disconnect()
-        self._engine.dispose()
 
     async def _drain(self) -> None:
         while self._waiting:
-            # A query costs as much as ten of its rows, so give the loop a turn to send the last
+            # A query costs as much as several of its rows, so give the loop a turn to send the last
             # replies, one to read the requests that have come, and one to bring them here.
             for _ in range(3):
                 await asyncio.sleep(0)
             batch, self._waiting = self._waiting[:MAX_BATCH], self._waiting[MAX_BATCH:]
             try:
-                results = await self._run_batch([query for query, _ in batch])
+                rows = await self._read({key for key, _ in batch})
             except Exception as error:
+                self._disconnect()
                 # Fail the lookups that arrived meanwhile too, so none waits for two timeouts.
                 batch, self._waiting = batch + self._waiting, []
+                driver_error = self._engine.dialect.loaded_dbapi.Error
+                if isinstance(error, driver_error):
+                    error = sa.exc.DBAPIError.instance(None, None, error, driver_error)
                 refusal = as_refusal(error)
                 for _, found in batch:
                     if not found.done():
                         found.set_exception(refusal)
             else:
-                for (_, found), result in zip(batch, results, strict=True):
+                for key, found in batch:
                     if not found.done():
-                        found.set_result(result)
+                        found.set_result(rows.get(key))
         self._draining = None
 
-    async def _run_batch(self, queries: list[Query]) -> list[Found]:
-        with self._reading:
-            if self._on_loop:
-                return self._read(queries)
-        return await asyncio.wrap_future(self._thread.submit(self._read, queries))
+    async def _read(self, keys: Collection[Any]) -> dict[Any, Row]:
+        if (reader := self._reader) and reader.is_open:
+            try:
+                return await reader.find(keys)
+            except Exception:
+                if not reader.was_dropped:  # if it was dropped while idle, a new one will work
+                    raise
+        self._disconnect()
+        db = await asyncio.to_thread(self._connect)
+        if isinstance(db, sqlite3.Connection):
+            self._reader = _SqliteReader(self._query, self._engine.dialect, db)
+        else:
+            from authsrv.server.postgres_reader import PostgresReader  # psycopg is optional
 
-    def _read(self, queries: list[Query], *, retry: bool = True) -> list[Found]:
-        try:
-            self._connection = self._connection or self._engine.connect()
-            return look_up(self._connection, queries)
-        except DBAPIError as error:
-            self._disconnect()
-            if retry and error.connection_invalidated:  # the idle connection was dropped
-                return self._read(queries, retry=False)
-            raise
+            self._reader = PostgresReader(self._query, self._engine.dialect, db, DATABASE_SECONDS)
+        return await self._reader.find(keys)
+
+    def _connect(self) -> Any:
+        with statement_timeout(DATABASE_SECONDS):
+            pooled = self._engine.raw_connection()
+        db = pooled.driver_connection
+        pooled.detach()  # from here on, closing it is up to us
+        return db
 
     def _disconnect(self) -> None:
-        connection, self._connection = self._connection, None
-        if connection:
-            connection.close()
+        reader, self._reader = self._reader, None
+        if reader:
+            reader.close()
+
+
+class _SqliteReader(Generic[Row]):
+    """Reads on the event loop itself, because an SQLite read never waits for a writer."""
+
+    is_open, was_dropped = True, False
+
+    def __init__(self, query: KeyedQuery[Row], dialect: sa.Dialect, db: sqlite3.Connection) -> None:
+        self._query, self._dialect, self._db = query, dialect, db
+        self.close = db.close
+
+    async def find(self, keys: Collection[Any]) -> dict[Any, Row]:
+        compiled = self._query.compile(self._dialect, len(keys), "?")
+        return self._query.by_key(compiled, self._db.execute(compiled.sql, compiled.padded(keys)))

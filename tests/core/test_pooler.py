@@ -1,11 +1,14 @@
 """PostgreSQL behind a real PgBouncer in transaction mode, with no setting to say so."""
 
-from contextlib import ExitStack
+import asyncio
+from contextlib import ExitStack, closing
 
 import psycopg
 import pytest
-from sqlalchemy import text
+from sqlalchemy import literal_column, select, text
 
+from authsrv.core.keyed_query import KeyedQuery
+from authsrv.server.lookups import Lookups
 from tests.support.marks import pooled_only, postgres_only
 
 pytestmark = pytest.mark.pooled
@@ -51,9 +54,19 @@ def test_every_transaction_has_its_timeouts(site, database_url):
             end()
         connection.execute(text("DELETE FROM users WHERE id = :id"), [{"id": "a"}, {"id": "b"}])
         assert connection.execute(text(TIMEOUTS)).one() == ("4s", "15s")
-        connection.commit()
-        connection.execution_options(isolation_level="AUTOCOMMIT")  # as introspection reads
-        assert connection.execute(text(TIMEOUTS)).one() == ("4s", "15s")
+
+
+@postgres_only
+def test_the_event_loops_queries_have_their_timeouts_too(site, database_url):
+    seen_by_other_clients(database_url, "SELECT 1")
+    columns = literal_column("'key'"), literal_column("current_setting('lock_timeout')")
+    lookups = Lookups(KeyedQuery(tuple, select(*columns)), database_url)
+
+    async def read():
+        with closing(lookups):
+            return [await lookups.find("key") for _ in range(3)]
+
+    assert asyncio.run(read()) == [("key", "4s")] * 3
 
 
 @pytest.mark.parametrize("database_url", ["postgresql"], indirect=True)

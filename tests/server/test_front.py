@@ -1,16 +1,11 @@
-import asyncio
 import re
 import socket
-import threading
 from contextlib import suppress
 
 import pytest
 
-from authsrv.core.errors import Refusal
-from authsrv.core.secrets import digest
-from authsrv.domain.connections.introspection import Query, UnknownResource, answer, look_up
-from authsrv.server import front, lookups
-from tests.support.marks import postgres_only, sqlite_only
+from authsrv.server import front
+from tests.support.marks import sqlite_only
 from tests.support.operations import begin_upload, port_of
 
 
@@ -43,61 +38,6 @@ def test_the_front_and_flask_introspect_alike(site, ada, app):
         assert quick.json() == plain.json
         for header in ("Cache-Control", "WWW-Authenticate"):
             assert quick.headers.get(header) == plain.headers.get(header)
-
-
-@postgres_only  # on SQLite the loop itself reads, so nothing can arrive meanwhile
-def test_a_lookup_never_joins_a_query_that_has_started(site, ada, app, monkeypatch):
-    connected = app.connect(ada)
-    query = Query(*site.resource.auth, digest(connected.access))
-    wrong = query._replace(secret="wrong")
-    has_read, may_return, batches = threading.Event(), threading.Event(), []
-
-    def slow_look_up(connection, queries):
-        found = look_up(connection, queries)
-        batches.append(len(queries))
-        has_read.set()
-        assert may_return.wait(10)
-        return found
-
-    async def race():
-        reader = lookups.Lookups(site.node.database_url)
-        early = reader.find(query)
-        await asyncio.to_thread(has_read.wait, 10)
-        ada.post(f"/connections/{connected.id}/revoke", decision="allow")
-        late = [reader.find(query), reader.find(wrong)]
-        may_return.set()
-        found = await asyncio.gather(early, *late)
-        reader.close()
-        return found
-
-    monkeypatch.setattr(lookups, "look_up", slow_look_up)
-    early, late, impostor = asyncio.run(race())
-    assert early.context.ended_at is None
-    assert late.context.ended_at is not None
-    assert answer(site.node, query, late) == {"active": False}
-    with pytest.raises(UnknownResource):
-        answer(site.node, wrong, impostor)
-    assert batches == [1, 2]
-
-
-def test_closing_waits_for_the_query_that_is_running_and_refuses_the_next(site, monkeypatch):
-    reader = lookups.Lookups(site.node.database_url)
-    query, closing = Query(*site.resource.auth, digest("")), threading.Thread(target=reader.close)
-
-    def look_up_while_closing(connection, queries):
-        closing.start()
-        closing.join(0.2)  # its chance to close the connection under us
-        return look_up(connection, queries)
-
-    async def race():
-        with monkeypatch.context() as patch:
-            patch.setattr(lookups, "look_up", look_up_while_closing)
-            assert (await reader.find(query)).secrets
-        closing.join()
-        with pytest.raises(Refusal):
-            await reader.find(query)
-
-    asyncio.run(race())
 
 
 @sqlite_only

@@ -1,8 +1,7 @@
 """Token introspection (RFC 7662), in steps that the Flask view and the ASGI front share."""
 
 import re
-from collections.abc import Sequence
-from datetime import timedelta
+from datetime import datetime, timedelta
 from typing import Any, NamedTuple
 from urllib.parse import parse_qsl
 
@@ -10,8 +9,8 @@ import sqlalchemy as sa
 
 from authsrv.core.authorization_header import read_authorization
 from authsrv.core.errors import Refusal, Unavailable
+from authsrv.core.keyed_query import KeyedQuery
 from authsrv.core.node import Node
-from authsrv.core.secrets import digest
 from authsrv.domain.agents.freshness import configured_sources, why_unconfirmed
 from authsrv.domain.clients.assertions import InvalidClient
 from authsrv.domain.connections.usage import UsageTracker
@@ -19,7 +18,6 @@ from authsrv.domain.connections.validation import (
     BEARERS,
     TokenContext,
     Validity,
-    find_tokens,
     validate_token,
 )
 from authsrv.domain.resources.models import Resource
@@ -52,13 +50,17 @@ class Unconfirmed(Unavailable):
 class Query(NamedTuple):
     resource_id: str
     secret: str | None  # None from a gateway, which is part of this process
-    token_digest: bytes
+    token: str
     url: str | None = None  # the URL that the server is set up with
 
 
-class Found(NamedTuple):
-    secrets: Secrets | None  # of the resource that asks, if it is registered
-    context: TokenContext | None = None
+# By resource id. A token's own row has the same columns, so this is needed only for other tokens.
+SECRETS = KeyedQuery(
+    Secrets,
+    sa.select(
+        Resource.id, Resource.secret_digest, Resource.old_secret_digest, Resource.old_secret_until
+    ).where(Resource.removed_at.is_(None)),
+)
 
 
 def read_query(authorization: str | None, body: bytes) -> Query:
@@ -74,38 +76,31 @@ def read_query(authorization: str | None, body: bytes) -> Query:
         raise UnknownResource
     if len(form) != len(pairs) or "token" not in form:
         raise Refusal("Send token once, in a form-encoded body.")
-    return Query(resource_id, secret, digest(form["token"]), form.get("resource"))
+    return Query(resource_id, secret, form["token"], form.get("resource"))
 
 
-def look_up(db: sa.Connection, queries: Sequence[Query]) -> list[Found]:
-    """Fetch every query's token in one statement, and any resources still unknown in a second."""
-    contexts = find_tokens(db, {query.token_digest for query in queries})
-    secrets = {
-        context.resource_id: Secrets(
-            context.resource_secret_digest,
-            context.resource_old_secret_digest,
-            context.resource_old_secret_until,
-        )
-        for context in contexts.values()
-        if not context.resource_removed_at
-    }
-    if missing := {q.resource_id for q in queries if q.secret is not None} - secrets.keys():
-        columns = Resource.secret_digest, Resource.old_secret_digest, Resource.old_secret_until
-        registered = sa.select(Resource.id, *columns).where(
-            Resource.id.in_(missing), Resource.removed_at.is_(None)
-        )
-        secrets.update((row.id, Secrets._make(row[1:])) for row in db.execute(registered))
-    return [Found(secrets.get(q.resource_id), contexts.get(q.token_digest)) for q in queries]
+def secrets_in(context: TokenContext | None, query: Query) -> Secrets | None:
+    """Return the asking resource's secrets, if they were read along with the token."""
+    if context is None or context.resource_id != query.resource_id or context.resource_removed_at:
+        return None
+    return Secrets(
+        context.resource_id,
+        context.resource_secret_digest,
+        context.resource_old_secret_digest,
+        context.resource_old_secret_until,
+    )
 
 
-def answer(node: Node, query: Query, found: Found) -> dict[str, Any]:
-    """Return the response. If this raises `Unconfirmed`, the caller must recheck and retry."""
-    (secrets, context), now = found, node.clock()
-    if query.secret is not None and not (secrets and secrets.accept(query.secret, now)):
+def authenticate(query: Query, secrets: Secrets | None, now: datetime) -> None:
+    if not (secrets and secrets.accept(query.secret or "", now)):
         raise UnknownResource(query.resource_id)
+
+
+def answer(node: Node, query: Query, context: TokenContext | None) -> dict[str, Any]:
+    """Return the response. If this raises `Unconfirmed`, the caller must recheck and retry."""
     if context is None:
         return {"active": False}
-    sources = node.shared(configured_sources)
+    now, sources = node.clock(), node.shared(configured_sources)
     validity = validate_token(
         context, BEARERS, query.resource_id, now, confirmed_within=CONFIRMED_WITHIN, sources=sources
     )

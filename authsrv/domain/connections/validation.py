@@ -3,13 +3,12 @@
 from collections.abc import Collection, Container
 from datetime import datetime, timedelta
 from enum import Enum, auto
-from functools import cache
-from itertools import cycle
 from typing import Annotated, NamedTuple, get_args, get_type_hints
 
 import sqlalchemy as sa
 from sqlalchemy.orm import Session
 
+from authsrv.core.keyed_query import KeyedQuery
 from authsrv.core.secrets import digest
 from authsrv.domain.accounts.models import User
 from authsrv.domain.agents.freshness import is_confirmed
@@ -54,9 +53,7 @@ class TokenContext(NamedTuple):
     agent_id: Annotated[str, Agent.id]
     agent_name: Annotated[str, Agent.name]
     source: Annotated[SourceKind, Agent.source]
-    standing: Annotated[
-        OwnershipStatus | None, Ownership.standing
-    ]  # None when the user is not an owner
+    standing: Annotated[OwnershipStatus | None, Ownership.standing]  # None for a non-owner
     answered_at: Annotated[datetime | None, Ownership.answered_at]
     resource_id: Annotated[str, Resource.id]
     resource_url: Annotated[str, Resource.url]
@@ -108,18 +105,11 @@ _TOKENS = (
     .with_hint(Ownership, "INDEXED BY ix_ownerships_grant", "sqlite")
 )
 
-
-@cache
-def _tokens_query(slots: int) -> tuple[sa.Executable, list[str]]:
-    names = [f"digest_{slot}" for slot in range(slots)]
-    return _TOKENS.where(Token.digest.in_([sa.bindparam(name) for name in names])), names
+TOKENS = KeyedQuery(TokenContext, _TOKENS)
 
 
 def find_tokens(db: sa.Connection, digests: Collection[bytes]) -> dict[bytes, TokenContext]:
-    """Look up tokens by digest. The list is padded to a power of two to reuse prepared queries."""
-    statement, names = _tokens_query(1 << (len(digests) - 1).bit_length())
-    rows = db.execute(statement, dict(zip(names, cycle(digests)))).all()
-    return {row[0]: TokenContext._make(row) for row in rows}
+    return TOKENS.find(db, digests)
 
 
 def find_token(db: Session, token: str) -> TokenContext | None:

@@ -26,6 +26,7 @@ class InvalidTarget(Refusal):
 class Secrets(NamedTuple):
     """The digests that a resource may authenticate with."""
 
+    resource_id: str
     current: bytes
     old: bytes | None
     old_until: datetime | None
@@ -169,7 +170,9 @@ def authenticate_resource(
     resource = db.get(Resource, resource_id)
     if resource is None or resource.removed_at:
         return None
-    secrets = Secrets(resource.secret_digest, resource.old_secret_digest, resource.old_secret_until)
+    secrets = Secrets(
+        resource.id, resource.secret_digest, resource.old_secret_digest, resource.old_secret_until
+    )
     return resource if secrets.accept(secret, now) else None
 
 

@@ -13,7 +13,8 @@ from authsrv.domain.connections import introspection
 from authsrv.domain.connections.exchange import InvalidGrant
 from authsrv.domain.connections.token_requests import revoke_token
 from authsrv.domain.connections.usage import UsageTracker
-from authsrv.domain.ownership.recheck import Rechecks
+from authsrv.domain.connections.validation import BEARERS
+from authsrv.domain.ownership.recheck import validate_with_recheck
 from authsrv.web import access_log
 from authsrv.web.context import MachineBlueprint, db, node, now
 from authsrv.web.forms import check_single
@@ -61,17 +62,13 @@ def revoke() -> dict[str, Any]:
 def introspect() -> dict[str, Any]:
     """Answer under a plain WSGI server. Under `authsrv serve`, the ASGI front answers instead."""
     query = introspection.read_query(request.headers.get("Authorization"), request.get_data())
-
-    def attempt() -> dict[str, Any]:
-        with node().engine.connect() as connection:
-            [found] = introspection.look_up(connection, [query])
-        return introspection.answer(node(), query, found)
-
-    try:
-        claims = attempt()
-    except introspection.Unconfirmed as unconfirmed:
-        node().shared(Rechecks).wait(unconfirmed.agent_id)
-        claims = attempt()
+    secrets = introspection.SECRETS.find(db().connection(), [query.resource_id])
+    introspection.authenticate(query, secrets.get(query.resource_id), now())
+    context, _ = validate_with_recheck(
+        node(), db(), query.token, BEARERS, introspection.CONFIRMED_WITHIN, query.resource_id
+    )
+    claims = introspection.answer(node(), query, context)
+    db().close()  # the next step takes a connection of its own
     with suppress(*OUTAGES):  # no job runner flushes for a plain WSGI server
         node().shared(UsageTracker).commit()
     return claims
