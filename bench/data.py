@@ -1,26 +1,40 @@
-"""Numbered app connections, each with one access token. Five share an agent.
+"""Numbered connections, each with one token. Five share an agent.
 
 One token in five has not been used yet, so its first introspection leads to a write.
 """
 
 import hashlib
+from collections.abc import Iterator
 from contextlib import closing
-from datetime import timedelta
+from dataclasses import dataclass, replace
+from decimal import Decimal
+from pathlib import Path
 
 import sqlalchemy as sa
 
-from authsrv.core.database import UtcDateTime, statement_timeout
+from authsrv.core.database import Money, UtcDateTime, statement_timeout
 from authsrv.core.node import Node
 from authsrv.core.secrets import digest
+from authsrv.core.settings import Settings
+from authsrv.demo.deployment import NAME
 from authsrv.domain.clients.models import Client, ClientKind
 from authsrv.domain.connections.exchange import ACCESS_LIFETIME, REFRESH_LIFETIME
 from authsrv.domain.resources.resources import add_resource
 
+SQLITE, POSTGRESQL = DATABASES = ("SQLite", "PostgreSQL")
 RESOURCE = "https://mcp.example.com/mcp"
 APP = "app_bench"
+
 # The first connections have one as well. Their generations differ, so that one refresh in ten
 # costs the rate limit's write from the start.
-REFRESH_TOKENS = 5000
+REFRESH_TOKENS = 10_000
+OWNERS = range(100)  # these belong to one user, to whom history.py gives a long history
+
+READER = {"credential": "app", "app": APP, "site": "app.example.com", "kind": "access"}
+READER |= {"scope": "mcp:read", "confirm": "site"}
+TRADER = READER | {"scope": "mcp:trade"}
+UNATTENDED = TRADER | {"credential": "key", "app": None, "site": None, "kind": "key"}
+UNATTENDED |= {"confirm": "never"}
 
 _ROWS = (
     "users (id, created_at) SELECT {user}, :now FROM numbers WHERE n % :per_user = 0",
@@ -30,13 +44,15 @@ _ROWS = (
     SELECT {agent}, 'database', 'Atlas', :now FROM numbers WHERE n % 5 = 0""",
     """ownerships (agent_id, user_id, standing, block)
     SELECT {agent}, {user}, 'owner', 0 FROM numbers WHERE n % 5 = 0""",
+    """daily_limits (agent_id, user_id, amount)
+    SELECT {agent}, {user}, :daily_limit FROM numbers WHERE n % 5 = 0 AND :confirm = 'never' """,
     """connections (id, credential, user_id, identity, agent_id, resource_id, client_id, label,
         site, scope, confirm, created_at, last_used_at, used_generation)
-    SELECT {connection}, 'app', {user}, {identity}, {agent}, (SELECT id FROM resources), :app,
-        'App', 'app.example.com', 'mcp:read', 'site', :now,
+    SELECT {connection}, :credential, {user}, {identity}, {agent}, (SELECT id FROM resources), :app,
+        'App', :site, :scope, :confirm, :now,
         CASE WHEN n % 5 > 0 THEN :now END, CASE WHEN n % 5 > 0 THEN 1 ELSE 0 END FROM numbers""",
     """tokens (digest, kind, connection_id, generation, issued_at, expires_at)
-    SELECT digest('at', n), 'access', {connection}, 1, :now, :access_ends FROM numbers""",
+    SELECT digest('at', n), :kind, {connection}, 1, :now, :access_ends FROM numbers""",
     """tokens (digest, kind, connection_id, generation, issued_at, expires_at)
     SELECT digest('rt', n), 'refresh', {connection}, 1 + n % 10, :now, :refresh_ends FROM numbers
     WHERE n < :refresh_tokens""",
@@ -59,52 +75,98 @@ def token_of(prefix, number):
     return f"{prefix}-{number:043}"
 
 
-def fill(settings, size):
-    """Return the id and secret that the resource introspects with."""
-    with closing(Node(settings)) as node:
-        with node.session.begin() as db:
-            now = node.clock()
-            resource, secret = add_resource(db, RESOURCE, now)
-            app = {"name": "App", "redirect_uris": [], "created_at": now, "approved_at": now}
-            db.add(Client(id=APP, kind=ClientKind.REGISTERED, public=True, **app))
-        add_connections(node, range(size), per_user=5)
-        with node.engine.connect().execution_options(isolation_level="AUTOCOMMIT") as db:
-            if db.dialect.name == "postgresql":  # as autovacuum would have, on tables that grew
-                db.exec_driver_sql("VACUUM ANALYZE")
-                db.exec_driver_sql("CHECKPOINT")
-    return resource.id, secret
+@dataclass(frozen=True, eq=False)
+class Store:
+    """A database of authsrv's."""
+
+    database: str
+    tokens: int
+    url: str
+    folder: Path
+    credentials: tuple[str, str] = ("", "")  # the resource's id and secret
+    refresh_tokens: Iterator[range] | None = None
+
+    @property
+    def keys(self):
+        """Number the keys that trade unasked: so many that none is called 60 times a minute."""
+        return range(10**8, 10**8 + min(self.tokens // 20 * 5, 5000))
+
+    def node(self, **settings):
+        return closing(Node(Settings(database_url=self.url, data_dir=self.folder, **settings)))
+
+    def env(self, **settings):
+        settings |= {"database_url": self.url, "data_dir": self.folder}
+        return {f"AUTHSRV_{name.upper()}": str(value) for name, value in settings.items()}
 
 
-def add_connections(node, numbers, per_user):
+def hashed(prefix, number):
+    """Return an id as `_IDS` spells it."""
+    return f"{prefix}_{_md5(str(number))}"
+
+
+def refresh_tokens(size):
+    """Yield the numbers of a hundred unspent refresh tokens at a time."""
+    return (range(first, first + 100) for first in range(0, min(size, REFRESH_TOKENS), 100))
+
+
+def create(store):
+    """Make the tables, the resource and the app."""
+    with store.node() as node, node.session.begin() as db:
+        now = node.clock()
+        # Under this name, the demo takes the resource for its own.
+        resource, secret = add_resource(db, RESOURCE, now, name=NAME)
+        resource.write_tools = ["place_order"]
+        app = {"name": "App", "redirect_uris": [], "created_at": now, "approved_at": now}
+        db.add(Client(id=APP, kind=ClientKind.REGISTERED, public=True, **app))
+    spare = refresh_tokens(store.tokens)
+    return replace(store, credentials=(resource.id, secret), refresh_tokens=spare)
+
+
+def fill(store):
+    with store.node() as node:
+        add_connections(node, OWNERS, READER, per_user=len(OWNERS))
+        add_connections(node, range(OWNERS.stop, store.tokens), READER)
+        add_connections(node, store.keys, UNATTENDED)
+
+
+def tidy(store):
+    """Do what PostgreSQL's autovacuum would have done for tables that grew."""
+    if store.database == POSTGRESQL:
+        with store.node() as node, statement_timeout(None), node.engine.connect() as db:
+            db.execution_options(isolation_level="AUTOCOMMIT")
+            db.exec_driver_sql("VACUUM ANALYZE")
+            db.exec_driver_sql("CHECKPOINT")
+
+
+def add_connections(node, numbers, kind, per_user=5):
     """A user's identity is email:userN@example.com, where N numbers their first connection."""
     now = node.clock()
-    times = {
-        "now": timedelta(),
-        "access_ends": ACCESS_LIFETIME,
-        "refresh_ends": REFRESH_LIFETIME,
-    }
-    values = {"first": numbers[0], "last": numbers[-1], "per_user": per_user}
-    values |= {"app": APP, "refresh_tokens": REFRESH_TOKENS}
+    typed = [
+        sa.bindparam("now", now, UtcDateTime),
+        sa.bindparam("access_ends", now + ACCESS_LIFETIME, UtcDateTime),
+        sa.bindparam("refresh_ends", now + REFRESH_LIFETIME, UtcDateTime),
+        sa.bindparam("daily_limit", Decimal(1_000_000), Money),
+    ]
+    values = {"first": numbers[0], "last": numbers[-1], "per_user": per_user, **kind}
+    values |= {"refresh_tokens": REFRESH_TOKENS}
     with statement_timeout(None), node.engine.begin() as db:
-        _prepare(db)
+        prepare(db)
         for rows in _ROWS:
-            insert = sa.text(f"{_NUMBERS} INSERT INTO {rows.format(**_IDS)}").bindparams(
-                *(
-                    sa.bindparam(name, now + span, UtcDateTime)
-                    for name, span in times.items()
-                    if f":{name}" in rows
-                )
-            )
-            db.execute(insert, values)
+            insert = sa.text(f"{_NUMBERS} INSERT INTO {rows.format(**_IDS)}")
+            db.execute(insert.bindparams(*(one for one in typed if f":{one.key}" in rows)), values)
 
 
-def _prepare(db):
+def prepare(db):
     """Give both databases the same functions, and let them load quickly."""
     if db.dialect.name == "postgresql":
         db.exec_driver_sql(_DIGEST)
         db.exec_driver_sql("SET LOCAL session_replication_role = replica")  # skips foreign keys
     else:
         sqlite = db.connection.driver_connection
-        sqlite.create_function("md5", 1, lambda text: hashlib.md5(text.encode()).hexdigest())
+        sqlite.create_function("md5", 1, _md5)
         sqlite.create_function("digest", 2, lambda *parts: digest(token_of(*parts)))
         sqlite.execute("PRAGMA cache_size = -1000000")
+
+
+def _md5(text):
+    return hashlib.md5(text.encode()).hexdigest()

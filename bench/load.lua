@@ -41,17 +41,31 @@ loads.refresh = {
   end,
 }
 
-loads.call = {
-  request = function()
-    return wrk.format("POST", "/mcp", {
-      Accept = "application/json, text/event-stream",
-      Authorization = "Bearer " .. any_token(),
-      ["Content-Type"] = "application/json",
-      ["MCP-Protocol-Version"] = "2025-11-25",
-    }, '{"jsonrpc":"2.0","id":1,"method":"tools/call","params":{"name":"ping","arguments":{}}}')
-  end,
-  accepts = function(body) return has(body, '"text":"pong"') end,
-}
+local function tool_call(name, arguments, expected)
+  local call = '{"jsonrpc":"2.0","id":1,"method":"tools/call","params":{"name":"%s","arguments":%s}}'
+  return {
+    request = function()
+      return wrk.format("POST", "/mcp", {
+        Accept = "application/json, text/event-stream",
+        Authorization = "Bearer " .. any_token(),
+        ["Content-Type"] = "application/json",
+        ["MCP-Protocol-Version"] = "2025-11-25",
+      }, call:format(name, arguments()))
+    end,
+    accepts = function(body) return has(body, expected) end,
+  }
+end
+
+local function nothing() return "{}" end
+local function any_order()
+  local order = '{"symbol":"%s","side":"%s","quantity":"0.%06d"}'
+  local symbol, side = ({ "ETH", "BTC" })[math.random(2)], ({ "buy", "sell" })[math.random(2)]
+  return order:format(symbol, side, math.random(999))
+end
+
+loads.call = tool_call("ping", nothing, '"text":"pong"')
+loads.read = tool_call("get_portfolio", nothing, '"cash_usd":')
+loads.write = tool_call("place_order", any_order, '"status":"filled"')
 
 function init(args)
   load, first, count, credentials = loads[args[1]], tonumber(args[3]), tonumber(args[4]), args[5]

@@ -1,8 +1,8 @@
-"""One MCP server, with and without the guard."""
+"""One MCP server with and without the guard, and the demo's in a process of its own."""
 
 from mcp.server.mcpserver import MCPServer
 
-from authsrv.guard import Guard
+from authsrv.guard import Config, Guard
 
 
 async def ping() -> str:
@@ -17,6 +17,12 @@ def bare():
 
 def guarded():
     mcp = MCPServer("Guarded", log_level="WARNING")
-    guard = Guard(mcp)
+    guard = Guard(mcp, rate_limit="1000000/minute")
     mcp.tool()(guard.read()(ping))
     return guard.app()
+
+
+def paper_trading():
+    from authsrv.demo.server import create_app
+
+    return create_app(**Config().model_dump())

@@ -21,4 +21,4 @@ createServer(async (request, response) => {
   response.setHeader("content-type", "application/json");
   if (method === "initialize") response.setHeader("mcp-session-id", "session");
   response.end(JSON.stringify({ jsonrpc: "2.0", id, result: method === "tools/list" ? list : result }));
-}).listen(process.argv[2], "127.0.0.1");
+}).listen(JSON.parse(process.argv[2]).port, "127.0.0.1");

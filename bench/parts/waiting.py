@@ -9,44 +9,53 @@ import random
 import threading
 import time
 from collections import defaultdict
-from contextlib import closing, contextmanager
-from dataclasses import replace
+from contextlib import contextmanager
 from queue import Queue
+from statistics import median
 
 import aiohttp
-import sqlalchemy as sa
 
-from authsrv.core.node import Node
-from authsrv.core.secrets import digest
 from authsrv.domain.accounts.step_up import OPERATOR
-from authsrv.domain.connections.models import Connection, Token
 from authsrv.domain.writes import approvals
 from authsrv.domain.writes.models import Write
 from authsrv.guard.decisions import WAIT_SECONDS
-from bench.data import token_of
-from bench.load import compare, settle
-from bench.servers import CLIENT_CORE, on_core
-from bench.streams import allow_many_files
+from bench import data
+from bench.parts.streams import allow_many_files
+from bench.report import Target, at_least, judged
+from bench.timing import Load, settle
 
+TITLE = "Waiting calls"
 MANY = 1000
 APPROVALS = 20
 
 _CALL = {"jsonrpc": "2.0", "id": 1, "method": "tools/call", "params": {"name": "pay"}}
 
 
-def measure(gateway, settings, rounds, seconds):
-    """Return introspection's share of its usual rate under each load, and the results' delays."""
+def measure(rig):
     allow_many_files()
-    rounds, seconds = min(rounds, 9), min(seconds, 2)  # so that they fit in one wait
+    held, renewed, delays = zip(*(_measure(rig, store) for store in rig.stores()), strict=True)
+    yield at_least(f"Introspections a second, with {MANY:,} waiting calls", held, 0.8)
+    cells = [f"{share:.2f}x" for share in renewed]
+    yield Target(f"The same, while each is sent again every {WAIT_SECONDS} s", "none", cells)
+    cells = [
+        judged(f"{max(taken):.2f} s ({median(taken):.2f})", max(taken) < 1) for taken in delays
+    ]
+    yield Target("From approval to result, longest (and median)", "under 1 s", cells)
 
-    readers = replace(gateway, tokens=gateway.tokens - MANY)
-    tokens = [token_of("at", number) for number in range(readers.tokens, gateway.tokens)]
 
-    def rate():
-        return compare([readers], "introspect", rounds, seconds, quiet=False)[readers].per_second
+def _measure(rig, store):
+    """Return introspection's share of its usual rate under each load, and the results' delays."""
+    numbers = range(store.tokens, store.tokens + MANY)
+    tokens = [data.token_of("at", number) for number in numbers]
+    with rig.part(), store.node() as node:
+        data.add_connections(node, numbers, data.TRADER)
+        gateway = rig.authsrv(store, rig.upstream())
+        load = Load(gateway, "introspect")
 
-    with closing(Node(settings)) as node:
-        _let_trade(node, tokens)
+        def rate():
+            return median(load.run(1, settling=False).per_second for _ in range(rig.plan.rounds))
+
+        load.run(2)  # to warm it up
         before = rate()
         with _calls(gateway, tokens, staggered=False):
             held = rate()
@@ -57,13 +66,6 @@ def measure(gateway, settings, rounds, seconds):
         settle(gateway)
         usual = (before + rate()) / 2
     return held / usual, renewed / usual, delays
-
-
-def _let_trade(node, tokens):
-    digests = [*map(digest, tokens)]
-    theirs = Connection.id.in_(sa.select(Token.connection_id).where(Token.digest.in_(digests)))
-    with node.session.begin() as db:
-        db.execute(sa.update(Connection).where(theirs).values(scope="mcp:trade"))
 
 
 def _approve(node, write_id, result):
@@ -109,11 +111,10 @@ def _calls(gateway, tokens, *, staggered):
 
     def check_callers():
         if not callers.is_alive():
-            raise SystemExit("A waiting call failed.")
+            raise RuntimeError("A waiting call failed.")
 
-    with on_core(CLIENT_CORE):
-        callers = threading.Thread(target=lambda: asyncio.run(run()))
-        callers.start()
+    callers = threading.Thread(target=lambda: asyncio.run(run()))
+    callers.start()
     try:
         while len(write_ids) < MANY:
             callers.join(0.2)

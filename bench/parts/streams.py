@@ -6,15 +6,26 @@ import time
 from contextlib import ExitStack, closing
 from http.client import HTTPConnection
 
-from bench.data import token_of
-from bench.load import settle
+from bench.client import mcp_headers
+from bench.report import Target, judged
+from bench.timing import settle
 
+TITLE = "Open streams"
 MANY = 1000
 
 _HELLO = json.dumps({"jsonrpc": "2.0", "id": 1, "method": "initialize", "params": {}})
 
 
-def measure(gateway):
+def measure(rig):
+    cells = []
+    for store in rig.stores():
+        with rig.part():
+            added, busy = _hold(rig.authsrv(store, rig.upstream()))
+        cells.append(judged(f"{added:.0f} MB ({busy:.0%} of a core)", added < 100))
+    yield Target(f"{MANY:,} open streams add", "under 100 MB", cells)
+
+
+def _hold(gateway):
     """Return the megabytes that `MANY` streams add, and the share of a core that they keep busy."""
     allow_many_files()
     settle(gateway)
@@ -37,12 +48,7 @@ def allow_many_files():
 def _listen(stack, gateway, number):
     http = HTTPConnection(gateway.url.removeprefix("http://"), timeout=30)
     stack.enter_context(closing(http))
-    headers = {
-        "Accept": "application/json, text/event-stream",
-        "Authorization": f"Bearer {token_of('at', number)}",
-        "Content-Type": "application/json",
-        "MCP-Protocol-Version": "2025-11-25",
-    }
+    headers = mcp_headers(number)
     http.request("POST", "/mcp", _HELLO, headers)
     with http.getresponse() as opened:
         body = opened.read()
@@ -54,4 +60,4 @@ def _listen(stack, gateway, number):
 
 def _read_event(stream):
     if not any(line.startswith(b"data: ") for line in stream):
-        raise SystemExit(f"A listening stream ended early. Its status was {stream.status}.")
+        raise RuntimeError(f"A listening stream ended early. Its status was {stream.status}.")

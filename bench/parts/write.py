@@ -1,0 +1,37 @@
+"""The demo's `place_order` against its `get_portfolio`, called with keys that trade unasked."""
+
+from bench import report
+from bench.processes import Cores
+from bench.timing import Load, compare
+
+TITLE = "An unattended write"
+GOAL = 2.5
+
+
+def measure(rig):
+    demo = rig.demo()
+    ours, large = (
+        [rig.tools("paper_trading", rig.authsrv(store)) for store in rig.stores(times)]
+        for times in (1, 10)
+    )
+    loads = [_calls(server, name) for server in (demo, *ours) for name in ("read", "write")]
+    found = compare(rig.plan, loads + [_calls(server, "write") for server in large], seconds=1)
+    for name in ("read", "write"):
+        print(f"{name.title()}s:\n")
+        report.loads({load: figures for load, figures in found.items() if load.name == name})
+
+    def ms(server, name="write"):
+        return found[_calls(server, name)].p50_ms
+
+    target = report.at_most(
+        "An unattended write through `authsrv demo`, in reads", [ms(demo) / ms(demo, "read")], GOAL
+    )
+    yield target._replace(cells=[*target.cells, "The demo has SQLite only"])
+    in_reads = [ms(server) / ms(server, "read") for server in ours]
+    yield report.at_most("The same, with its MCP server in another process", in_reads, GOAL)
+    costs = [ms(many) / ms(few) for few, many in zip(ours, large, strict=True)]
+    yield report.at_most("A write at ten times the size", costs, report.REQUEST_GROWTH)
+
+
+def _calls(server, name):
+    return Load(server, name, Cores.ALL, connections=1, tokens=server.store.keys)

@@ -1,0 +1,80 @@
+"""A running server: what it uses, and which cores it runs on."""
+
+import os
+import sys
+from base64 import b64encode
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from enum import StrEnum
+from pathlib import Path
+
+from bench.data import Store
+
+if sys.platform != "linux" or len(os.sched_getaffinity(0)) < 2:
+    raise SystemExit("The benchmarks need Linux and two cores.")
+ALL_CORES = sorted(os.sched_getaffinity(0))
+
+
+class Cores(StrEnum):
+    ONE = "one core"  # for the servers and PostgreSQL. The callers and the upstream have another
+    ALL = "unpinned"
+
+
+@dataclass(frozen=True, eq=False)
+class Server:
+    name: str
+    url: str
+    pids: tuple[int, ...] = ()  # its own first, then those of the servers that work for it
+    upstream_pids: tuple[int, ...] = ()  # which run beside the callers, and are not counted
+    tokens: int = 0
+    credentials: tuple[str, str] = field(default=("", ""), repr=False)
+    store: Store | None = field(default=None, repr=False)  # if authsrv checks its tokens
+    refresh_tokens: Iterator[range] | None = None
+
+    @property
+    def authorization(self):
+        return "Basic " + b64encode(":".join(self.credentials).encode()).decode()
+
+    def cpu_seconds(self):
+        ticks = sum(sum(map(int, fields[11:15])) for fields in _families(self.pids).values())
+        return ticks / os.sysconf("SC_CLK_TCK")
+
+    def megabytes(self, kind):
+        lines = Path(f"/proc/{self.pids[0]}/smaps_rollup").read_text().splitlines()
+        kibibytes = next(int(line.split()[1]) for line in lines if line.startswith(f"{kind}:"))
+        return kibibytes * 1024 / 1e6
+
+
+@contextmanager
+def placed(server, cores):
+    """Pin the server if `cores` says so, and put this process and its callers on another core."""
+    if cores is Cores.ALL:
+        yield
+        return
+    try:
+        _pin(server, ALL_CORES[:1], ALL_CORES[-1:])
+        yield
+    finally:
+        _pin(server, ALL_CORES, ALL_CORES)
+
+
+def _pin(server, its_cores, callers_cores):
+    places = dict.fromkeys(_families(server.pids), its_cores)
+    places |= dict.fromkeys((os.getpid(), *server.upstream_pids), callers_cores)
+    for pid, cores in places.items():
+        with suppress(FileNotFoundError):  # the process has ended
+            for thread in os.listdir(f"/proc/{pid}/task"):
+                with suppress(ProcessLookupError):
+                    os.sched_setaffinity(int(thread), cores)
+
+
+def _families(pids):
+    """Return the fields of /proc/PID/stat for these processes and their children."""
+    found = {}
+    for pid in map(int, filter(str.isdigit, os.listdir("/proc"))):
+        with suppress(OSError):  # the process has ended
+            fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
+            if pid in pids or int(fields[1]) in pids:
+                found[pid] = fields
+    return found
