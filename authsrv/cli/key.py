@@ -1,6 +1,8 @@
 from __future__ import annotations
 
+import signal
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import asdict
 from typing import TYPE_CHECKING, TextIO
 
@@ -57,6 +59,7 @@ def import_file(
     limits = _read_limits({"confirm": confirm, "daily_limit": daily_limit})
 
     rows = read_key_file(text, scopes, scope or scopes.lowest.name, ignore)
+    _stop_as_for_ctrl_c(signal.SIGTERM)
     counts = asdict(import_keys(node, rows, ImportParams(server.id, limits.confirm, limits.daily)))
     _print_counts(counts, as_json)
 
@@ -97,6 +100,13 @@ def edit(
             steps = correct_keys(node, db, planned, AccessFields.model_validate(given))
             changed = sum(progress.track(steps, len(planned), description="Changing keys"))
     _print_counts({"changed": changed, "unchanged": len(found) - changed}, as_json)
+
+
+def _stop_as_for_ctrl_c(number: signal.Signals) -> None:
+    """Let the command say how far it got. Only the main thread can handle a signal."""
+    with suppress(ValueError):
+        before = signal.signal(number, signal.default_int_handler)
+        click.get_current_context().call_on_close(lambda: signal.signal(number, before))
 
 
 def _read_limits(typed: Mapping[str, str | None]) -> LimitFields:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import asdict, replace
 
-from sqlalchemy import select
+from sqlalchemy import func, select
 from sqlalchemy.exc import IntegrityError
 from sqlalchemy.orm import Session
 
@@ -17,6 +17,7 @@ from authsrv.core.node import Node
 from authsrv.domain.agents.models import Agent, SourceKind
 from authsrv.domain.connections.limit_fields import Limits
 from authsrv.domain.connections.limits import check_limits
+from authsrv.domain.connections.models import Token
 from authsrv.domain.keys.import_batches import (
     ConfirmedOwner,
     ImportCounts,
@@ -39,18 +40,39 @@ def import_keys(node: Node, rows: Sequence[Row], params: ImportParams) -> Import
     total = ImportCounts()
     with node.session() as db:
         check_keys(db, rows, confirmed, params, node.clock())
-        for start in range(0, len(rows), batches.SIZE):
-            batch = rows[start : start + batches.SIZE]
-            try:
+        start = 0
+        try:
+            for start in range(0, len(rows), batches.SIZE):
+                batch = rows[start : start + batches.SIZE]
                 with batches.batch(db):
                     total += store_keys(db, batch, confirmed, params, node.clock())
                     if total.imported and batch[-1] is rows[-1]:
                         _record_import(node, db, params, total)
-            except (Refusal, IntegrityError, *OUTAGES) as error:
-                stored = f"The keys before line {batch[0].line} were imported; the rest were not."
-                lines = [stored if start else "Nothing was imported.", *_causes(error)]
-                raise Refusal("\n".join([*lines, "It is safe to run the import again."])) from None
+        except (Refusal, IntegrityError, KeyboardInterrupt, *OUTAGES) as error:
+            refused = isinstance(error, Refusal | IntegrityError)
+            lines = [_how_far(node, rows, start, refused=refused), *_causes(error)]
+            raise Refusal("\n".join([*lines, "It is safe to run the import again."])) from None
     return total
+
+
+def _how_far(node: Node, rows: Sequence[Row], start: int, *, refused: bool) -> str:
+    """Say what an import stored before it stopped, in the batch that begins at `start`.
+
+    Unless that batch was refused, it may have been committed, so the database is asked.
+    """
+    batch, doubt = rows[start : start + batches.SIZE], ""
+    stored = select(func.count()).where(Token.digest.in_([row.digest for row in batch]))
+    try:
+        with node.session() as db:
+            if not refused and db.scalar(stored) == len(batch):
+                start += len(batch)
+    except OUTAGES:
+        doubt = f" those on lines {batch[0].line} to {batch[-1].line} may have been;"
+    if start == len(rows):
+        return "Every key was imported."
+    if not (start or doubt):
+        return "Nothing was imported."
+    return f"The keys before line {rows[start].line} were imported;{doubt} the rest were not."
 
 
 def _record_import(node: Node, db: Session, params: ImportParams, total: ImportCounts) -> None:
@@ -66,7 +88,7 @@ def _record_import(node: Node, db: Session, params: ImportParams, total: ImportC
     )
 
 
-def _causes(error: Exception) -> Sequence[str]:
+def _causes(error: BaseException) -> Sequence[str]:
     match error:
         case BadLines():
             return error.faults
@@ -74,7 +96,9 @@ def _causes(error: Exception) -> Sequence[str]:
             return [error.message]
         case IntegrityError():
             return ["One of these keys, agents or owners was added meanwhile."]
-    return [f"The database failed: {reason_for(error)}"]
+        case Exception():
+            return [f"The database failed: {reason_for(error)}"]
+    return ["The import was interrupted."]
 
 
 def _with_canonical_id(node: Node, row: Row) -> Row:

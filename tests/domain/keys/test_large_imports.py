@@ -1,6 +1,11 @@
 """`authsrv key import` in batches, and files too large for any command."""
 
+import signal
+from contextlib import contextmanager
+
 import pytest
+from sqlalchemy import event
+from sqlalchemy.exc import OperationalError
 
 from authsrv.core import batches
 from authsrv.domain.connections.models import Token
@@ -83,3 +88,61 @@ def test_a_huge_file_is_refused_by_its_size(site, tmp_path, command, limit):
     result = site.cli(*command.split(), path)
     assert result.exit_code == 1
     assert f"larger than {limit}" in result.output
+
+
+def ctrl_c():
+    raise KeyboardInterrupt
+
+
+def outage():
+    raise OperationalError("COMMIT", None, Exception("connection lost"))
+
+
+def terminate():
+    assert signal.getsignal(signal.SIGTERM) != signal.SIG_DFL
+    signal.raise_signal(signal.SIGTERM)
+
+
+@sqlite_only
+@pytest.mark.parametrize("stop", [ctrl_c, terminate, outage])
+@pytest.mark.parametrize("committed", [False, True])
+def test_stopped_around_a_commit_it_says_which_keys_it_imported(
+    site, rows, monkeypatch, stop, committed
+):
+    batch, numbers = batches.batch, iter(range(3))
+
+    @contextmanager
+    def stopping_in_the_second(db):
+        is_second = next(numbers) == 1
+        with batch(db):
+            yield
+            if is_second and not committed:
+                stop()
+        if is_second:
+            stop()
+
+    with monkeypatch.context() as patch:
+        patch.setattr(batches, "batch", stopping_in_the_second)
+        result = import_keys(site, rows)
+    stored = 4 if committed else 2
+    assert result.exit_code == 1
+    assert f"The keys before line {stored + 2} were imported; the rest were not." in result.output
+    assert [site.resource.accepts(key) for key, *_ in rows] == [n < stored for n in range(5)]
+    assert f"Imported: {5 - stored}\nAlready here: {stored}\n" in import_keys(site, rows).output
+
+
+@sqlite_only
+def test_a_database_that_stays_down_leaves_only_one_batch_in_doubt(site, rows, monkeypatch):
+    batch, numbers = batches.batch, iter(range(3))
+
+    @contextmanager
+    def going_down_in_the_second(db):
+        with batch(db):
+            yield
+            if next(numbers) == 1:
+                event.listen(db.get_bind(), "before_cursor_execute", lambda *_: outage())
+                outage()
+
+    monkeypatch.setattr(batches, "batch", going_down_in_the_second)
+    said = import_keys(site, rows).output
+    assert "before line 4 were imported; those on lines 4 to 5 may have been; the rest" in said
