@@ -102,5 +102,10 @@ def require(db: Session, user_id: str, assurance: Assurance, need: Need, action:
         raise NeedsStepUp(Missing.FRESH_SIGN_IN, action)
 
 
+def passkeys_of(db: Session, user_id: str) -> list[Passkey]:
+    theirs = select(Passkey).where(Passkey.user_id == user_id)
+    return list(db.scalars(theirs.order_by(Passkey.created_at, Passkey.id)))
+
+
 def has_passkey(db: Session, user_id: str) -> bool:
     return db.execute(select(exists().where(Passkey.user_id == user_id))).scalar_one()

@@ -11,14 +11,12 @@ from authsrv.core.errors import Refusal
 from authsrv.core.events import Actor, EventKind, record
 from authsrv.core.node import Node
 from authsrv.domain.accounts.models import Recovery, User
-from authsrv.domain.accounts.passkeys import WAITING_PERIOD
 from authsrv.domain.accounts.sessions import end_sessions, forget_browsers, lock_session
 from authsrv.domain.accounts.step_up import Action, Assurance, Change, Need, has_passkey, require
 from authsrv.domain.accounts.users import find_user
-from authsrv.domain.admin import passkey_notices
-from authsrv.domain.admin.passkeys import delete_passkeys
-from authsrv.domain.admin.pausing import pause_agent
 from authsrv.domain.agents.agents import ownerships_of
+from authsrv.domain.passkeys.manage import WAITING_PERIOD, delete_passkeys, tell_owner
+from authsrv.domain.writes.pausing import pause_agent
 
 
 def start_recovery(node: Node, db: Session, assurance: Assurance) -> None:
@@ -35,7 +33,11 @@ def start_recovery(node: Node, db: Session, assurance: Assurance) -> None:
     recovery = Recovery(user_id=user_id, device=session.device, due_at=now + WAITING_PERIOD)
     db.add(recovery)
     record(db, EventKind.RECOVERY_STARTED, Actor.USER, now, user_id=user_id, device=session.device)
-    passkey_notices.recovery_started(node, db, recovery)
+    text = (
+        f"{recovery.device} asked to remove your passkeys without using one. That happens at"
+        f" {recovery.due_at:%Y-%m-%d %H:%M} UTC, unless you cancel it with a passkey."
+    )
+    tell_owner(node, db, user_id, "Your passkeys will be removed", text)
 
 
 def cancel_recovery(node: Node, db: Session, assurance: Assurance) -> None:
@@ -47,7 +49,8 @@ def cancel_recovery(node: Node, db: Session, assurance: Assurance) -> None:
     change = Change("Passkeys", "kept", "about to be removed")
     require(db, user_id, assurance, Need.ACCOUNT, Action("Cancel the recovery", (change,)))
     record(db, EventKind.RECOVERY_CANCELLED, Actor.USER, node.clock(), user_id=user_id)
-    passkey_notices.recovery_cancelled(node, db, user_id)
+    text = "The recovery was cancelled with a passkey, so your passkeys stay."
+    tell_owner(node, db, user_id, "A recovery was cancelled", text)
 
 
 def finish_recovery(node: Node, db: Session, user_id: str, now: datetime) -> None:
@@ -82,5 +85,7 @@ def _reset(node: Node, db: Session, user_id: str, actor: Actor) -> int:
     for agent_id in sorted(owned.agent_id for owned in ownerships_of(db, user_id)):
         pause_agent(db, user_id, agent_id, actor, now)
     record(db, EventKind.PASSKEYS_RESET, actor, now, user_id=user_id)
-    passkey_notices.reset(node, db, user_id, by_operator=actor is Actor.OPERATOR)
+    cause = "Our support has removed" if actor is Actor.OPERATOR else "A recovery has removed"
+    text = f"{cause} your passkeys and paused trading. Add a passkey, then turn trading on again."
+    tell_owner(node, db, user_id, "Your passkeys were removed", text)
     return count

@@ -21,10 +21,10 @@ from authsrv.domain.admin.account_lifecycle import (
 )
 from authsrv.domain.admin.cleanup import commit_and_clean_up
 from authsrv.domain.admin.empty_accounts import close_if_empty, lock_with_holder
-from authsrv.domain.admin.pausing import pause_agent, resume_agent
 from authsrv.domain.agents.agents import lock_ownership, ownerships_of
 from authsrv.domain.agents.models import Ownership
 from authsrv.domain.connections import notices
+from authsrv.domain.writes.pausing import pause_agent, resume_agent
 
 
 @as_operator()

@@ -98,7 +98,7 @@ class Ownership(Base):
         .correlate_except(DailyLimit)
         .scalar_subquery()
     )
-    # Read-only: `admin.pausing` sets it.
+    # Read-only: `writes.pausing` sets it.
     paused_at: Mapped[datetime | None] = column_property(
         select(Pause.at)
         .where(Pause.agent_id == agent_id, Pause.user_id == user_id)

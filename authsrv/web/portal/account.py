@@ -4,8 +4,8 @@ from flask import Blueprint, render_template, request, session
 from flask.typing import ResponseReturnValue
 
 from authsrv.core.errors import NotFound
-from authsrv.domain.accounts.passkeys import passkeys_of
 from authsrv.domain.accounts.sessions import sessions_of
+from authsrv.domain.accounts.step_up import passkeys_of
 from authsrv.domain.accounts.users import identities_of
 from authsrv.domain.admin import account_lifecycle
 from authsrv.domain.admin.personal_data import export_user

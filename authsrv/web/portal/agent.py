@@ -6,7 +6,6 @@ from flask.typing import ResponseReturnValue
 from authsrv.core.events import Actor
 from authsrv.domain.accounts.sessions import lock_session
 from authsrv.domain.activity import timeline
-from authsrv.domain.admin.pausing import pause_agent, resume_agent
 from authsrv.domain.agents.agents import NotYours, find_ownership
 from authsrv.domain.agents.models import Ownership
 from authsrv.domain.connections.daily_limit import change_daily_limit
@@ -16,6 +15,7 @@ from authsrv.domain.connections.search import Filter, Search
 from authsrv.domain.ownership import picker
 from authsrv.domain.ownership.sources import sources_of
 from authsrv.domain.resources.resources import all_resources
+from authsrv.domain.writes.pausing import pause_agent, resume_agent
 from authsrv.domain.writes.spending import spending_of, spent_by_day
 from authsrv.web.context import db, node, now
 from authsrv.web.forms import SEEN, done, posted_from

@@ -7,8 +7,7 @@ from flask import Blueprint, redirect, render_template, request, url_for
 from flask.typing import ResponseReturnValue
 
 from authsrv.domain.accounts import webauthn_ceremonies
-from authsrv.domain.accounts.passkeys import passkeys_of
-from authsrv.domain.accounts.step_up import Missing, has_passkey
+from authsrv.domain.accounts.step_up import Missing, has_passkey, passkeys_of
 from authsrv.domain.accounts.steps import Step
 from authsrv.domain.accounts.users import Proof
 from authsrv.web.context import db, node, now

@@ -2,8 +2,8 @@
 
 from authsrv.core.events import Actor
 from authsrv.domain.accounts.step_up import OPERATOR
-from authsrv.domain.admin.pausing import pause_agent, resume_agent
 from authsrv.domain.agents.models import Pause
+from authsrv.domain.writes.pausing import pause_agent, resume_agent
 from tests.support.bulk import count
 from tests.support.marks import sqlite_only
 from tests.support.writes import Trader

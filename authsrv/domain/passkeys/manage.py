@@ -1,6 +1,6 @@
 """Adding, naming, removing and signing in with passkeys."""
 
-from datetime import datetime
+from datetime import datetime, timedelta
 
 from sqlalchemy import ColumnElement, delete, exists, false, or_, select
 from sqlalchemy.orm import Session
@@ -14,14 +14,29 @@ from authsrv.core.text import parse_name
 from authsrv.domain.accounts import sessions, webauthn_ceremonies
 from authsrv.domain.accounts.challenges import Binding
 from authsrv.domain.accounts.models import BrowserSession, Passkey, Recovery
-from authsrv.domain.accounts.passkeys import is_provisional, passkeys_of
-from authsrv.domain.accounts.step_up import Action, Assurance, Change, Need, has_passkey, require
+from authsrv.domain.accounts.step_up import (
+    Action,
+    Assurance,
+    Change,
+    Need,
+    has_passkey,
+    passkeys_of,
+    require,
+)
 from authsrv.domain.accounts.users import Proof, identities_of
-from authsrv.domain.admin import passkey_notices
 from authsrv.domain.connections.models import Connection
+from authsrv.domain.outbox.notify import announce
 from authsrv.domain.resources.resources import all_resources
 
 MAX_PASSKEYS = 20
+# For this long after an account's first passkey, any sign-in method can remove its passkeys.
+# After that, removing them without one takes this long. The owner is told, and has a day to object.
+WAITING_PERIOD = timedelta(hours=24)
+
+
+def is_provisional(passkey: Passkey, now: datetime) -> bool:
+    """Whether any sign-in method can still remove this passkey."""
+    return abs(now - passkey.enrolled_at) < WAITING_PERIOD
 
 
 def add_passkey(
@@ -49,9 +64,11 @@ def add_passkey(
     if not changed(db, row.on_conflict_do_nothing()):
         raise Refusal("That passkey has been added already.")
     record(db, EventKind.PASSKEY_ADDED, Actor.USER, now, user_id=user_id, passkey_id=passkey_id)
-    passkey = db.get_one(Passkey, passkey_id)
-    passkey_notices.added(node, db, passkey, session.device, is_first=not others)
-    return passkey
+    text = f'The passkey "{name}" was added to your account from {session.device}.'
+    if not others:
+        text += " If this was not you, remove it: for 24 hours, any sign-in method can."
+    tell_owner(node, db, user_id, "A passkey was added", text)
+    return db.get_one(Passkey, passkey_id)
 
 
 def rename_passkey(db: Session, assurance: Assurance, passkey_id: str, name: str) -> Passkey:
@@ -74,7 +91,8 @@ def remove_passkey(node: Node, db: Session, assurance: Assurance, passkey_id: st
     need = Need.FRESH if is_provisional(passkey, now) else Need.ACCOUNT
     require(db, passkey.user_id, assurance, need, Action("Remove a passkey", tuple(changes)))
     delete_passkeys(db, passkey.user_id, Actor.USER, now, Passkey.id == passkey.id, but=session.id)
-    passkey_notices.removed(node, db, passkey)
+    text = f'The passkey "{passkey.name}" was removed from your account.'
+    tell_owner(node, db, passkey.user_id, "A passkey was removed", text)
     return passkey
 
 
@@ -115,6 +133,11 @@ def has_granted_trading(db: Session, user_id: str) -> bool:
     ]
     granted = exists().where(Connection.user_id == user_id, or_(false(), *trades))
     return db.execute(select(granted)).scalar_one()
+
+
+def tell_owner(node: Node, db: Session, user_id: str, subject: str, text: str) -> None:
+    """Announce a change to the user's passkeys, so that they can object in time."""
+    announce(node, db, user_id, subject, f"{text}\n\nSee your passkeys:\n{node.url('/account')}\n")
 
 
 def _lock_passkey(db: Session, session: BrowserSession, passkey_id: str) -> Passkey:
