@@ -10,13 +10,13 @@ from authsrv.guard.addresses import client_address
 from authsrv.guard.callers import NOBODY, Caller
 from authsrv.guard.config import METADATA_PATH
 from authsrv.guard.exact_json import Json, parse_strictly
-from authsrv.guard.http.answers import Answers
 from authsrv.guard.http.asgi import Exchange
 from authsrv.guard.http.bearer import is_chatgpt, presented_token
 from authsrv.guard.http.origins import Origins
 from authsrv.guard.http.own_session import OwnSession
 from authsrv.guard.http.parser import malformed, parse_message
 from authsrv.guard.http.relay import Relay, Route
+from authsrv.guard.http.responder import Responder
 from authsrv.guard.http.routing_headers import routing_headers
 from authsrv.guard.http.streams import Streams
 from authsrv.guard.http.upstream import Upstream
@@ -57,7 +57,7 @@ class ResourceEndpoint:
         name: str,
     ) -> None:
         self._policy, self._origins = policy, origins
-        self._authority, self._answers = policy.writes.authority, Answers(policy, resource)
+        self._authority, self._responder = policy.writes.authority, Responder(policy, resource)
         rules = policy.offered.rules
         self._streams = Streams(self._authority, rules)
         self._route = Route(upstream, policy.writes.sealer, rules.known_tool, self._streams)
@@ -89,16 +89,16 @@ class ResourceEndpoint:
             self._origins.check(client.header(b"host"), client.header(b"origin"))
             await (_preflight if client.scope["method"] == "OPTIONS" else view)(client)
         except HttpRefusal as refusal:
-            await self._answers.refuse(client, refusal)
+            await self._responder.refuse(client, refusal)
             return refusal
         except RpcError as error:
-            await self._answers.fail(client, error)
+            await self._responder.fail(client, error)
         except Detached:
             await client.open_stream()
             await client.end()
         except Exception:  # most likely a result of the server's that has the wrong shape
             log.exception("A request to the MCP server failed.")
-            await self._answers.refuse(client, UpstreamFailed())
+            await self._responder.refuse(client, UpstreamFailed())
         return None
 
     async def send_metadata(self, client: Exchange) -> None:
@@ -132,9 +132,9 @@ class ResourceEndpoint:
         request = self._request(client, who, method, params)
         request.waiter = HttpWaiter(client, relay, params.get("_meta"), time.monotonic())
         if method != "subscriptions/listen":
-            return await self._answers.answer(client, request, self._policy.apply(request, relay))
+            return await self._responder.answer(client, request, self._policy.apply(request, relay))
         with self._streams.counted(who):
-            return await self._answers.answer(client, request, self._policy.apply(request, relay))
+            return await self._responder.answer(client, request, self._policy.apply(request, relay))
 
     async def _pass_on(self, client: Exchange, who: Caller, message: Json) -> None:
         """Take a notification or a response. Neither is answered, so a refusal is to drop it."""
@@ -164,7 +164,7 @@ class ResourceEndpoint:
             client.id, dispatch = ticket.client_id, ticket.dispatch
             request = self._request(client, who, dispatch.method, {"name": dispatch.tool})
             result = self._policy.finish(request, dispatch, relay, relay.listen(after, ticket))
-            await self._answers.answer(client, request, result)
+            await self._responder.answer(client, request, result)
 
     async def _list_tools(self, client: Exchange) -> None:
         _allow(client, "GET", "HEAD")
@@ -194,7 +194,7 @@ class ResourceEndpoint:
         try:
             async with OwnSession(self._route, client, who) as session:
                 request.waiter = HttpWaiter(client, session, None, time.monotonic())
-                await self._answers.answer(client, request, self._policy.apply(request, session))
+                await self._responder.answer(client, request, self._policy.apply(request, session))
         except RpcError as error:
             raise HttpRefusal(str(error)) from None
 

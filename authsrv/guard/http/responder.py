@@ -20,7 +20,7 @@ from authsrv.guard.refusals import (
 )
 
 
-class Answers:
+class Responder:
     def __init__(self, policy: Policy, resource: str) -> None:
         self._policy, self._path = policy, urlsplit(resource).path
         self._origin = resource.removesuffix(self._path)
