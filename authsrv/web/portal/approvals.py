@@ -13,7 +13,7 @@ from authsrv.domain.writes.review import review
 from authsrv.web import access_log
 from authsrv.web.context import db, now
 from authsrv.web.forms import posted_from
-from authsrv.web.portal.arguments import lay_out
+from authsrv.web.portal.argument_rows import lay_out
 from authsrv.web.portal.paging import paged
 from authsrv.web.session import me
 from authsrv.web.step_up import assurance
