@@ -1,11 +1,11 @@
 """How each kind of message in the outbox is sent."""
 
 from authsrv.core.node import Node
-from authsrv.domain.admin.request_notifications import send_request_notification
 from authsrv.domain.admin.webhook_delivery import queue_events, send_webhook
 from authsrv.domain.outbox.courier import Courier, Sender
 from authsrv.domain.outbox.models import MessageKind
 from authsrv.domain.outbox.senders import send_announcement, send_mail
+from authsrv.domain.writes.request_notifications import send_request_notification
 
 _SENDERS: dict[MessageKind, Sender] = {
     MessageKind.MAIL: send_mail,

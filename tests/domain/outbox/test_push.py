@@ -7,9 +7,9 @@ from cryptography.hazmat.primitives.asymmetric import ec
 from joserfc import jwk, jwt
 
 from authsrv.domain.accounts.users import find_user
-from authsrv.domain.admin.request_notifications import QUIET
 from authsrv.domain.outbox import notify, push
 from authsrv.domain.outbox.models import Subscription
+from authsrv.domain.writes.request_notifications import QUIET
 from tests.support.accounts import everything_stored
 from tests.support.actors import words
 from tests.support.bulk import count, crashing_after, prune_up_to_now
