@@ -6,6 +6,7 @@ and posts the step's id to the form's own address, where the kept fields take it
 """
 
 from collections.abc import Callable
+from dataclasses import asdict
 from datetime import timedelta
 from typing import cast
 
@@ -16,6 +17,7 @@ from werkzeug.datastructures import ImmutableMultiDict
 
 from authsrv.core.errors import Refusal
 from authsrv.core.rate_limits import RateLimit
+from authsrv.core.secrets import digest
 from authsrv.domain.accounts import steps, webauthn_ceremonies
 from authsrv.domain.accounts.challenges import Binding, Purpose
 from authsrv.domain.accounts.step_up import Action, Assurance, Missing, NeedsStepUp
@@ -102,17 +104,17 @@ def keep(
     # Counted by session, even an ended one, so that nobody else can use up the owner's share.
     STEPS.spend(db(), session["_user_id"], now())
     earlier = resumed_step()
-    step = steps.keep_step(
-        db(),
-        user_id,
-        browser(),
-        action,
-        missing,
-        now(),
+    step = steps.Step(
+        user_id=user_id,
+        browser=digest(browser()),
+        action=asdict(action),
+        missing=missing,
+        expires_at=now() + steps.LIFETIME,
         url=url or _this_url(),
         page=page or (earlier.page if earlier else g.get("form_page") or this_page()),
         form=form or {name: sent for name, sent in request.form.lists() if name not in _NOT_KEPT},
     )
+    db().add(step)
     db().commit()
     return url_for("confirm.page", step_id=step.id)
 

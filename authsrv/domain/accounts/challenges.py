@@ -52,9 +52,11 @@ class Challenge(Base):
     id: Mapped[str] = mapped_column(primary_key=True, default=lambda: new_id("chl"))
     method: Mapped[Method]
     binding: Mapped[bytes]
-    address: Mapped[str] = mapped_column(index=True)
-    expected: Mapped[str]  # the code's keyed HMAC, or the message to sign
-    context: Mapped[dict[str, Any]]
+    address: Mapped[str] = mapped_column(index=True, default="")
+    expected: Mapped[str] = mapped_column(
+        default=""
+    )  # the code's keyed HMAC, or the message to sign
+    context: Mapped[dict[str, Any]] = mapped_column(default=dict)
     tries: Mapped[int] = mapped_column(default=0)
     expires_at: Mapped[datetime] = mapped_column(index=True)
     spent_at: Mapped[datetime | None]

@@ -36,7 +36,7 @@ class PairingOver(Refusal):
 def begin(db: Session, binding: Binding, device: str, now: datetime) -> Challenge:
     """Commit a pairing for the browser that `binding` names and `device` describes."""
     context = {"device": device, "linking": binding.purpose is Purpose.LINK}
-    pairing = Challenge(method=Method.PAIRING, address=_UNSIGNED, expected="", context=context)
+    pairing = Challenge(method=Method.PAIRING, address=_UNSIGNED, context=context)
     challenges.commit_challenge(db, pairing, binding, now)
     return pairing
 

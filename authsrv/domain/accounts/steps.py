@@ -1,6 +1,5 @@
 """A step is a form that was sent, and is kept while its sender confirms who they are."""
 
-from dataclasses import asdict
 from datetime import datetime, timedelta
 from typing import Any
 
@@ -9,7 +8,7 @@ from sqlalchemy.orm import Mapped, Session, mapped_column
 
 from authsrv.core.database import Base
 from authsrv.core.secrets import digest, new_id
-from authsrv.domain.accounts.step_up import Action, Missing
+from authsrv.domain.accounts.step_up import Missing
 
 LIFETIME = timedelta(minutes=30)
 
@@ -27,33 +26,6 @@ class Step(Base):
     missing: Mapped[Missing]
     expires_at: Mapped[datetime] = mapped_column(index=True)
     sent_at: Mapped[datetime | None]  # when the form was sent again
-
-
-def keep_step(
-    db: Session,
-    user_id: str,
-    browser: str,
-    action: Action,
-    missing: Missing,
-    now: datetime,
-    *,
-    url: str,
-    page: str,
-    form: dict[str, list[str]],
-) -> Step:
-    step = Step(
-        user_id=user_id,
-        browser=digest(browser),
-        url=url,
-        page=page,
-        form=form,
-        action=asdict(action),
-        missing=missing,
-        expires_at=now + LIFETIME,
-    )
-    db.add(step)
-    db.flush()
-    return step
 
 
 def find_step(db: Session, step_id: str, user_id: str, browser: str, now: datetime) -> Step | None:

@@ -6,7 +6,6 @@ is imported on first use, because it slows the start.
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 from datetime import datetime
 from typing import Any
 from urllib.parse import urlsplit
@@ -28,13 +27,6 @@ _UNKNOWN = "No account here has that passkey. It may have been removed. Use anot
 
 class InvalidAnswer(Refusal):
     code = "invalid_passkey"
-
-
-@dataclass(frozen=True)
-class NewCredential:
-    credential_id: bytes
-    public_key: bytes
-    sign_count: int
 
 
 def creation_options(
@@ -76,7 +68,8 @@ def request_options(
     return options_to_json_dict(options)
 
 
-def verify_creation(node: Node, db: Session, binding: Binding, answer: str) -> NewCredential:
+def verify_creation(node: Node, db: Session, binding: Binding, answer: str) -> dict[str, Any]:
+    """Return the new credential, as columns of a `Passkey`."""
     from webauthn import verify_registration_response
     from webauthn.helpers import parse_registration_credential_json
 
@@ -85,7 +78,11 @@ def verify_creation(node: Node, db: Session, binding: Binding, answer: str) -> N
         challenge = _challenge_in(credential.response.client_data_json)
         made = verify_registration_response(credential=credential, **_expected(node, challenge))
     _spend_challenge(db, challenge, binding, node.clock())
-    return NewCredential(made.credential_id, made.credential_public_key, made.sign_count)
+    return {
+        "credential_id": made.credential_id,
+        "public_key": made.credential_public_key,
+        "sign_count": made.sign_count,
+    }
 
 
 def verify_assertion(node: Node, db: Session, binding: Binding, answer: str) -> Passkey:
@@ -131,14 +128,7 @@ def _expected(node: Node, challenge_id: str) -> dict[str, Any]:
 
 def _open_challenge(db: Session, binding: Binding, expires_at: datetime) -> bytes:
     """Store a challenge. Its id is random, so the id is what the passkey signs."""
-    challenge = Challenge(
-        method=Method.PASSKEY,
-        binding=binding.digest,
-        address="",
-        expected="",
-        context={},
-        expires_at=expires_at,
-    )
+    challenge = Challenge(method=Method.PASSKEY, binding=binding.digest, expires_at=expires_at)
     db.add(challenge)
     db.flush()
     return challenge.id.encode()

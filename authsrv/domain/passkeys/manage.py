@@ -59,7 +59,7 @@ def add_passkey(
         created_at=now,
         # Otherwise an intruder could add a second passkey to outlast the owner's day to object.
         enrolled_at=others[0].enrolled_at if others else now,
-        **vars(made),
+        **made,
     )
     if not changed(db, row.on_conflict_do_nothing()):
         raise Refusal("That passkey has been added already.")

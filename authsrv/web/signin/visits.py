@@ -54,7 +54,7 @@ def begin_visit(
     """Commit a visit, and redirect to the URL that `url_for_visit` makes from its id."""
     binding = intent.begin().binding
     limit(VISITS)
-    visit = Challenge(method=method, address="", expected="", context={"intent": asdict(intent)})
+    visit = Challenge(method=method, context={"intent": asdict(intent)})
     challenges.commit_challenge(db(), visit, binding, now())
     try:
         return redirect(url_for_visit(visit.id), 303)
