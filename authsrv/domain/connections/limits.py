@@ -165,16 +165,8 @@ def record_access(
     now: datetime,
 ) -> None:
     """Add an event that gives the connection's access and limits as they now stand."""
-    record(
-        db,
-        kind,
-        actor,
-        now,
-        user_id=connection.user_id,
-        agent_id=connection.agent_id,
-        connection_id=connection.id,
-        **access_detail(connection.scope, limits_of(connection, ownership.daily_limit)),
-    )
+    detail = access_detail(connection.scope, limits_of(connection, ownership.daily_limit))
+    record(db, kind, actor, now, **connection.event_ids, **detail)
 
 
 def access_detail(scope: str, limits: Limits) -> dict[str, Any]:

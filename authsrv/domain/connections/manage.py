@@ -100,9 +100,8 @@ def change_connection(
         record_access(db, EventKind.CONNECTION_LIMITED, Actor.USER, connection, ownership, now)
     if label != connection.label:
         connection.label = label
-        about = {"user_id": connection.user_id, "agent_id": connection.agent_id, "label": label}
         kind = EventKind.CONNECTION_RENAMED
-        record(db, kind, Actor.USER, now, connection_id=connection.id, **about)
+        record(db, kind, Actor.USER, now, **connection.event_ids, label=label)
     notices.limits_changed(node, db, connection, merged)
     if raised and not merged.loosened:  # otherwise that notice has given the new access
         notices.raised(node, db, connection)

@@ -1,7 +1,7 @@
 from datetime import datetime
 from decimal import Decimal
 from enum import StrEnum
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from sqlalchemy import CheckConstraint, ColumnElement, ForeignKey, Index, and_, func, or_, select
 from sqlalchemy.orm import Mapped, column_property, mapped_column, relationship
@@ -112,6 +112,11 @@ class Connection(Revocable, Base):
     @property
     def writes(self) -> bool:
         return self.resource.scopes.writes(self.scope)
+
+    @property
+    def event_ids(self) -> dict[str, Any]:
+        """Return the ids that an event about this connection is filed under."""
+        return {"user_id": self.user_id, "agent_id": self.agent_id, "connection_id": self.id}
 
     def is_live(self, now: datetime) -> bool:
         return self.closed_at is None and (self.expires_at is None or self.expires_at > now)
