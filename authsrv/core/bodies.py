@@ -1,8 +1,16 @@
 """The base of the JSON API's request and reply models."""
 
+from typing import Self
+
 from pydantic import BaseModel, ConfigDict
 
 
 class Body(BaseModel):
     # A misspelt field, such as an amount, must not pass for one that was left out.
     model_config = ConfigDict(extra="forbid", use_attribute_docstrings=True)
+
+    @classmethod
+    def from_row(cls, row: object, **given: object) -> Self:
+        """Copy each field that is not `given` from the row's attribute of the same name."""
+        copied = {name: getattr(row, name) for name in cls.model_fields if name not in given}
+        return cls(**copied, **given)

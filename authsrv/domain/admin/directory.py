@@ -20,7 +20,6 @@ from authsrv.domain.admin.records import (
     UserRecord,
     agent_record,
     connection_record,
-    user_record,
 )
 from authsrv.domain.agents.models import DailyLimit, Ownership
 from authsrv.domain.connections.limits import limits_of
@@ -137,7 +136,7 @@ def describe_users(db: Session, users: Sequence[User]) -> list[UserRecord]:
     theirs = select(Identity).where(Identity.user_id.in_([user.id for user in users]))
     for identity in db.scalars(theirs.order_by(Identity.created_at, Identity.name)):
         names[identity.user_id].append(identity.name)
-    return [user_record(user, names[user.id]) for user in users]
+    return [UserRecord.from_row(user, identities=names[user.id]) for user in users]
 
 
 def list_agents(db: Session, query: AgentQuery) -> AgentPage:

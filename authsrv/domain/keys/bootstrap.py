@@ -121,12 +121,4 @@ def _keys_of(bootstrap: TokenContext, now: datetime) -> list[ColumnElement[bool]
 
 
 def _describe(connection: Connection, key: str | None = None) -> Key:
-    return Key(
-        id=connection.id,
-        label=connection.label,
-        scope=connection.scope,
-        ends_with=connection.hint,
-        created_at=connection.created_at,
-        expires_at=connection.expires_at,
-        agent_api_key=key,
-    )
+    return Key.from_row(connection, ends_with=connection.hint, agent_api_key=key)
