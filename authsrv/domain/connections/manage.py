@@ -9,20 +9,23 @@ from sqlalchemy.orm import Session
 from authsrv.core.database import lock
 from authsrv.core.errors import Conflict, NotFound, Refusal
 from authsrv.core.events import Actor, EventKind, record
+from authsrv.core.money import amount_text
 from authsrv.core.node import Node
 from authsrv.core.text import parse_name
-from authsrv.domain.accounts.step_up import Assurance
+from authsrv.domain.accounts.step_up import Action, Assurance, Change, Need, require
 from authsrv.domain.agents.agents import lock_ownership
 from authsrv.domain.agents.models import Ownership
-from authsrv.domain.connections import notices
+from authsrv.domain.connections import limit_fields, notices
 from authsrv.domain.connections.authorizations import approve
 from authsrv.domain.connections.grants import require_for_change
 from authsrv.domain.connections.issue import ConnectionParams, lock_current_limits
-from authsrv.domain.connections.limit_fields import InvalidLimits, LimitFields
+from authsrv.domain.connections.limit_fields import InvalidLimits, LimitFields, Limits, in_words
 from authsrv.domain.connections.limits import (
     NOTHING_SEEN,
     MergedLimits,
+    apply_daily_limit,
     apply_limits,
+    check_no_conflict,
     limits_of,
     merge_limits,
     record_access,
@@ -105,6 +108,36 @@ def change_connection(
     notices.limits_changed(node, db, connection, merged)
     if raised and not merged.loosened:  # otherwise that notice has given the new access
         notices.raised(node, db, connection)
+    return merged
+
+
+def change_daily_limit(
+    node: Node,
+    db: Session,
+    user_id: str,
+    agent_id: str,
+    typed: LimitFields,
+    seen: LimitFields,
+    assurance: Assurance,
+) -> MergedLimits:
+    """Change an agent's daily limit and notify the owner. `seen` is what the form showed."""
+    ownership, now = lock_ownership(db, user_id, agent_id), node.clock()
+    current = Limits(daily=ownership.daily_limit)
+    merged = merge_limits(current, Limits(daily=typed.over(current).daily), seen)
+    check_no_conflict(merged, None)
+    if merged.limits == current:
+        return merged
+    apply_daily_limit(db, ownership, merged.limits.daily, now)
+    name = ownership.agent.name
+    after, before = in_words(merged.limits, "daily"), in_words(current, "daily")
+    change = Change(limit_fields.label("daily", None), after, before)
+    if merged.loosened:
+        action = Action("Raise the daily limit", (Change("Agent", name), change))
+        require(db, user_id, assurance, Need.TRADING, action)
+    amount = amount_text(merged.limits.daily)
+    about = {"user_id": user_id, "agent_id": agent_id, "daily_limit_usd": amount}
+    record(db, EventKind.AGENT_LIMITED, Actor.USER, now, **about)
+    notices.daily_limit_changed(node, db, user_id, name, change)
     return merged
 
 

@@ -8,9 +8,8 @@ from authsrv.domain.accounts.sessions import lock_session
 from authsrv.domain.activity import timeline
 from authsrv.domain.agents.agents import NotYours, find_ownership
 from authsrv.domain.agents.models import Ownership
-from authsrv.domain.connections.daily_limit import change_daily_limit
 from authsrv.domain.connections.limit_fields import LimitFields, parse_limits, sentences
-from authsrv.domain.connections.manage import count_by_agent
+from authsrv.domain.connections.manage import change_daily_limit, count_by_agent
 from authsrv.domain.connections.search import Filter, Search
 from authsrv.domain.ownership import picker
 from authsrv.domain.ownership.sources import sources_of
