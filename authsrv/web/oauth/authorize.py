@@ -12,12 +12,13 @@ from authsrv.core.errors import Refusal
 from authsrv.core.rate_limits import RateLimit
 from authsrv.domain.clients.fetching import fetch_client
 from authsrv.domain.clients.redirects import destination, is_on_device
-from authsrv.domain.connections.authorization_requests import (
+from authsrv.domain.connections.authorizations import (
     Callback,
     check_callback,
+    deny,
+    find_authorization,
     start_authorization,
 )
-from authsrv.domain.connections.authorizations import deny, find_authorization
 from authsrv.web import access_log
 from authsrv.web.client_ip import limit
 from authsrv.web.context import db, node, now
