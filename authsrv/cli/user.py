@@ -111,7 +111,7 @@ def enable(identity: str) -> None:
 @click.argument("identity")
 def reset_passkeys(identity: str) -> None:
     """Remove a user's passkeys, sign them out and pause their trading. Check who is asking."""
-    from authsrv.domain.admin import recovery
+    from authsrv.domain.passkeys import recovery
 
     count = recovery.reset_passkeys(open_node(), identity)
     removed = f"Removed {count} passkey{'' if count == 1 else 's'}."

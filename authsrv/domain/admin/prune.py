@@ -16,12 +16,12 @@ from authsrv.domain.accounts.models import BrowserSession, KnownBrowser
 from authsrv.domain.accounts.steps import Step
 from authsrv.domain.admin.cleanup import finish_pending
 from authsrv.domain.admin.confirmed_time import confirm_time
-from authsrv.domain.admin.recovery import finish_due_recoveries
 from authsrv.domain.clients.models import Client, ClientKind, SpentAssertion
 from authsrv.domain.connections.models import Authorization, Connection, EndReason, Token
 from authsrv.domain.connections.revoke import end_connections
 from authsrv.domain.connections.submissions import Submission
 from authsrv.domain.outbox.models import Message, Subscription
+from authsrv.domain.passkeys.recovery import finish_due_recoveries
 from authsrv.domain.writes.models import Write, WriteAttempt
 
 REPLAY_WINDOW = timedelta(hours=1)  # expired rows are kept this long, to recognize a replay

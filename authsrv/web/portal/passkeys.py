@@ -9,8 +9,7 @@ from authsrv.domain.accounts import webauthn_ceremonies
 from authsrv.domain.accounts.challenges import Binding, Purpose
 from authsrv.domain.accounts.models import Recovery
 from authsrv.domain.accounts.step_up import has_passkey, passkeys_of
-from authsrv.domain.admin import recovery
-from authsrv.domain.passkeys import manage
+from authsrv.domain.passkeys import manage, recovery
 from authsrv.domain.passkeys.manage import is_provisional
 from authsrv.web.context import db, for_machine, node, now
 from authsrv.web.forms import done, posted_from
