@@ -20,7 +20,7 @@ _resource_option = click.option("--resource", "url", metavar="URL", help="Only t
 @_resource_option
 def pause(url: str | None) -> None:
     """Refuse every write, from the next call on. Reads go on, and nobody is disconnected."""
-    from authsrv.domain.admin.kill_switch import pause_writes
+    from authsrv.domain.writes.pausing import pause_writes
 
     _switch(pause_writes, url, "Paused. `authsrv resume` lets writes run again.")
 
@@ -29,7 +29,7 @@ def pause(url: str | None) -> None:
 @_resource_option
 def resume(url: str | None) -> None:
     """Let writes run again after `authsrv pause`."""
-    from authsrv.domain.admin.kill_switch import resume_writes
+    from authsrv.domain.writes.pausing import resume_writes
 
     _switch(resume_writes, url, "Resumed.")
 

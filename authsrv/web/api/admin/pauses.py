@@ -2,9 +2,9 @@
 
 from authsrv.core.bodies import Body
 from authsrv.core.errors import about_field
-from authsrv.domain.admin.kill_switch import pause_writes, resume_writes
 from authsrv.domain.resources.models import Resource
 from authsrv.domain.resources.resources import get_resource, paused_resources
+from authsrv.domain.writes.pausing import pause_writes, resume_writes
 from authsrv.web.api.endpoint import Auth, endpoint
 from authsrv.web.context import db, now
 
