@@ -18,8 +18,8 @@ from sqlalchemy import select
 
 from authsrv.core import fetch
 from authsrv.domain.admin.delivery import courier
-from authsrv.domain.admin.webhook_delivery import queue_events
 from authsrv.domain.outbox.models import Message
+from authsrv.domain.webhooks.sending import queue_events
 from tests.support.tls import make_certificate
 
 

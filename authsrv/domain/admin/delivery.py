@@ -1,10 +1,10 @@
 """How each kind of message in the outbox is sent."""
 
 from authsrv.core.node import Node
-from authsrv.domain.admin.webhook_delivery import queue_events, send_webhook
 from authsrv.domain.outbox.courier import Courier, Sender
 from authsrv.domain.outbox.models import MessageKind
 from authsrv.domain.outbox.senders import send_announcement, send_mail
+from authsrv.domain.webhooks.sending import queue_events, send_webhook
 from authsrv.domain.writes.request_notifications import send_request_notification
 
 _SENDERS: dict[MessageKind, Sender] = {

@@ -16,9 +16,8 @@ from authsrv.core.node import Node
 from authsrv.core.secrets import digest, new_id
 from authsrv.core.text import compact
 from authsrv.core.urls import origin, split_secure_url
-from authsrv.domain.admin.listings import Record
-from authsrv.domain.admin.webhook_delivery import signing_secret
 from authsrv.domain.outbox.models import Message, MessageKind, Webhook
+from authsrv.domain.webhooks.sending import signing_secret
 
 MAX_WEBHOOKS = 20
 
@@ -62,7 +61,7 @@ def remove_webhook(node: Node, db: Session, webhook: Webhook) -> int:
     return sum(delete_in_batches(db, Message, _messages_of(webhook)))
 
 
-def list_webhooks(db: Session) -> list[Record]:
+def list_webhooks(db: Session) -> list[dict[str, object]]:
     counts = select(func.count(), func.count().filter(_FAILED))
     return [
         {"id": one.id, "url": one.url, "events": one.kinds, "undelivered": left, "failures": failed}
@@ -71,7 +70,7 @@ def list_webhooks(db: Session) -> list[Record]:
     ]
 
 
-def list_failures(db: Session, webhook: Webhook | None, limit: int) -> list[Record]:
+def list_failures(db: Session, webhook: Webhook | None, limit: int) -> list[dict[str, object]]:
     """Return the newest messages that have failed and have not been delivered since."""
     query = select(Message, Webhook.url).join(Webhook, Webhook.id == Message.lane)
     query = query.where(_messages_of(webhook), _FAILED).order_by(Message.created_at.desc())
