@@ -15,14 +15,14 @@ def admin_token() -> None:
 @json_option
 def add(name: str, read_only: bool, login: bool, as_json: bool) -> None:
     """Make a token. Events record its NAME with each change that it makes."""
-    from authsrv.domain.admin import tokens
-    from authsrv.domain.admin.tokens import Access
+    from authsrv.domain.admin import admin_tokens
+    from authsrv.domain.admin.admin_tokens import Access
 
     if read_only and login:
         raise click.UsageError("Give --read-only or --login, not both.")
     access = Access.LOGIN if login else Access.READ if read_only else Access.WRITE
     with transaction() as (db, now):
-        name, secret = tokens.add_token(db, name, access, now)
+        name, secret = admin_tokens.add_token(db, name, access, now)
     if as_json:
         click.echo(to_json({"name": name, "access": access, "token": secret}, 2))
         return
@@ -36,10 +36,10 @@ def add(name: str, read_only: bool, login: bool, as_json: bool) -> None:
 @json_option
 def list_tokens(as_json: bool) -> None:
     """List tokens, with when each was last used, to the hour."""
-    from authsrv.domain.admin import tokens
+    from authsrv.domain.admin import admin_tokens
 
     with transaction() as (db, _):
-        records = tokens.list_tokens(db)
+        records = admin_tokens.list_tokens(db)
     print_records(records, as_json, "There are no admin tokens. See `authsrv admin-token add`.")
 
 
@@ -47,8 +47,8 @@ def list_tokens(as_json: bool) -> None:
 @click.argument("name")
 def revoke(name: str) -> None:
     """End a token, from its next call on. Keys that it made keep working."""
-    from authsrv.domain.admin import tokens
+    from authsrv.domain.admin import admin_tokens
 
     with transaction() as (db, now):
-        tokens.revoke_token(db, name, now)
+        admin_tokens.revoke_token(db, name, now)
     click.echo("Revoked. Keys that it made keep working: `authsrv events` shows them.")

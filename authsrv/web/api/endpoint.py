@@ -16,8 +16,7 @@ from authsrv.core.authorization_header import read_authorization
 from authsrv.core.bodies import Body
 from authsrv.core.errors import Refusal
 from authsrv.core.events import as_operator
-from authsrv.domain.admin import tokens
-from authsrv.domain.admin.tokens import Access, AdminToken
+from authsrv.domain.admin.admin_tokens import Access, AdminToken
 from authsrv.domain.connections.exchange import why_invalid
 from authsrv.domain.connections.introspection import CONFIRMED_WITHIN, Unconfirmed, UnknownResource
 from authsrv.domain.connections.models import TokenKind
@@ -30,6 +29,7 @@ from authsrv.web import access_log
 from authsrv.web.api import idempotency
 from authsrv.web.context import MachineBlueprint, db, node, now
 from authsrv.web.forms import json_body
+from authsrv.web.oauth import tokens
 
 blueprint = MachineBlueprint("api", __name__, url_prefix="/api/v1")
 
