@@ -20,6 +20,7 @@ from authsrv.demo import terminal
 from authsrv.demo.deployment import demo_settings, register, server_url, sole_use
 from authsrv.demo.server import create_app, serves
 from authsrv.demo.tour import take_tour
+from authsrv.guard import Config
 from authsrv.server.front import Front
 from authsrv.server.http import UVICORN
 
@@ -30,14 +31,14 @@ def run(port: int, public_url: str | None, *, with_tour: bool) -> None:
         logs.configure(logging.WARNING)  # a printed sign-in code must be easy to see
         node = Node(settings, demo=True)
         client_id, client_secret = register(node)
-        tools = create_app(
+        config = Config(
             issuer=settings.issuer,
             resource=server_url(settings),
             client_id=client_id,
             client_secret=client_secret,
             internal_url=f"http://127.0.0.1:{port}",
         )
-        _DemoServer(Front(node), tools, port, with_tour).run([listener])
+        _DemoServer(Front(node), create_app(config), port, with_tour).run([listener])
 
 
 def _listen(port: int) -> socket.socket:

@@ -30,22 +30,8 @@ def serves(path: str) -> bool:
     return path in ("/mcp", "/tools") or path.startswith(("/mcp/", "/tool/"))
 
 
-def create_app(
-    *,
-    issuer: str,
-    resource: str,
-    client_id: str,
-    client_secret: str,
-    internal_url: str | None = None,
-) -> Starlette:
+def create_app(config: Config) -> Starlette:
     mcp: MCPServer[Any] = MCPServer("Paper trading", log_level=None, subscriptions=False)
-    config = Config(
-        issuer=issuer,
-        resource=resource,
-        client_id=client_id,
-        client_secret=client_secret,
-        internal_url=internal_url,
-    )
     guard = Guard(mcp, config, verify=_verify_guest)
     accounts: defaultdict[str, Account] = defaultdict(Account)
     _add_reads(mcp, guard, accounts)

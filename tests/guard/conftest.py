@@ -38,7 +38,7 @@ def spare(authority):
 
 @pytest.fixture(scope="session")
 def demo(authority):
-    with authority.deploy(lambda config: create_app(**config.model_dump())) as deployed:
+    with authority.deploy(create_app) as deployed:
         yield deployed
 
 

@@ -110,7 +110,7 @@ SHAPES = [
 @pytest.fixture
 def server(make_site):
     site = make_site(listen=True, resource=None)
-    with Authority(site).deploy(lambda config: create_app(**config.model_dump())) as deployed:
+    with Authority(site).deploy(create_app) as deployed:
         yield deployed
 
 

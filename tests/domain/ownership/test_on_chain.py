@@ -43,7 +43,7 @@ def test_a_real_transfer_ends_the_access_of_the_official_client(on_chain, make_s
                 await client.call_tool("get_portfolio")
             assert statuses[-1] == 401
 
-    with Authority(site).deploy(lambda config: create_app(**config.model_dump())) as server:
+    with Authority(site).deploy(create_app) as server:
         config = server.config
         site.resource = Resource(site, config.resource, config.client_id, config.client_secret)
         connected = site.register().connect(on_chain.ada, agent_id="registry", registry_id="#0")

@@ -33,7 +33,7 @@ def test_the_official_client_confirms_by_link_on_a_signed_out_phone(make_site, b
             return (await client.call_tool("place_order", ORDER)).structured_content
 
     with (
-        Authority(site).deploy(lambda config: create_app(**config.model_dump())) as demo,
+        Authority(site).deploy(create_app) as demo,
         browser.new_context(viewport={"width": 360, "height": 740}, has_touch=True) as phone,
         ThreadPoolExecutor(1) as pool,
         ExitStack() as on_failure,

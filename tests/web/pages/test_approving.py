@@ -53,7 +53,7 @@ def test_one_touch_takes_the_owner_from_the_link_to_the_result_in_the_official_c
             return (await client.call_tool("place_order", again)).structured_content
 
     with (
-        Authority(site).deploy(lambda config: create_app(**config.model_dump())) as demo,
+        Authority(site).deploy(create_app) as demo,
         waiting_calls() as waiting,
         start_blocking_portal() as portal,
     ):
