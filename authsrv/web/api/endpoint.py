@@ -16,6 +16,7 @@ from authsrv.core.authorization_header import read_authorization
 from authsrv.core.bodies import Body
 from authsrv.core.errors import Refusal
 from authsrv.core.events import as_operator
+from authsrv.domain.admin import admin_tokens
 from authsrv.domain.admin.admin_tokens import Access, AdminToken
 from authsrv.domain.connections.exchange import why_invalid
 from authsrv.domain.connections.introspection import CONFIRMED_WITHIN, Unconfirmed, UnknownResource
@@ -29,7 +30,6 @@ from authsrv.web import access_log
 from authsrv.web.api import idempotency
 from authsrv.web.context import MachineBlueprint, db, node, now
 from authsrv.web.forms import json_body
-from authsrv.web.oauth import tokens
 
 blueprint = MachineBlueprint("api", __name__, url_prefix="/api/v1")
 
@@ -154,7 +154,7 @@ def _authenticate(auth: Auth) -> Resource | TokenContext | AdminToken | None:
         return _validate_bootstrap_token(_bearer())
     if auth in (Auth.ADMIN, Auth.LOGIN):
         needed = Access.READ if request.method in ("GET", "HEAD") else Access.WRITE
-        token = tokens.authenticate(
+        token = admin_tokens.authenticate(
             db(), _bearer(), Access.LOGIN if auth is Auth.LOGIN else needed, now()
         )
         access_log.identify(admin_token=token.name)
