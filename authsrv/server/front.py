@@ -7,8 +7,6 @@ neither slow uploads nor a slow mail server or chain can stall a tool call.
 import asyncio
 import time
 from collections.abc import Awaitable, Iterable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextvars import Context
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +14,7 @@ from pydantic_core import to_json
 from werkzeug.exceptions import HTTPException, RequestEntityTooLarge, RequestTimeout
 
 from authsrv.app import MAX_BODY, create_app
-from authsrv.core.errors import Refusal, Unavailable
+from authsrv.core.errors import Refusal
 from authsrv.core.logs import request_id
 from authsrv.core.node import Node
 from authsrv.core.secrets import digest
@@ -24,21 +22,27 @@ from authsrv.domain.connections import introspection
 from authsrv.domain.connections.validation import TOKENS
 from authsrv.domain.ownership.recheck import Rechecks
 from authsrv.domain.writes.waiting import Answers
-from authsrv.guard.http.asgi import BODY_COMPLETE, AsgiMessage, Exchange, Receive, Send
+from authsrv.guard.http.asgi import (
+    BODY_COMPLETE,
+    AsgiMessage,
+    Exchange,
+    Headers,
+    Receive,
+    Send,
+    send_whole,
+)
 from authsrv.guard.http.waiting import wait_with
 from authsrv.guard.refusals import Detached
 from authsrv.server.downloads import Downloads
+from authsrv.server.flask_pool import FlaskPool
 from authsrv.server.gateways import Gateways
 from authsrv.server.lookups import Lookups
 from authsrv.server.scheduler import Scheduler
-from authsrv.server.wsgi import Reply, call_wsgi
 from authsrv.web import access_log, health
 from authsrv.web.api.waiting import WAIT, Wait
 from authsrv.web.errors import as_refusal, error_body, error_headers
 
 BODY_SECONDS = 10
-THREADS = 96  # more than all the bulkheads together can hold
-MAX_IN_FLASK = 4 * THREADS  # past this, a caller would give up before its turn came
 
 _JSON = [(b"content-type", b"application/json"), (b"cache-control", b"no-store")]
 
@@ -48,12 +52,11 @@ class Front:
         self.node = node
         self.app = create_app(node)
         self._gateways = Gateways(self.app, gateways)
-        self._threads = ThreadPoolExecutor(THREADS, "flask")
-        self._in_flask = 0
         self._downloads = Downloads()
         self._rechecks = node.shared(Rechecks)
         self._tokens = Lookups(TOKENS, node.database_url)
         self._secrets = Lookups(introspection.SECRETS, node.database_url)
+        self._flask = FlaskPool(self.app, self._tokens.are_queueing)
         self._scheduler = Scheduler(node, run_jobs=run_jobs)
 
     async def __call__(self, scope: AsgiMessage, receive: Receive, send: Send) -> None:
@@ -103,11 +106,11 @@ class Front:
                 headers["Connection"] = "close"
             route = path if path == "/introspect" else "unrouted"
             access_log.record(self.app, method, route, refusal.status, started, refusal)
-            await _reply(send, refusal.status, error_body(refusal), headers)
+            await _reply(scope, send, refusal.status, error_body(refusal), headers)
             request_id.set(None)  # the connection's next request may inherit this context
         else:
             access_log.record(self.app, method, path, 200, started)
-            await _reply(send, 200, content, {})
+            await _reply(scope, send, 200, content, {})
 
     async def _introspect(self, scope: AsgiMessage, body: bytes) -> dict[str, Any]:
         sent = (
@@ -135,32 +138,22 @@ class Front:
     async def _to_flask(
         self, scope: AsgiMessage, body: bytes, receive: Receive, send: Send
     ) -> None:
-        status, fields, content = await self._call_flask(scope, body, wait := Wait())
+        wait = Wait()
+        status, fields, content = await self._flask.call(scope, body, {WAIT: wait})
         if wait.seconds and status == 200:
             answer = self.node.shared(Answers).wait(wait.write_id)
             try:
                 if await wait_with(Exchange(scope, receive, send), answer, wait.seconds):
-                    status, fields, content = await self._call_flask(scope, body, wait)
+                    status, fields, content = await self._flask.call(scope, body, {WAIT: wait})
             except Detached:
                 return
         if isinstance(content, bytes):
-            await _send(send, status, _encoded(fields), content)
+            await send_whole(scope, send, status, _encoded(fields), content)
         else:
             await send(
                 {"type": "http.response.start", "status": status, "headers": _encoded(fields)}
             )
             await self._downloads.send(content, receive, send)
-
-    async def _call_flask(self, scope: AsgiMessage, body: bytes, wait: Wait) -> Reply:
-        if self._in_flask >= MAX_IN_FLASK:
-            raise Unavailable("The service is busy. Try again in a moment.")
-        self._in_flask += 1
-        try:
-            return await asyncio.wrap_future(
-                self._threads.submit(Context().run, call_wsgi, self.app, scope, body, {WAIT: wait})
-            )
-        finally:
-            self._in_flask -= 1
 
 
 async def _read_body(receive: Receive) -> bytes | None:
@@ -183,16 +176,13 @@ async def _read_body_in_time(receive: Receive) -> bytes | None:
         raise RequestTimeout from None
 
 
-async def _reply(send: Send, status: int, content: object, headers: Mapping[str, str]) -> None:
+async def _reply(
+    scope: AsgiMessage, send: Send, status: int, content: object, headers: Mapping[str, str]
+) -> None:
     body = to_json(content)
     fields = [*_JSON, (b"content-length", b"%d" % len(body)), *_encoded(headers.items())]
-    await _send(send, status, fields, body)
+    await send_whole(scope, send, status, fields, body)
 
 
-def _encoded(headers: Iterable[tuple[str, str]]) -> list[tuple[bytes, bytes]]:
+def _encoded(headers: Iterable[tuple[str, str]]) -> Headers:
     return [(name.lower().encode(), value.strip().encode("latin-1")) for name, value in headers]
-
-
-async def _send(send: Send, status: int, fields: list[tuple[bytes, bytes]], body: bytes) -> None:
-    await send({"type": "http.response.start", "status": status, "headers": fields})
-    await send({"type": "http.response.body", "body": body})

@@ -3,18 +3,24 @@
 import json
 import os
 import socket
+import sys
+from functools import partial
 from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import httptools
-from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+from uvicorn.protocols.http.httptools_impl import (
+    STATUS_LINE,
+    HttpToolsProtocol,
+    RequestResponseCycle,
+)
 
 from authsrv.core import logs
 from authsrv.core.errors import Refusal
 from authsrv.core.node import Node
 from authsrv.core.settings import load_settings
-from authsrv.guard.http.asgi import BODY_COMPLETE, STOPPING
+from authsrv.guard.http.asgi import BODY_COMPLETE, STOPPING, WRITE_WHOLE, Headers
 from authsrv.server.front import Front
 
 MAX_HEAD = 64 * 1024
@@ -87,11 +93,40 @@ class CappedProtocol(HttpToolsProtocol):
             return
         self._buffered = 0
         self.scope[BODY_COMPLETE] = True  # type: ignore[literal-required]
+        if self.scope["method"] == "POST":
+            write = partial(_write_whole, self.cycle)
+            self.scope[WRITE_WHOLE] = write  # type: ignore[literal-required]
         super().on_message_complete()
+
+
+def _write_whole(cycle: RequestResponseCycle, status: int, headers: Headers, body: bytes) -> bool:
+    """Write a response in one packet, where uvicorn would take two. Return whether it was written.
+
+    Anything unusual is left to uvicorn, such as a header with a line break, which it refuses.
+    """
+    lines = [b"%s: %s" % header for header in (*cycle.default_headers, *headers)]
+    if (
+        cycle.flow.write_paused
+        or cycle.disconnected
+        or not cycle.keep_alive
+        or cycle.response_started
+        or cycle.waiting_for_100_continue
+        or (b"content-length", b"%d" % len(body)) not in headers
+        or (b"connection", b"close") in headers
+        or not b"".join(lines).decode("latin-1").isprintable()
+    ):
+        return False
+    cycle.transport.write(b"%s%s\r\n\r\n%s" % (STATUS_LINE[status], b"\r\n".join(lines), body))
+    cycle.response_started = cycle.response_complete = True
+    cycle.message_event.set()
+    cycle.on_response()
+    return True
 
 
 UVICORN: dict[str, Any] = {
     "http": f"{__name__}:CappedProtocol",  # by name: a new worker must answer pings as it imports
+    # Lookups watch a socket, which the default loop on Windows cannot do.
+    "loop": "asyncio:SelectorEventLoop" if sys.platform == "win32" else "auto",
     "access_log": False,  # query strings hold state and codes
     "log_config": None,
     "proxy_headers": False,  # it would trust loopback; see web.client_ip

@@ -2,6 +2,7 @@
 
 import asyncio
 import sqlite3
+import time
 from collections.abc import Collection
 from typing import TYPE_CHECKING, Any, Generic
 
@@ -17,6 +18,8 @@ if TYPE_CHECKING:
 MAX_BATCH = 256
 DATABASE_SECONDS = 2
 
+_RECENT_SECONDS = 0.005
+
 
 class Lookups(Generic[Row]):
     """A lookup never joins a query that has started, so it sees every revocation before it."""
@@ -27,6 +30,7 @@ class Lookups(Generic[Row]):
         self._reader: _SqliteReader[Row] | PostgresReader[Row] | None = None
         self._waiting: list[tuple[Any, asyncio.Future[Row | None]]] = []
         self._draining: asyncio.Task[None] | None = None
+        self._shared_at = 0.0  # when several lookups last shared a query
 
     def find(self, key: Any) -> asyncio.Future[Row | None]:
         loop = asyncio.get_running_loop()
@@ -35,6 +39,10 @@ class Lookups(Generic[Row]):
         if self._draining is None:
             self._draining = loop.create_task(self._drain())
         return found
+
+    def are_queueing(self) -> bool:
+        """Return whether lookups are coming faster than they can be answered one by one."""
+        return time.monotonic() - self._shared_at < _RECENT_SECONDS
 
     def close(self) -> None:
         if self._draining:
@@ -62,6 +70,8 @@ class Lookups(Generic[Row]):
                     if not found.done():
                         found.set_exception(refusal)
             else:
+                if len(batch) > 2:
+                    self._shared_at = time.monotonic()
                 for key, found in batch:
                     if not found.done():
                         found.set_result(rows.get(key))

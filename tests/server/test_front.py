@@ -4,7 +4,7 @@ from contextlib import suppress
 
 import pytest
 
-from authsrv.server import front
+from authsrv.server import flask_pool, front
 from tests.support.marks import sqlite_only
 from tests.support.operations import begin_upload, port_of
 
@@ -106,7 +106,7 @@ def test_a_body_that_never_comes_gets_408(site, monkeypatch):
 
 @sqlite_only
 def test_a_swamped_worker_sheds_pages_and_still_introspects(site, monkeypatch):
-    monkeypatch.setattr(front, "MAX_IN_FLASK", 0)
+    monkeypatch.setattr(flask_pool, "MAX_IN_FLASK", 0)
     shed = site.http.get("/login")
     assert (shed.status_code, shed.headers["Retry-After"]) == (503, "5")
     assert site.http.get("/healthz").status_code == 200
@@ -121,3 +121,20 @@ def test_an_underscore_does_not_pass_for_a_forwarded_header(make_site):
         headers = {name: "other.example.com"}
         reply = site.http.get("/.well-known/oauth-protected-resource", headers=headers)
         assert reply.status_code == status
+
+
+@sqlite_only
+def test_pipelined_posts_are_answered_in_order_and_the_last_may_close(site):
+    post = b"POST %s HTTP/1.1\r\nHost: x\r\nContent-Length: 0\r\n%s\r\n"
+    requests = (b"/token", b""), (b"/introspect", b""), (b"/nowhere", b"Connection: close\r\n")
+    with socket.create_connection(("127.0.0.1", port_of(site)), 10) as sock:
+        sock.sendall(b"".join(post % request for request in requests))
+        replies = sock.makefile("rb").read()
+    assert re.findall(rb"HTTP/1.1 (\d+) ", replies) == [b"400", b"401", b"404"]
+    assert replies.count(b"\r\ndate: ") == 3
+
+
+@sqlite_only
+def test_a_header_with_a_line_break_is_never_sent(site, monkeypatch):
+    monkeypatch.setattr(front, "error_headers", lambda refusal: {"X-Note": "a\r\nX-Added: b"})
+    assert b"X-Added" not in raw(site, b"POST /introspect HTTP/1.1\r\nHost: x\r\n\r\n")

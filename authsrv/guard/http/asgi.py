@@ -15,11 +15,13 @@ AsgiMessage = MutableMapping[str, Any]
 Receive = Callable[[], Awaitable[AsgiMessage]]
 Send = Callable[[AsgiMessage], Awaitable[None]]
 AsgiApp = Callable[[AsgiMessage, Receive, Send], Awaitable[None]]
+Headers = list[tuple[bytes, bytes]]
 
 BODY_SECONDS = 30
 # authsrv's own HTTP server puts these keys in a scope.
 BODY_COMPLETE = "authsrv.body_complete"  # all of the request has arrived
 STOPPING = "authsrv.stopping"  # the server is shutting down, so a listening stream is to end
+WRITE_WHOLE = "authsrv.write_whole"  # a quicker way to send a response that is complete
 
 _NO_TIMER = nullcontext()
 
@@ -34,6 +36,15 @@ _CORS = (
     (b"access-control-expose-headers", b"WWW-Authenticate, Retry-After, Mcp-Session-Id"),
 )
 _STREAM = ((b"content-type", b"text/event-stream"), (b"x-accel-buffering", b"no"))
+
+
+async def send_whole(
+    scope: AsgiMessage, send: Send, status: int, headers: Headers, body: bytes
+) -> None:
+    write = scope.pop(WRITE_WHOLE, None)
+    if not (write and write(status, headers, body)):
+        await send({"type": "http.response.start", "status": status, "headers": headers})
+        await send({"type": "http.response.body", "body": body})
 
 
 class Exchange:
@@ -101,13 +112,14 @@ class Exchange:
         if not self.status:
             body = b"" if value is None else encode(value)
             kind = [(b"content-type", b"application/json")] if body else []
-            await self._start(status, *kind, (b"content-length", b"%d" % len(body)))
-            await self.end(body)
+            headers = [*self.reply_headers, *kind, (b"content-length", b"%d" % len(body))]
+            self.status, self.ended = status, True
+            await send_whole(self.scope, self._write, status, headers, body)
 
     async def open_stream(self) -> None:
         if not self.status:
-            self.streaming = True
-            await self._start(200, *_STREAM)
+            self.status, self.streaming, headers = 200, True, [*self.reply_headers, *_STREAM]
+            await self._write({"type": "http.response.start", "status": 200, "headers": headers})
 
     async def send_event(self, event: StreamEvent) -> None:
         await self.open_stream()
@@ -129,10 +141,6 @@ class Exchange:
             await self.end(StreamEvent(encode(response), self.last_event_id).encode())
         else:
             await self.send_json(status, response)
-
-    async def _start(self, status: int, *headers: tuple[bytes, bytes]) -> None:
-        self.status, fields = status, [*self.reply_headers, *headers]
-        await self._write({"type": "http.response.start", "status": status, "headers": fields})
 
     async def _write(self, message: AsgiMessage) -> None:
         try:  # noqa: SIM105 (`suppress` is slower)

@@ -1,0 +1,52 @@
+import asyncio
+import time
+
+import pytest
+
+from authsrv.server import flask_pool
+from authsrv.server.flask_pool import FlaskPool
+
+SCOPE = {"method": "GET", "path": "/", "query_string": b"", "http_version": "1.1", "headers": []}
+
+
+@pytest.fixture
+def steps():
+    return []
+
+
+@pytest.fixture
+def two_requests(steps, monkeypatch):
+    """Send two requests in turn. The first takes Flask far over its share."""
+    monkeypatch.setattr(flask_pool, "SHARE", 1e-9)
+
+    def app(environ, start_response):
+        before = time.thread_time()
+        while time.thread_time() == before:
+            pass
+        steps.append("served")
+        start_response("204 No Content", [])
+        return []
+
+    async def send(calls_are_queueing):
+        pool = FlaskPool(app, calls_are_queueing)
+        for _ in range(2):
+            await asyncio.wait_for(pool.call(SCOPE, b"", {}), 30)
+
+    return lambda calls_are_queueing: asyncio.run(send(calls_are_queueing))
+
+
+def test_flask_gives_way_only_while_tool_calls_are_queueing(two_requests, steps, monkeypatch):
+    monkeypatch.setattr(flask_pool, "MAX_DELAY", 3600)
+    states = iter(["queueing", "queueing", "idle"])
+
+    def calls_are_queueing():
+        steps.append(next(states))
+        return steps[-1] == "queueing"
+
+    two_requests(calls_are_queueing)
+    assert steps == ["served", "queueing", "queueing", "idle", "served"]
+
+
+def test_tool_calls_that_never_let_up_do_not_starve_flask(two_requests, steps):
+    two_requests(lambda: True)
+    assert steps == ["served", "served"]
