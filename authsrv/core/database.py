@@ -13,7 +13,7 @@ from datetime import UTC, datetime
 from decimal import Decimal
 from enum import StrEnum
 from pathlib import Path
-from typing import Any, ClassVar, TypeVar, cast
+from typing import Any, ClassVar, Generic, TypeVar, cast
 
 import sqlalchemy as sa
 from sqlalchemy.dialects import postgresql, sqlite
@@ -186,11 +186,32 @@ def changed(db: Session, statement: sa.Insert | sa.Update | sa.Delete) -> int:
     return cast("sa.CursorResult[Any]", db.execute(statement, execution_options=options)).rowcount
 
 
+class RowLock(Generic[Model]):
+    """Locks one row until the commit. On a busy path, build it once, with `bindparam`s."""
+
+    def __init__(self, model: type[Model], *where: sa.ColumnElement[bool]) -> None:
+        key = sa.inspect(model).primary_key[0]
+        self._for_postgresql = sa.select(key).where(*where).with_for_update(key_share=True)
+        # SQLite has one lock, which any UPDATE takes. One that matched the row would rewrite its
+        # index entries, and visit every row that refers to it.
+        self._for_sqlite = sa.update(key.table).where(sa.false()).values({key: key})
+        self._row = sa.select(model).where(*where).execution_options(populate_existing=True)
+
+    def take(self, db: Session, **values: object) -> bool:
+        """Return False if nothing was locked. After True, the row may still turn out to be gone."""
+        if db.autoflush:
+            db.flush()
+        connection = db.connection()
+        if connection.dialect.name == "sqlite":
+            connection.execute(self._for_sqlite)
+            return True
+        return connection.execute(self._for_postgresql, values).first() is not None
+
+    def load(self, db: Session, **values: object) -> Model | None:
+        """Lock the row, then read it. A statement that waited would see old rows in its joins."""
+        return db.scalars(self._row, values).one_or_none() if self.take(db, **values) else None
+
+
 def lock(db: Session, model: type[Model], *where: sa.ColumnElement[bool]) -> Model | None:
-    """Lock a row until the commit, and reload it. It uses UPDATE, as SQLite has no FOR UPDATE."""
-    key = sa.inspect(model).primary_key[0]
-    if not changed(db, sa.update(model).where(*where).values({key: key})):
-        return None
-    return db.scalars(
-        sa.select(model).where(*where).execution_options(populate_existing=True)
-    ).one()
+    """Lock a row until the commit, and reload it."""
+    return RowLock(model, *where).load(db)

@@ -6,10 +6,12 @@ requests insert the id as a primary key, so voiding works even if it arrives fir
 """
 
 from datetime import datetime
+from functools import cache
 
+from sqlalchemy import Executable
+from sqlalchemy.dialects import postgresql, sqlite
 from sqlalchemy.orm import Session
 
-from authsrv.core.database import changed, upsert
 from authsrv.core.secrets import digest
 from authsrv.domain.writes.models import Write, WriteAttempt
 
@@ -29,5 +31,12 @@ def claim(db: Session, write: Write, attempt_id: str | None, now: datetime) -> b
 
 
 def insert(db: Session, attempt_key: bytes, now: datetime, **values: object) -> bool:
-    row = upsert(db, WriteAttempt).values(id=attempt_key, created_at=now, **values)
-    return bool(changed(db, row.on_conflict_do_nothing()))
+    connection = db.connection()
+    row = {"id": attempt_key, "created_at": now, **values}
+    return bool(connection.execute(_insert_if_new(connection.dialect.name), row).rowcount)
+
+
+@cache
+def _insert_if_new(dialect: str) -> Executable:
+    statement = (sqlite.insert if dialect == "sqlite" else postgresql.insert)(WriteAttempt)
+    return statement.on_conflict_do_nothing().execution_options(preserve_rowcount=True)

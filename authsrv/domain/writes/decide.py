@@ -8,17 +8,16 @@ import json
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 from decimal import Decimal
+from functools import cached_property
 
 from sqlalchemy import select
 from sqlalchemy.orm import Session
 
-from authsrv.core.database import lock
 from authsrv.core.errors import TooMany, Unavailable
 from authsrv.core.events import Actor, EventKind
 from authsrv.core.node import Node
 from authsrv.core.secrets import derived_secret, digest, new_id
 from authsrv.domain.agents.freshness import configured_sources, why_unconfirmed
-from authsrv.domain.agents.models import Ownership
 from authsrv.domain.connections.models import Connection, Credential
 from authsrv.domain.connections.validation import (
     BEARERS,
@@ -33,6 +32,7 @@ from authsrv.domain.writes import attempts, ledger, queries, replies
 from authsrv.domain.writes.approvals import note_refusal
 from authsrv.domain.writes.cancellations import was_cancelled
 from authsrv.domain.writes.limit_checks import check_connection, check_limits
+from authsrv.domain.writes.locking import Locked, lock_for_write
 from authsrv.domain.writes.models import Write, WriteAttempt, WriteState
 from authsrv.domain.writes.states import LIFETIME, OPEN, Move, move, record_write, state_of
 from authsrv.domain.writes.write_request import WriteRequest
@@ -47,9 +47,7 @@ REFUSED_FOR = timedelta(minutes=1)  # after a rejection, so that a model cannot 
 
 def decide(node: Node, db: Session, context: TokenContext, call: WriteRequest) -> Decision:
     """Decide whether a write runs. The caller has checked that the token is for its resource."""
-    owned = (Ownership.agent_id == context.agent_id) & (Ownership.user_id == context.user_id)
-    ownership = lock(db, Ownership, owned)
-    connection = lock(db, Connection, Connection.id == context.connection_id)
+    locked = lock_for_write(db, context, call.attempt_id)
     sources = node.shared(configured_sources)
     now = node.clock()  # a confirmation can expire while this waits for the locks
     # Validate the token again: under these locks, no revocation can come before our commit.
@@ -67,12 +65,12 @@ def decide(node: Node, db: Session, context: TokenContext, call: WriteRequest) -
             "The agent's owner cannot be confirmed just now. Nothing ran.",
             cause=why_unconfirmed(current.source, current.standing, sources),
         )
-    if validity is not Validity.VALID or ownership is None or connection is None:
+    if validity is not Validity.VALID or locked is None:
         return replies.INVALID_TOKEN
-    if call.waited and was_cancelled(db, connection.id, call.waited, now):
+    if call.waited and was_cancelled(db, context.connection_id, call.waited, now):
         return replies.CANCELLED
-    draft = _draft(connection, call, now)
-    decider = _Decider(node, db, connection, ownership, call, draft, now)
+    draft = _draft(locked.connection, call, now)
+    decider = _Decider(node, db, locked.connection, locked, call, draft, now)
     decision = decider.decide()
     if isinstance(decision, Refused):
         why = {"code": decision.code, "reason": replies.for_owner(decision)}
@@ -86,7 +84,7 @@ class _Decider:
     node: Node
     db: Session
     connection: Connection
-    ownership: Ownership
+    locked: Locked
     call: WriteRequest
     draft: Write  # the call as a new row, stored only if no open request matches it
     now: datetime
@@ -94,7 +92,7 @@ class _Decider:
 
     def decide(self) -> Decision:
         call, draft = self.call, self.draft
-        if attempt := self._attempt(call.attempt_id):
+        if self.locked.attempt_is_known and (attempt := self._attempt(call.attempt_id)):
             return self._resume(attempt, replies.WRONG_ATTEMPT)
         if call.continues:
             return self._resume(self._attempt(call.continues), replies.WRONG_CONTINUATION)
@@ -112,7 +110,9 @@ class _Decider:
         if presented and self._any_renewal_rejected(presented):
             return replies.REJECTED
 
-        allowed = check_limits(self.db, self.connection, self.ownership, call, self.now)
+        allowed = self.locked.paused or check_limits(
+            self.db, self.connection, call, self.locked.daily_limit, self._tally.spent, self.now
+        )
         if isinstance(allowed, Refused):
             twins = Write.fingerprint == draft.fingerprint
             self.refused_id = note_refusal(self.db, draft.connection_id, allowed, self.now, twins)
@@ -123,6 +123,10 @@ class _Decider:
         if allowed.small and not self._may_be_unwanted():
             draft.confirm = Confirm.NEVER
         return self._start_or_ask(presented)
+
+    @cached_property
+    def _tally(self) -> ledger.Tally:
+        return ledger.tally(self.db, self.connection, self.now)
 
     def _may_be_unwanted(self) -> bool:
         """Return whether this call was just rejected, or may repeat one whose reply was lost."""
@@ -140,7 +144,7 @@ class _Decider:
             return wrong
         if write.attempt_id != attempt.id or state_of(write, self.now) is not WriteState.RUNNING:
             return replies.already_ran(write, self.now)
-        if refused := check_connection(self.db, self.connection, self.call):
+        if refused := self.locked.paused or check_connection(self.connection, self.call):
             return refused
         if wrong is replies.WRONG_CONTINUATION:
             if self._costs_more_than(write):
@@ -199,7 +203,7 @@ class _Decider:
         if not attempts.claim(self.db, write, self.call.attempt_id, self.now):
             return replies.WRONG_ATTEMPT
         write.amount, write.idempotency_key = self.draft.amount, self.draft.idempotency_key
-        ledger.count(self.db, write, self.now)
+        ledger.count(self.db, write, self._tally, self.now)
         move(self.db, write, Move.STARTED, Actor.APP, self.now)
         self.db.add(write)
         return Run(write_id=write.id)

@@ -5,23 +5,31 @@ it. The spending between two writes is the difference of their totals, so every 
 one index lookup, however busy the day was. Change the ledger only with the ownership locked.
 """
 
-from collections.abc import Sequence
 from datetime import datetime, timedelta
 from decimal import Decimal
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
-from sqlalchemy import ColumnElement, select, tuple_, update
+from sqlalchemy import ColumnElement, Select, bindparam, select, tuple_, type_coerce, update
 from sqlalchemy.orm import Session
 
 from authsrv.core.clock import CLOCK_SKEW
-from authsrv.core.database import changed
-from authsrv.domain.agents.models import Ownership
+from authsrv.core.database import Money, changed
 from authsrv.domain.writes.models import Write
 
 DAY = timedelta(hours=24)
 
 _OLDEST_FIRST = (Write.started_at, Write.running_total)
 _NEWEST_FIRST = (Write.started_at.desc(), Write.running_total.desc())
+
+
+class Owner(Protocol):
+    """Whose ledger is meant. An ownership, a connection and a write each say so."""
+
+    @property
+    def agent_id(self) -> str: ...
+
+    @property
+    def user_id(self) -> str: ...
 
 
 class _Entry(NamedTuple):
@@ -36,48 +44,69 @@ class _Entry(NamedTuple):
         return self.running_total - self.amount
 
 
-def spent_today(db: Session, ownership: Ownership, now: datetime) -> Decimal:
-    first = _first_after(db, ownership, now - DAY)
-    last = first and _find(db, ownership, _NEWEST_FIRST)
-    return last.running_total - first.total_before if first and last else Decimal(0)
+class Tally(NamedTuple):
+    """A ledger as it was read. It stays true while the ownership is locked."""
+
+    spent: Decimal  # in the last 24 hours
+    last: _Entry | None
 
 
-def correct_dates(db: Session, ownership: Ownership, now: datetime) -> None:
-    """Move entries that are dated in the future back to when we first noticed them.
+# The statements are built once, because that takes longer than running them.
+_THEIRS = (
+    Write.agent_id == bindparam("agent"),
+    Write.user_id == bindparam("user"),
+    Write.running_total.is_not(None),
+)
+_ENTRY = select(*(getattr(Write, name) for name in _Entry._fields)).where(*_THEIRS).limit(1)
+_LAST = _ENTRY.order_by(*_NEWEST_FIRST)
+_FIRST_AFTER = _ENTRY.where(Write.started_at > bindparam("after")).order_by(*_OLDEST_FIRST)
+_TOTAL_BEFORE = type_coerce(Write.running_total - Write.amount, Money)
+_TALLY = _LAST.add_columns(
+    _FIRST_AFTER.with_only_columns(_TOTAL_BEFORE).correlate(None).scalar_subquery()
+)
+
+
+def spent_today(db: Session, owner: Owner, now: datetime) -> Decimal:
+    return _read(db, owner, now).spent
+
+
+def tally(db: Session, owner: Owner, now: datetime) -> Tally:
+    """Read a locked ledger, and move entries dated in the future back to when we noticed them.
 
     Either the clock was wrong then or it is wrong now. Moving them by a wrong reading would free
     the limit, so the clock must go on saying so for an hour.
     """
-    last = _find(db, ownership, _NEWEST_FIRST)
-    if last is None or last.started_at <= now + CLOCK_SKEW:
-        return
+    found = _read(db, owner, now)
+    if (last := found.last) is None or last.started_at <= now + CLOCK_SKEW:
+        return found
     if last.seen_ahead_at is None or now < last.seen_ahead_at:
         changed(db, update(Write).where(Write.id == last.id).values(seen_ahead_at=now))
     elif now - last.seen_ahead_at >= timedelta(hours=1):
-        before = _find(db, ownership, _NEWEST_FIRST, Write.started_at <= now)
+        before = _find(db, owner, _LAST.where(Write.started_at <= now))
         noticed = max(last.seen_ahead_at, before.started_at) if before else last.seen_ahead_at
-        ahead = update(Write).where(*_entries_of(ownership), Write.started_at > now)
-        changed(db, ahead.values(started_at=noticed))
+        _update(db, owner, Write.started_at > now, started_at=noticed)
+    return _read(db, owner, now)
 
 
-def freed_by(db: Session, ownership: Ownership, amount: Decimal, now: datetime) -> datetime | None:
+def freed_by(db: Session, owner: Owner, amount: Decimal, now: datetime) -> datetime | None:
     """Return when `amount` of the last 24 hours' spending will stop counting, or None if never."""
-    if (first := _first_after(db, ownership, now - DAY)) is None:
+    if (first := _find(db, owner, _FIRST_AFTER, after=now - DAY)) is None:
         return None
-    enough = Write.running_total >= first.total_before + amount
-    entry = _find(db, ownership, [Write.running_total], enough)
+    enough = _ENTRY.where(Write.running_total >= first.total_before + amount)
+    entry = _find(db, owner, enough.order_by(Write.running_total))
     return entry and min(entry.started_at, now) + DAY
 
 
-def count(db: Session, write: Write, now: datetime) -> None:
+def count(db: Session, write: Write, before: Tally, now: datetime) -> None:
     """Add a write that starts now to the running totals."""
     if not write.amount:
         return
-    if later := _first_after(db, write, now):  # from a node whose clock is ahead
-        _shift(db, write, write.amount, Write.started_at > now)
+    last = before.last
+    # A node whose clock is ahead may have made entries that are later than this one.
+    if last and last.started_at > now and (later := _find(db, write, _FIRST_AFTER, after=now)):
+        _update(db, write, Write.started_at > now, running_total=Write.running_total + write.amount)
         write.running_total = later.total_before + write.amount
     else:
-        last = _find(db, write, _NEWEST_FIRST)
         write.running_total = (last.running_total if last else 0) + write.amount
 
 
@@ -85,30 +114,29 @@ def release(db: Session, write: Write) -> None:
     """Remove a write that did not run from the running totals."""
     if write.running_total and write.amount:
         later = tuple_(*_OLDEST_FIRST) > (write.started_at, write.running_total)
-        _shift(db, write, -write.amount, later)
+        _update(db, write, later, running_total=Write.running_total - write.amount)
         write.running_total = None
 
 
-def _first_after(db: Session, whose: Ownership | Write, moment: datetime) -> _Entry | None:
-    return _find(db, whose, _OLDEST_FIRST, Write.started_at > moment)
+def _read(db: Session, owner: Owner, now: datetime) -> Tally:
+    if (row := db.execute(_TALLY, _named(owner, after=now - DAY)).first()) is None:
+        return Tally(Decimal(0), None)
+    last, total_a_day_ago = _Entry._make(row[:-1]), row[-1]
+    spent = Decimal(0) if total_a_day_ago is None else last.running_total - total_a_day_ago
+    return Tally(spent, last)
 
 
 def _find(
-    db: Session, whose: Ownership | Write, order: Sequence[Any], *where: ColumnElement[bool]
+    db: Session, owner: Owner, query: Select[*tuple[Any, ...]], **values: object
 ) -> _Entry | None:
-    columns = select(*(getattr(Write, name) for name in _Entry._fields))
-    row = db.execute(columns.where(*_entries_of(whose), *where).order_by(*order).limit(1)).first()
+    row = db.execute(query, _named(owner, **values)).first()
     return _Entry._make(row) if row else None
 
 
-def _shift(db: Session, write: Write, amount: Decimal, which: ColumnElement[bool]) -> None:
-    entries = update(Write).where(*_entries_of(write), which)
-    changed(db, entries.values(running_total=Write.running_total + amount))
+def _update(db: Session, owner: Owner, which: ColumnElement[bool], **values: object) -> None:
+    entries = update(Write).where(*_THEIRS, which).values(**values)
+    db.execute(entries, _named(owner), execution_options={"synchronize_session": False})
 
 
-def _entries_of(whose: Ownership | Write) -> list[ColumnElement[bool]]:
-    return [
-        Write.agent_id == whose.agent_id,
-        Write.user_id == whose.user_id,
-        Write.running_total.is_not(None),
-    ]
+def _named(owner: Owner, **values: object) -> dict[str, object]:
+    return {"agent": owner.agent_id, "user": owner.user_id, **values}

@@ -10,7 +10,7 @@ from authsrv.core.money import amount_text, dollars
 from authsrv.domain.agents.models import Ownership
 from authsrv.domain.connections.models import Connection
 from authsrv.domain.resources.models import Confirm
-from authsrv.domain.writes.ledger import correct_dates, freed_by, spent_today
+from authsrv.domain.writes.ledger import freed_by, spent_today
 from authsrv.domain.writes.models import Write
 from authsrv.domain.writes.pauses import check_pauses
 from authsrv.domain.writes.replies import Explained, for_owner
@@ -25,10 +25,8 @@ class Allowed:
     small: bool = False  # the owner is asked only about larger amounts
 
 
-def check_connection(db: Session, connection: Connection, call: WriteRequest) -> Refused | None:
-    """Refuse what a pause, the scope, the list of tools or the limit for one write forbids."""
-    if paused := check_pauses(db, connection):
-        return paused
+def check_connection(connection: Connection, call: WriteRequest) -> Refused | None:
+    """Refuse what the scope, the list of tools or the limit for one write forbids."""
     needed = call.scope or connection.scope
     if not (connection.writes and connection.resource.scopes.covers(connection.scope, needed)):
         return beyond_access(connection)
@@ -51,22 +49,25 @@ def beyond_access(connection: Connection) -> Refused:
 
 
 def check_limits(
-    db: Session, connection: Connection, ownership: Ownership, call: WriteRequest, now: datetime
+    db: Session,
+    connection: Connection,
+    call: WriteRequest,
+    limit: Decimal | None,
+    spent: Decimal,
+    now: datetime,
 ) -> Allowed | Refused:
-    if refused := check_connection(db, connection, call):
+    """`limit` is the agent's daily limit, and `spent` is what counts against it."""
+    if refused := check_connection(connection, call):
         return refused
-    amount, limit = call.amount_usd, ownership.daily_limit
-    if amount is None or limit is None:
+    if (amount := call.amount_usd) is None or limit is None:
         return Allowed(Confirm.SITE)
-    correct_dates(db, ownership, now)
-    spent = spent_today(db, ownership, now)
     remaining = max(limit - spent, Decimal(0))
     if amount <= remaining:
         small = connection.ask_above is not None and amount <= connection.ask_above
         return Allowed(connection.confirm, small=small)
     if call.exit:  # an owner can always get out of a position
         return Allowed(Confirm.SITE, over_limit=True)
-    retry_at = freed_by(db, ownership, spent + amount - limit, now) if amount <= limit else None
+    retry_at = freed_by(db, connection, spent + amount - limit, now) if amount <= limit else None
     outlook = (
         f"It will fit by {retry_at + timedelta(minutes=1):%Y-%m-%d %H:%M} UTC."
         if retry_at
@@ -91,7 +92,8 @@ def forecast_refusal(db: Session, request: Write, left: Decimal | None) -> str |
     """Return, for the owner, why an open request would be refused now. This takes no lock."""
     amount = request.amount
     call = WriteRequest.model_construct(tool=request.tool, amount_usd=amount)  # type: ignore[call-arg]
-    if refused := check_connection(db, request.connection, call):
+    connection = request.connection
+    if refused := check_pauses(db, connection) or check_connection(connection, call):
         return for_owner(refused)
     if amount is None or left is None or amount <= left or request.exit or request.over_limit:
         return None

@@ -1,6 +1,6 @@
 """Whether writes are paused. Connections and reads are not affected by a pause."""
 
-from sqlalchemy import exists, select
+from sqlalchemy import case, exists, select
 from sqlalchemy.orm import Session
 
 from authsrv.domain.agents.models import Pause
@@ -18,14 +18,13 @@ _BY_OPERATOR = Refused(
     message="The service has paused all writes, for everyone. Nothing ran. Reading still works,"
     " and there is no need to connect again. Tell the owner, and try again later.",
 )
+_OWNERS = exists().where(Pause.agent_id == Connection.agent_id, Pause.user_id == Connection.user_id)
+
+# Select `PAUSED_BY` with a connection, and look its value up in `REFUSALS`.
+PAUSED_BY = case((_OWNERS, "owner"), (is_paused(Connection.resource_id), "operator"))
+REFUSALS = {"owner": _BY_OWNER, "operator": _BY_OPERATOR, None: None}
 
 
 def check_pauses(db: Session, connection: Connection) -> Refused | None:
-    """Refuse a write that a pause covers. The caller has locked the agent's ownership."""
-    owners = exists().where(
-        Pause.agent_id == connection.agent_id, Pause.user_id == connection.user_id
-    )
-    by_owner, by_operator = db.execute(select(owners, is_paused(connection.resource_id))).one()
-    if by_owner:
-        return _BY_OWNER
-    return _BY_OPERATOR if by_operator else None
+    """Refuse a write that a pause covers."""
+    return REFUSALS[db.scalar(select(PAUSED_BY).where(Connection.id == connection.id))]

@@ -29,6 +29,7 @@ def work_of(site, statements):
     """Rows of `writes` visited on PostgreSQL; steps of the virtual machine on SQLite."""
     reads = [one for one in statements if one[0].startswith("SELECT") and "FROM writes" in one[0]]
     assert reads
+    locks = [one for one in statements if one[0].startswith("UPDATE connections SET id=")]
     with site.node.engine.connect() as db:
         if db.dialect.name == "postgresql":
             for statement in reads:
@@ -42,6 +43,8 @@ def work_of(site, statements):
         db.connection.set_progress_handler(lambda: steps.append(1), 1)
         for statement in reads:
             db.exec_driver_sql(*statement).all()
+        for statement in locks:  # SQLite checks the foreign keys of a row whose id is set
+            db.exec_driver_sql(*statement)
         db.connection.set_progress_handler(None, 1)
         return len(steps)
 
@@ -63,3 +66,14 @@ def test_no_decision_visits_the_days_writes(site, ada):
     assert (refused["code"], refused["remaining_usd"], asked["code"]) == (OVER, "1.00", ASK)
     assert refused["retry_at"] == "2026-03-11T11:43:49Z"  # when the 2,000th ages out
     assert work_of(site, statements + asking + starting) < 3000
+
+
+def test_an_unattended_write_and_its_outcome_take_few_statements(site, ada):
+    key = Trader.unattended(ada)
+    key.ask("1")
+    with statements_of(site) as deciding:
+        ran = key.ask("1", attempt_id="a" * 16)
+    with statements_of(site) as reporting:
+        assert key.report(ran, "succeeded").status_code == 204
+    assert len(deciding) <= 10
+    assert len(reporting) <= 5

@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import partial
 from threading import Barrier, BrokenBarrierError
 
-from authsrv.domain.writes import decide, limit_checks
+from authsrv.domain.writes import decide, ledger
 from tests.support.site import in_parallel
 from tests.support.writes import ASK, OVER, Trader, verdict
 
@@ -58,15 +58,15 @@ def test_two_connections_cannot_both_spend_what_is_left(ada, monkeypatch):
     """A burst hits this race only by luck. Here each gives the other time to read the same sum."""
     key = Trader.unattended(ada, "10")
     sibling = Trader.unattended(ada, "10", agent_id=key.agent_id)
-    both_have_read, spent_today = Barrier(2, timeout=0.5), limit_checks.spent_today
+    both_have_read, tally = Barrier(2, timeout=0.5), ledger.tally
 
     def lingering(*arguments):
-        spent = spent_today(*arguments)
+        spent = tally(*arguments)
         with suppress(BrokenBarrierError):
             both_have_read.wait()
         return spent
 
-    monkeypatch.setattr(limit_checks, "spent_today", lingering)
+    monkeypatch.setattr(ledger, "tally", lingering)
     assert sorted(in_parallel(key.tries, sibling.tries)) == [OVER, "run"]
 
 
@@ -90,16 +90,16 @@ def test_of_two_outcomes_reported_together_one_stands(ada):
 
 
 def test_what_happens_while_a_write_waits_for_its_turn_still_stops_it(site, ada, monkeypatch):
-    key, lock = Trader.with_key(ada), decide.lock
+    key, lock = Trader.with_key(ada), decide.lock_for_write
 
     def confirm_during(event):
         def held_up(*arguments):
-            monkeypatch.setattr(decide, "lock", lock)
+            monkeypatch.setattr(decide, "lock_for_write", lock)
             in_parallel(event)
             return lock(*arguments)
 
         asked = key.approved()
-        monkeypatch.setattr(decide, "lock", held_up)
+        monkeypatch.setattr(decide, "lock_for_write", held_up)
         return key.confirms(asked)
 
     assert confirm_during(partial(site.clock.advance, minutes=10)) == ASK
