@@ -17,6 +17,7 @@ def download(chunks: Iterator[bytes], name: str, mimetype: str) -> Response:
     return Response(chunks, mimetype=mimetype, headers=headers)
 
 
-def count_download(user_id: str) -> None:
+def spend_download(user_id: str) -> None:
+    """Count a download against the user's rate limit, and commit."""
     EXPORTS.spend(db(), user_id, now())
     db().commit()

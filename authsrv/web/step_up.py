@@ -42,15 +42,28 @@ def install(app: Flask) -> None:
     app.before_request(_resume_step)
 
 
-def assurance(subject: str | None = None) -> Assurance:
-    """Return what this request's sender has proved.
-
-    Give a `subject`, such as a write's id, if the form's button is marked `with_passkey(subject)`.
-    That spends the passkey's answer and commits, so do it before taking any lock.
-    """
-    if subject and "passkey" in request.form:
-        g.passkey_id = _verify_passkey(subject)
+def assurance() -> Assurance:
+    """Return what this request's sender has proved."""
     return Assurance(node().settings.require_passkey, me(), is_fresh(), g.get("passkey_id"))
+
+
+def spend_passkey_answer(subject: str) -> None:
+    """Check the form's passkey answer, if any, and commit. Call this before taking any lock.
+
+    `subject`, such as a write's id, is what the form's button gave to `with_passkey`. After a
+    wrong answer the request goes on with no passkey, and the domain asks again if it needs one.
+    """
+    if (answer := request.form.get("passkey")) is None:
+        return
+    try:
+        passkey = webauthn_ceremonies.verify_assertion(node(), db(), binding_for(subject), answer)
+    except Refusal as refusal:
+        db().rollback()
+        access_log.refused(refusal)
+        g.passkey_id = None
+    else:
+        db().commit()
+        g.passkey_id = passkey.id
 
 
 def resumable(title: str | Callable[[], str]) -> Callable[[View], View]:
@@ -136,25 +149,11 @@ def _resume_step() -> None:
     step = find_step(request.form["step"])
     if step is None or step.url != _this_url():
         raise StepGone
-    if "passkey" in request.form:
-        g.passkey_id = _verify_passkey(step.id)
+    spend_passkey_answer(step.id)
     step.sent_at = now()
     db().commit()
     g.step = step
     request.form = ImmutableMultiDict(step.form)
-
-
-def _verify_passkey(subject: str) -> str | None:
-    """Return the id of the passkey that answered. Without one, the domain asks again if it must."""
-    try:
-        answer = request.form["passkey"]
-        passkey = webauthn_ceremonies.verify_assertion(node(), db(), binding_for(subject), answer)
-    except Refusal as refusal:
-        db().rollback()
-        access_log.refused(refusal)
-        return None
-    db().commit()
-    return passkey.id
 
 
 def _this_url() -> str:

@@ -12,7 +12,7 @@ from authsrv.domain.admin.personal_data import export_user
 from authsrv.domain.agents.agents import ownerships_of
 from authsrv.domain.ownership.picker import owned_through
 from authsrv.web.context import db, node, now
-from authsrv.web.downloads import count_download, download
+from authsrv.web.downloads import download, spend_download
 from authsrv.web.forms import done, posted_from
 from authsrv.web.session import browser, me
 from authsrv.web.step_up import assurance, resumable
@@ -32,7 +32,7 @@ def index() -> ResponseReturnValue:
 
 @blueprint.get("/export")
 def export() -> ResponseReturnValue:
-    count_download(me().user_id)
+    spend_download(me().user_id)
     return download(export_user(node(), me().user_id), "account.json", "application/json")
 
 

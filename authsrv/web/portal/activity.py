@@ -8,7 +8,7 @@ from authsrv.domain.activity.entries import State
 from authsrv.domain.activity.exports import activity_csv
 from authsrv.domain.activity.timeline import Filter, connection_choices, read_entries
 from authsrv.web.context import db, node, now
-from authsrv.web.downloads import count_download, download
+from authsrv.web.downloads import download, spend_download
 from authsrv.web.portal.paging import paged
 from authsrv.web.session import me
 
@@ -30,7 +30,7 @@ def index() -> ResponseReturnValue:
 @blueprint.get("/activity.csv")
 def export() -> ResponseReturnValue:
     which = _filter()
-    count_download(which.user_id)
+    spend_download(which.user_id)
     return download(activity_csv(node(), which), "activity.csv", "text/csv")
 
 

@@ -16,7 +16,7 @@ from authsrv.web.forms import posted_from
 from authsrv.web.portal.argument_rows import lay_out
 from authsrv.web.portal.paging import paged
 from authsrv.web.session import me
-from authsrv.web.step_up import assurance
+from authsrv.web.step_up import assurance, spend_passkey_answer
 
 blueprint = Blueprint("approvals", __name__, url_prefix="/approvals")
 blueprint.add_app_template_filter(lay_out)
@@ -57,7 +57,8 @@ def decide(write_id: str) -> ResponseReturnValue:
     write = approvals.get_request(db(), me().user_id, write_id)
     match request.form.get("decision"):
         case "allow":
-            approvals.approve(db(), write, now(), assurance(write.id))
+            spend_passkey_answer(write.id)
+            approvals.approve(db(), write, now(), assurance())
         case "deny":
             approvals.reject(db(), write, Actor.USER, now())
         case _:

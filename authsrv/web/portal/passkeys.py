@@ -14,7 +14,7 @@ from authsrv.domain.passkeys.manage import is_provisional
 from authsrv.web.context import db, for_machine, node, now
 from authsrv.web.forms import done, posted_from
 from authsrv.web.session import browser, local_path, me, signed_in
-from authsrv.web.step_up import PASSKEY_REQUESTS, assurance
+from authsrv.web.step_up import PASSKEY_REQUESTS, assurance, spend_passkey_answer
 
 blueprint = Blueprint("passkeys", __name__, url_prefix="/account/passkeys")
 
@@ -73,13 +73,14 @@ def recover() -> ResponseReturnValue:
 
 @blueprint.post("/recover/cancel")
 def cancel_recovery() -> ResponseReturnValue:
-    recovery.cancel_recovery(node(), db(), assurance("recovery"))
+    spend_passkey_answer("recovery")
+    recovery.cancel_recovery(node(), db(), assurance())
     message = "The recovery is cancelled. If you did not start it, secure your account."
     return done(message, "account.index")
 
 
 @blueprint.before_app_request
-def _notice_recovery() -> None:
+def _show_or_finish_recovery() -> None:
     """Find a recovery for every page's banner, and finish one that pruning has yet to reach."""
     if request.blueprint in (None, "brand") or for_machine() or not signed_in():
         return
