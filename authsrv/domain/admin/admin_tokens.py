@@ -65,8 +65,8 @@ def list_tokens(db: Session) -> list[dict[str, object]]:
     return [row._asdict() for row in db.execute(select(*shown).order_by(AdminToken.created_at))]
 
 
-def authenticate(db: Session, secret: str, needed: Access, now: datetime) -> AdminToken:
-    """Return the live token with this secret if it has the access. Noting its use commits."""
+def use_token(db: Session, secret: str, needed: Access, now: datetime) -> AdminToken:
+    """Return the live token with this secret if it has the access, and commit when it was used."""
     token = db.scalar(select(AdminToken).filter_by(digest=digest(secret)))
     if token is None:
         raise InvalidAdminToken("The bearer is missing, or is not an admin token.")

@@ -76,8 +76,8 @@ def refresh_options(node: Node, db: Session, user_id: str) -> Options:
     return Options(from_api + [one for one in agents if one.id not in listed_ids], complete=True)
 
 
-def owned_through(node: Node, db: Session, user_id: str, identities: Container[str]) -> Options:
-    """Return the agents that would go with these identities. This asks the agents API."""
+def ask_owned_through(node: Node, db: Session, user_id: str, identities: Container[str]) -> Options:
+    """Commit, and ask the agents API which agents the user would lose with these identities."""
     lost = {
         owned.agent_id: Option(owned.agent_id, owned.agent.name, owned.agent.source)
         for owned in ownerships_of(db, user_id)

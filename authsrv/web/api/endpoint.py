@@ -154,7 +154,7 @@ def _authenticate(auth: Auth) -> Resource | TokenContext | AdminToken | None:
         return _validate_bootstrap_token(_bearer())
     if auth in (Auth.ADMIN, Auth.LOGIN):
         needed = Access.READ if request.method in ("GET", "HEAD") else Access.WRITE
-        token = admin_tokens.authenticate(
+        token = admin_tokens.use_token(
             db(), _bearer(), Access.LOGIN if auth is Auth.LOGIN else needed, now()
         )
         access_log.identify(admin_token=token.name)

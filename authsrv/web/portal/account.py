@@ -10,7 +10,7 @@ from authsrv.domain.accounts.users import identities_of
 from authsrv.domain.admin import account_lifecycle
 from authsrv.domain.admin.personal_data import export_user
 from authsrv.domain.agents.agents import ownerships_of
-from authsrv.domain.ownership.picker import owned_through
+from authsrv.domain.ownership.picker import ask_owned_through
 from authsrv.web.context import db, node, now
 from authsrv.web.downloads import download, spend_download
 from authsrv.web.forms import done, posted_from
@@ -55,8 +55,8 @@ def unlink_page() -> ResponseReturnValue:
         "portal/unlink.html",
         identity=identity,
         address=address,
-        lost=owned_through(node(), db(), me().user_id, [identity.name]),
-        lost_with_both=can_unlink_both and owned_through(node(), db(), me().user_id, both),
+        lost=ask_owned_through(node(), db(), me().user_id, [identity.name]),
+        lost_with_both=can_unlink_both and ask_owned_through(node(), db(), me().user_id, both),
     )
 
 

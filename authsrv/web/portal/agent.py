@@ -29,7 +29,7 @@ SHOWN = 5  # of its connections, and of its trades
 
 @blueprint.get("")
 def show(agent_id: str) -> ResponseReturnValue:
-    ownership = _mine(agent_id)
+    ownership = _find_or_adopt(agent_id)
     search, its = Search(db(), me().user_id, all_resources(db()), now()), Filter(agent_id=agent_id)
     trades = timeline.Filter(me().user_id, agent_id, trades_only=True)
     days = min(CHART_DAYS, node().settings.history_days)
@@ -47,7 +47,7 @@ def show(agent_id: str) -> ResponseReturnValue:
 
 @blueprint.get("/archive")
 def ask_to_archive(agent_id: str) -> ResponseReturnValue:
-    agent = _mine(agent_id).agent
+    agent = _find_or_adopt(agent_id).agent
     connections = count_by_agent(db(), me().user_id, now()).get(agent_id, 0)
     return render_template("portal/archive.html", agent=agent, connections=connections)
 
@@ -86,10 +86,11 @@ def _daily_limit(prefix: str = "") -> LimitFields:
     return parse_limits({} if sent is None else {"daily_limit": sent})
 
 
-def _mine(agent_id: str) -> Ownership:
+def _find_or_adopt(agent_id: str) -> Ownership:
+    """Return the user's ownership. One that only the agents API knows of is committed first."""
     user_id = me().user_id
     ownership = find_ownership(db(), user_id, agent_id)
-    if ownership is None and sources_of(node()).agents_api:  # listed there, and not yet connected
+    if ownership is None and sources_of(node()).agents_api:
         picker.choose(node(), db(), user_id, agent_id)
         ownership = find_ownership(db(), user_id, agent_id)
     if ownership is None:
