@@ -21,6 +21,13 @@ class Refusal(Exception):
         self.code = code or self.code
 
 
+class InvalidToken(Refusal):
+    """The bearer token is missing, or is no good here (RFC 6750 §3.1)."""
+
+    status = 401
+    code = "invalid_token"
+
+
 class Forbidden(Refusal):
     status = 403
     code = "forbidden"

@@ -13,7 +13,7 @@ from prometheus_client.multiprocess import MultiProcessCollector
 
 from authsrv.core.authorization_header import read_authorization
 from authsrv.core.database import OUTAGES
-from authsrv.core.errors import Refusal
+from authsrv.core.errors import InvalidToken
 from authsrv.core.heartbeat import disagreements
 from authsrv.core.secrets import digest, matches
 from authsrv.core.storage import free_bytes, probe_write
@@ -22,11 +22,6 @@ from authsrv.domain.ownership.statuses import ownership_health
 from authsrv.web.context import MachineBlueprint, db, node, now
 
 blueprint = MachineBlueprint("metrics", __name__)
-
-
-class WrongToken(Refusal):
-    status = 401
-    code = "invalid_token"
 
 
 def install(app: Flask) -> None:
@@ -45,7 +40,7 @@ def install(app: Flask) -> None:
 def scrape() -> Response:
     sent = read_authorization(request.headers.get("Authorization"))
     if not (sent and matches(sent.token or "", digest(str(node().settings.metrics_token)))):
-        raise WrongToken("Send AUTHSRV_METRICS_TOKEN as the bearer token.")
+        raise InvalidToken("Send AUTHSRV_METRICS_TOKEN as the bearer token.")
     registry = CollectorRegistry()
     if "PROMETHEUS_MULTIPROC_DIR" in os.environ:  # each worker counts in a file there
         MultiProcessCollector(registry)  # type: ignore[no-untyped-call]

@@ -11,18 +11,13 @@ from sqlalchemy import update
 from sqlalchemy.orm import Session
 
 from authsrv.core.database import changed
-from authsrv.core.errors import NotFound, Refusal
+from authsrv.core.errors import Conflict, NotFound, Refusal
 from authsrv.core.secrets import digest, matches, new_secret
 from authsrv.domain.accounts.challenges import Challenge, InvalidChallenge, Method
 from authsrv.domain.accounts.identities import SUBJECT
 from authsrv.domain.accounts.users import Proof
 
 CLOCK_SKEW = timedelta(minutes=2)
-
-
-class AlreadyAccepted(Refusal):
-    status = 409
-    code = "invalid_challenge"
 
 
 def external_proof(
@@ -59,7 +54,8 @@ def accept_login(
         "context": {**challenge.context, "accepted": accepted},
     }
     if not changed(db, unaccepted.values(values)):
-        raise AlreadyAccepted("challenge: It was accepted earlier, and works once. Start again.")
+        message = "challenge: It was accepted earlier, and works once. Start again."
+        raise Conflict(message, code="invalid_challenge")
     return secret
 
 

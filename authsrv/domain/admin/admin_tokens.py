@@ -7,12 +7,13 @@ from sqlalchemy import select, update
 from sqlalchemy.orm import Mapped, Session, mapped_column
 
 from authsrv.core.database import Base, changed, upsert
-from authsrv.core.errors import Forbidden, NotFound, Refusal
+from authsrv.core.errors import Forbidden, InvalidToken, NotFound, Refusal
 from authsrv.core.events import Actor, EventKind, record
 from authsrv.core.secrets import digest, new_secret
 from authsrv.core.text import one_line, parse_name
 
 LAST_USED_PRECISION = timedelta(hours=1)  # so that reading seldom has to write
+_SEND_ONE = "Send a token from `authsrv admin-token add` as the bearer."
 
 
 class Access(StrEnum):
@@ -32,14 +33,6 @@ class AdminToken(Base):
     created_at: Mapped[datetime]
     last_used_at: Mapped[datetime | None]
     revoked_at: Mapped[datetime | None]
-
-
-class InvalidAdminToken(Refusal):
-    status = 401
-    code = "invalid_token"
-
-    def __init__(self, cause: str) -> None:
-        super().__init__("Send a token from `authsrv admin-token add` as the bearer.", cause=cause)
 
 
 def add_token(db: Session, name: str, access: Access, now: datetime) -> tuple[str, str]:
@@ -69,9 +62,9 @@ def use_token(db: Session, secret: str, needed: Access, now: datetime) -> AdminT
     """Return the live token with this secret if it has the access, and commit when it was used."""
     token = db.scalar(select(AdminToken).filter_by(digest=digest(secret)))
     if token is None:
-        raise InvalidAdminToken("The bearer is missing, or is not an admin token.")
+        raise InvalidToken(_SEND_ONE, cause="The bearer is missing, or is not an admin token.")
     if token.revoked_at:
-        raise InvalidAdminToken(f"The admin token {token.name} was revoked.")
+        raise InvalidToken(_SEND_ONE, cause=f"The admin token {token.name} was revoked.")
     if token.access is not needed and (token.access, needed) != (Access.WRITE, Access.READ):
         message = f"This call needs a {needed} token, and this is a {token.access} token."
         raise Forbidden(message, code="insufficient_scope")

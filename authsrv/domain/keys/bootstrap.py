@@ -9,7 +9,7 @@ from sqlalchemy.orm import Session
 
 from authsrv.core.bodies import Body
 from authsrv.core.database import lock
-from authsrv.core.errors import Forbidden, NotFound, Refusal
+from authsrv.core.errors import Forbidden, InvalidToken, NotFound, Refusal
 from authsrv.core.events import Actor
 from authsrv.core.node import Node
 from authsrv.core.rate_limits import RateLimit
@@ -28,10 +28,7 @@ from authsrv.domain.keys.minting import BOOTSTRAP_LIFETIME, live_keys, mint_key
 MINTS = RateLimit("keys from this bootstrap token", 20, BOOTSTRAP_LIFETIME)
 
 
-class InvalidToken(Refusal):
-    status = 401
-    code = "invalid_token"
-
+class InvalidBootstrapToken(InvalidToken):
     def __init__(self, cause: str = "The bootstrap token has just ended.") -> None:
         message = "Send a live bootstrap token as the bearer. No other token works here."
         super().__init__(message, cause=cause)
@@ -68,7 +65,7 @@ def create_key(node: Node, db: Session, caller: TokenContext, body: NewKey) -> K
     now = node.clock()
     bootstrap = lock(db, Connection, Connection.id == caller.connection_id, live(now))
     if bootstrap is None:
-        raise InvalidToken
+        raise InvalidBootstrapToken
     MINTS.spend(db, bootstrap.id, now)
     resource = bootstrap.resource
     scope, ceiling = body.scope or resource.scopes.lowest.name, resource.bootstrap_ceiling

@@ -22,7 +22,7 @@ from authsrv.domain.connections.exchange import why_invalid
 from authsrv.domain.connections.introspection import CONFIRMED_WITHIN, Unconfirmed, UnknownResource
 from authsrv.domain.connections.models import TokenKind
 from authsrv.domain.connections.validation import TokenContext, Validity
-from authsrv.domain.keys.bootstrap import InvalidToken
+from authsrv.domain.keys.bootstrap import InvalidBootstrapToken
 from authsrv.domain.ownership.recheck import validate_with_recheck
 from authsrv.domain.resources.models import Resource
 from authsrv.domain.resources.resources import authenticate_resource
@@ -175,10 +175,10 @@ def _validate_bootstrap_token(token: str) -> TokenContext:
     kinds = {TokenKind.BOOTSTRAP}
     context, validity = validate_with_recheck(node(), db(), token, kinds, CONFIRMED_WITHIN)
     if context is None:
-        raise InvalidToken("The bearer token is missing or unknown.")
+        raise InvalidBootstrapToken("The bearer token is missing or unknown.")
     access_log.identify(connection_id=context.connection_id)
     if validity is Validity.INVALID:
-        raise InvalidToken(why_invalid(context, now()))
+        raise InvalidBootstrapToken(why_invalid(context, now()))
     if validity is Validity.UNCONFIRMED:
         raise Unconfirmed(context.agent_id)
     return context
