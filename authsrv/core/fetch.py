@@ -61,16 +61,13 @@ def post_json(
     seconds: float = 5.0,
     max_bytes: int = REPLY_BYTES,
 ) -> Reply:
-    """POST to a URL that the operator chose, at any address. Userinfo is sent as Basic."""
-    return post_encoded_json(url, json.dumps(payload), headers or {}, seconds, max_bytes)
+    """POST to a URL that the operator chose, at any address. Userinfo is sent as Basic.
 
-
-def post_encoded_json(
-    url: str, body: str, headers: Mapping[str, str], seconds: float, max_bytes: int = REPLY_BYTES
-) -> Reply:
-    """Do as `post_json` does, for a caller that signs the exact text."""
-    sent = {"Content-Type": "application/json", **headers}
-    return _exchange(url, body.encode(), sent, seconds, max_bytes, trusted=True)
+    A payload of bytes is JSON that the caller has encoded, such as a webhook's signed body.
+    """
+    body = payload if isinstance(payload, bytes) else json.dumps(payload).encode()
+    sent = {"Content-Type": "application/json", **(headers or {})}
+    return _exchange(url, body, sent, seconds, max_bytes, trusted=True)
 
 
 def _exchange(

@@ -17,7 +17,7 @@ from standardwebhooks import Webhook as Signer
 from authsrv.core import batches
 from authsrv.core.database import changed
 from authsrv.core.events import Event
-from authsrv.core.fetch import FetchError, post_encoded_json
+from authsrv.core.fetch import FetchError, post_json
 from authsrv.core.node import Node
 from authsrv.core.secrets import matches
 from authsrv.domain.admin.event_feed import NAMED_EVENTS, last_settled_id
@@ -78,7 +78,9 @@ def send_webhook(node: Node, message: Message) -> None:
         "webhook-signature": Signer(secret).sign(message.id, now, body),
     }
     try:
-        status = post_encoded_json(webhook.url, body, headers, TIMEOUT_SECONDS).status
+        status = post_json(
+            webhook.url, body.encode(), headers=headers, seconds=TIMEOUT_SECONDS
+        ).status
     except FetchError as error:
         raise NotDelivered(str(error)) from None
     if not 200 <= status < 300:
