@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass
 from datetime import datetime
 from enum import StrEnum
 from typing import Any
@@ -118,21 +117,17 @@ class Event(Base):
     detail: Mapped[dict[str, Any]]
 
 
-@dataclass(frozen=True)
-class _Operator:
-    token_name: str | None
-
-
-_operator: ContextVar[_Operator | None] = ContextVar("operator", default=None)
+# The name of the admin token that is acting. It is empty for a command, and otherwise None.
+_operator: ContextVar[str | None] = ContextVar("operator", default=None)
 
 
 @contextmanager
-def as_operator(token_name: str | None = None) -> Iterator[None]:
+def as_operator(token_name: str = "") -> Iterator[None]:
     """Attribute the events of this block to the operator, and to the admin token if there is one.
 
     The operator can then call what a user calls, and no function has to pass the token's name on.
     """
-    before = _operator.set(_operator.get() or _Operator(token_name))
+    before = _operator.set(_operator.get() if operator_is_acting() else token_name)
     try:
         yield
     finally:
@@ -159,9 +154,7 @@ def event_row(
     **detail: object,
 ) -> dict[str, object]:
     subject = {"user_id": user_id, "agent_id": agent_id, "connection_id": connection_id}
-    operator = _operator.get()
-    who = {
-        "actor": Actor.OPERATOR if operator and actor is Actor.USER else actor,
-        "admin_token": operator and operator.token_name,
-    }
+    if actor is Actor.USER and operator_is_acting():
+        actor = Actor.OPERATOR
+    who = {"actor": actor, "admin_token": _operator.get() or None}
     return {"at": now, "kind": kind, "step_of": step_of, "detail": detail, **who, **subject}
