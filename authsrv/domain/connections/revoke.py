@@ -36,19 +36,12 @@ class EndedConnection(NamedTuple):
     ending: EndReason
 
 
-def revoke_in_bulk(
-    db: Session,
-    reason: EndReason,
-    now: datetime,
-    *,
-    user_id: str | None = None,
-    client_id: str | None = None,
-    resource_id: str | None = None,
-) -> Revocation:
-    """End all connections of a user, client or resource (locked by the caller), or of everyone."""
-    revocation = Revocation(
-        at=now, ending=reason, user_id=user_id, client_id=client_id, resource_id=resource_id
-    )
+def revoke_in_bulk(db: Session, reason: EndReason, now: datetime, **whose: str) -> Revocation:
+    """End all connections of a `user_id`, `client_id` or `resource_id`, or else of everyone.
+
+    The caller has locked that user, client or resource.
+    """
+    revocation = Revocation(at=now, ending=reason, **whose)
     db.add(revocation)
     db.flush()
     return revocation
