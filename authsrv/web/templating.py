@@ -10,12 +10,11 @@ from jinja2 import StrictUndefined
 from authsrv.core.money import amount_text, dollars, to_cents
 from authsrv.core.secrets import new_id
 from authsrv.core.settings import Settings
+from authsrv.core.text import counted
 from authsrv.domain.clients.redirects import is_on_device
 from authsrv.domain.connections.limit_fields import describe, in_words, last_day, last_day_in_words
 from authsrv.domain.connections.search import is_unused
-from authsrv.domain.resources.models import Resource
 from authsrv.domain.resources.resources import paused_resources
-from authsrv.domain.resources.scopes import DEFAULT_SCOPES
 from authsrv.web.context import db, node, now
 from authsrv.web.forms import typed
 from authsrv.web.portal.agent_names import (
@@ -61,16 +60,11 @@ def install(app: Flask, settings: Settings) -> None:
     )
     jinja.tests.update(
         on_device=is_on_device,
-        about_trading=about_trading,
+        about_trading=lambda resource: resource.is_about_trading,
         unused=lambda connection: is_unused(connection, now()),
     )
     app.url_map.converters["agent"] = AgentIdConverter
     app.register_blueprint(blueprint)
-
-
-def about_trading(resource: Resource) -> bool:
-    """Whether pages may say "trade". A resource with custom scopes may write anything."""
-    return resource.scopes == DEFAULT_SCOPES
 
 
 def relative(moment: datetime) -> str:
@@ -79,8 +73,7 @@ def relative(moment: datetime) -> str:
         return f"on {moment.day} {moment:%B %Y}"
     for unit, size in (("day", 86400), ("hour", 3600), ("minute", 60)):
         if count := int(abs(seconds) // size):
-            span = f"{count} {unit}{'s' if count > 1 else ''}"
-            return f"{span} ago" if seconds > 0 else f"in {span}"
+            return f"{counted(count, unit)} ago" if seconds > 0 else f"in {counted(count, unit)}"
     return "just now" if seconds > -5 else "in under a minute"
 
 

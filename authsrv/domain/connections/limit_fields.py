@@ -12,7 +12,6 @@ from authsrv.core.errors import Refusal
 from authsrv.core.money import dollars, parse_amount
 from authsrv.core.text import compact
 from authsrv.domain.resources.models import Confirm, Resource
-from authsrv.domain.resources.scopes import DEFAULT_SCOPES
 
 _CONFIRM_WORDS = {Confirm.SITE: "on this site", Confirm.CHAT: "in the chat", Confirm.NEVER: "never"}
 _UNSET_WORDS = {"tools": "all", "expires_at": "none", "ask_above": "always ask"}
@@ -124,7 +123,7 @@ def last_day_in_words(expires_at: datetime) -> str:
 
 
 def label(name: str, resource: Resource | None) -> str:
-    trades = resource is None or resource.scopes == DEFAULT_SCOPES
+    trades = resource is None or resource.is_about_trading
     return {
         "confirm": "Confirmation",
         "per_write": "Most per trade" if trades else "Most per action",

@@ -17,7 +17,7 @@ from sqlalchemy import (
 from sqlalchemy.orm import Mapped, mapped_column
 
 from authsrv.core.database import Base, partial_index
-from authsrv.domain.resources.scopes import Scopes
+from authsrv.domain.resources.scopes import DEFAULT_SCOPES, Scopes
 
 EVERY_RESOURCE = "*"
 
@@ -75,6 +75,11 @@ class Resource(Base):
     def bootstrap_ceiling(self) -> str:
         """The highest scope of a key that a bootstrap token makes."""
         return self.onboarding_scope or self.scopes.lowest.name
+
+    @property
+    def is_about_trading(self) -> bool:
+        """Whether pages may say "trade". A resource with custom scopes may write anything."""
+        return self.scopes == DEFAULT_SCOPES
 
     @property
     def confirms_writes(self) -> bool:
