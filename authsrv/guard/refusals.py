@@ -35,15 +35,9 @@ class HttpRefusal(Refusal):
 
     status, error, text = 400, "invalid_request", ""
 
-    def __init__(self, message: str = "", retry_after: int = 5) -> None:
+    def __init__(self, message: str = "", retry_after: int = 5, *, status: int = 0) -> None:
         super().__init__(self.error.upper(), message or self.text)
-        self.retry_after = retry_after
-
-
-def http_refusal(status: int, message: str) -> HttpRefusal:
-    refusal = HttpRefusal(message)
-    refusal.status = status
-    return refusal
+        self.retry_after, self.status = retry_after, status or self.status
 
 
 class NoCredential(HttpRefusal):

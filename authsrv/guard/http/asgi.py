@@ -9,7 +9,7 @@ from typing import Any
 from authsrv.guard.exact_json import Json, encode
 from authsrv.guard.http.sse import StreamEvent
 from authsrv.guard.messages import MODERN
-from authsrv.guard.refusals import Detached, http_refusal
+from authsrv.guard.refusals import Detached, HttpRefusal
 
 AsgiMessage = MutableMapping[str, Any]
 Receive = Callable[[], Awaitable[AsgiMessage]]
@@ -81,11 +81,11 @@ class Exchange:
                 while (message := await self._receive())["type"] == "http.request":
                     parts.append(message.get("body", b""))
                     if (size := size + len(parts[-1])) > limit:
-                        raise http_refusal(413, f"The body is over {limit // 1024} KiB.")
+                        raise HttpRefusal(f"The body is over {limit // 1024} KiB.", status=413)
                     if not message.get("more_body"):
                         return b"".join(parts)
         except TimeoutError:
-            raise http_refusal(408, "The request took too long to arrive.") from None
+            raise HttpRefusal("The request took too long to arrive.", status=408) from None
         raise Detached
 
     async def hangs_up_within(self, seconds: float) -> bool:

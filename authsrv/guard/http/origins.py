@@ -6,7 +6,7 @@ from urllib.parse import urlsplit
 
 from authsrv.guard.addresses import Networks
 from authsrv.guard.config import LOOPBACK
-from authsrv.guard.refusals import http_refusal
+from authsrv.guard.refusals import HttpRefusal
 
 
 class Origins:
@@ -28,12 +28,12 @@ class Origins:
         if not self._checked:
             return
         if host and _hostname(host) not in self._hosts:
-            raise http_refusal(
-                421, "This server is on loopback, and allowed_hosts lacks this Host."
+            raise HttpRefusal(
+                "This server is on loopback, and allowed_hosts lacks this Host.", status=421
             )
         if origin and origin.lower() not in self._origins and _hostname(origin) not in LOOPBACK:
             message = "This server is on loopback, and allowed_origins lacks this Origin."
-            raise http_refusal(403, message)
+            raise HttpRefusal(message, status=403)
 
 
 @lru_cache(256)

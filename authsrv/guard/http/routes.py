@@ -31,7 +31,6 @@ from authsrv.guard.refusals import (
     NoCredential,
     RpcError,
     UpstreamFailed,
-    http_refusal,
 )
 from authsrv.guard.rules import CAN_WRITE
 
@@ -120,7 +119,7 @@ class ResourceEndpoint:
             return await self._listen_or_end(client, who)
         content_type = client.header(b"content-type").lower().replace(" ", "").replace('"', "")
         if content_type not in _JSON_TYPES:
-            raise http_refusal(415, "Send the message as application/json, in UTF-8.")
+            raise HttpRefusal("Send the message as application/json, in UTF-8.", status=415)
         message = parse_message(await _body(client, who))
         method, params = message.get("method"), message.get("params", {})
         if method is None or "id" not in message:
@@ -229,13 +228,13 @@ async def _preflight(client: Exchange) -> None:
 def _allow(client: Exchange, *methods: str) -> str:
     if (method := str(client.scope["method"])) not in methods:
         client.reply_headers.append((b"allow", ", ".join(methods).encode()))
-        raise http_refusal(405, f"This address takes {' or '.join(methods)}.")
+        raise HttpRefusal(f"This address takes {' or '.join(methods)}.", status=405)
     return method
 
 
 async def _body(client: Exchange, who: Caller) -> bytes:
     if client.header(b"content-encoding").lower() not in ("", "identity"):
-        raise http_refusal(415, "Send the body with no Content-Encoding.")
+        raise HttpRefusal("Send the body with no Content-Encoding.", status=415)
     return await client.body(MAX_ANONYMOUS_BYTES if who.credential == "none" else MAX_BODY_BYTES)
 
 
