@@ -13,7 +13,7 @@ try: .venv/run.installed
 	@$(BIN)/authsrv demo --try $(ARGS)
 
 test: .venv/dev.installed .venv/upstreams/fastmcp/installed .venv/upstreams/mcp1/installed
-	@scripts/install-programs node postgresql pgbouncer nginx chromium tests/package.json
+	@scripts/install-programs node postgresql pgbouncer nginx curl jq chromium tests/package.json
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy

@@ -126,7 +126,7 @@ class Settings(BaseModel):
     )
     """`postgresql://…` (needs the `postgres` extra) or `sqlite:///path`."""
     database_pool_size: int = Field(24, ge=4, le=1000)
-    """The most connections that a worker opens, beside one for introspection."""
+    """The most connections that a worker opens, beside two for introspection."""
     secret_key: str | None = Field(None, min_length=32, repr=False)
     """Signs cookies, email codes, push messages and webhooks. The same on every node."""
     trusted_proxies: Annotated[tuple[IPvAnyNetwork, ...], BeforeValidator(_list)] = ()

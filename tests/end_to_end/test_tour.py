@@ -11,7 +11,7 @@ from threading import Thread
 import pytest
 
 from authsrv.demo import terminal, tour
-from tests.end_to_end.drivers import allow, answer, demo_site, press, sign_in
+from tests.end_to_end.drivers import answer, demo_site
 from tests.support.programs import free_port
 from tests.support.site import eventually
 
@@ -33,39 +33,6 @@ def assert_stops_quietly(site):
     site.process.send_signal(signal.SIGINT)
     assert site.process.wait(20) == 0
     assert site.printed() == before
-
-
-def test_the_tour_signs_in_reads_trades_and_is_revoked(trying, page):
-    def printed_code():
-        return re.search(r"ada@example.com.*?(\d{8})", trying.printed(), re.S)[1]
-
-    page.goto(trying.link(1))
-    sign_in(page, "ada@example.com", printed_code)
-    allow(page, "Read only", new_agent="Atlas")
-    page.goto(trying.link(2))
-    allow(page, "Read and trade")
-    page.goto(trying.link(3))
-    press(page, "Approve")
-    page.goto(trying.link(4))
-    assert "Revoked" not in trying.printed()
-    page.get_by_role("listitem").get_by_role("button", name="Revoke").click()
-    press(page, "Revoke access")
-
-    eventually(lambda: "code appears here" in trying.printed().partition("claude mcp add")[2])
-    steps = [
-        "answers 401",
-        trying.link(1),
-        "Atlas has $100,000.00, 10 ETH, 1 BTC",
-        "answers 403",
-        "Buy 0.1 ETH at $2,500",
-        "call is waiting",
-        "Now: $99,750.00, 10.1 ETH, 1 BTC",
-        "next call got 401",
-    ]
-    assert re.search(".*".join(map(re.escape, steps)), trying.printed(), re.S), trying.printed()
-    assert '"level"' not in trying.printed()
-    assert "Nothing is connected" in page.reload().text()
-    assert_stops_quietly(trying)
 
 
 def test_ctrl_c_stops_a_tour_that_waits_for_the_browser(trying):

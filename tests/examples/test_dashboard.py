@@ -1,4 +1,4 @@
-"""The example dashboard in a browser, set up with the commands in docs/guides/your-own-login.md."""
+"""The example dashboard in a browser."""
 
 import threading
 from types import SimpleNamespace

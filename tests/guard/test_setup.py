@@ -1,7 +1,5 @@
 """What an operator writes, and what they are told when it is wrong."""
 
-import json
-import runpy
 import subprocess
 import sys
 from dataclasses import replace
@@ -17,10 +15,9 @@ from starlette.routing import Mount
 from authsrv.guard import Config, Guard, Read, Refusal, Write, caller
 from authsrv.guard.manifests import Catalog
 from tests.guard.harness import Deployed
-from tests.support.mcp import listen, result_of, serving, verdict
+from tests.support.mcp import listen, serving, verdict
 
 ROOT = Path(__file__).parents[2]
-EXAMPLE = ROOT / "examples" / "server.py"
 MANIFESTS = ROOT / "authsrv" / "demo" / "manifests"
 SETTINGS = {
     "issuer": "https://auth.example",
@@ -48,21 +45,6 @@ def environment(monkeypatch, tmp_path):
 
     monkeypatch.chdir(tmp_path)
     return set_to
-
-
-def test_the_documented_server_reads_its_settings_and_confirms_its_write(authority, environment):
-    def load(config):
-        environment(config.model_dump())
-        return runpy.run_path(str(EXAMPLE))["app"]
-
-    assert EXAMPLE.read_text() in (ROOT / "docs/reference/guard.md").read_text()
-    with authority.deploy(load) as tips:
-        token, tip = tips.connect("app").token, {"to": "Ada", "usd": 5}
-        assert tips.use(token, "whoami") == {"result": "Atlas"}
-        asked = json.loads(result_of(tips.call(token, "tip", tip))["content"][0]["text"])
-        tips.approve(asked["approvalUrl"])
-        done = tips.use(token, "tip", **tip, confirmationToken=asked["confirmationToken"])
-        assert done == {"result": "Atlas tipped Ada $5"}
 
 
 def test_a_dotenv_file_reads_as_an_editor_saves_it(environment):

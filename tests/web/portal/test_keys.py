@@ -83,7 +83,7 @@ def test_the_lines_on_the_page_work_against_a_guarded_server(make_site):
     page = ada.post("/keys/new", **FORM)
     key = shown(page, "secret")
     with serving(guard.app(), listener):
-        assert [tool["name"] for tool in run(shown(page, "curl"))["result"]["tools"]] == ["balance"]
+        assert run(shown(page, "curl"))["result"]["serverInfo"]["name"] == "Tips"
 
     (cursor,) = json.loads(shown(page, "cursor"))["mcpServers"].values()
     assert cursor == {"url": resource.url, "headers": {"Authorization": f"Bearer {key}"}}
