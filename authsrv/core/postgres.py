@@ -37,6 +37,17 @@ class PostgresConnection(psycopg.Connection[Any]):
             self.close()
             raise psycopg.OperationalError("the database did not answer in time") from None
 
+    def rollback(self) -> None:
+        """Roll back, and keep the prepared statements unless the transaction failed.
+
+        psycopg drops them at every rollback, which is how each request that only reads ends.
+        """
+        if self.pgconn.transaction_status == TransactionStatus.INTRANS:
+            with self.lock:
+                self.wait(self._exec_command(b"ROLLBACK"))
+        elif self.pgconn.transaction_status != TransactionStatus.IDLE:
+            super().rollback()
+
     def _start_query(self) -> PQGen[None]:
         """Send the settings along with BEGIN, so that they cost no round trip of their own."""
         idle = self.pgconn.transaction_status == TransactionStatus.IDLE

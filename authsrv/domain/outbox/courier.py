@@ -107,8 +107,7 @@ class Courier:
     def _dispatch(self, lanes: Collection[str] | None = None) -> int:
         """Start a thread for each due message whose lane has room, and return how many."""
         started = 0
-        # A poll commits, because a rollback makes psycopg drop its prepared statements.
-        with self._node.session.begin() as db:
+        with self._node.session() as db:
             for lane in queue.lanes(db) if lanes is None else lanes:
                 if lane == MAIL_LANE and self._node.mailer is None:
                     continue  # left for a node that has a mail server

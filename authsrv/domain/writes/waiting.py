@@ -63,7 +63,7 @@ class Answers:
                     answered.set_result(None)
 
     def _still_pending(self, write_ids: Collection[str]) -> set[str]:
-        with statement_timeout(_DATABASE_SECONDS), self._node.session.begin() as db:
+        with statement_timeout(_DATABASE_SECONDS), self._node.session() as db:
             return _pending_among(db, write_ids, self._node.clock())
 
 
