@@ -6,6 +6,8 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 import sqlalchemy as sa
 
+from authsrv.core import driver
+
 Row = TypeVar("Row", bound=tuple[Any, ...])
 
 
@@ -27,7 +29,8 @@ class KeyedQuery(Generic[Row]):
 
     def find(self, db: sa.Connection, keys: Collection[Any]) -> dict[Any, Row]:
         compiled = self.compile(db.dialect, len(keys), "%s")
-        return self.by_key(compiled, db.exec_driver_sql(compiled.sql, compiled.padded(keys)))
+        rows = driver.execute(db, compiled.sql, compiled.padded(keys)).fetchall()
+        return self.by_key(compiled, rows)
 
     def compile(self, dialect: sa.Dialect, count: int, marker: str) -> Compiled:
         """Return the SQL for `count` keys, rounded up to a power of two so that few are prepared.

@@ -7,10 +7,11 @@ import sqlalchemy as sa
 from click.testing import CliRunner
 
 from authsrv.cli import main
+from authsrv.core import driver
 from authsrv.core.database import OUTAGES, Money, UtcDateTime, open_engine, statement_timeout
+from authsrv.core.driver import Change
 from authsrv.domain.agents.models import Ownership
 from tests.support.marks import postgres_only, sqlite_only
-from tests.support.outbox import deliver
 
 pytestmark = pytest.mark.pooled
 
@@ -44,9 +45,10 @@ def test_sqlite_commits_wait_for_the_disk(connection):
 
 
 @postgres_only
-def test_a_statement_that_outlasts_our_patience_is_an_outage(connection):
+@pytest.mark.parametrize("execute", [sa.Connection.exec_driver_sql, driver.execute])
+def test_a_statement_that_outlasts_our_patience_is_an_outage(connection, execute):
     with statement_timeout(0.1), pytest.raises(OUTAGES, match="did not answer in time"):
-        connection.execute(sa.select(sa.func.pg_sleep(2)))
+        execute(connection, "SELECT pg_sleep(2)", ())
     connection.rollback()
     assert connection.scalar(sa.select(1)) == 1
 
@@ -58,10 +60,41 @@ def test_a_sqlite_that_is_too_old_is_refused_with_what_to_do(monkeypatch, tmp_pa
     assert "needs 3.35 or later. Set AUTHSRV_DATABASE_URL" in result.output
 
 
-@postgres_only
-def test_polling_an_empty_outbox_keeps_prepared_statements(site):
-    """psycopg drops a connection's prepared statements at each rollback, which slows requests."""
-    rollbacks = []
-    sa.event.listen(site.node.engine, "rollback", rollbacks.append)
-    deliver(site)
-    assert rollbacks == []
+DIRECT = pytest.mark.parametrize("database_url", ["postgresql"], indirect=True)
+PREPARED = sa.text("SELECT count(*) FROM pg_prepared_statements")
+
+
+@DIRECT
+def test_statements_stay_prepared_through_a_rollback(connection):
+    for _ in range(8):
+        prepared = connection.scalar(PREPARED)
+        connection.rollback()
+    assert prepared == 1
+
+
+@DIRECT
+def test_a_prepared_statement_that_a_migration_broke_fails_only_once(connection):
+    connection.exec_driver_sql("CREATE TABLE t AS SELECT 1 AS n")
+    for _ in range(8):
+        connection.exec_driver_sql("SELECT n FROM t")
+    connection.commit()
+    with connection.engine.begin() as other:
+        other.exec_driver_sql("ALTER TABLE t ALTER n TYPE bigint")
+    with pytest.raises(sa.exc.NotSupportedError):
+        connection.exec_driver_sql("SELECT n FROM t")
+    connection.rollback()
+    assert connection.exec_driver_sql("SELECT n FROM t").scalar() == 1
+
+
+def test_the_driver_shares_the_transaction_and_raises_the_same_errors(connection):
+    connection.exec_driver_sql("CREATE TABLE t (at timestamptz UNIQUE)")
+    connection.commit()
+    table = sa.table("t", sa.column("at", UtcDateTime))
+    add, at = Change(table.insert().values(at=sa.bindparam("at"))), datetime(2030, 1, 1, tzinfo=UTC)
+    for end in (connection.rollback, connection.commit):
+        assert add.run(connection, {"at": at}) == 1
+        end()
+    with pytest.raises(sa.exc.IntegrityError):
+        add.run(connection, {"at": at})
+    connection.rollback()
+    assert connection.scalars(table.select()).all() == [at]

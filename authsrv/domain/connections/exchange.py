@@ -8,10 +8,14 @@ tokens although none is stored, and a connection never has two chains of refresh
 import secrets
 from dataclasses import dataclass
 from datetime import datetime, timedelta
+from functools import cache
+from typing import Any
 
-from sqlalchemy import bindparam, insert, select, update
+import sqlalchemy as sa
 from sqlalchemy.orm import Session
 
+from authsrv.core.database import UtcDateTime
+from authsrv.core.driver import Change
 from authsrv.core.errors import Refusal
 from authsrv.core.heartbeat import downtime
 from authsrv.core.rate_limits import RateLimit
@@ -28,11 +32,8 @@ CODE_GRACE = timedelta(seconds=2)  # a second redemption this soon is a race, no
 COUNT_EVERY = 10  # only every tenth refresh is counted, which saves nine database writes
 ROTATIONS = RateLimit("refreshes", 120 // COUNT_EVERY, timedelta(minutes=1))
 
-# Built once and run without the ORM, which would take longer than the database does.
-_SPEND = update(Token).where(
-    Token.digest == bindparam("wanted"), Token.spent_at.is_not_distinct_from(bindparam("as_read"))
-)
-_STORE = insert(Token)
+_LIFETIMES = {TokenKind.ACCESS: ACCESS_LIFETIME, TokenKind.REFRESH: REFRESH_LIFETIME}
+_NOW = sa.bindparam("now", type_=UtcDateTime)
 
 
 class InvalidGrant(Refusal):
@@ -56,7 +57,7 @@ class Tokens:
 
 def authorization_behind(db: Session, code: TokenContext) -> Authorization:
     found = db.scalar(
-        select(Authorization).where(Authorization.connection_id == code.connection_id)
+        sa.select(Authorization).where(Authorization.connection_id == code.connection_id)
     )
     if found is None:
         raise InvalidGrant("The code's authorization request has expired.")
@@ -68,22 +69,25 @@ def redeem(db: Session, code: TokenContext, authorization: Authorization, now: d
     if code.spent_at and now - code.spent_at > CODE_GRACE:
         raise _replayed(db, code, EndReason.CODE_REPLAYED, now)
     _check(code, now)
-    if code.spent_at or not _spend(db, code, now):
+    tokens = Tokens(new_secret("at"), new_secret("rt"), now)
+    if code.spent_at or not _trade(db, code, now, tokens.access, tokens.refresh):
         raise InvalidGrant("Another request has just redeemed the code.")
     if authorization.replaces_id:  # revoked only now, so that a failed flow leaves it working
         end_connections(db, EndReason.REPLACED, now, Connection.id == authorization.replaces_id)
-    return _issue(db, Tokens(new_secret("at"), new_secret("rt"), now), code)
+    return tokens
 
 
 def refresh(db: Session, token: str, context: TokenContext, now: datetime) -> Tokens:
     _check(context, now)
     if context.spent_at is None:
         salt = secrets.token_bytes(32)
+        tokens = _traded_for(token, salt, now)
         # The spent token is kept as long as its successor, since our reply may be lost.
-        if _spend(db, context, now, salt=salt, expires_at=now + REFRESH_LIFETIME):
+        spent = context._replace(salt=salt, token_expires_at=now + REFRESH_LIFETIME)
+        if _trade(db, spent, now, tokens.access, tokens.refresh):
             if context.generation % COUNT_EVERY == 0:
                 ROTATIONS.spend(db, context.connection_id, now)
-            return _issue(db, _traded_for(token, salt, now), context)
+            return tokens
     elif now - context.spent_at > REFRESH_GRACE:
         _retry_late(db, token, context, now)
     return _newest(db, token, now)
@@ -107,9 +111,7 @@ def _retry_late(db: Session, token: str, context: TokenContext, now: datetime) -
 def _reopen(db: Session, token: str, spent: TokenContext, now: datetime) -> None:
     """Restart a spent token's grace period, with a new access token and the same successor."""
     assert spent.salt
-    if _spend(db, spent, now):
-        access = _traded_for(token, spent.salt, now).access
-        db.connection().execute(_STORE, _row(access, TokenKind.ACCESS, spent, now))
+    _trade(db, spent, now, _traded_for(token, spent.salt, now).access)
 
 
 def _newest(db: Session, token: str, now: datetime) -> Tokens:
@@ -146,28 +148,53 @@ def why_invalid(context: TokenContext, now: datetime) -> str:
     return f"This {context.kind} token is of no use here, or its user or resource has lost access."
 
 
-def _spend(db: Session, context: TokenContext, now: datetime, **values: object) -> bool:
-    """Mark the token spent and return True, unless another request changed it since we read it."""
-    as_read = {"wanted": context.digest, "as_read": context.spent_at}
-    return bool(db.connection().execute(_SPEND, {**as_read, "spent_at": now, **values}).rowcount)
+def _trade(db: Session, old: TokenContext, now: datetime, *new: str) -> bool:
+    """Spend `old` and store an access token, with a refresh token if `new` has a second secret.
 
-
-def _row(secret: str, kind: TokenKind, parent: TokenContext, now: datetime) -> dict[str, object]:
-    return {
-        "digest": digest(secret),
-        "kind": kind,
-        "connection_id": parent.connection_id,
-        "generation": parent.generation + 1,
-        "issued_at": now,
-        "expires_at": now + (ACCESS_LIFETIME if kind is TokenKind.ACCESS else REFRESH_LIFETIME),
+    If another request has spent `old` since we read it, do neither and return False.
+    """
+    values = {
+        "old": old.digest,
+        "as_read": old.spent_at,
+        "old_salt": old.salt,
+        "old_expiry": old.token_expires_at,
+        "now": now,
     }
+    for (kind, lifetime), secret in zip(_LIFETIMES.items(), new, strict=False):
+        values |= {kind: digest(secret), f"{kind}_expiry": now + lifetime}
+    connection = db.connection()
+    return all(step.run(connection, values) for step in _steps(connection.dialect.name, len(new)))
 
 
-def _issue(db: Session, tokens: Tokens, parent: TokenContext) -> Tokens:
-    access = _row(tokens.access, TokenKind.ACCESS, parent, tokens.issued_at)
-    refresh = _row(tokens.refresh, TokenKind.REFRESH, parent, tokens.issued_at)
-    db.connection().execute(_STORE, [access, refresh])
-    return tokens
+@cache
+def _steps(database: str, count: int) -> list[Change]:
+    """Return the statements of `_trade`, for `count` new tokens."""
+    is_old = Token.digest == sa.bindparam("old")
+    spend = (
+        sa.update(Token)
+        .where(is_old, Token.spent_at.is_not_distinct_from(sa.bindparam("as_read")))
+        .values(spent_at=_NOW, salt=sa.bindparam("old_salt"), expires_at=sa.bindparam("old_expiry"))
+    )
+    inherited = Token.connection_id, Token.generation
+    if database == "postgresql":  # it does both in one statement, which saves a round trip
+        return [Change(_store(spend.returning(*inherited).cte(), count))]
+    return [Change(spend), Change(_store(sa.select(*inherited).where(is_old).subquery(), count))]
+
+
+def _store(parent: sa.FromClause, count: int) -> sa.Insert:
+    rows: list[sa.Select[*tuple[Any, ...]]] = [
+        sa.select(
+            sa.bindparam(kind.value, type_=sa.LargeBinary),
+            sa.literal_column(f"'{kind}'"),
+            parent.c.connection_id,
+            parent.c.generation + sa.literal_column("1"),
+            _NOW,
+            sa.bindparam(f"{kind}_expiry", type_=UtcDateTime),
+        )
+        for kind in list(_LIFETIMES)[:count]
+    ]
+    columns = ["digest", "kind", "connection_id", "generation", "issued_at", "expires_at"]
+    return sa.insert(Token).from_select(columns, sa.union_all(*rows))
 
 
 def _replayed(db: Session, context: TokenContext, reason: EndReason, now: datetime) -> Replayed:

@@ -4,11 +4,12 @@ from tests.support.marks import sqlite_only
 from tests.support.statements import statements_of
 
 
-def test_a_public_client_refreshes_in_three_statements(site, ada, app):
+def test_a_public_client_refreshes_in_three_statements_or_two_on_postgresql(site, ada, app):
     token = app.connect(ada).refresh
     with statements_of(site) as seen:
         assert app.refresh(token).status_code == 200
-    assert [statement.split()[0] for statement, _ in seen] == ["SELECT", "UPDATE", "INSERT"]
+    changes = ["UPDATE", "INSERT"] if site.node.engine.name == "sqlite" else ["WITH"]
+    assert [statement.split()[0] for statement, _ in seen] == ["SELECT", *changes]
 
 
 @sqlite_only
@@ -16,7 +17,7 @@ def test_introspection_scans_nothing_and_reads_four_tables_from_their_indexes(si
     token = app.connect(ada).access
     with statements_of(site) as seen:
         assert site.resource.introspect(token).status_code == 200
-    lookup, parameters = seen[0]
+    lookup, parameters = seen[1]  # the first reads the secret of the resource
     with site.node.engine.connect() as db:
         plan = [
             row.detail for row in db.exec_driver_sql(f"EXPLAIN QUERY PLAN {lookup}", parameters)
