@@ -9,12 +9,19 @@ from sqlalchemy import bindparam, select
 from sqlalchemy.orm import Session
 
 from authsrv.core.errors import Refusal
+from authsrv.core.group_commit import GroupCommit
 from authsrv.core.node import Node
 from authsrv.core.secrets import matches
 from authsrv.domain.clients.assertions import Claims, InvalidClient, UnknownClient, spend_assertion
 from authsrv.domain.clients.fetching import verify_assertion
 from authsrv.domain.clients.models import Client
-from authsrv.domain.connections.exchange import InvalidGrant, Tokens, authorization_behind, redeem
+from authsrv.domain.connections.exchange import (
+    InvalidGrant,
+    Replayed,
+    Tokens,
+    authorization_behind,
+    redeem,
+)
 from authsrv.domain.connections.models import Connection, EndReason, TokenKind
 from authsrv.domain.connections.revoke import end_connections
 from authsrv.domain.connections.validation import TokenContext, find_token
@@ -97,6 +104,21 @@ def redeem_code(
     if redirect_uri and redirect_uri != authorization.redirect_uri:
         raise InvalidGrant("The redirect_uri is not the one that was sent to /authorize.")
     return redeem(db, code, authorization, now)
+
+
+def commit_exchange(node: Node, db: Session, exchange: Callable[[Session], Tokens]) -> Tokens:
+    """Run an exchange and commit it. A replay's revocation is committed, and then raised."""
+
+    def attempt(session: Session) -> Tokens | Replayed:
+        try:
+            return exchange(session)
+        except Replayed as replayed:
+            return replayed
+
+    outcome = node.shared(GroupCommit).run(db, attempt)
+    if isinstance(outcome, Replayed):
+        raise outcome
+    return outcome
 
 
 def revoke_token(db: Session, token: TokenContext, now: datetime) -> None:

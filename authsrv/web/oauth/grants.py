@@ -9,14 +9,14 @@ from typing import Any
 from authlib.oauth2.rfc6749 import BaseGrant, TokenEndpointMixin
 from authlib.oauth2.rfc6749.responses import JsonResponse
 from flask import request
+from sqlalchemy.orm import Session
 
-from authsrv.core.database import sqlite_write_queue
 from authsrv.domain.connections import exchange
-from authsrv.domain.connections.exchange import InvalidGrant, Replayed, Tokens
+from authsrv.domain.connections.exchange import InvalidGrant, Tokens
 from authsrv.domain.connections.models import TokenKind
-from authsrv.domain.connections.token_requests import redeem_code
+from authsrv.domain.connections.token_requests import commit_exchange, redeem_code
 from authsrv.domain.resources.resources import InvalidTarget, matches_resource
-from authsrv.web.context import db, now
+from authsrv.web.context import db, node, now
 from authsrv.web.oauth.client_auth import authenticate_request
 
 
@@ -33,13 +33,7 @@ class _Grant(BaseGrant[Any, Any], TokenEndpointMixin[Any, Any]):
                 raise InvalidTarget("This grant is for another resource.")
 
     def create_token_response(self) -> JsonResponse:
-        with sqlite_write_queue(db()):
-            try:
-                tokens = self.issue_tokens()
-            except Replayed:
-                db().commit()
-                raise
-            db().commit()
+        tokens = commit_exchange(node(), db(), self.issue_tokens)
         expires_at = tokens.issued_at + exchange.ACCESS_LIFETIME
         lifetime = min(expires_at, self.context.ends_at or expires_at) - now()
         body = {
@@ -51,7 +45,7 @@ class _Grant(BaseGrant[Any, Any], TokenEndpointMixin[Any, Any]):
         }
         return JsonResponse(body, headers=self.TOKEN_RESPONSE_HEADER)
 
-    def issue_tokens(self) -> Tokens:
+    def issue_tokens(self, session: Session) -> Tokens:
         raise NotImplementedError
 
 
@@ -60,9 +54,9 @@ class CodeGrant(_Grant):
     PARAMETER = "code"
     KIND = TokenKind.CODE
 
-    def issue_tokens(self) -> Tokens:
+    def issue_tokens(self, session: Session) -> Tokens:
         verifier, redirect_uri = request.form.get("code_verifier"), request.form.get("redirect_uri")
-        return redeem_code(db(), self.context, verifier, redirect_uri, now())
+        return redeem_code(session, self.context, verifier, redirect_uri, now())
 
 
 class RefreshGrant(_Grant):
@@ -70,5 +64,5 @@ class RefreshGrant(_Grant):
     PARAMETER = "refresh_token"
     KIND = TokenKind.REFRESH
 
-    def issue_tokens(self) -> Tokens:
-        return exchange.refresh(db(), request.form[self.PARAMETER], self.context, now())
+    def issue_tokens(self, session: Session) -> Tokens:
+        return exchange.refresh(session, request.form[self.PARAMETER], self.context, now())

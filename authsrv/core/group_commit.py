@@ -1,0 +1,77 @@
+"""Group commit: on SQLite, small transactions that are waiting share one write to the disk.
+
+SQLite has one writer at a time, and a commit costs more than a few statements do. PostgreSQL
+groups commits by itself, so there each caller runs its own.
+"""
+
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextvars import copy_context
+from typing import Any, NamedTuple, TypeVar
+
+from sqlalchemy.orm import Session
+
+from authsrv.core.database import OUTAGES, sqlite_write_queue
+from authsrv.core.node import Node
+
+T = TypeVar("T")
+
+
+class _Job(NamedTuple):
+    db: Session
+    work: Callable[[Session], Any]
+    outcome: Future[Any]
+
+
+class GroupCommit:
+    def __init__(self, node: Node) -> None:
+        self._is_sqlite = node.engine.name == "sqlite"
+        self._waiting: list[_Job] = []
+        self._lock = threading.Lock()
+        self._thread = ThreadPoolExecutor(1, "commits")
+        node.on_close.callback(self._thread.shutdown)
+
+    def run(self, db: Session, work: Callable[[Session], T]) -> T:
+        """Call `work`, and return its result once that is committed. `db` must have no changes.
+
+        `work` may get another caller's session, on another thread, and may be rolled back and
+        called again. So it must touch nothing but the database, and return no ORM object.
+        """
+        if not self._is_sqlite:
+            result = work(db)
+            db.commit()
+            return result
+        outcome: Future[T] = Future()
+        context = copy_context()
+        with self._lock:
+            if not self._waiting:
+                self._thread.submit(self._commit_waiting)
+            self._waiting.append(_Job(db, lambda session: context.run(work, session), outcome))
+        return outcome.result()
+
+    def _commit_waiting(self) -> None:
+        with self._lock:
+            jobs, self._waiting = self._waiting, []
+        _commit(jobs)
+
+
+def _commit(jobs: list[_Job]) -> None:
+    db = jobs[0].db  # its own thread is waiting for the outcome
+    try:
+        with sqlite_write_queue(db):
+            try:
+                results = [job.work(db) for job in jobs]
+                db.commit()
+            except Exception:
+                db.rollback()
+                raise
+    except Exception as error:
+        for job in jobs:
+            if len(jobs) == 1 or isinstance(error, OUTAGES):
+                job.outcome.set_exception(error)
+            else:  # one caller's refusal must not fail the others
+                _commit([job])
+    else:
+        for job, result in zip(jobs, results, strict=True):
+            job.outcome.set_result(result)
