@@ -24,10 +24,11 @@ _POLL_SECONDS = 0.002
 
 
 class FlaskPool:
-    def __init__(self, app: WSGIApplication, calls_are_queueing: Callable[[], bool]) -> None:
-        self._app, self._calls_are_queueing = app, calls_are_queueing
+    def __init__(self, app: WSGIApplication, busy_until: Callable[[], float]) -> None:
+        """`busy_until()` gives the monotonic time until which tool calls count as queueing."""
+        self._app, self._busy_until = app, busy_until
         self._threads = ThreadPoolExecutor(THREADS, "flask")
-        self._requests = 0
+        self._requests = self._held = 0
         self._over_share_until = 0.0
 
     async def call(self, scope: Mapping[str, Any], body: bytes, extra: WSGIEnvironment) -> Reply:
@@ -49,10 +50,19 @@ class FlaskPool:
         """Wait while Flask is over its share and tool calls need the time. Return the time."""
         now = time.monotonic()
         latest = now + MAX_DELAY
-        while now < min(self._over_share_until, latest) and self._calls_are_queueing():
-            await asyncio.sleep(_POLL_SECONDS)
-            now = time.monotonic()
+        self._held += 1
+        try:
+            while now < min(self._over_share_until, latest) and self._calls_are_queueing(now):
+                await asyncio.sleep(_POLL_SECONDS)
+                now = time.monotonic()
+        finally:
+            self._held -= 1
         return now
+
+    def _calls_are_queueing(self, now: float) -> bool:
+        # While a thread runs, tool calls are late because of it, not because they have stopped.
+        slack = MAX_DELAY if self._requests > self._held else 0
+        return now < self._busy_until() + slack
 
     def _run(
         self, scope: Mapping[str, Any], body: bytes, extra: WSGIEnvironment

@@ -56,7 +56,7 @@ class Front:
         self._rechecks = node.shared(Rechecks)
         self._tokens = Lookups(TOKENS, node.database_url)
         self._secrets = Lookups(introspection.SECRETS, node.database_url)
-        self._flask = FlaskPool(self.app, self._tokens.are_queueing)
+        self._flask = FlaskPool(self.app, lambda: self._tokens.busy_until)
         self._scheduler = Scheduler(node, run_jobs=run_jobs)
 
     async def __call__(self, scope: AsgiMessage, receive: Receive, send: Send) -> None:

@@ -18,7 +18,8 @@ if TYPE_CHECKING:
 MAX_BATCH = 256
 DATABASE_SECONDS = 2
 
-_RECENT_SECONDS = 0.005
+_LONG_QUEUE = 5
+_SECONDS_EACH = 0.0005  # ample for answering one caller and reading its next request
 
 
 class Lookups(Generic[Row]):
@@ -30,7 +31,7 @@ class Lookups(Generic[Row]):
         self._reader: _SqliteReader[Row] | PostgresReader[Row] | None = None
         self._waiting: list[tuple[Any, asyncio.Future[Row | None]]] = []
         self._draining: asyncio.Task[None] | None = None
-        self._shared_at = 0.0  # when several lookups last shared a query
+        self.busy_until = 0.0  # if lookups keep queueing, the next batch is due by then
 
     def find(self, key: Any) -> asyncio.Future[Row | None]:
         loop = asyncio.get_running_loop()
@@ -39,10 +40,6 @@ class Lookups(Generic[Row]):
         if self._draining is None:
             self._draining = loop.create_task(self._drain())
         return found
-
-    def are_queueing(self) -> bool:
-        """Return whether lookups are coming faster than they can be answered one by one."""
-        return time.monotonic() - self._shared_at < _RECENT_SECONDS
 
     def close(self) -> None:
         if self._draining:
@@ -70,8 +67,8 @@ class Lookups(Generic[Row]):
                     if not found.done():
                         found.set_exception(refusal)
             else:
-                if len(batch) > 2:
-                    self._shared_at = time.monotonic()
+                if len(batch) >= _LONG_QUEUE:
+                    self.busy_until = time.monotonic() + len(batch) * _SECONDS_EACH
                 for key, found in batch:
                     if not found.done():
                         found.set_result(rows.get(key))

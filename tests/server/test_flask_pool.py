@@ -1,4 +1,5 @@
 import asyncio
+import math
 import time
 
 import pytest
@@ -27,26 +28,26 @@ def two_requests(steps, monkeypatch):
         start_response("204 No Content", [])
         return []
 
-    async def send(calls_are_queueing):
-        pool = FlaskPool(app, calls_are_queueing)
+    async def send(busy_until):
+        pool = FlaskPool(app, busy_until)
         for _ in range(2):
             await asyncio.wait_for(pool.call(SCOPE, b"", {}), 30)
 
-    return lambda calls_are_queueing: asyncio.run(send(calls_are_queueing))
+    return lambda busy_until: asyncio.run(send(busy_until))
 
 
 def test_flask_gives_way_only_while_tool_calls_are_queueing(two_requests, steps, monkeypatch):
     monkeypatch.setattr(flask_pool, "MAX_DELAY", 3600)
     states = iter(["queueing", "queueing", "idle"])
 
-    def calls_are_queueing():
+    def busy_until():
         steps.append(next(states))
-        return steps[-1] == "queueing"
+        return math.inf if steps[-1] == "queueing" else 0
 
-    two_requests(calls_are_queueing)
+    two_requests(busy_until)
     assert steps == ["served", "queueing", "queueing", "idle", "served"]
 
 
 def test_tool_calls_that_never_let_up_do_not_starve_flask(two_requests, steps):
-    two_requests(lambda: True)
+    two_requests(lambda: math.inf)
     assert steps == ["served", "served"]
