@@ -1,7 +1,7 @@
 """Doing large work in small transactions, so that other users' writes get their turn."""
 
 import time
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -41,6 +41,12 @@ def among(
     listed = list(values)
     for at in range(0, len(listed), SIZE):
         yield from db.execute(query.where(column.in_(listed[at : at + SIZE])))
+
+
+def insert_rows(db: Session, model: type[Base], rows: Sequence[Mapping[str, object]]) -> None:
+    """Insert rows that all give the same columns. Building ORM objects would take far longer."""
+    if rows:
+        db.execute(Base.metadata.tables[model.__tablename__].insert(), rows)
 
 
 def next_keys(db: Session, query: sa.Select[Any]) -> list[Any]:

@@ -12,14 +12,14 @@ from tests.support.keys import enable_onboarding, keys_api, onboard
 @pytest.mark.parametrize("by", ["page", "bootstrap token"])
 def test_a_key_that_is_being_made_is_revoked_too(site, ada, monkeypatch, by):
     enable_onboarding(site)
-    bootstrap, apply_limits = onboard(site)["bootstrap_token"], issue.apply_limits
+    bootstrap, check_merged = onboard(site)["bootstrap_token"], issue.check_merged
     with ThreadPoolExecutor() as pool:
 
         def revoke_all_first(*arguments, **options):
             wait([pool.submit(site.cli, "user", "revoke-all", "--yes")], timeout=0.5)
-            return apply_limits(*arguments, **options)
+            return check_merged(*arguments, **options)
 
-        monkeypatch.setattr(issue, "apply_limits", revoke_all_first)
+        monkeypatch.setattr(issue, "check_merged", revoke_all_first)
         key = (
             ada.create_key() if by == "page" else keys_api(site, bootstrap).json()["agent_api_key"]
         )

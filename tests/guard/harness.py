@@ -175,5 +175,5 @@ def _connect_app(db, terms, client_id, now):
         db, terms, Credential.APP, "Chat", now, client_id=client_id, site="chat.example.com"
     )
     token = new_secret("at")
-    issue.store_token(db, digest(token), TokenKind.ACCESS, connection.id, now)
+    issue.store_tokens(db, {digest(token): connection.id}, TokenKind.ACCESS, now)
     return connection, token

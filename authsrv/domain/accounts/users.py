@@ -1,14 +1,17 @@
 """Finding, creating and linking the account of a proved identity. Two accounts never merge."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from datetime import datetime, timedelta
+from functools import partial
 
-from sqlalchemy import select, update
+from sqlalchemy import delete, select, update
 from sqlalchemy.orm import Session
 
+from authsrv.core.batches import insert_rows
 from authsrv.core.database import changed, lock, upsert
 from authsrv.core.errors import Forbidden, NotFound, Refusal
-from authsrv.core.events import Actor, EventKind, record
+from authsrv.core.events import Actor, Event, EventKind, event_row
 from authsrv.core.revocations import lock_revoke_all
 from authsrv.core.secrets import new_id
 from authsrv.domain.accounts.identities import parse_identity
@@ -86,7 +89,7 @@ def get_or_create_user(db: Session, proof: Proof, now: datetime, *, sign_up: boo
                 _attach(db, user.id, proof, now)
         elif sign_up:
             # Insert the address first, so that racing Google and email sign-ups make one account.
-            _sign_up(db, Proof(address) if address else proof, now)
+            create_users(db, {new_id("usr"): Proof(address) if address else proof}, now)
         else:
             raise Forbidden("No account uses this sign-in, and new accounts are closed.")
 
@@ -107,8 +110,12 @@ def link(db: Session, user_id: str, proof: Proof, now: datetime) -> bool:
     return True
 
 
-def identity_row(user_id: str, proof: Proof, now: datetime) -> dict[str, object]:
-    return {"name": proof.identity, "user_id": user_id, "label": proof.shown_as, "created_at": now}
+def create_users(db: Session, proofs: Mapping[str, Proof], now: datetime) -> bool:
+    """Create an account for each new user id. Return False if an identity was taken meanwhile."""
+    insert_rows(db, User, [{"id": user_id, "created_at": now} for user_id in proofs])
+    if lost := proofs.keys() - _store_identities(db, proofs, now).keys():
+        changed(db, delete(User).where(User.id.in_(lost)))
+    return not lost
 
 
 def update_notice_address(db: Session, proof: Proof) -> None:
@@ -126,22 +133,25 @@ def _lock_user_of(db: Session, identity: str) -> User | None:
     return None
 
 
-def _sign_up(db: Session, proof: Proof, now: datetime) -> None:
-    user = User(id=new_id("usr"), created_at=now)
-    db.add(user)
-    db.flush()
-    if not _attach(db, user.id, proof, now):
-        db.delete(user)
-
-
 def _attach(db: Session, user_id: str, proof: Proof, now: datetime) -> bool:
-    identity = upsert(db, Identity).values(identity_row(user_id, proof, now))
-    if not changed(db, identity.on_conflict_do_nothing()):
+    if not _store_identities(db, {user_id: proof}, now):
         return False
     if len(identities_of(db, user_id)) > MAX_IDENTITIES:
         raise Refusal(f"An account can have {MAX_IDENTITIES} sign-in methods. Unlink one first.")
-    record(db, EventKind.IDENTITY_LINKED, Actor.USER, now, user_id=user_id, identity=proof.identity)
     return True
+
+
+def _store_identities(db: Session, proofs: Mapping[str, Proof], now: datetime) -> dict[str, str]:
+    """Give each user their identity, unless an account has it. Return those stored, by user id."""
+    rows = [
+        {"name": proof.identity, "user_id": user_id, "label": proof.shown_as, "created_at": now}
+        for user_id, proof in proofs.items()
+    ]
+    insert = upsert(db, Identity).on_conflict_do_nothing()
+    stored = dict(db.execute(insert.returning(Identity.user_id, Identity.name), rows).all())
+    linked = partial(event_row, EventKind.IDENTITY_LINKED, Actor.USER, now)
+    insert_rows(db, Event, [linked(user_id=user, identity=name) for user, name in stored.items()])
+    return stored
 
 
 def _has_google(db: Session, user_id: str) -> bool:

@@ -18,7 +18,13 @@ from authsrv.domain.accounts.users import (
     identities_of,
     lock_user,
 )
-from authsrv.domain.agents.agents import NotYours, create_agent, lock_ownership, parse_agent_name
+from authsrv.domain.agents.agents import (
+    NotYours,
+    create_agent,
+    default_name,
+    lock_ownership,
+    parse_agent_name,
+)
 from authsrv.domain.agents.models import Agent, Ownership, SourceKind
 from authsrv.domain.keys import key_file
 from authsrv.domain.keys.key_import import source_of_new
@@ -59,7 +65,7 @@ def ask_about_agent(node: Node, db: Session, agent_id: str, name: str | None) ->
         source = known.source if known else source_of_new(node, agent_id)
         if source is SourceKind.DATABASE and not (known or name):
             raise NotFound("No agent has this id. To create it, give agent_name too.")
-    listing = AgentListing(agent_id, known.name if known else name or f"Agent {agent_id}"[:60])
+    listing = AgentListing(agent_id, known.name if known else name or default_name(agent_id))
     if source is SourceKind.DATABASE:
         return NamedAgent(listing, source)
     db.commit()

@@ -1,14 +1,19 @@
 """The agents that a user owns."""
 
 import re
+from collections import Counter
+from collections.abc import Collection, Sequence
 from datetime import datetime
+from functools import partial
+from typing import NamedTuple
 
 from sqlalchemy import select
 from sqlalchemy.orm import Session
 
+from authsrv.core.batches import among, insert_rows
 from authsrv.core.database import lock
 from authsrv.core.errors import NotFound, Refusal
-from authsrv.core.events import Actor, EventKind, record
+from authsrv.core.events import Actor, Event, EventKind, event_row, record
 from authsrv.core.secrets import new_id
 from authsrv.core.text import parse_name
 from authsrv.domain.accounts.users import lock_user
@@ -21,6 +26,22 @@ ID_PREFIX = "agt"
 class NotYours(NotFound):
     def __init__(self, cause: str) -> None:
         super().__init__("That agent is not one of yours. Choose another.", cause=cause)
+
+
+class OwnedAgent(NamedTuple):
+    """An agent and its owner. An outside source named them by `identity` when it was asked."""
+
+    id: str
+    name: str
+    user_id: str
+    identity: str | None = None
+    source: SourceKind = SourceKind.DATABASE
+    asked_at: datetime | None = None
+    block: int = 0
+
+
+def default_name(agent_id: str) -> str:
+    return f"Agent {agent_id}"[:60]
 
 
 def parse_agent_name(text: str) -> str:
@@ -62,17 +83,22 @@ def create_agent(
 ) -> Ownership:
     lock_user(db, user_id)
     _check_room(db, user_id)
-    agent = Agent(
-        id=agent_id or new_id(ID_PREFIX),
-        source=SourceKind.DATABASE,
-        name=parse_agent_name(name),
-        created_at=now,
-    )
-    ownership = Ownership(agent=agent, user_id=user_id)
-    db.add(ownership)
-    db.flush()
-    record(db, EventKind.AGENT_CREATED, Actor.USER, now, user_id=user_id, agent_id=agent.id)
-    return ownership
+    agent = OwnedAgent(agent_id or new_id(ID_PREFIX), parse_agent_name(name), user_id)
+    create_agents(db, [agent], now)
+    return db.scalars(select(Ownership).filter_by(agent_id=agent.id)).one()
+
+
+def create_agents(db: Session, agents: Sequence[OwnedAgent], now: datetime) -> None:
+    """Store local agents. The caller has locked their owners, and checked that they have room."""
+    insert_rows(db, Agent, [agent_row(one, now) for one in agents])
+    owned = [{"agent_id": one.id, "user_id": one.user_id} for one in agents]
+    insert_rows(db, Ownership, owned)
+    created = partial(event_row, EventKind.AGENT_CREATED, Actor.USER, now)
+    insert_rows(db, Event, [created(**whose) for whose in owned])
+
+
+def agent_row(agent: OwnedAgent, now: datetime) -> dict[str, object]:
+    return {"id": agent.id, "name": agent.name, "source": agent.source, "created_at": now}
 
 
 def rename_agent(db: Session, user_id: str, agent_id: str, name: str, now: datetime) -> Agent:
@@ -98,6 +124,16 @@ def check_agent_count(count: int, advice: str = "") -> None:
         raise Refusal(f"An account can have {MAX_AGENTS} agents. {advice}".strip())
 
 
+def count_agents(db: Session, user_ids: Collection[str]) -> Counter[str]:
+    """Count each user's unarchived agents."""
+    active = select(Ownership.user_id).join(Agent).where(Agent.archived_at.is_(None))
+    return Counter(user_id for (user_id,) in among(db, active, Ownership.user_id, user_ids))
+
+
+def check_unarchived(archived_at: datetime | None) -> None:
+    if archived_at:
+        raise Refusal("That agent is archived. Restore it or choose another.")
+
+
 def _check_room(db: Session, user_id: str) -> None:
-    active = sum(not one.agent.archived_at for one in ownerships_of(db, user_id))
-    check_agent_count(active + 1, "Archive one first.")
+    check_agent_count(count_agents(db, [user_id])[user_id] + 1, "Archive one first.")

@@ -59,12 +59,8 @@ def is_unset(stamp: InstrumentedAttribute[datetime | None], now: datetime) -> Co
     return stamp.is_(None) | (stamp > now + CLOCK_SKEW)
 
 
-def answered_before(asked_at: datetime, now: datetime) -> ColumnElement[bool]:
+def answered_before(
+    asked_at: datetime | ColumnElement[datetime], now: datetime
+) -> ColumnElement[bool]:
     """Match ownerships whose stored answer is no newer than `asked_at`, and so may be replaced."""
     return (Ownership.answered_at <= asked_at) | is_unset(Ownership.answered_at, now)
-
-
-def as_owner(identity: str | None, asked_at: datetime | None, block: int) -> dict[str, object]:
-    """Return the columns of an ownership whose source has named this identity as the owner."""
-    times = {"asked_at": asked_at, "answered_at": asked_at}
-    return {"identity": identity, "standing": OwnershipStatus.OWNER, "block": block, **times}

@@ -14,7 +14,7 @@ from authsrv.core.errors import Forbidden, NotFound, Refusal
 from authsrv.core.secrets import digest, matches, new_id
 from authsrv.domain.clients.models import Client, ClientKind
 from authsrv.domain.clients.redirects import destination, is_on_device, is_registered
-from authsrv.domain.connections.issue import ConnectionParams, open_connection, store_token
+from authsrv.domain.connections.issue import ConnectionParams, open_connection, store_tokens
 from authsrv.domain.connections.models import (
     Authorization,
     Connection,
@@ -192,7 +192,7 @@ def approve(
     }
     if not changed(db, undecided.values(decision)):
         raise _answered("it was decided earlier")
-    store_token(db, digest(code), TokenKind.CODE, connection.id, now, CODE_LIFETIME)
+    store_tokens(db, {digest(code): connection.id}, TokenKind.CODE, now, CODE_LIFETIME)
     return connection
 
 

@@ -1,27 +1,32 @@
 """Opening a connection, whether for an app, a key or a bootstrap token."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from datetime import datetime, timedelta
+from typing import NamedTuple
 
 from sqlalchemy import select
 from sqlalchemy.orm import Session
 
+from authsrv.core.batches import insert_rows
 from authsrv.core.database import lock
 from authsrv.core.errors import Conflict, Refusal
-from authsrv.core.events import Actor, EventKind
+from authsrv.core.events import Actor, Event, EventKind, event_row
 from authsrv.core.secrets import new_id
 from authsrv.domain.accounts.step_up import Assurance
 from authsrv.domain.accounts.users import lock_user
-from authsrv.domain.agents.agents import lock_ownership
+from authsrv.domain.agents.agents import check_unarchived, lock_ownership
 from authsrv.domain.agents.models import Ownership
 from authsrv.domain.connections.grants import Grant, require_for_grant
 from authsrv.domain.connections.limit_fields import LimitFields, Limits
 from authsrv.domain.connections.limits import (
     NOTHING_SEEN,
-    apply_limits,
+    access_detail,
+    apply_daily_limit,
     carried_limits,
+    check_merged,
+    limit_columns,
     merge_limits,
-    record_access,
 )
 from authsrv.domain.connections.models import Connection, Credential, Token, TokenKind
 from authsrv.domain.resources.models import Resource
@@ -42,6 +47,18 @@ class ConnectionParams:
     seen: LimitFields = NOTHING_SEEN  # the limits that the owner was shown
     assurance: Assurance = Assurance()  # noqa: RUF009 (frozen)
     replaces_id: str | None = None  # the connection whose limits carry over
+
+
+class NewConnection(NamedTuple):
+    """A connection that has passed every check. The limits in `params` are its final ones."""
+
+    id: str
+    params: ConnectionParams
+    credential: Credential
+    label: str
+    hint: str | None = None
+    client_id: str | None = None
+    site: str | None = None
 
 
 def lock_resource(db: Session, resource_id: str) -> Scopes:
@@ -86,27 +103,11 @@ def open_connection(
     credential: Credential,
     label: str,
     now: datetime,
-    *,
-    client_id: str | None = None,
-    site: str | None = None,
+    **details: str | None,
 ) -> Connection:
+    """Check and store a connection. `details` are the optional fields of `NewConnection`."""
     ownership, current = lock_current_limits(db, params)
-    if ownership.agent.archived_at:
-        raise Refusal("That agent is archived. Restore it or choose another.")
-    connection = Connection(
-        id=new_id("con"),
-        credential=credential,
-        user_id=params.user_id,
-        identity=params.identity,
-        agent_id=params.agent_id,
-        resource_id=params.resource.id,
-        client_id=client_id,
-        label=label,
-        device=params.assurance.session.device if params.assurance.session else None,
-        site=site,
-        scope=params.scope,
-        created_at=now,
-    )
+    check_unarchived(ownership.agent.archived_at)
     before, wanted = current, params.limits
     if params.actor is Actor.USER:
         wanted = limits_for_scope(wanted, params.resource, params.scope)
@@ -115,7 +116,8 @@ def open_connection(
     # When to ask is chosen with each grant, so there is no old value that it could loosen.
     current = replace(current, confirm=wanted.confirm, ask_above=wanted.ask_above)
     merged = merge_limits(current, wanted, params.seen)
-    apply_limits(db, connection, ownership, merged, now)
+    check_merged(merged, credential, params.resource, now)
+    apply_daily_limit(db, ownership, merged.limits.daily, now)
     grant = Grant(credential, label, params.resource, params.scope, merged.limits)
     require_for_grant(
         db,
@@ -126,26 +128,35 @@ def open_connection(
         before,
         loosens=merged.loosened,
     )
-    db.add(connection)
-    db.flush()
-    record_access(db, EventKind.CONNECTION_OPENED, params.actor, connection, ownership, now)
-    return connection
+    params = replace(params, limits=merged.limits)
+    new = NewConnection(new_id("con"), params, credential, label, **details)
+    store_connections(db, [new], now)
+    return db.get_one(Connection, new.id)
 
 
-def store_token(
+def store_connections(db: Session, connections: Sequence[NewConnection], now: datetime) -> None:
+    rows, events = [], []
+    for new in connections:
+        params = (row := new._asdict()).pop("params")
+        whose = {"user_id": params.user_id, "agent_id": params.agent_id}
+        device = params.assurance.session and params.assurance.session.device
+        row |= {"identity": params.identity, "device": device, "created_at": now, **whose}
+        row |= {"resource_id": params.resource.id, "scope": params.scope}
+        rows.append(row | limit_columns(params.limits))
+        about = {"connection_id": new.id, **whose, **access_detail(params.scope, params.limits)}
+        events.append(event_row(EventKind.CONNECTION_OPENED, params.actor, now, **about))
+    insert_rows(db, Connection, rows)
+    insert_rows(db, Event, events)
+
+
+def store_tokens(
     db: Session,
-    secret_digest: bytes,
+    connection_ids: Mapping[bytes, str],
     kind: TokenKind,
-    connection_id: str,
     now: datetime,
     lifetime: timedelta | None = None,
 ) -> None:
-    db.add(
-        Token(
-            digest=secret_digest,
-            kind=kind,
-            connection_id=connection_id,
-            issued_at=now,
-            expires_at=now + lifetime if lifetime else None,
-        )
-    )
+    """Store tokens of one kind. `connection_ids` gives the connection of each secret's digest."""
+    alike = {"kind": kind, "issued_at": now, "expires_at": now + lifetime if lifetime else None}
+    rows = [{"digest": key, "connection_id": to, **alike} for key, to in connection_ids.items()]
+    insert_rows(db, Token, rows)

@@ -106,17 +106,31 @@ def apply_limits(
     The caller has held the ownership's lock since it read the current limits, and asks
     `grants.py` before it commits a looser one.
     """
-    limits = merged.limits
-    if limits.confirm is Confirm.NEVER and connection.credential is Credential.APP:
+    check_merged(merged, connection.credential, connection.resource, now)
+    apply_daily_limit(db, ownership, merged.limits.daily, now, but=connection.id)
+    for name, value in limit_columns(merged.limits).items():
+        setattr(connection, name, value)
+
+
+def check_merged(
+    merged: MergedLimits, credential: Credential, resource: Resource, now: datetime
+) -> None:
+    if merged.limits.confirm is Confirm.NEVER and credential is Credential.APP:
         message = "Only a key can run writes unconfirmed. Choose another way to confirm."
         raise InvalidLimits({"confirm": message})
-    check_no_conflict(merged, db.get_one(Resource, connection.resource_id))
-    check_limits(limits, now)
-    apply_daily_limit(db, ownership, limits.daily, now, but=connection.id)
-    connection.confirm, connection.ask_above = limits.confirm, limits.ask_above
-    connection.write_limit = limits.per_write
-    connection.allowed_tools = None if limits.tools is None else sorted(limits.tools)
-    connection.expires_at = limits.expires_at
+    check_no_conflict(merged, resource)
+    check_limits(merged.limits, now)
+
+
+def limit_columns(limits: Limits) -> dict[str, object]:
+    """Return limits as a connection stores them. The daily limit is stored for its agent."""
+    return {
+        "confirm": limits.confirm,
+        "ask_above": limits.ask_above,
+        "write_limit": limits.per_write,
+        "allowed_tools": None if limits.tools is None else sorted(limits.tools),
+        "expires_at": limits.expires_at,
+    }
 
 
 def apply_daily_limit(

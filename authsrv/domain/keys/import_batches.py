@@ -1,10 +1,5 @@
-"""Storing imported keys, with the accounts and agents that they need.
+"""Checking and storing a batch of imported keys, with the accounts and agents that they need."""
 
-The rules are those of sign-up, `create_agent` and `mint_key`. Calling them row by row would take
-several times as long, so a whole batch is read and written here in a few statements.
-"""
-
-from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import astuple, dataclass
 from datetime import datetime
@@ -14,20 +9,18 @@ from typing import Any
 import sqlalchemy as sa
 from sqlalchemy.orm import InstrumentedAttribute, Session
 
-from authsrv.core.batches import among
-from authsrv.core.clock import CLOCK_SKEW
-from authsrv.core.database import Base, changed
+from authsrv.core.batches import among, insert_rows
+from authsrv.core.database import changed
 from authsrv.core.errors import Refusal
-from authsrv.core.events import Actor, Event, EventKind, event_row
+from authsrv.core.events import as_operator
 from authsrv.core.secrets import new_id
 from authsrv.domain.accounts.models import Identity, User
-from authsrv.domain.accounts.users import Proof, identity_row
-from authsrv.domain.agents.agents import check_agent_count
-from authsrv.domain.agents.freshness import as_owner
-from authsrv.domain.agents.models import Agent, DailyLimit, Ownership, OwnershipStatus, SourceKind
-from authsrv.domain.connections.issue import lock_resource
+from authsrv.domain.accounts.users import Proof, create_users
+from authsrv.domain.agents import agents
+from authsrv.domain.agents.models import Agent, DailyLimit, Ownership, SourceKind
+from authsrv.domain.connections import issue
 from authsrv.domain.connections.limit_fields import Limits
-from authsrv.domain.connections.limits import access_detail, merge_limits, store_daily_limits
+from authsrv.domain.connections.limits import merge_limits, store_daily_limits
 from authsrv.domain.connections.models import (
     Connection,
     Credential,
@@ -37,10 +30,9 @@ from authsrv.domain.connections.models import (
     live,
 )
 from authsrv.domain.keys.key_file import Row, each_row
-from authsrv.domain.keys.minting import check_key_count, live_keys
-from authsrv.domain.resources.models import Confirm
-
-_INSERT_ORDER = (User, Identity, Agent, Ownership, Connection, Token, ImportedKey, Event)
+from authsrv.domain.keys.minting import check_key_count, count_keys
+from authsrv.domain.ownership.transfers import adopt_agents
+from authsrv.domain.resources.models import Confirm, Resource
 
 
 @dataclass(frozen=True)
@@ -52,16 +44,8 @@ class ImportParams:
     daily_limit: Decimal | None
 
 
-@dataclass(frozen=True)
-class ConfirmedOwner:
-    """The source of an agent's ownership and, if it is external, when it named the owner."""
-
-    source: SourceKind
-    asked_at: datetime | None = None
-    block: int = 0
-
-
-Confirmed = Mapping[str, ConfirmedOwner]  # by agent id
+# For each agent of an outside source: that source, when it named the owner, and at which block.
+Confirmed = Mapping[str, tuple[SourceKind, datetime, int]]
 
 
 @dataclass(frozen=True)
@@ -75,35 +59,48 @@ class ImportCounts:
         return ImportCounts(*map(sum, zip(astuple(self), astuple(other), strict=True)))
 
 
-def check_keys(
-    db: Session, rows: Sequence[Row], owners: Confirmed, params: ImportParams, now: datetime
-) -> None:
-    """Refuse the lines that `store_keys` would refuse. It locks and stores nothing."""
-    plan = _BatchPlan(db, rows, owners, params, now)
-
-    def check(row: Row) -> None:
-        plan.add(row)
-        plan.new.clear()
-
-    with db.no_autoflush:
-        each_row(rows, check)
-    db.rollback()
-
-
+@as_operator()
 def store_keys(
     db: Session, rows: Sequence[Row], owners: Confirmed, params: ImportParams, now: datetime
 ) -> ImportCounts:
     """Store one batch. Its lines are checked again, now under lock."""
     _lock_all(db, rows, params.resource_id)
-    plan = _BatchPlan(db, rows, owners, params, now)
-    each_row(rows, plan.add)
-    for model in _INSERT_ORDER:
-        if plan.new[model]:
-            db.execute(Base.metadata.tables[model.__tablename__].insert(), plan.new[model])
-    if plan.new_limits:
-        store_daily_limits(db, plan.new_limits)
-    keys = len(plan.new[Token])
-    return ImportCounts(keys, len(rows) - keys, len(plan.new[User]), len(plan.new[Agent]))
+    plan = Plan(db, rows, owners, params, now)
+    if plan.new_users and not create_users(db, plan.new_users, now):
+        raise Refusal("One of these owners signed up meanwhile.")
+    agents.create_agents(db, plan.local_agents, now)
+    if plan.adopted:
+        adopt_agents(db, plan.adopted, now)
+    limits = _apply_daily_limit(db, {(row.agent_id, user) for row, user in plan.keys}, params)
+
+    resource, keys = db.get_one(Resource, params.resource_id), {}
+    for row, user_id in plan.keys:
+        its = Limits(params.confirm, expires_at=row.expires_at, daily=limits[row.agent_id, user_id])
+        access = issue.ConnectionParams(user_id, row.owner, row.agent_id, resource, row.scope, its)
+        keys[row.digest] = issue.NewConnection(
+            new_id("con"), access, Credential.KEY, row.label, row.hint
+        )
+    issue.store_connections(db, [*keys.values()], now)
+    issue.store_tokens(db, {digest: key.id for digest, key in keys.items()}, TokenKind.KEY, now)
+    insert_rows(db, ImportedKey, [{"digest": digest} for digest in keys])
+    return ImportCounts(len(keys), len(rows) - len(keys), len(plan.new_users), plan.new_agents)
+
+
+def _apply_daily_limit(
+    db: Session, pairs: Collection[tuple[str, str]], params: ImportParams
+) -> dict[tuple[str, str], Decimal | None]:
+    """Give each agent and owner the operator's limit, unless theirs is lower. Return the limits."""
+    stored = sa.select(DailyLimit.agent_id, DailyLimit.user_id, DailyLimit.amount)
+    found = among(db, stored, DailyLimit.agent_id, {agent_id for agent_id, _ in pairs})
+    before = {(agent_id, user_id): amount for agent_id, user_id, amount in found}
+    merged = {
+        theirs: merge_limits(Limits(daily=theirs), Limits(daily=params.daily_limit)).limits.daily
+        for theirs in {None, *before.values()}
+    }
+    after = {pair: merged[before.get(pair)] for pair in pairs}
+    if changes := {pair: daily for pair, daily in after.items() if daily != before.get(pair)}:
+        store_daily_limits(db, changes)
+    return after
 
 
 def _lock(db: Session, column: InstrumentedAttribute[Any], values: Collection[Any]) -> None:
@@ -120,15 +117,15 @@ def _user_ids(db: Session, rows: Sequence[Row]) -> dict[str, str]:
 def _lock_all(db: Session, rows: Sequence[Row], resource_id: str) -> None:
     user_ids, agent_ids = _user_ids(db, rows), {row.agent_id for row in rows}
     _lock(db, User.id, set(user_ids.values()))
-    lock_resource(db, resource_id)
+    issue.lock_resource(db, resource_id)
     _lock(db, Agent.id, agent_ids)
     _lock(db, Ownership.agent_id, agent_ids)
     if _user_ids(db, rows) != user_ids:
         raise Refusal("An owner's sign-in changed meanwhile.")
 
 
-class _BatchPlan:
-    """What is stored already, and the rows that the file adds to it."""
+class Plan:
+    """What some lines add to what is stored. Making one refuses bad lines, and stores nothing."""
 
     def __init__(
         self,
@@ -139,32 +136,23 @@ class _BatchPlan:
         now: datetime,
     ) -> None:
         self.confirmed, self.params, self.now = owners, params, now
-        self.new: dict[type[Base], list[dict[str, Any]]] = defaultdict(list)
+        self.new_users: dict[str, Proof] = {}
+        self.new_agents = 0
+        self.local_agents: list[agents.OwnedAgent] = []
+        self.adopted: list[agents.OwnedAgent] = []
+        self.keys: list[tuple[Row, str]] = []  # each with its owner's user id
 
         self.users = _user_ids(db, rows)
         user_ids, agent_ids = set(self.users.values()), {row.agent_id for row in rows}
         digests = [row.digest for row in rows]
         disabled = sa.select(User.id).where(User.disabled_at.is_not(None))
         self.disabled = {user_id for (user_id,) in among(db, disabled, User.id, user_ids)}
-        agents = sa.select(Agent.id, Agent.source, Agent.archived_at)
-        self.agents = {found[0]: found[1:] for found in among(db, agents, Agent.id, agent_ids)}
-        # An ownership that this file adds is None here.
-        self.ownerships: dict[tuple[str, str], Ownership | None] = {
-            (ownership.agent_id, ownership.user_id): ownership
-            for (ownership,) in among(db, sa.select(Ownership), Ownership.agent_id, agent_ids)
-        }
-        self.limits: dict[tuple[str, str], Decimal | None] = {
-            (limit.agent_id, limit.user_id): limit.amount
-            for (limit,) in among(db, sa.select(DailyLimit), DailyLimit.agent_id, agent_ids)
-        }
-        self.new_limits: dict[tuple[str, str], Decimal | None] = {}
-
-        unarchived = sa.select(Ownership.user_id).join(Agent).where(Agent.archived_at.is_(None))
-        self.agent_counts = Counter(
-            u for (u,) in among(db, unarchived, Ownership.user_id, user_ids)
-        )
-        keys = sa.select(Connection.agent_id, Connection.user_id).where(live_keys(now))
-        self.key_counts = Counter(map(tuple, among(db, keys, Connection.agent_id, agent_ids)))
+        known = sa.select(Agent.id, Agent.name, Agent.archived_at)
+        self.agents = {found[0]: found[1:] for found in among(db, known, Agent.id, agent_ids)}
+        owned = sa.select(Ownership.agent_id, Ownership.user_id)
+        self.owned = set(map(tuple, among(db, owned, Ownership.agent_id, agent_ids)))
+        self.agent_counts = agents.count_agents(db, user_ids)
+        self.key_counts = count_keys(db, agent_ids, now)
         tokens = sa.select(
             Token.digest,
             Token.kind,
@@ -176,19 +164,22 @@ class _BatchPlan:
         self.tokens = {found[0]: found[1:] for found in among(db, tokens, Token.digest, digests)}
         ever = among(db, sa.select(ImportedKey.digest), ImportedKey.digest, digests)
         self.ever_imported = {key_digest for (key_digest,) in ever}
+        each_row(rows, self._add)
 
-    def add(self, row: Row) -> None:
+    def _add(self, row: Row) -> None:
         if self._is_stored(row):
             return
         if row.expires_at and row.expires_at <= self.now:
             raise Refusal("This key has expired. Remove the line.")
-        user_id = self.users.get(row.owner) or self._add_account(row.owner)
+        if (user_id := self.users.get(row.owner)) is None:
+            user_id = self.users[row.owner] = new_id("usr")
+            self.new_users[user_id] = Proof(row.owner)
         if user_id in self.disabled:
             raise Refusal("The owner's account is disabled.")
         self._add_ownership(row, user_id)
         self.key_counts[row.agent_id, user_id] += 1
         check_key_count(self.key_counts[row.agent_id, user_id])
-        self._add_key(row, user_id, self._daily_limit((row.agent_id, user_id)))
+        self.keys.append((row, user_id))
 
     def _is_stored(self, row: Row) -> bool:
         """Return whether to skip a key that is stored already. Its owner may have narrowed it."""
@@ -207,93 +198,19 @@ class _BatchPlan:
             "This key is in use here already, for another agent, owner, server or purpose."
         )
 
-    def _add_account(self, identity: str) -> str:
-        user_id = self.users[identity] = new_id("usr")
-        self._insert(User, id=user_id, created_at=self.now)
-        self._insert(Identity, **identity_row(user_id, Proof(identity), self.now))
-        self._record(EventKind.IDENTITY_LINKED, user_id=user_id, identity=identity)
-        return user_id
-
     def _add_ownership(self, row: Row, user_id: str) -> None:
-        confirmed, pair = self.confirmed[row.agent_id], (row.agent_id, user_id)
-        is_local = confirmed.source is SourceKind.DATABASE
-        if row.agent_id not in self.agents:
-            self._add_agent(row, user_id, confirmed.source)
-        elif self.agents[row.agent_id][0] is not confirmed.source:
-            raise Refusal("Another agent here has the same id.")
-        elif self.agents[row.agent_id][1]:
-            raise Refusal("The agent is archived.")
-        elif is_local and pair not in self.ownerships:
-            raise Refusal("The agent has another owner, here or on an earlier line.")
-
-        answer = as_owner(None if is_local else row.owner, confirmed.asked_at, confirmed.block)
-        if ownership := self.ownerships.get(pair):
-            # Keep a stored answer that is newer, unless a wrong clock dated it in the future.
-            asked_at, latest = confirmed.asked_at, self.now + CLOCK_SKEW
-            if asked_at and not (
-                ownership.answered_at and asked_at < ownership.answered_at <= latest
-            ):
-                for name, value in answer.items():
-                    setattr(ownership, name, value)
-            if ownership.standing is not OwnershipStatus.OWNER:
-                raise Refusal("The agent's owner has just changed.")
-        elif pair not in self.ownerships:
-            self.ownerships[pair] = None
-            self._insert(Ownership, agent_id=row.agent_id, user_id=user_id, **answer)
-
-    def _daily_limit(self, pair: tuple[str, str]) -> Decimal | None:
-        """Return the daily limit to apply: the operator's, unless the owner's is lower."""
-        theirs = Limits(daily=self.limits.get(pair))
-        daily = merge_limits(theirs, Limits(daily=self.params.daily_limit)).limits.daily
-        if daily != theirs.daily:
-            self.new_limits[pair] = daily
-        return daily
-
-    def _add_agent(self, row: Row, user_id: str, source: SourceKind) -> None:
-        if source is SourceKind.DATABASE:
+        if is_new := row.agent_id not in self.agents:
+            self.agents[row.agent_id] = (row.agent_name or agents.default_name(row.agent_id), None)
+            self.new_agents += 1
+        name, archived_at = self.agents[row.agent_id]
+        agents.check_unarchived(archived_at)
+        agent = (row.agent_id, name, user_id)
+        if answer := self.confirmed.get(row.agent_id):
+            self.adopted.append(agents.OwnedAgent(*agent, row.owner, *answer))
+        elif is_new:
+            self.owned.add((row.agent_id, user_id))
             self.agent_counts[user_id] += 1
-            check_agent_count(self.agent_counts[user_id])
-            self._record(EventKind.AGENT_CREATED, user_id=user_id, agent_id=row.agent_id)
-        self.agents[row.agent_id] = (source, None)
-        name = row.agent_name or f"Agent {row.agent_id}"[:60]
-        self._insert(Agent, id=row.agent_id, source=source, name=name, created_at=self.now)
-
-    def _add_key(self, row: Row, user_id: str, daily_limit: Decimal | None) -> None:
-        connection_id = new_id("con")
-        limits = Limits(self.params.confirm, expires_at=row.expires_at, daily=daily_limit)
-        self._insert(
-            Connection,
-            id=connection_id,
-            credential=Credential.KEY,
-            user_id=user_id,
-            identity=row.owner,
-            agent_id=row.agent_id,
-            resource_id=self.params.resource_id,
-            label=row.label,
-            hint=row.hint,
-            scope=row.scope,
-            confirm=self.params.confirm,
-            expires_at=row.expires_at,
-            created_at=self.now,
-        )
-        self._insert(
-            Token,
-            digest=row.digest,
-            kind=TokenKind.KEY,
-            connection_id=connection_id,
-            issued_at=self.now,
-        )
-        self._insert(ImportedKey, digest=row.digest)
-        self._record(
-            EventKind.CONNECTION_OPENED,
-            user_id=user_id,
-            agent_id=row.agent_id,
-            connection_id=connection_id,
-            **access_detail(row.scope, limits),
-        )
-
-    def _record(self, kind: EventKind, **fields: Any) -> None:
-        self._insert(Event, **event_row(kind, Actor.OPERATOR, self.now, **fields))
-
-    def _insert(self, model: type[Base], **values: object) -> None:
-        self.new[model].append(values)
+            agents.check_agent_count(self.agent_counts[user_id])
+            self.local_agents.append(agents.OwnedAgent(*agent))
+        elif (row.agent_id, user_id) not in self.owned:
+            raise Refusal("The agent has another owner, here or on an earlier line.")

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import asdict, replace
+from datetime import datetime
 
 from sqlalchemy import func, select
 from sqlalchemy.exc import IntegrityError
@@ -19,10 +20,10 @@ from authsrv.domain.connections.limit_fields import Limits
 from authsrv.domain.connections.limits import check_limits
 from authsrv.domain.connections.models import Token
 from authsrv.domain.keys.import_batches import (
-    ConfirmedOwner,
+    Confirmed,
     ImportCounts,
     ImportParams,
-    check_keys,
+    Plan,
     store_keys,
 )
 from authsrv.domain.keys.key_file import BadLines, Row, each_line, each_row
@@ -39,7 +40,8 @@ def import_keys(node: Node, rows: Sequence[Row], params: ImportParams) -> Import
     confirmed = _confirm_owners(node, rows)
     total = ImportCounts()
     with node.session() as db:
-        check_keys(db, rows, confirmed, params, node.clock())
+        Plan(db, rows, confirmed, params, node.clock())
+        db.rollback()
         start = 0
         try:
             for start in range(0, len(rows), batches.SIZE):
@@ -110,28 +112,27 @@ def _with_canonical_id(node: Node, row: Row) -> Row:
     return replace(row, agent_id=listing.id, agent_name=listing.name)
 
 
-def _confirm_owners(node: Node, rows: Sequence[Row]) -> dict[str, ConfirmedOwner]:
+def _confirm_owners(node: Node, rows: Sequence[Row]) -> Confirmed:
     lines = {row.agent_id: row.line for row in rows}
     recheck.move_claimed(node, list(lines))
     with node.session() as db:
         known = dict(among(db, select(Agent.id, Agent.source), Agent.id, lines))
     sources = each_line(
         ((line, agent_id) for agent_id, line in lines.items()),
-        lambda agent_id: ConfirmedOwner(known.get(agent_id) or source_of_new(node, agent_id)),
+        lambda agent_id: known.get(agent_id) or source_of_new(node, agent_id),
     )
-    confirmed = dict(zip(lines, sources, strict=True))
+    kinds = dict(zip(lines, sources, strict=True))
+    confirmed: dict[str, tuple[SourceKind, datetime, int]] = {}
     owners: dict[str, Owners] = {}
     one_row_each = {row.agent_id: row for row in rows}.values()
     for kind in sources_of(node):
-        its_own = [row for row in one_row_each if confirmed[row.agent_id].source is kind]
+        its_own = [row for row in one_row_each if kinds[row.agent_id] is kind]
         for _, answers, asked_at in ask_in_batches(node, kind, its_own, lambda row: row.owner):
             owners |= answers
-            confirmed |= {
-                key: ConfirmedOwner(kind, asked_at, one.block) for key, one in answers.items()
-            }
+            confirmed |= {key: (kind, asked_at, one.block) for key, one in answers.items()}
 
     def check(row: Row) -> None:
-        if (kind := confirmed[row.agent_id].source) is SourceKind.DATABASE:
+        if (kind := kinds[row.agent_id]) is SourceKind.DATABASE:
             return
         if row.agent_id not in owners:
             raise Refusal(

@@ -1,11 +1,14 @@
 """Minting keys and bootstrap tokens. Each is a connection with a single token."""
 
+from collections import Counter
+from collections.abc import Collection
 from dataclasses import replace
 from datetime import datetime, timedelta
 
-from sqlalchemy import ColumnElement, func, select
+from sqlalchemy import ColumnElement, select
 from sqlalchemy.orm import Session
 
+from authsrv.core.batches import among
 from authsrv.core.database import lock
 from authsrv.core.errors import Refusal
 from authsrv.core.node import Node
@@ -16,7 +19,7 @@ from authsrv.domain.connections.issue import (
     ConnectionParams,
     lock_current_limits,
     open_connection,
-    store_token,
+    store_tokens,
 )
 from authsrv.domain.connections.limits import check_limits
 from authsrv.domain.connections.models import Connection, Credential, TokenKind, live
@@ -35,6 +38,12 @@ def parse_label(text: str) -> str:
 
 def live_keys(now: datetime) -> ColumnElement[bool]:
     return (Connection.credential == Credential.KEY) & live(now)
+
+
+def count_keys(db: Session, agent_ids: Collection[str], now: datetime) -> Counter[tuple[str, str]]:
+    """Count the live keys of these agents, by agent id and user id."""
+    keys = select(Connection.agent_id, Connection.user_id).where(live_keys(now))
+    return Counter(map(tuple, among(db, keys, Connection.agent_id, agent_ids)))
 
 
 def check_key_count(count: int, advice: str = "") -> None:
@@ -64,15 +73,10 @@ def open_key(
     now: datetime,
 ) -> Connection:
     params.resource.scopes.get(params.scope)
-    connection = open_connection(db, params, Credential.KEY, parse_label(label), now)
-    keys = (
-        select(func.count(Connection.id))
-        .where(live_keys(now))
-        .filter_by(agent_id=params.agent_id, user_id=params.user_id)
-    )
-    check_key_count(db.execute(keys).scalar_one(), "Revoke one first.")
-    connection.hint = hint
-    store_token(db, key_digest, TokenKind.KEY, connection.id, now)
+    connection = open_connection(db, params, Credential.KEY, parse_label(label), now, hint=hint)
+    count = count_keys(db, [params.agent_id], now)[params.agent_id, params.user_id]
+    check_key_count(count, "Revoke one first.")
+    store_tokens(db, {key_digest: connection.id}, TokenKind.KEY, now)
     return connection
 
 
@@ -90,7 +94,7 @@ def mint_bootstrap(
     connection = open_connection(db, setup, Credential.BOOTSTRAP, parse_label(label), now)
     connection.keys_expire_at = params.limits.expires_at
     token = new_secret("btp")
-    store_token(db, digest(token), TokenKind.BOOTSTRAP, connection.id, now, BOOTSTRAP_LIFETIME)
+    store_tokens(db, {digest(token): connection.id}, TokenKind.BOOTSTRAP, now, BOOTSTRAP_LIFETIME)
     return connection, token
 
 

@@ -6,12 +6,19 @@ from datetime import datetime
 from sqlalchemy import delete, exists, select, update
 from sqlalchemy.orm import Session
 
+from authsrv.core.batches import among
 from authsrv.core.database import changed, lock, upsert
 from authsrv.core.errors import NotFound, Refusal
 from authsrv.core.events import Actor, EventKind, record
 from authsrv.domain.accounts.users import identities_of, lock_user
-from authsrv.domain.agents.agents import NotYours, lock_local_agent, lock_ownership
-from authsrv.domain.agents.freshness import answered_before, as_owner
+from authsrv.domain.agents.agents import (
+    NotYours,
+    OwnedAgent,
+    agent_row,
+    lock_local_agent,
+    lock_ownership,
+)
+from authsrv.domain.agents.freshness import answered_before
 from authsrv.domain.agents.models import Agent, Ownership, OwnershipStatus, SourceKind
 from authsrv.domain.connections.models import Connection, EndReason
 from authsrv.domain.connections.revoke import EndedConnection, end_connections
@@ -32,33 +39,44 @@ def adopt_agent(
     identity = next((i.name for i in identities_of(db, user_id) if i.name in owners.current), None)
     if identity is None:
         raise NotYours(f"the {source.label} names none of the user's identities as the owner")
-    db.execute(
-        upsert(db, Agent)
-        .values(id=listing.id, source=source, name=listing.name, created_at=asked_at)
-        .on_conflict_do_update(
-            index_elements=[Agent.id], set_={"name": listing.name}, where=Agent.source == source
-        )
+    agent = OwnedAgent(listing.id, listing.name, user_id, identity, source, asked_at, owners.block)
+    adopt_agents(db, [agent], now)
+    return lock_ownership(db, user_id, listing.id)
+
+
+def adopt_agents(db: Session, agents: Sequence[OwnedAgent], now: datetime) -> None:
+    """Store what sources have said, unless a newer answer is stored. The owners are locked."""
+    sources, new = {one.id: one.source for one in agents}, upsert(db, Agent)
+    is_same = Agent.source == new.excluded.source
+    rename = new.on_conflict_do_update(
+        index_elements=[Agent.id], set_={"name": new.excluded.name}, where=is_same
     )
-    agent = db.get_one(Agent, listing.id, populate_existing=True)
-    if agent.source is not source:
-        cause = f"the id came from the {source.label}, and is known from the {agent.source.label}"
-        raise Refusal("Another agent here has the same id. Contact support.", cause=cause)
-    if not db.scalar(select(exists().where(Ownership.agent_id == agent.id))):
-        agent.onboarded_at = None  # an earlier owner's history
-    answer = as_owner(identity, asked_at, owners.block)
-    db.execute(
-        upsert(db, Ownership)
-        .values(agent_id=listing.id, user_id=user_id, **answer)
-        .on_conflict_do_update(
-            index_elements=[Ownership.agent_id, Ownership.user_id],
-            set_=answer,
-            where=answered_before(asked_at, now),
-        )
+    db.execute(rename, [agent_row(one, one.asked_at or now) for one in agents])
+    for agent_id, known in among(db, select(Agent.id, Agent.source), Agent.id, sources):
+        if known is not (source := sources[agent_id]):
+            cause = f"the id came from the {source.label}, and is known from the {known.label}"
+            raise Refusal("Another agent here has the same id. Contact support.", cause=cause)
+    unowned = update(Agent).where(~exists().where(Ownership.agent_id == Agent.id))
+    changed(db, unowned.where(Agent.id.in_(sources)).values(onboarded_at=None))  # an old owner's
+
+    answers = {(one.id, one.user_id): _answer_row(one) for one in agents}
+    new = upsert(db, Ownership)
+    replace = new.on_conflict_do_update(
+        index_elements=[Ownership.agent_id, Ownership.user_id],
+        set_={name: new.excluded[name] for name in _answer_row(agents[0])},
+        where=answered_before(new.excluded.asked_at, now),
     )
-    ownership = lock_ownership(db, user_id, listing.id)
-    if ownership.standing is not OwnershipStatus.OWNER:
-        raise NotYours(f"a newer answer of the {source.label} was: {ownership.standing}")
-    return ownership
+    db.execute(replace, [*answers.values()])
+    statuses = select(Ownership.agent_id, Ownership.user_id, Ownership.standing)
+    for agent_id, user_id, status in among(db, statuses, Ownership.agent_id, sources):
+        if status is not OwnershipStatus.OWNER and (agent_id, user_id) in answers:
+            raise NotYours(f"a newer answer of the {sources[agent_id].label} was: {status}")
+
+
+def _answer_row(agent: OwnedAgent) -> dict[str, object]:
+    whose = {"agent_id": agent.id, "user_id": agent.user_id, "identity": agent.identity}
+    when = {"asked_at": agent.asked_at, "answered_at": agent.asked_at, "block": agent.block}
+    return {**whose, **when, "standing": OwnershipStatus.OWNER}
 
 
 def transfer_agent(

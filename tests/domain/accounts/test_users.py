@@ -101,14 +101,14 @@ def test_with_sign_up_off_google_can_still_join(session, reach):
 
 
 def test_a_code_that_wins_the_race_with_google_still_shares_its_account(reach, monkeypatch):
-    sign_up, by_code = users._sign_up, []
+    sign_up, by_code = users.create_users, []
 
     def after_the_code(*arguments):
         monkeypatch.undo()
         by_code.append(reach(email("ada")))
         sign_up(*arguments)
 
-    monkeypatch.setattr(users, "_sign_up", after_the_code)
+    monkeypatch.setattr(users, "create_users", after_the_code)
     assert [reach(google(1, "ada"))] == by_code
 
 

@@ -66,7 +66,7 @@ def test_a_removal_that_meets_a_batch_under_way_ends_its_keys(site, rows):
     race(
         lambda: key_import.import_keys(site.node, read, terms),
         lambda: site.cli("resource", "remove", site.resource.url),
-        after="authsrv.domain.keys.import_batches.lock_resource",
+        after="authsrv.domain.connections.issue.lock_resource",
         patience=1,
     )
     assert (count(site, Token), unended(site)) == (1, [])
