@@ -129,6 +129,8 @@ def open_engine(url: str, **options: Any) -> sa.Engine:
     except (ValueError, sa.exc.ArgumentError):
         raise SettingsError("AUTHSRV_DATABASE_URL: is not a URL that can be read") from None
 
+    engine.dialect.do_ping = postgres.PostgresConnection.ping  # type: ignore[method-assign,assignment]
+
     @sa.event.listens_for(engine, "do_connect")
     def connect(_dialect: object, _record: object, args: Any, given: Any) -> Any:
         return postgres.connect(STATEMENT_TIMEOUT.get, *args, **given)

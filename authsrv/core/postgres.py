@@ -4,6 +4,8 @@ A pooler such as PgBouncer may give each transaction another of the server's ses
 other clients use too. So behind one, nothing is prepared and settings last for one transaction.
 """
 
+import selectors
+import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -13,6 +15,8 @@ from psycopg.abc import PQGen
 from psycopg.pq import ExecStatus, TransactionStatus
 
 IDLE_SECONDS = 15
+_TRUSTED_SECONDS = 1  # a connection that has been idle for longer is pinged before it is used
+_Selector = getattr(selectors, "PollSelector", selectors.SelectSelector)  # Windows has no poll
 
 _CLIENT_OPTIONS = {"connect_timeout": 3, "tcp_user_timeout": 8000, "keepalives_idle": 5}
 _SERVER_SETTINGS = (
@@ -28,14 +32,28 @@ _SERVER_SETTINGS = (
 class PostgresConnection(psycopg.Connection[Any]):
     statement_timeout: Callable[[], float | None]
     local_settings: Sequence[str] = ()  # behind a pooler, the commands that start each transaction
+    _used_at = 0.0
 
     def wait(self, gen: Any, interval: float = 0.1, timeout: float | None = None) -> Any:
         """Wait for a query with our own timeout. libpq has none, and the server may be frozen."""
+        self._used_at = time.monotonic()
         try:
             return super().wait(gen, interval, timeout or self.statement_timeout())
         except psycopg.errors._WaitTimeout:
             self.close()
             raise psycopg.OperationalError("the database did not answer in time") from None
+
+    def ping(self) -> bool:
+        """Raise if the connection is dead. One that has just been used needs no round trip.
+
+        A server that stops or ends the session says so, which makes the socket readable.
+        """
+        socket = _Selector()
+        socket.register(self, selectors.EVENT_READ)
+        if time.monotonic() - self._used_at > _TRUSTED_SECONDS or socket.select(0):
+            with self.lock:
+                self.wait(self._exec_command(b"SELECT 1"))
+        return True
 
     def rollback(self) -> None:
         """Roll back, and keep the prepared statements unless the transaction failed.

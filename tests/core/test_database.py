@@ -7,7 +7,7 @@ import sqlalchemy as sa
 from click.testing import CliRunner
 
 from authsrv.cli import main
-from authsrv.core import driver
+from authsrv.core import driver, postgres
 from authsrv.core.database import OUTAGES, Money, UtcDateTime, open_engine, statement_timeout
 from authsrv.core.driver import Change
 from authsrv.domain.agents.models import Ownership
@@ -98,3 +98,21 @@ def test_the_driver_shares_the_transaction_and_raises_the_same_errors(connection
         add.run(connection, {"at": at})
     connection.rollback()
     assert connection.scalars(table.select()).all() == [at]
+
+
+@DIRECT
+def test_a_busy_connection_is_not_pinged_but_is_replaced_if_the_server_ends_it(
+    connection, monkeypatch
+):
+    monkeypatch.setattr(postgres, "_TRUSTED_SECONDS", 60)
+
+    def backend():
+        with connection.engine.connect() as other:
+            return other.scalar(sa.select(sa.func.pg_backend_pid()))
+
+    first = backend()
+    with connection.engine.connect():
+        last_query = sa.text("SELECT query FROM pg_stat_activity WHERE pid = :pid")
+        assert connection.scalar(last_query, {"pid": first}) == "ROLLBACK"
+    connection.execute(sa.select(sa.func.pg_terminate_backend(first, 5000)))
+    assert backend() != first
