@@ -14,8 +14,8 @@ from bench import report
 from bench.rig import Plan, Rig
 
 PARTS = (
-    *("introspect", "refresh", "write", "guard", "mixed"),
-    *("gateway", "streams", "waiting", "worker"),
+    *("introspect", "refresh", "write", "guard", "mixed", "gateway", "payloads", "streams"),
+    *("connect", "pages", "admin", "commands", "bulk", "imports", "sweep", "worker", "waiting"),
 )
 
 _stopping = threading.Event()

@@ -83,13 +83,14 @@ class Store:
     tokens: int
     url: str
     folder: Path
+    resource: str = RESOURCE
     credentials: tuple[str, str] = ("", "")  # the resource's id and secret
     refresh_tokens: Iterator[range] | None = None
 
     @property
     def keys(self):
         """Number the keys that trade unasked: so many that none is called 60 times a minute."""
-        return range(10**8, 10**8 + min(self.tokens // 20 * 5, 5000))
+        return range(10**8, 10**8 + max(self.tokens // 100 * 5, 400))
 
     def node(self, **settings):
         return closing(Node(Settings(database_url=self.url, data_dir=self.folder, **settings)))
@@ -114,7 +115,7 @@ def create(store):
     with store.node() as node, node.session.begin() as db:
         now = node.clock()
         # Under this name, the demo takes the resource for its own.
-        resource, secret = add_resource(db, RESOURCE, now, name=NAME)
+        resource, secret = add_resource(db, store.resource, now, name=NAME)
         resource.write_tools = ["place_order"]
         app = {"name": "App", "redirect_uris": [], "created_at": now, "approved_at": now}
         db.add(Client(id=APP, kind=ClientKind.REGISTERED, public=True, **app))

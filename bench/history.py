@@ -1,5 +1,6 @@
 """One owner with a long history: for each hundred tokens, a connection and a hundred events."""
 
+import json
 import random
 from datetime import timedelta
 from decimal import Decimal
@@ -79,7 +80,8 @@ def _add_trades(db, whose, numbers, at):
         state="succeeded",
         running_total=sa.type_coerce((n + 1) * 10**6, Money),
     )
-    detail = {**trade, "amount_usd": "1.00", "confirm": "site"}
+    text = json.dumps({**trade, "amount_usd": "1.00", "confirm": "site", "write_id": "@"})
+    detail = sa.func.json(sa.func.replace(text, "@", write_id))
     for step in STEPS:
         kind = f"write.{step}"
         _insert(db, Event, **whose, at=at, kind=kind, actor="app", step_of=write_id, detail=detail)

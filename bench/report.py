@@ -33,19 +33,21 @@ def _bounded(measure, ratios, goals, side, meets):
     return Target(measure, f"{' and '.join(f'{goal}x' for goal in goals)} {side}", cells)
 
 
-def growth(what, times, goal, unit="ms"):
+def growth(what, times, goal, beside=()):
     """Print each operation's times, and return the target that judges the worst of them.
 
     `times` gives, for each name and then each database, the usual time and that at ten times.
+    An operation that only SQLite has gives one pair. Further pairs are shown under `beside`.
     """
     rows = [
         [name, *(f"{_short(few)} and {_short(many)} ({many / few:.1f}x)" for few, many in pairs)]
         for name, pairs in times.items()
     ]
-    table([f"{what}: {unit} at the usual size and ten times that", *DATABASES], rows)
+    table([f"{what}, in ms, at the usual size and ten times that", *DATABASES, *beside], rows)
     cells = []
-    for pairs in zip(*times.values(), strict=True):
-        worst, name = max(zip((many / few for few, many in pairs), times, strict=True))
+    for place in range(len(DATABASES)):
+        measured = {name: pairs[place] for name, pairs in times.items() if pairs[place:]}
+        worst, name = max((many / few, name) for name, (few, many) in measured.items())
         cells.append(judged(f"{worst:.2f}x ({name})", worst <= goal))
     return Target(f"{what} at ten times the size, the worst", f"{goal}x or less", cells)
 
@@ -71,7 +73,8 @@ def targets(rows):
 
 
 def table(head, rows):
-    lines = [f"| {' | '.join(row)} |" for row in (head, *rows)]
+    padded = ([*row, *[""] * (len(head) - len(row))] for row in (head, *rows))
+    lines = [f"| {' | '.join(row)} |" for row in padded]
     print(lines[0], "|---" * len(head) + "|", *lines[1:], "", sep="\n", flush=True)
 
 

@@ -2,6 +2,8 @@
 
 import compileall
 import json
+import os
+import subprocess
 import sys
 import tempfile
 import time
@@ -28,6 +30,7 @@ upstream = "{upstream}/mcp"
 rate_limit = "1000000/minute"
 tools.ping.rule = "read"
 tools.pay = {{ rule = "write", summary = "Pay" }}
+tools.tip = {{ rule = "write", summary = "Tip", amount = "usd" }}
 """
 
 
@@ -78,6 +81,12 @@ class Rig(ExitStack):
         finally:
             self._part = outer
 
+    def pairs(self, start):
+        """For each database, call `start` on the usual store and on the one ten times as large."""
+        return [
+            tuple(map(start, pair)) for pair in zip(self.stores(), self.stores(10), strict=True)
+        ]
+
     def stores(self, times=1):
         """The run's SQLite and PostgreSQL databases, at the usual size or a multiple of it."""
         if times not in self._stores:
@@ -92,12 +101,16 @@ class Rig(ExitStack):
         click.echo(f"({size:,} tokens filled in {time.monotonic() - started:.0f} s)\n", err=True)
         return stores
 
-    def empty_store(self, database, size=0, folder=None):
+    def empty_pairs(self, size):
+        """For each database, a store that is meant for `size` rows, and one for ten times that."""
+        return [[self.empty_store(one, size * times) for times in (1, 10)] for one in DATABASES]
+
+    def empty_store(self, database, size=0, folder=None, resource=data.RESOURCE):
         """Call it from one thread only, because Alembic has global state."""
         folder = folder or Path(tempfile.mkdtemp(dir=self.folder))
         on_disk = f"sqlite:///{folder}/authsrv.db"
         url = on_disk if database == SQLITE else self.postgres.create_database()
-        return data.create(Store(database, size, url, folder))
+        return data.create(Store(database, size, url, folder, resource))
 
     def _fill(self, store):
         data.fill(store)
@@ -105,19 +118,26 @@ class Rig(ExitStack):
         data.tidy(store)
         return store
 
-    def authsrv(self, store, upstream=None, **settings):
-        """With an `upstream`, it is also that server's gateway."""
-        port = free_port()
+    def authsrv(self, store, upstream=None, reads=(), port=None, **settings):
+        """With an `upstream`, it is also that server's gateway. `reads` names further tools."""
+        port = port or free_port()
         command = [*AUTHSRV, "serve", "--port", port]
         if upstream:
-            command += ["--gateway", self.gateway_file(upstream)]
+            file = self.folder / f"{port}.toml"
+            rules = _GATEWAY_FILE.format(resource=store.resource, upstream=upstream.url)
+            file.write_text(rules + "".join(f'tools.{name}.rule = "read"\n' for name in reads))
+            command += ["--gateway", file]
         server = self._run(f"authsrv, {store.database}", command, port, store.env(**settings))
         return _using(store, server, upstream_pids=upstream.upstream_pids if upstream else ())
 
-    def gateway_file(self, upstream):
-        file = self.folder / "gateway.toml"
-        file.write_text(_GATEWAY_FILE.format(resource=data.RESOURCE, upstream=upstream.url))
-        return file
+    def command(self, store, *words, expect="", **settings):
+        """Run an `authsrv` command to its end, and return its output."""
+        env = os.environ | store.env(**settings)
+        command = [*AUTHSRV, *map(str, words)]
+        ran = subprocess.run(command, env=env, cwd=self.folder, capture_output=True, text=True)
+        if ran.returncode or expect not in ran.stdout:
+            raise RuntimeError(f"{words}: wanted {expect!r}: {ran.stdout[-600:]}{ran.stderr}")
+        return ran.stdout
 
     def demo(self):
         """`authsrv demo`, which has authsrv, its MCP server and SQLite in one process."""
@@ -160,8 +180,12 @@ class Rig(ExitStack):
         spare = data.refresh_tokens(size)
         return replace(server, tokens=size, credentials=credentials, refresh_tokens=spare)
 
-    def upstream(self):
-        server = self._node("The upstream alone", "upstream.mjs", {"port": free_port()})
+    def upstream(self, tools=(), results=None):
+        """It also lists `tools`, and answers a call of each name in `results` with that result."""
+        port = free_port()
+        file = self.folder / f"{port}.json"
+        file.write_text(json.dumps({"tools": tools, "results": results or {}}))
+        server = self._node("The upstream alone", "upstream.mjs", {"port": port, "file": str(file)})
         return replace(server, tokens=1, pids=(), upstream_pids=server.pids[:1])
 
     def proxy(self, peer, upstream):

@@ -4,6 +4,7 @@ import random
 import subprocess
 import time
 from dataclasses import dataclass
+from functools import partial
 from statistics import median
 from typing import NamedTuple
 
@@ -12,7 +13,7 @@ from bench.processes import Cores, Server, placed
 from bench.rig import HERE
 from tests.support.programs import require
 
-WARM_UP_SECONDS = 4
+NODE_WARM_UP_SECONDS = 6  # its compiler needs that long
 
 
 class Figures(NamedTuple):
@@ -62,7 +63,8 @@ class Load:
 def compare(plan, loads, seconds):
     """Warm each server up, and return each load's median figures."""
     for load in {(load.server, load.name): load for load in loads}.values():
-        load.run(1 if plan.small else WARM_UP_SECONDS)
+        warm_up = 3 * seconds if load.server.store else NODE_WARM_UP_SECONDS
+        load.run(1 if plan.rounds == 1 else warm_up)
     return in_turns(loads, lambda load: load.run(1 if plan.small else seconds), plan.rounds)
 
 
@@ -73,6 +75,22 @@ def in_turns(sides, run, rounds):
         for side in random.sample(list(results), len(results)):
             results[side].append(run(side))
     return {side: _median(figures) for side, figures in results.items()}
+
+
+def by_size(pairs, operations, rounds, warm_up=1):
+    """Time each operation on each database's usual and large side, as `report.growth` wants."""
+    sides, times = [side for pair in pairs for side in pair], {}
+    for name, operation in operations.items():
+        for side in sides * warm_up:
+            operation(side)
+        found = in_turns(sides, partial(milliseconds, operation), rounds)
+        times[name] = [(found[few], found[many]) for few, many in pairs]
+    return times
+
+
+def once(pairs, operations):
+    """The same, for operations that take seconds or that cannot be repeated."""
+    return by_size(pairs, operations, rounds=1, warm_up=0)
 
 
 def _median(figures):

@@ -23,10 +23,8 @@ def measure(rig):
     def ms(server, name="write"):
         return found[_calls(server, name)].p50_ms
 
-    target = report.at_most(
-        "An unattended write through `authsrv demo`, in reads", [ms(demo) / ms(demo, "read")], GOAL
-    )
-    yield target._replace(cells=[*target.cells, "The demo has SQLite only"])
+    in_reads = [ms(demo) / ms(demo, "read")]
+    yield report.at_most("An unattended write through `authsrv demo`, in reads", in_reads, GOAL)
     in_reads = [ms(server) / ms(server, "read") for server in ours]
     yield report.at_most("The same, with its MCP server in another process", in_reads, GOAL)
     costs = [ms(many) / ms(few) for few, many in zip(ours, large, strict=True)]
