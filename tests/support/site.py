@@ -13,6 +13,7 @@ import httpx2
 import jinja2
 import uvicorn
 from click.testing import CliRunner
+from werkzeug.routing import Rule
 
 from authsrv.app import create_app
 from authsrv.cli import main
@@ -51,7 +52,16 @@ class _CompiledStatements(dict):
         super().__setitem__((key[0].name, *key[1:]), compiled)
 
 
-_COMPILED, _STATEMENTS = _CompiledTemplates(), _CompiledStatements()
+def _compile_url_builder(rule, append_unknown, compile_anew=Rule._compile_builder):
+    """The same for routes. Werkzeug compiles two functions for each, and binds them afterwards."""
+    key = rule.rule, repr(rule.defaults), append_unknown
+    if key not in _URL_BUILDERS:
+        _URL_BUILDERS[key] = compile_anew(rule, append_unknown)
+    return _URL_BUILDERS[key]
+
+
+_COMPILED, _STATEMENTS, _URL_BUILDERS = _CompiledTemplates(), _CompiledStatements(), {}
+Rule._compile_builder = _compile_url_builder
 
 
 class MovedClock:
