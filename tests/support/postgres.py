@@ -80,7 +80,10 @@ class Postgres:
         """
         name = f"test_{next(self._numbers)}"
         source = make_url(template).database if template else "template1"
-        self._execute(f'CREATE DATABASE "{name}" TEMPLATE "{source}"')
+        # Copying files is quicker. Before PostgreSQL 15 it was the only way, and had no option.
+        version = float((self.folder / "data" / "PG_VERSION").read_text())
+        strategy = "STRATEGY FILE_COPY" if version >= 15 else ""
+        self._execute(f'CREATE DATABASE "{name}" TEMPLATE "{source}" {strategy}')
         return f"postgresql+psycopg://postgres@127.0.0.1:{self.port}/{name}"
 
     def drop_database(self, url):
