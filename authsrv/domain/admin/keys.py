@@ -1,29 +1,49 @@
 """The operator making a key or a bootstrap token for a user's agent, or adopting a secret."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from datetime import datetime
 
 from pydantic import Field
 from sqlalchemy.orm import Session
 
 from authsrv.core.bodies import Body
 from authsrv.core.database import changed, upsert
-from authsrv.core.errors import Conflict, Refusal, about_field
+from authsrv.core.errors import Conflict, NotFound, Refusal, about_field
 from authsrv.core.events import Actor, as_operator
 from authsrv.core.money import dollars
 from authsrv.core.node import Node
 from authsrv.core.secrets import digest
 from authsrv.domain.accounts.step_up import OPERATOR
+from authsrv.domain.accounts.users import (
+    Proof,
+    find_user,
+    get_or_create_user,
+    identities_of,
+    lock_user,
+)
 from authsrv.domain.admin.access import AccessFields, naming_limits, read_limits, read_scope
 from authsrv.domain.admin.directory import AgentId, Name, describe_connection
-from authsrv.domain.admin.owners import ask_about_agent, lock_owner, read_owner, take_agent
 from authsrv.domain.admin.records import ConnectionRecord
+from authsrv.domain.agents.agents import (
+    NotYours,
+    create_agent,
+    default_name,
+    lock_ownership,
+    parse_agent_name,
+)
+from authsrv.domain.agents.models import Agent, Ownership, SourceKind
 from authsrv.domain.connections import notices
 from authsrv.domain.connections.issue import ConnectionParams, limits_for_scope, lock_resource
 from authsrv.domain.connections.limit_fields import Limits
 from authsrv.domain.connections.limits import merge_limits
 from authsrv.domain.connections.models import ImportedKey, Token
-from authsrv.domain.keys import minting
+from authsrv.domain.keys import key_file, minting
 from authsrv.domain.keys.key_file import read_digest, read_key
+from authsrv.domain.keys.key_import import source_of_new
+from authsrv.domain.ownership import recheck
+from authsrv.domain.ownership.answers import AgentListing, Owners
+from authsrv.domain.ownership.sources import Unanswered, sources_of
+from authsrv.domain.ownership.transfers import adopt_agent
 from authsrv.domain.resources.resources import named_or_only_resource
 from authsrv.domain.resources.scopes import SETUP
 
@@ -92,19 +112,23 @@ def make_bootstrap_token(node: Node, db: Session, request: ForAgent) -> MadeBoot
 def _lock_params(
     node: Node, db: Session, request: ForAgent, access: AccessFields
 ) -> tuple[ConnectionParams, Limits]:
-    """Check the request and lock what it names. Also return the agent's limits until now."""
-    owner = read_owner(request.owner)
+    """Check the request and lock what it names. Also return the agent's current limits.
+
+    The owner and the agent may both be new. The source is asked first and the writing is done
+    last, in the caller's transaction, so that a refusal leaves no account or agent behind.
+    """
+    owner = _read_owner(request.owner)
     with about_field("resource"):
         if (resource := named_or_only_resource(db, request.resource)) is None:
             raise Refusal("Give the URL of a server in `authsrv resource list`.")
     scope = read_scope(access, resource) or resource.scopes.lowest.name
     limits = read_limits(access, resource, node.clock()).over(Limits())
     limits = limits_for_scope(limits, resource, scope)
-    agent = ask_about_agent(node, db, request.agent_id, request.agent_name)
+    agent = _ask_about_agent(node, db, request.agent_id, request.agent_name)
 
-    user_id, identity = lock_owner(db, owner, node.clock())
+    user_id, identity = _lock_owner(db, owner, node.clock())
     lock_resource(db, resource.id)
-    ownership = take_agent(db, user_id, agent, node.clock())
+    ownership = _take_agent(db, user_id, agent, node.clock())
     before = Limits(daily=ownership.daily_limit)
     if before.daily is not None and merge_limits(before, Limits(daily=limits.daily)).unseen:
         raise Conflict(
@@ -142,3 +166,73 @@ def _reserve(db: Session, key_digest: bytes, field: str) -> None:
     remember = upsert(db, ImportedKey).values(digest=key_digest).on_conflict_do_nothing()
     if not changed(db, remember) or db.get(Token, key_digest) is not None:
         raise Conflict(f"{field}: This secret is in use here, or has been.")
+
+
+@dataclass(frozen=True)
+class _NamedAgent:
+    listing: AgentListing
+    source: SourceKind
+    owners: Owners | None = None  # what an outside source said, and when it was asked
+    asked_at: datetime | None = None
+
+
+def _read_owner(typed: str) -> str:
+    with about_field("owner"):
+        return typed.strip() if typed.strip().startswith("usr_") else key_file.read_owner(typed)
+
+
+def _ask_about_agent(node: Node, db: Session, agent_id: str, name: str | None) -> _NamedAgent:
+    """Commit, and ask the agent's source who owns it. A new local agent needs a name."""
+    with about_field("agent_name"):
+        name = None if name is None else parse_agent_name(name)
+    with about_field("agent_id"):
+        if agent_id.lower().startswith("eip155:"):
+            if (registry := sources_of(node).registry) is None:
+                raise NotFound("It is a registry's, and AUTHSRV_AGENT_REGISTRY is not set.")
+            listing = registry.listing(agent_id)
+            agent_id, name = listing.id, listing.name
+        if sources_of(node).agents_api:
+            db.commit()
+            with node.source_calls:
+                recheck.move_claimed(node, [agent_id])
+        known = db.get(Agent, agent_id)
+        source = known.source if known else source_of_new(node, agent_id)
+        if source is SourceKind.DATABASE and not (known or name):
+            raise NotFound("No agent has this id. To create it, give agent_name too.")
+    listing = AgentListing(agent_id, known.name if known else name or default_name(agent_id))
+    if source is SourceKind.DATABASE:
+        return _NamedAgent(listing, source)
+    db.commit()
+    with node.source_calls:
+        answers, asked_at = recheck.confirm(node, source, [agent_id])
+    if agent_id not in answers:
+        raise Unanswered(node, source)
+    return _NamedAgent(listing, source, answers[agent_id], asked_at)
+
+
+def _lock_owner(db: Session, owner: str, now: datetime) -> tuple[str, str]:
+    """Return a user's id and one of their identities. An unknown identity gets an account."""
+    with about_field("owner"):
+        if owner.startswith("usr_"):
+            user = lock_user(db, find_user(db, owner).id)
+            return user.id, identities_of(db, user.id)[0].name
+        return get_or_create_user(db, Proof(owner), now, sign_up=True).id, owner
+
+
+def _take_agent(db: Session, user_id: str, agent: _NamedAgent, now: datetime) -> Ownership:
+    """Lock the user's ownership of the agent, first recording the agent if it is new."""
+    with about_field("agent_id"):
+        try:
+            if agent.owners is not None and agent.asked_at:
+                return adopt_agent(
+                    db, user_id, agent.source, agent.listing, agent.owners, agent.asked_at, now
+                )
+            if db.get(Agent, agent.listing.id) is None:
+                return create_agent(db, user_id, agent.listing.name, now, agent.listing.id)
+            ownership = lock_ownership(db, user_id, agent.listing.id)
+        except NotYours as refusal:
+            message = f"The {agent.source.label} does not name this user as its owner."
+            raise NotFound(message, cause=refusal.cause) from None
+        if ownership.agent.archived_at:
+            raise Conflict("This agent is archived.")
+        return ownership
