@@ -134,7 +134,6 @@ def test_only_a_login_token_and_good_input_accept_a_login(dashboard):
     tomorrow = (site.clock() + timedelta(days=1)).isoformat()
     faults = {
         "subject": ["", " ada", "a\0", "x" * 256, None, True],
-        "email": ["ada", "a@example.com\nBcc: eve@example.com"],
         "authenticated_at": ["yesterday", "2026-03-10T12:00:00", tomorrow],
     }
     for field, values in faults.items():
@@ -143,6 +142,14 @@ def test_only_a_login_token_and_good_input_accept_a_login(dashboard):
             assert reply.status_code == 400, value
             assert reply.json()["error_description"].startswith(field), value
     assert dashboard.accept(sent, authenticated_at=int(site.clock().timestamp())).is_success
+
+
+@sqlite_only
+def test_an_address_that_cannot_be_used_is_left_out_and_locks_nobody_out(dashboard, caplog):
+    for email in "ada", "zoë@example.com", "a@example.com\nBcc: eve@example.com":
+        assert is_signed_in(dashboard.sign_in(email=email))
+    assert "@example.com" not in everything_stored(dashboard.site)
+    assert caplog.text.count("not an address that can be mailed") == 3
 
 
 @sqlite_only

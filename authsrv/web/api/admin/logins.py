@@ -1,21 +1,25 @@
 """The operator's backend says who has signed in. web/signin/hand_off.py has the browser's side."""
 
+import logging
+
 from flask import url_for
 from pydantic import AwareDatetime, StrictInt
 
 from authsrv.core.bodies import Body
-from authsrv.core.errors import NotFound, about_field
+from authsrv.core.errors import NotFound, Refusal
 from authsrv.domain.accounts import external
 from authsrv.domain.accounts.identities import parse_email
 from authsrv.web.api.endpoint import Auth, endpoint
 from authsrv.web.context import db, node, now
+
+log = logging.getLogger(__name__)
 
 
 class Login(Body):
     subject: str | StrictInt
     """Your id for the person. Never give it to another."""
     email: str | None = None
-    """Where notices go. It joins no account."""
+    """Where notices go. It joins no account, and is left out if it cannot be mailed."""
     authenticated_at: AwareDatetime | None = None
     """When they last proved who they are, as RFC 3339 or in Unix seconds."""
 
@@ -31,8 +35,11 @@ def accept_login(challenge: str, body: Login) -> AcceptedLogin:
     settings = node().settings
     if not (settings.login_url and settings.offers("external")):
         raise NotFound("No login is handed off here. See AUTHSRV_LOGIN_URL.")
-    with about_field("email"):
+    try:
         address = parse_email(body.email) if body.email else None
+    except Refusal:  # it is only for notices, so it must not keep its owner from signing in
+        log.warning("A login's email is not an address that can be mailed, and was left out.")
+        address = None
     secret = external.accept_login(
         db(), challenge, str(body.subject), address, body.authenticated_at, now()
     )
