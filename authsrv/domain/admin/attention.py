@@ -4,17 +4,23 @@ from dataclasses import dataclass
 from datetime import datetime, timedelta
 from typing import NamedTuple
 
-from sqlalchemy import func, select
+from sqlalchemy import func, select, true
 from sqlalchemy.orm import Session
 
+from authsrv.core.events import Actor, Event, EventKind
+from authsrv.domain.accounts.models import BrowserSession, User
 from authsrv.domain.agents.models import Ownership, OwnershipStatus
-from authsrv.domain.connections.models import Connection, EndReason
+from authsrv.domain.connections.models import Connection, Credential, EndReason, live
 from authsrv.domain.writes.approvals import count_waiting
 
 ENDINGS_SHOWN_FOR = timedelta(days=14)
 
 _LOST = (EndReason.OWNER_CHANGED, EndReason.AGENT_GONE)
 _STOLEN = (EndReason.CODE_REPLAYED, EndReason.REFRESH_REPLAYED)
+_ANNOUNCED = (
+    *(EventKind.CONNECTION_OPENED, EventKind.CONNECTION_RAISED, EventKind.CONNECTION_LIMITED),
+    *(EventKind.AGENT_RESUMED, EventKind.IDENTITY_LINKED),
+)
 
 
 class Ending(NamedTuple):
@@ -25,6 +31,15 @@ class Ending(NamedTuple):
     reason: EndReason
     at: datetime
     connections: int
+
+
+class OperatorChange(NamedTuple):
+    kind: str
+    at: datetime
+    agent_id: str | None
+    connection_id: str | None
+    label: str | None
+    credential: Credential | None
 
 
 @dataclass(frozen=True)
@@ -60,3 +75,28 @@ def needing_attention(
         in_doubt=[one for one in active if one.standing is not OwnershipStatus.OWNER],
         paused=[one for one in active if one.paused_at],
     )
+
+
+def changes_by_operator(
+    db: Session, session: BrowserSession, now: datetime, limit: int
+) -> list[OperatorChange]:
+    """Return the newest changes that the operator made to what can sign in or spend.
+
+    They are those of the last two weeks, or since the sign-in before this one if that is earlier.
+    A change to a connection that has ended is left out, and so is the account's first method.
+    """
+    theirs = Event.user_id == session.user_id, Event.step_of.is_(None)
+    sign_ins = Event.kind == EventKind.USER_SIGNED_IN, Event.at < session.signed_in_at
+    last_visit = db.scalar(select(func.max(Event.at)).where(*theirs, *sign_ins))
+    recent = Event.at > min(last_visit, now - ENDINGS_SHOWN_FOR) if last_visit else true()
+    signed_up = select(User.created_at).where(User.id == session.user_id).scalar_subquery()
+    changes = (
+        select(Event.kind, Event.at, Event.agent_id, Event.connection_id)
+        .add_columns(Connection.label, Connection.credential)
+        .outerjoin(Connection, Connection.id == Event.connection_id)
+        .where(*theirs, Event.kind.in_(_ANNOUNCED), Event.actor == Actor.OPERATOR, recent)
+        .where(Event.connection_id.is_(None) | live(now))
+        .where((Event.kind != EventKind.IDENTITY_LINKED) | (Event.at > signed_up))
+    )
+    rows = db.execute(changes.order_by(Event.id.desc()).limit(limit))
+    return [OperatorChange._make(row) for row in rows]

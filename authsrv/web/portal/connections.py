@@ -10,7 +10,7 @@ from flask.typing import ResponseReturnValue
 from authsrv.core.text import one_line
 from authsrv.domain.accounts.sessions import lock_session
 from authsrv.domain.activity import timeline
-from authsrv.domain.admin.attention import needing_attention
+from authsrv.domain.admin.attention import changes_by_operator, needing_attention
 from authsrv.domain.agents.agents import find_ownership
 from authsrv.domain.connections.limit_fields import sentences
 from authsrv.domain.connections.limits import limits_of
@@ -30,6 +30,7 @@ blueprint = Blueprint("connections", __name__)
 
 MAX_SEARCH_WORDS = 8
 ACTIVITY_SHOWN = 8
+CHANGES_SHOWN = 3
 MOST_UNUSED = 200  # no index can count them, so more are given as "over" this many
 
 Choice = TypeVar("Choice", bound=StrEnum)
@@ -45,8 +46,11 @@ def index() -> ResponseReturnValue:
     search, which = Search(db(), me().user_id, all_resources(db()), now()), _read_filter()
     counts = search.counts(Filter())
     matches = counts if which == Filter() else search.counts(which)
+    is_mailed = node().mailer and me().method.address
     return render_template(
         "portal/connections.html",
+        by_operator=[] if is_mailed else changes_by_operator(db(), me(), now(), CHANGES_SHOWN + 1),
+        changes_shown=CHANGES_SHOWN,
         which=which,
         is_filtered=which != Filter(),
         page=paged(partial(search.find, which), matches.by_agent.total()),
