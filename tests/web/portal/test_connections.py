@@ -299,3 +299,11 @@ def test_the_filter_that_finds_a_bootstrap_token_does_not_call_it_read_only(site
     found = words(ada.get("/connections", access="read"))
     assert "Bootstrap token" in found
     assert "Read only" not in found
+
+
+@sqlite_only
+def test_a_row_does_not_say_can_trade_when_no_tool_is_allowed(site, ada):
+    Trader.with_key(ada)
+    with site.node.session.begin() as db:  # forms no longer take an empty list
+        db.scalars(select(Connection)).one().allowed_tools = []
+    assert "No trades allowed Revoke" in words(ada.get("/connections"))
