@@ -22,7 +22,8 @@ function show(next) {
 async function post(url, fields) {
   const body = new URLSearchParams({ csrf_token: csrf, ...fields });
   const response = await fetch(url, { method: "POST", body });
-  if (response.status !== 204) throw new Error(`${url} answered ${response.status}`);
+  if (![204, 409].includes(response.status)) throw new Error(`${url} answered ${response.status}`);
+  return response.ok;
 }
 
 async function pushManager() {
@@ -34,8 +35,7 @@ async function subscribe() {
   const manager = await pushManager();
   await (await manager.getSubscription())?.unsubscribe(); // it may have lapsed, or have an old key
   const made = await manager.subscribe({ userVisibleOnly: true, applicationServerKey: key });
-  await post(onUrl, { endpoint: made.endpoint, ...made.toJSON().keys });
-  return "on";
+  return (await post(onUrl, { endpoint: made.endpoint, ...made.toJSON().keys })) ? "on" : "full";
 }
 
 const withoutSubscription = () => (Notification.permission === "denied" ? "blocked" : "off");
@@ -63,7 +63,7 @@ async function reconcile() {
   if (!endpoint) return withoutSubscription();
   if (Notification.permission === "granted") {
     if (isCurrent(await (await pushManager()).getSubscription())) return "on";
-    if (await subscribe().catch(() => null)) return "on";
+    if ((await subscribe().catch(() => null)) === "on") return "on";
   }
   await post(offUrl);
   return withoutSubscription();

@@ -20,7 +20,7 @@ from authsrv.domain.accounts.models import (
     User,
 )
 from authsrv.domain.accounts.sessions import end_sessions, forget_browsers, lock_session
-from authsrv.domain.accounts.step_up import Action, Assurance, Change, Need, require
+from authsrv.domain.accounts.step_up import Action, Assurance, Change, Need, passkeys_of, require
 from authsrv.domain.accounts.steps import Step
 from authsrv.domain.accounts.users import identities_of
 from authsrv.domain.admin.cleanup import commit_and_clean_up
@@ -32,6 +32,7 @@ from authsrv.domain.connections.models import Connection, EndReason, live
 from authsrv.domain.connections.revoke import end_connections, revoke_in_bulk
 from authsrv.domain.connections.submissions import erase_personal
 from authsrv.domain.outbox.notify import last_mail, mail
+from authsrv.domain.passkeys.manage import WAITING_PERIOD, is_provisional
 
 
 def sign_out_browser(db: Session, session: BrowserSession, browser: str, session_id: str) -> None:
@@ -56,6 +57,7 @@ def unlink(
         raise NotFound("Your account has no such sign-in method.")
     if not (remaining := ways_in_without(node, linked, identities)):
         raise Refusal("This is your only way to sign in. Link another one first.")
+    _check_not_displacing(db, leaving[0], remaining[0], now)
     changes = tuple(Change("Method", _method(node, one)) for one in leaving)
     require(db, user_id, assurance, Need.ACCOUNT, Action("Unlink a sign-in method", changes))
     # This comes first, so that an address which is being unlinked hears of it too.
@@ -80,6 +82,22 @@ def unlink(
     forget_browsers(db, user_id, but=browser)
     for one in leaving:
         record(db, EventKind.IDENTITY_UNLINKED, Actor.USER, now, user_id=user_id, identity=one.name)
+
+
+def _check_not_displacing(db: Session, leaving: Identity, staying: Identity, now: datetime) -> None:
+    """Give the owner a day to remove an intruder's method, before it can replace their own.
+
+    `leaving` and `staying` are the oldest of those that go and stay.
+    With a passkey that is over a day old, nobody but the owner can unlink, so there is no wait.
+    """
+    settled_at = staying.created_at + WAITING_PERIOD
+    if staying.created_at <= leaving.created_at or settled_at <= now:
+        return
+    if all(is_provisional(passkey, now) for passkey in passkeys_of(db, leaving.user_id)):
+        raise Refusal(
+            "Your other sign-in was linked less than a day ago. So that nobody can lock you out,"
+            f" this one can be unlinked only after {settled_at:%Y-%m-%d %H:%M} UTC."
+        )
 
 
 def ways_in_without(node: Node, linked: list[Identity], leaving: list[str]) -> list[Identity]:

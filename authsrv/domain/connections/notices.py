@@ -58,7 +58,7 @@ def linked(node: Node, db: Session, user_id: str, proof: Proof) -> None:
     kind = proof.identity.partition(":")[0]
     method = f"{node.settings.service_name} account" if kind == "external" else kind.capitalize()
     body = f"This can now be used to sign in to your account:\n\n{method}: {proof.shown_as}"
-    _warn(node, db, user_id, "A sign-in method was linked", body, "/account")
+    _warn(node, db, user_id, "A sign-in method was linked", body, "/account", is_urgent=True)
 
 
 def ownership_ended(node: Node, db: Session, ended: Iterable[EndedConnection]) -> None:
@@ -109,11 +109,22 @@ def _about(
     _warn(node, db, connection.user_id, subject, "\n".join(lines), path)
 
 
-def _warn(node: Node, db: Session, user_id: str, subject: str, body: str, path: str) -> None:
+def _warn(
+    node: Node,
+    db: Session,
+    user_id: str,
+    subject: str,
+    body: str,
+    path: str,
+    *,
+    is_urgent: bool = False,
+) -> None:
     """Say who made a change. The owner may not be there for the operator's, so push those too."""
-    secure = f"secure your account:\n{node.url('/account/secure')}\n"
+    doubt = "If this was not you"
     if operator_is_acting():
-        by = f"This was done by {node.settings.service_name}. If you did not ask for it"
-        announce(node, db, user_id, subject, f"{body}\n\n{by}, {secure}", path)
+        doubt = f"This was done by {node.settings.service_name}. If you did not ask for it"
+    body += f"\n\n{doubt}, secure your account:\n{node.url('/account/secure')}\n"
+    if is_urgent or operator_is_acting():
+        announce(node, db, user_id, subject, body, path, even_signed_out=is_urgent)
     else:
-        mail(node, db, user_id, subject, f"{body}\n\nIf this was not you, {secure}")
+        mail(node, db, user_id, subject, body)

@@ -1,8 +1,10 @@
 """Telling a user something. Each function joins the caller's transaction, and never waits."""
 
+from collections.abc import Sequence
 from datetime import datetime
+from typing import Any
 
-from sqlalchemy import delete
+from sqlalchemy import ColumnElement, delete, select
 from sqlalchemy.orm import Session
 
 from authsrv.core.database import changed
@@ -15,6 +17,7 @@ from authsrv.domain.outbox.subscriptions import signed_in_subscriptions
 from authsrv.guard.sealing import Sealer
 
 MAIL_LANE = "mail"
+EVEN_SIGNED_OUT = "even_signed_out"  # in a stored push message; it is not sent
 
 
 def mail(node: Node, db: Session, user_id: str, subject: str, body: str) -> None:
@@ -42,12 +45,23 @@ def address_of(node: Node, message: Message) -> str | None:
 
 
 def announce(
-    node: Node, db: Session, user_id: str, subject: str, body: str, path: str = "/account"
+    node: Node,
+    db: Session,
+    user_id: str,
+    subject: str,
+    body: str,
+    path: str = "/account",
+    *,
+    even_signed_out: bool = False,
 ) -> None:
-    """Tell the user by mail and by push. The notification shows `subject`, and opens `path`."""
+    """Tell the user by mail and by push. The notification shows `subject`, and opens `path`.
+
+    Use `even_signed_out` for a change to who controls the account, because an intruder can delete
+    the mail and sign the owner's browsers out.
+    """
     mail(node, db, user_id, subject, body)
     content = {"title": node.settings.service_name, "body": subject, "path": path}
-    _push(node, db, user_id, MessageKind.PUSH, content)
+    _push(node, db, user_id, MessageKind.PUSH, content | {EVEN_SIGNED_OUT: even_signed_out})
 
 
 def announce_request(node: Node, db: Session, user_id: str) -> bool:
@@ -56,6 +70,15 @@ def announce_request(node: Node, db: Session, user_id: str) -> bool:
     The notification describes whatever is still waiting when it is sent.
     """
     return _push(node, db, user_id, MessageKind.REQUEST, {})
+
+
+def recipients(
+    db: Session, now: datetime, content: dict[str, Any], which: ColumnElement[bool]
+) -> Sequence[Subscription]:
+    """Return those of these subscriptions that may be sent this push message."""
+    if content.get(EVEN_SIGNED_OUT):
+        return db.scalars(select(Subscription).where(which)).all()
+    return signed_in_subscriptions(db, now, which)
 
 
 def gets_notifications(db: Session, user_id: str, now: datetime) -> bool:
@@ -81,9 +104,9 @@ def _enqueue_mail(
 
 
 def _push(
-    node: Node, db: Session, user_id: str, kind: MessageKind, content: dict[str, str]
+    node: Node, db: Session, user_id: str, kind: MessageKind, content: dict[str, Any]
 ) -> bool:
-    devices = signed_in_subscriptions(db, node.clock(), Subscription.user_id == user_id)
+    devices = recipients(db, node.clock(), content, Subscription.user_id == user_id)
     for device in devices:
         queue.enqueue(node, db, kind, lane_of(device), device.id, content, user_id)
     return bool(devices)

@@ -12,8 +12,7 @@ from authsrv.core.node import Node
 from authsrv.domain.outbox import push
 from authsrv.domain.outbox.courier import NotDelivered
 from authsrv.domain.outbox.models import Message, Subscription
-from authsrv.domain.outbox.notify import address_of
-from authsrv.domain.outbox.subscriptions import signed_in_subscriptions
+from authsrv.domain.outbox.notify import EVEN_SIGNED_OUT, address_of, recipients
 
 ANNOUNCEMENT_LIFETIME = timedelta(days=1)
 
@@ -32,9 +31,10 @@ def send_mail(node: Node, message: Message) -> None:
 
 def send_announcement(node: Node, message: Message) -> None:
     with node.session() as db:
-        found = signed_in_subscriptions(db, node.clock(), Subscription.id == message.recipient)
+        found = recipients(db, node.clock(), message.payload, Subscription.id == message.recipient)
     if found:
-        send_push(node, found[0], message.payload, ANNOUNCEMENT_LIFETIME)
+        content = {key: text for key, text in message.payload.items() if key != EVEN_SIGNED_OUT}
+        send_push(node, found[0], content, ANNOUNCEMENT_LIFETIME)
 
 
 def send_push(

@@ -9,12 +9,13 @@ from sqlalchemy import ColumnElement, delete, select, update
 from sqlalchemy.orm import Session
 
 from authsrv.core.database import changed
-from authsrv.core.errors import Refusal
+from authsrv.core.errors import Conflict, Refusal
 from authsrv.core.revocations import survives_revoke_all
 from authsrv.core.secrets import digest, new_id
 from authsrv.core.urls import split_url
 from authsrv.domain.accounts.models import BrowserSession
 from authsrv.domain.accounts.sessions import lock_session
+from authsrv.domain.accounts.step_up import has_passkey
 from authsrv.domain.outbox.models import Subscription
 
 MAX_SUBSCRIPTIONS = 10  # for each user; one more replaces the one that was renewed longest ago
@@ -39,7 +40,10 @@ def subscribe(
     changed(db, delete(Subscription).where(replaced))
     newest = select(Subscription.id).where(mine).order_by(Subscription.renewed_at.desc())
     kept = Subscription.id.in_(newest.limit(MAX_SUBSCRIPTIONS - 1))
-    changed(db, delete(Subscription).where(mine, ~kept))
+    crowded_out = changed(db, delete(Subscription).where(mine, ~kept))
+    # Otherwise an intruder could drop the owner's devices, and start a recovery unheard.
+    if crowded_out and not session.passkey_id and has_passkey(db, session.user_id):
+        raise Conflict("Sign in with your passkey, to replace your oldest subscribed browser.")
     db.add(
         Subscription(
             id=new_id("sub"),

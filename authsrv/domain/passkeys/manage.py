@@ -137,7 +137,8 @@ def has_granted_trading(db: Session, user_id: str) -> bool:
 
 def tell_owner(node: Node, db: Session, user_id: str, subject: str, text: str) -> None:
     """Announce a change to the user's passkeys, so that they can object in time."""
-    announce(node, db, user_id, subject, f"{text}\n\nSee your passkeys:\n{node.url('/account')}\n")
+    body = f"{text}\n\nSee your passkeys:\n{node.url('/account')}\n"
+    announce(node, db, user_id, subject, body, even_signed_out=True)
 
 
 def _lock_passkey(db: Session, session: BrowserSession, passkey_id: str) -> Passkey:

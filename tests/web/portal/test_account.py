@@ -63,6 +63,8 @@ def test_linking_unlinking_and_deleting_need_a_fresh_sign_in_and_then_resume(sit
 
 def test_unlinking_ends_other_sessions_frees_the_identity_and_keeps_the_last(site, ada, app):
     ada.sign_in("work@example.com", link=1)
+    site.clock.advance(days=1)
+    ada.sign_in()
     connected, other = app.connect(ada), site.sign_in("work@example.com")
 
     assert "Unlinked" in words(unlink(ada, ADA))

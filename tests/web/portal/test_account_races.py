@@ -37,8 +37,14 @@ def another_tab(person):
     return tab
 
 
+def link_a_day_ago(person, address):
+    person.sign_in(address, link=1)
+    person.site.clock.advance(days=1)
+    person.sign_in()
+
+
 def test_two_unlinks_at_once_leave_one_method(site, ada):
-    ada.sign_in("work@example.com", link=1)
+    link_a_day_ago(ada, "work@example.com")
     tab = another_tab(ada)
     replies = race(
         lambda: ada.post(f"/account/unlink?identity={ADA}"),
@@ -50,7 +56,7 @@ def test_two_unlinks_at_once_leave_one_method(site, ada):
 
 
 def test_an_approval_that_an_unlink_overtakes_names_a_method_that_is_left(site, ada, app):
-    ada.sign_in("work@example.com", link=1)
+    link_a_day_ago(ada, "work@example.com")
     tab, consent = another_tab(ada), app.authorize(ada)
     approval, _ = race(
         lambda: ada.approve(consent),

@@ -58,7 +58,7 @@ def test_google_and_its_address_are_unlinked_at_once(make_site, google):
     assert accounts(site) == [[f"email:{GMAIL}", "google:1001"]]
 
     ada.sign_in_with_wallet(wallet, link=True)
-    site.clock.advance(minutes=11)
+    site.clock.advance(days=1)
     confirm = ada.form(ada.get("/account/unlink", identity="google:1001"), "Unlink both").submit()
     assert len(accounts(site)[0]) == 3
     ada.form(ada.sign_in(GMAIL, next=confirm.url.params["next"]), "Confirm").submit()

@@ -41,7 +41,9 @@ def test_an_account_in_use_is_kept_and_the_advice_can_be_followed(site, ada):
     assert is_signed_in(other)
 
     other.sign_in("third@example.com", link=1)
-    other.post(f"/account/unlink?identity=email:{SECOND}")
+    site.clock.advance(days=1)
+    site.sign_in(SECOND).post(f"/account/unlink?identity=email:{SECOND}")
+    ada.sign_in()
     assert "Linked" in words(ada.sign_in(SECOND, link=1))
 
 
