@@ -11,11 +11,12 @@ from sqlalchemy.orm import InstrumentedAttribute, Session
 from authsrv.core.database import Base, changed
 
 SIZE = 500
+LONGEST_PAUSE = 0.12  # a writer that waits for SQLite's lock tries again every 0.1 seconds
 
 
 @contextmanager
 def batch(db: Session) -> Iterator[None]:
-    """Commit the block. On SQLite, then leave the write lock free for as long as the block took.
+    """Commit the block. On SQLite, then leave the write lock free for a moment.
 
     SQLite has no queue. A waiting writer sleeps and tries again, so it would never get in between
     two batches that follow each other at once.
@@ -28,7 +29,7 @@ def batch(db: Session) -> Iterator[None]:
         db.rollback()
         raise
     if db.get_bind().dialect.name == "sqlite":
-        time.sleep(time.monotonic() - started)
+        time.sleep(min(time.monotonic() - started, LONGEST_PAUSE))
 
 
 def among(

@@ -4,10 +4,18 @@ import base64
 import hashlib
 import hmac
 import secrets
+from collections.abc import Iterator
 
 
 def new_id(prefix: str) -> str:
     return f"{prefix}_{secrets.token_hex(16)}"
+
+
+def neighbouring_ids(prefix: str) -> Iterator[str]:
+    """Yield new ids that begin alike, so that a batch of rows changes few pages of each index."""
+    first = new_id(prefix)
+    while True:
+        yield first[:-28] + secrets.token_hex(14)
 
 
 def new_secret(prefix: str) -> str:

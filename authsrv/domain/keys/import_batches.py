@@ -13,7 +13,7 @@ from authsrv.core.batches import among, insert_rows
 from authsrv.core.database import changed
 from authsrv.core.errors import Refusal
 from authsrv.core.events import as_operator
-from authsrv.core.secrets import new_id
+from authsrv.core.secrets import neighbouring_ids
 from authsrv.domain.accounts.models import Identity, User
 from authsrv.domain.accounts.users import Proof, create_users
 from authsrv.domain.agents import agents
@@ -73,12 +73,12 @@ def store_keys(
         adopt_agents(db, plan.adopted, now)
     limits = _apply_daily_limit(db, {(row.agent_id, user) for row, user in plan.keys}, params)
 
-    resource, keys = db.get_one(Resource, params.resource_id), {}
+    resource, ids, keys = db.get_one(Resource, params.resource_id), neighbouring_ids("con"), {}
     for row, user_id in plan.keys:
         its = Limits(params.confirm, expires_at=row.expires_at, daily=limits[row.agent_id, user_id])
         access = issue.ConnectionParams(user_id, row.owner, row.agent_id, resource, row.scope, its)
         keys[row.digest] = issue.NewConnection(
-            new_id("con"), access, Credential.KEY, row.label, row.hint
+            next(ids), access, Credential.KEY, row.label, row.hint
         )
     issue.store_connections(db, [*keys.values()], now)
     issue.store_tokens(db, {digest: key.id for digest, key in keys.items()}, TokenKind.KEY, now)
@@ -137,7 +137,7 @@ class Plan:
     ) -> None:
         self.confirmed, self.params, self.now = owners, params, now
         self.new_users: dict[str, Proof] = {}
-        self.new_agents = 0
+        self.new_user_ids, self.new_agents = neighbouring_ids("usr"), 0
         self.local_agents: list[agents.OwnedAgent] = []
         self.adopted: list[agents.OwnedAgent] = []
         self.keys: list[tuple[Row, str]] = []  # each with its owner's user id
@@ -172,7 +172,7 @@ class Plan:
         if row.expires_at and row.expires_at <= self.now:
             raise Refusal("This key has expired. Remove the line.")
         if (user_id := self.users.get(row.owner)) is None:
-            user_id = self.users[row.owner] = new_id("usr")
+            user_id = self.users[row.owner] = next(self.new_user_ids)
             self.new_users[user_id] = Proof(row.owner)
         if user_id in self.disabled:
             raise Refusal("The owner's account is disabled.")
