@@ -35,6 +35,7 @@ _COMPUTED_DEFAULTS = {
     "issuer": "`http://127.0.0.1:<port>`",
     "database_url": "SQLite in the data folder",
     "secret_key": "Made once in the data folder",
+    "mail_from": "`no-reply@localhost` on loopback",
     "sign_in_methods": "All that are set up",
 }
 _BOUNDS = {"ge": "At least {}.", "le": "At most {:,}.", "min_length": "At least {} characters."}
@@ -44,7 +45,8 @@ _COMMANDS_INTRO = """\
 
 Each begins with `authsrv`, and reads [the settings](settings.md). `--json` prints JSON. On a
 terminal, a command that ends connections says how many and asks first; `--yes` skips that. A script
-is not asked, but must give `--yes` to `user revoke-all` and `user delete`."""
+is not asked, but must give `--yes` to `user revoke-all` and `user delete`. `sweep` asks only
+with `--force`."""
 
 _EXPLAINED_IN_INTRO = ("--json", "--yes")
 

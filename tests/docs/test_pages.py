@@ -32,6 +32,16 @@ def links_of(page):
     return [link for link in links if not link.startswith(("https:", "http:", "mailto:"))]
 
 
+def test_every_link_and_anchor_resolves():
+    broken = [
+        f"{page.relative_to(ROOT)}: {link}"
+        for page in PAGES
+        for link in links_of(page)
+        if not resolves(link, page.parent, page)
+    ]
+    assert broken == []
+
+
 def test_the_readme_leads_to_every_page():
     linked = {ROOT / link.partition("#")[0] for link in links_of(PAGES[0])}
     assert set(PAGES[1:]) - linked == set()
@@ -55,3 +65,12 @@ def test_every_page_that_the_code_names_exists():
 def test_the_generated_pages_are_current():
     stale = [path.name for path, text in reference.pages().items() if path.read_text() != text]
     assert not stale, f"Run `{reference.REGENERATE}`, and commit the result."
+
+
+def test_the_architecture_page_names_every_feature_and_only_modules_that_exist():
+    text = (ROOT / "docs/architecture.md").read_text()
+    modules = [str(path) for top in ("authsrv", "tests") for path in ROOT.glob(f"{top}/**/*.py")]
+    named = re.findall(r"`(\w+/[\w/]+\.py)`", text)
+    assert [name for name in named if not any(path.endswith(name) for path in modules)] == []
+    features = [path.parent.name for path in ROOT.glob("authsrv/domain/*/__init__.py")]
+    assert [name for name in features if f" {name}/" not in text] == []
