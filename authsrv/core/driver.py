@@ -7,7 +7,10 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import sqlalchemy as sa
+from sqlalchemy.dialects import postgresql
 from sqlalchemy.engine.interfaces import DBAPICursor
+from sqlalchemy.orm import DeclarativeBase, Session
+from sqlalchemy.sql.dml import UpdateBase
 
 
 def execute(
@@ -31,31 +34,79 @@ def execute(
     return cursor
 
 
+Converter = Callable[[Any], Any] | None
+
+
 class _Compiled(NamedTuple):
     sql: str
-    converters: Sequence[tuple[str, Callable[[Any], Any] | None]]  # for each parameter, in order
+    constants: Mapping[str, Any]  # the values that the statement was built with
+    parameters: Sequence[tuple[str, Converter]]  # in order
+    columns: Sequence[Converter]
 
 
-class Change:
-    """An INSERT, UPDATE or DELETE in which every value is a named `bindparam`."""
+class _Statement:
+    """A statement whose changing values are named `bindparam`s. It may have no `IN` list."""
 
-    def __init__(self, statement: sa.Insert | sa.Update | sa.Delete) -> None:
+    def __init__(self, statement: sa.Select[*tuple[Any, ...]] | UpdateBase) -> None:
         self._statement = statement
         self._compiled: dict[str, _Compiled] = {}
 
-    def run(self, db: sa.Connection, values: Mapping[str, Any]) -> int:
-        """Return the number of rows that it affected."""
-        sql, converters = self._compiled.get(db.dialect.name) or self._compile(db.dialect)
-        sent = [convert(values[name]) if convert else values[name] for name, convert in converters]
+    def _execute(
+        self, db: sa.Connection, values: Mapping[str, Any]
+    ) -> DBAPICursor | sa.CursorResult[Any]:
+        sql, constants, parameters, _ = self._for(db.dialect)
+        values = {**constants, **values} if constants else values
+        sent = [convert(values[name]) if convert else values[name] for name, convert in parameters]
         if db.dialect.positional:
-            return execute(db, sql, tuple(sent)).rowcount
-        named = {name: value for (name, _), value in zip(converters, sent, strict=True)}
-        return execute(db, sql, named).rowcount
+            return execute(db, sql, tuple(sent))
+        named = {name: value for (name, _), value in zip(parameters, sent, strict=True)}
+        return execute(db, sql, named)
 
-    def _compile(self, dialect: sa.Dialect) -> _Compiled:
+    def _for(self, dialect: sa.Dialect) -> _Compiled:
+        if known := self._compiled.get(dialect.name):
+            return known
         compiled = self._statement.compile(dialect=dialect)
-        converters = [
+        constants = {name: one.value for name, one in compiled.binds.items() if not one.required}
+        parameters = [
             (name, compiled.binds[name].type.dialect_impl(dialect).bind_processor(dialect))
             for name in compiled.positiontup or compiled.bind_names.values()
         ]
-        return self._compiled.setdefault(dialect.name, _Compiled(str(compiled), converters))
+        columns = [
+            column.type.dialect_impl(dialect).result_processor(dialect, None)
+            for column in self._statement.exported_columns
+        ]
+        self._compiled[dialect.name] = _Compiled(str(compiled), constants, parameters, columns)
+        return self._compiled[dialect.name]
+
+
+class Change(_Statement):
+    """An INSERT, UPDATE or DELETE."""
+
+    def run(self, db: sa.Connection, values: Mapping[str, Any]) -> int:
+        """Return the number of rows that it affected."""
+        return self._execute(db, values).rowcount
+
+
+class OneRow(_Statement):
+    """A SELECT, or a change with RETURNING, that gives at most one row."""
+
+    def find(self, db: sa.Connection, values: Mapping[str, Any]) -> list[Any] | None:
+        if not (rows := self._execute(db, values).fetchall()):
+            return None
+        pairs = zip(self._for(db.dialect).columns, rows[0], strict=True)
+        return [convert(value) if convert else value for convert, value in pairs]
+
+
+def inserter(model: type[DeclarativeBase], *, generated: str = "", if_new: bool = False) -> Change:
+    """Return an INSERT that takes every column by name, except a key that the database makes."""
+    names = (column.name for column in model.__table__.columns if column.name != generated)
+    statement = postgresql.insert(model).inline().values({n: sa.bindparam(n) for n in names})
+    # SQLite spells this as PostgreSQL does.
+    return Change(statement.on_conflict_do_nothing() if if_new else statement)
+
+
+def flushed(db: Session) -> sa.Connection:
+    """Return the session's connection, for a statement that must come after its changes."""
+    if db.autoflush:
+        db.flush()
+    return db.connection()

@@ -164,18 +164,6 @@ def resource_to_describe(db: Session, host: str, path: str) -> tuple[Resource, s
     return (found, found.url) if found else None
 
 
-def authenticate_resource(
-    db: Session, resource_id: str, secret: str, now: datetime
-) -> Resource | None:
-    resource = db.get(Resource, resource_id)
-    if resource is None or resource.removed_at:
-        return None
-    secrets = Secrets(
-        resource.id, resource.secret_digest, resource.old_secret_digest, resource.old_secret_until
-    )
-    return resource if secrets.accept(secret, now) else None
-
-
 def _moved_from(resources: list[Resource], url: str) -> Resource | None:
     moved = (r for r in resources if url in (r.former_urls or ()))
     return max(moved, key=lambda resource: resource.created_at, default=None)

@@ -6,14 +6,15 @@ requests insert the id as a primary key, so voiding works even if it arrives fir
 """
 
 from datetime import datetime
-from functools import cache
 
-from sqlalchemy import Executable
-from sqlalchemy.dialects import postgresql, sqlite
 from sqlalchemy.orm import Session
 
+from authsrv.core.driver import inserter
 from authsrv.core.secrets import digest
 from authsrv.domain.writes.models import Write, WriteAttempt
+
+_INSERT = inserter(WriteAttempt, if_new=True)
+_VOID = {"write_id": None, "continues_id": None, "shown_amount": None}
 
 
 def key(resource_id: str, attempt_id: str) -> bytes:
@@ -31,12 +32,5 @@ def claim(db: Session, write: Write, attempt_id: str | None, now: datetime) -> b
 
 
 def insert(db: Session, attempt_key: bytes, now: datetime, **values: object) -> bool:
-    connection = db.connection()
-    row = {"id": attempt_key, "created_at": now, **values}
-    return bool(connection.execute(_insert_if_new(connection.dialect.name), row).rowcount)
-
-
-@cache
-def _insert_if_new(dialect: str) -> Executable:
-    statement = (sqlite.insert if dialect == "sqlite" else postgresql.insert)(WriteAttempt)
-    return statement.on_conflict_do_nothing().execution_options(preserve_rowcount=True)
+    row = {**_VOID, **values, "id": attempt_key, "created_at": now}
+    return bool(_INSERT.run(db.connection(), row))

@@ -13,6 +13,7 @@ from functools import cached_property
 from sqlalchemy import select
 from sqlalchemy.orm import Session
 
+from authsrv.core.driver import inserter
 from authsrv.core.errors import TooMany, Unavailable
 from authsrv.core.events import Actor, EventKind
 from authsrv.core.node import Node
@@ -43,6 +44,9 @@ RECHECK_AFTER = timedelta(seconds=50)  # early, so that the answer outlasts a wa
 DRIFT = Decimal("1.01")  # a confirmation covers the amount that was shown, times this
 MAX_WAITING = 200
 REFUSED_FOR = timedelta(minutes=1)  # after a rejection, so that a model cannot nag its owner
+
+_INSERT = inserter(Write)
+_BLANK = dict.fromkeys(Write.__table__.columns.keys())
 
 
 def decide(node: Node, db: Session, context: TokenContext, call: WriteRequest) -> Decision:
@@ -205,7 +209,8 @@ class _Decider:
         write.amount, write.idempotency_key = self.draft.amount, self.draft.idempotency_key
         ledger.count(self.db, write, self._tally, self.now)
         move(self.db, write, Move.STARTED, Actor.APP, self.now)
-        self.db.add(write)
+        if write is self.draft:  # the ORM would take longer than all the rest of the decision
+            _INSERT.run(self.db.connection(), _BLANK | vars(write))
         return Run(write_id=write.id)
 
     def _attempt(self, attempt_id: str | None) -> WriteAttempt | None:

@@ -14,6 +14,7 @@ from sqlalchemy.orm import Session
 
 from authsrv.core.clock import CLOCK_SKEW
 from authsrv.core.database import Money, changed
+from authsrv.core.driver import OneRow, flushed
 from authsrv.domain.writes.models import Write
 
 DAY = timedelta(hours=24)
@@ -51,7 +52,6 @@ class Tally(NamedTuple):
     last: _Entry | None
 
 
-# The statements are built once, because that takes longer than running them.
 _THEIRS = (
     Write.agent_id == bindparam("agent"),
     Write.user_id == bindparam("user"),
@@ -61,8 +61,10 @@ _ENTRY = select(*(getattr(Write, name) for name in _Entry._fields)).where(*_THEI
 _LAST = _ENTRY.order_by(*_NEWEST_FIRST)
 _FIRST_AFTER = _ENTRY.where(Write.started_at > bindparam("after")).order_by(*_OLDEST_FIRST)
 _TOTAL_BEFORE = type_coerce(Write.running_total - Write.amount, Money)
-_TALLY = _LAST.add_columns(
-    _FIRST_AFTER.with_only_columns(_TOTAL_BEFORE).correlate(None).scalar_subquery()
+_TALLY = OneRow(
+    _LAST.add_columns(
+        _FIRST_AFTER.with_only_columns(_TOTAL_BEFORE).correlate(None).scalar_subquery()
+    )
 )
 
 
@@ -119,7 +121,7 @@ def release(db: Session, write: Write) -> None:
 
 
 def _read(db: Session, owner: Owner, now: datetime) -> Tally:
-    if (row := db.execute(_TALLY, _named(owner, after=now - DAY)).first()) is None:
+    if (row := _TALLY.find(flushed(db), _named(owner, after=now - DAY))) is None:
         return Tally(Decimal(0), None)
     last, total_a_day_ago = _Entry._make(row[:-1]), row[-1]
     spent = Decimal(0) if total_a_day_ago is None else last.running_total - total_a_day_ago

@@ -46,9 +46,9 @@ def lock_for_write(db: Session, context: TokenContext, attempt_id: str | None) -
         "connection": context.connection_id,
         "attempt": attempts.key(context.resource_id, attempt_id) if attempt_id else None,
     }
-    if not (
-        all(one.take(db, **named) for one in _LOCKS) and (row := db.execute(_READ, named).first())
-    ):
+    if not all(one.take(db, **named) for one in _LOCKS):
+        return None
+    if (row := db.execute(_READ, named).first()) is None:
         return None
     connection, daily_limit, paused_by, attempt_is_known = row
     return Locked(connection, daily_limit, pauses.REFUSALS[paused_by], attempt_is_known)

@@ -15,39 +15,38 @@ from authsrv.domain.writes import attempts, ledger
 from authsrv.domain.writes.approvals import lock_write, reject
 from authsrv.domain.writes.models import Write, WriteAttempt, WriteState
 from authsrv.domain.writes.queries import recent_twin, was_rejected
-from authsrv.domain.writes.states import Move, move
+from authsrv.domain.writes.states import Move, finish, move
 
-_ID = Write.id == bindparam("write")
-_AT_RESOURCE = Connection.resource_id == bindparam("resource")
-_WRITE = select(Write).join(Write.connection).where(_ID, _AT_RESOURCE)
-_LOCKED_WRITE = _WRITE.with_for_update(key_share=True, of=Write).execution_options(
-    populate_existing=True
-)
 _ITS_CONNECTION = RowLock(
     Connection,
-    Connection.id == select(Write.connection_id).where(_ID).scalar_subquery(),
-    _AT_RESOURCE,
+    Connection.id
+    == select(Write.connection_id).where(Write.id == bindparam("write")).scalar_subquery(),
+    Connection.resource_id == bindparam("resource"),
 )
 
 
-def get_write(db: Session, resource_id: str, write_id: str, *, locked: bool = False) -> Write:
-    """With `locked`, take the locks of `lock_write`, in half as many statements."""
-    named = {"resource": resource_id, "write": write_id}
-    may_exist = not locked or _ITS_CONNECTION.take(db, **named)
-    if may_exist and (write := db.scalar(_LOCKED_WRITE if locked else _WRITE, named)):
-        return write
-    raise NotFound("There is no such write.")
+def get_write(db: Session, resource_id: str, write_id: str) -> Write:
+    write = db.get(Write, write_id)
+    if write is None or write.connection.resource_id != resource_id:
+        raise NotFound("There is no such write.")
+    return write
 
 
 def report_outcome(
     db: Session, resource_id: str, write_id: str, outcome: str, detail: str | None, now: datetime
 ) -> None:
+    # Nearly every report is the first of a write that ran, and takes this short way.
+    if outcome in (Move.SUCCEEDED, Move.FAILED):
+        locked = _ITS_CONNECTION.take(db, write=write_id, resource=resource_id)
+        if locked and finish(db, resource_id, write_id, Move(outcome), detail, now):
+            return
+    write = get_write(db, resource_id, write_id)
     if outcome == "declined":
-        reject(db, get_write(db, resource_id, write_id), Actor.APP, now)
+        reject(db, write, Actor.APP, now)
         return
     if releases := outcome == Move.NOT_RUN:
-        _lock_ledger(db, get_write(db, resource_id, write_id))
-    write = get_write(db, resource_id, write_id, locked=True)
+        _lock_ledger(db, write)
+    lock_write(db, write)
     if write.state != outcome:
         write.detail = detail
         move(db, write, Move(outcome), Actor.APP, now)

@@ -19,13 +19,18 @@ from authsrv.core.events import as_operator
 from authsrv.domain.admin import admin_tokens
 from authsrv.domain.admin.admin_tokens import Access, AdminToken
 from authsrv.domain.connections.exchange import why_invalid
-from authsrv.domain.connections.introspection import CONFIRMED_WITHIN, Unconfirmed, UnknownResource
+from authsrv.domain.connections.introspection import (
+    CONFIRMED_WITHIN,
+    SECRETS,
+    Unconfirmed,
+    UnknownResource,
+)
 from authsrv.domain.connections.models import TokenKind
 from authsrv.domain.connections.validation import TokenContext, Validity
 from authsrv.domain.keys.bootstrap import InvalidBootstrapToken
 from authsrv.domain.ownership.recheck import validate_with_recheck
 from authsrv.domain.resources.models import Resource
-from authsrv.domain.resources.resources import authenticate_resource
+from authsrv.domain.resources.resources import Secrets
 from authsrv.web import access_log
 from authsrv.web.api import idempotency
 from authsrv.web.context import MachineBlueprint, db, node, now
@@ -81,6 +86,7 @@ def endpoint(
 ) -> Callable[[Handler], Handler]:
     """Route to a handler. It may take `caller`, `query` and `body`. Its types are the schema.
 
+    One that needs only a resource's id takes `resource_id`, and the resource is then not loaded.
     A GET may instead return a `Response`, to stream a JSON object that is too large to hold.
     """
     if auth is Auth.ADMIN and method == "POST":
@@ -97,7 +103,11 @@ def endpoint(
 
         def view(**arguments: Any) -> ResponseReturnValue:
             caller = _authenticate(auth)
-            if "caller" in hints:
+            if isinstance(caller, Secrets) and "resource_id" in hints:
+                arguments["resource_id"] = caller.resource_id
+            elif isinstance(caller, Secrets):
+                arguments["caller"] = db().get_one(Resource, caller.resource_id)
+            elif "caller" in hints:
                 arguments["caller"] = caller
             if declared.query:
                 arguments["query"] = _read_query(declared.query)
@@ -149,7 +159,7 @@ def _bearer() -> str:
     return sent.token or "" if sent and sent.type == "bearer" else ""
 
 
-def _authenticate(auth: Auth) -> Resource | TokenContext | AdminToken | None:
+def _authenticate(auth: Auth) -> Secrets | TokenContext | AdminToken | None:
     if auth is Auth.BOOTSTRAP:
         return _validate_bootstrap_token(_bearer())
     if auth in (Auth.ADMIN, Auth.LOGIN):
@@ -161,14 +171,13 @@ def _authenticate(auth: Auth) -> Resource | TokenContext | AdminToken | None:
         return token
     sent = read_authorization(request.headers.get("Authorization"))
     if sent and sent.type == "basic":
-        resource = authenticate_resource(db(), sent.username or "", sent.password or "", now())
+        resource_id = sent.username or ""
+        secrets = SECRETS.find(db().connection(), [resource_id]).get(resource_id)
+        if secrets and secrets.accept(sent.password or "", now()):
+            return secrets
     elif auth is Auth.ANYONE:
         return None
-    else:
-        resource = None
-    if resource is None:
-        raise UnknownResource(sent.username or "" if sent else "")
-    return resource
+    raise UnknownResource(sent.username or "" if sent else "")
 
 
 def _validate_bootstrap_token(token: str) -> TokenContext:

@@ -38,51 +38,51 @@ def declare_writes(caller: Resource, body: Declaration) -> None:
 
 
 @endpoint("POST", "/writes", Auth.RESOURCE, headers=("Prefer",))
-def ask_to_write(caller: Resource, body: WriteRequest) -> Decision:
+def ask_to_write(resource_id: str, body: WriteRequest) -> Decision:
     """Decide one write. Run it only if `status` is `run`. `Prefer: wait=N` waits for the owner."""
     body.confirmation_token = current_wait().confirmation_token or body.confirmation_token
     if seconds_to_wait():
         body.can_wait = body.can_wait or "always"
-    decision = resource_calls.ask_to_write(node(), db(), caller.id, body)
+    decision = resource_calls.ask_to_write(node(), db(), resource_id, body)
     if isinstance(decision, ConfirmationRequired) and decision.wait:
         offer_to_wait(decision.write_id, decision.confirmation_token)
     return decision
 
 
 @endpoint("GET", "/writes/<write_id>", Auth.RESOURCE, headers=("Prefer",))
-def read_write(caller: Resource, write_id: str) -> Status:
+def read_write(resource_id: str, write_id: str) -> Status:
     """Give a write's state, and run nothing. `Prefer: wait=N` waits while it is `pending`."""
-    state = state_of(outcomes.get_write(db(), caller.id, write_id), now())
+    state = state_of(outcomes.get_write(db(), resource_id, write_id), now())
     if state is WriteState.PENDING:
         offer_to_wait(write_id)
     return Status(state=state)
 
 
 @endpoint("POST", "/writes/running", Auth.RESOURCE)
-def list_running(caller: Resource, body: Holder) -> RunningWrites:
+def list_running(resource_id: str, body: Holder) -> RunningWrites:
     """Name the writes that a token's holder has running, on any of your nodes."""
-    return running_writes(db(), caller.id, body, now())
+    return running_writes(db(), resource_id, body, now())
 
 
 @endpoint("POST", "/writes/cancelled", Auth.RESOURCE)
-def report_cancelled(caller: Resource, body: CancelledCall) -> None:
+def report_cancelled(resource_id: str, body: CancelledCall) -> None:
     """Say that the client cancelled a call, which may be waiting on another of your nodes."""
-    record_cancellation(db(), caller.id, body, now())
+    record_cancellation(db(), resource_id, body, now())
 
 
 @endpoint("POST", "/writes/<write_id>/outcome", Auth.RESOURCE)
-def report_outcome(caller: Resource, write_id: str, body: Report) -> None:
+def report_outcome(resource_id: str, write_id: str, body: Report) -> None:
     """Say how a write went. Until then, and after a crash, its amount stays counted."""
-    outcomes.report_outcome(db(), caller.id, write_id, body.outcome, body.detail, now())
+    outcomes.report_outcome(db(), resource_id, write_id, body.outcome, body.detail, now())
 
 
 @endpoint("POST", "/writes/undispatched", Auth.RESOURCE)
-def report_undispatched(caller: Resource, body: Undispatched) -> None:
+def report_undispatched(resource_id: str, body: Undispatched) -> None:
     """Say that the tool was not dispatched under this attempt, and never will be."""
-    outcomes.report_undispatched(db(), caller.id, body.attempt_id, now())
+    outcomes.report_undispatched(db(), resource_id, body.attempt_id, now())
 
 
 @endpoint("POST", "/writes/refused", Auth.RESOURCE)
-def report_refused(caller: Resource, body: RefusedWrite) -> None:
+def report_refused(resource_id: str, body: RefusedWrite) -> None:
     """Put a write that the server refused by itself in the owner's history."""
-    record_refusal(db(), caller.id, body, now())
+    record_refusal(db(), resource_id, body, now())
