@@ -7,7 +7,7 @@ from email.utils import parsedate_to_datetime
 from typing import Any
 
 from authsrv.core.clock import CLOCK_SKEW, Clock
-from authsrv.core.fetch import FetchError, Reply, post_json
+from authsrv.core.fetch import FetchError, HttpReply, post_json
 
 MAX_DELAY = 30  # seconds
 MAX_RETRY_AFTER = 3600
@@ -52,7 +52,7 @@ class Backoff:
 class Throttle(Backoff):
     """A client for one service, which sends nothing while a 429 or `Retry-After` is in force."""
 
-    def post_json(self, url: str, payload: object, **options: Any) -> Reply:
+    def post_json(self, url: str, payload: object, **options: Any) -> HttpReply:
         if seconds := self.seconds_left():
             raise FetchError(f"it asked us to wait, and {seconds:.0f} seconds are left")
         reply = post_json(url, payload, **options)
@@ -63,7 +63,7 @@ class Throttle(Backoff):
             self.succeeded()
         return reply
 
-    def _retry_after(self, reply: Reply) -> float:
+    def _retry_after(self, reply: HttpReply) -> float:
         """Return the seconds that `Retry-After` asks for (RFC 9110 §10.2.3), or else 0."""
         text, seconds = reply.headers.get("Retry-After", "").strip(), 0.0
         with suppress(ValueError, OverflowError):

@@ -37,18 +37,18 @@ class FetchError(Exception):
 
 
 @dataclass(frozen=True)
-class Reply:
+class HttpReply:
     status: int
     headers: Mapping[str, str]  # names in any letter case
     body: bytes
 
 
-def fetch_document(url: str) -> Reply:
+def fetch_document(url: str) -> HttpReply:
     """GET a URL that a stranger chose: https only, and only at a public address."""
     return _exchange(url, None, {}, DOCUMENT_SECONDS, DOCUMENT_BYTES, trusted=False)
 
 
-def post_to_stranger(url: str, body: bytes, headers: Mapping[str, str]) -> Reply:
+def post_to_stranger(url: str, body: bytes, headers: Mapping[str, str]) -> HttpReply:
     """POST to a URL that a stranger chose, under the same rules as `fetch_document`."""
     return _exchange(url, body, headers, DOCUMENT_SECONDS, DOCUMENT_BYTES, trusted=False)
 
@@ -60,7 +60,7 @@ def post_json(
     headers: Mapping[str, str] | None = None,
     seconds: float = 5.0,
     max_bytes: int = REPLY_BYTES,
-) -> Reply:
+) -> HttpReply:
     """POST to a URL that the operator chose, at any address. Userinfo is sent as Basic.
 
     A payload of bytes is JSON that the caller has encoded, such as a webhook's signed body.
@@ -78,7 +78,7 @@ def _exchange(
     max_bytes: int,
     *,
     trusted: bool,
-) -> Reply:
+) -> HttpReply:
     deadline = time.monotonic() + seconds
     parts, host, port = _parse(url, trusted)
     target = (parts.path or "/") + (f"?{parts.query}" if parts.query else "")
@@ -196,7 +196,7 @@ class _Wire(io.RawIOBase):
         return count
 
 
-def _read(wire: _Wire, max_bytes: int) -> Reply:
+def _read(wire: _Wire, max_bytes: int) -> HttpReply:
     from requests.structures import CaseInsensitiveDict  # slow to import
 
     response = HTTPResponse(wire)  # type: ignore[arg-type]  # it only calls makefile()
@@ -213,4 +213,4 @@ def _read(wire: _Wire, max_bytes: int) -> Reply:
         raise FetchError("the reply is too large")
     if not whole:
         raise FetchError("the reply was cut short")
-    return Reply(response.status, headers, body)
+    return HttpReply(response.status, headers, body)

@@ -109,7 +109,7 @@ def _link(url: str) -> str:
 
 
 SignInMethod = Literal["email", "google", "wallet", "passkey", "external"]
-Link = Annotated[str, AfterValidator(_link)]
+PageUrl = Annotated[str, AfterValidator(_link)]
 ServiceUrl = Annotated[str, AfterValidator(_service_url)]
 Secret = Annotated[str | None, Field(repr=False)]
 
@@ -178,11 +178,11 @@ class Settings(BaseModel):
     """The path of an image file. A square PNG also suits a phone's home screen."""
     accent_color: Annotated[str, AfterValidator(_color)] | None = None
     """A hex colour. Quote it in `.env`."""
-    terms_url: Link | None = None
+    terms_url: PageUrl | None = None
     """Your terms, linked at the foot of every page."""
-    privacy_url: Link | None = None
+    privacy_url: PageUrl | None = None
     """Your privacy policy, linked there too."""
-    support_url: Link | None = None
+    support_url: PageUrl | None = None
     """Your support page or `mailto:` address, linked there too."""
 
     @model_validator(mode="after")

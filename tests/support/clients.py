@@ -29,7 +29,7 @@ class Web:
 
     def serve(self, url, body, status=200, headers=()):
         raw = body if isinstance(body, bytes) else json.dumps(body).encode()
-        self.replies[url] = fetch.Reply(status, CaseInsensitiveDict(headers), raw)
+        self.replies[url] = fetch.HttpReply(status, CaseInsensitiveDict(headers), raw)
 
     def publish(self, site, url=DOCUMENT, headers=(), **fields):
         published = document(url, **fields)

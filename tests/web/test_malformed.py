@@ -153,7 +153,7 @@ def spoil(chance, world, rule, method):
 
 @pytest.fixture
 def site(make_site, monkeypatch):
-    monkeypatch.setattr(fetch, "fetch_document", lambda url: fetch.Reply(404, {}, b""))
+    monkeypatch.setattr(fetch, "fetch_document", lambda url: fetch.HttpReply(404, {}, b""))
     site = make_site(
         listen=True,
         trusted_proxies="127.0.0.1",

@@ -48,7 +48,7 @@ _STATES = {
 
 
 @dataclass(frozen=True)
-class Step:
+class EntryStep:
     kind: str  # an event's, or `write.expired` or `write.ended`, which no event records
     at: datetime
     actor: Actor
@@ -68,18 +68,18 @@ class Step:
 
 
 @dataclass(frozen=True)
-class Entry:
+class ActivityEntry:
     at: datetime
     state: State
     agent_id: str | None
     connection: Connection | None
-    steps: Sequence[Step]  # oldest first; a change of access has one
+    steps: Sequence[EntryStep]  # oldest first; a change of access has one
     write: Write | None = None  # None also for a call that was refused outright
     summary: str = ""
     amount: Decimal | None = None
 
     @property
-    def approval(self) -> Step | None:
+    def approval(self) -> EntryStep | None:
         """The approval that counts: one given to an earlier request has lapsed."""
         approvals = (step for step in self.steps if step.kind == EventKind.WRITE_APPROVED)
         own = (s for s in approvals if self.write and s.detail.get("write_id") == self.write.id)
@@ -98,9 +98,9 @@ _ENDINGS = ("write.refused", "write.failed", "write.not_run", "write.succeeded")
 
 def trade_entry(
     write: Write, events: Sequence[Event], labels: Mapping[str, str], now: datetime
-) -> Entry:
+) -> ActivityEntry:
     """Describe a write. `events` are its own, and those of the requests that it renewed."""
-    steps: list[Step] = []
+    steps: list[EntryStep] = []
     for step in (_step(event, labels) for event in events):
         if steps and step.kind == EventKind.WRITE_REFUSED and step.remark == steps[-1].remark:
             steps[-1] = replace(step, times=steps[-1].times + 1)
@@ -110,16 +110,16 @@ def trade_entry(
     if exact is WriteState.ENDED:
         ended_at = min(filter(None, [connection.closed_at, connection.expires_at]))
         kind = "write.ended" if ended_at < write.expires_at else "write.expired"
-        steps.append(Step(kind, min(ended_at, write.expires_at), Actor.SYSTEM, {}))
+        steps.append(EntryStep(kind, min(ended_at, write.expires_at), Actor.SYSTEM, {}))
         # Once its time is up it counts as expired, which a filter can tell from the write alone.
         exact = exact if now < write.expires_at else WriteState.EXPIRED
     elif exact is WriteState.EXPIRED:
-        steps.append(Step("write.expired", min(write.expires_at, now), Actor.SYSTEM, {}))
+        steps.append(EntryStep("write.expired", min(write.expires_at, now), Actor.SYSTEM, {}))
     elif exact is WriteState.UNKNOWN and write.started_at:
-        steps.append(Step("write.unknown", write.started_at + LIFETIME, Actor.SYSTEM, {}))
+        steps.append(EntryStep("write.unknown", write.started_at + LIFETIME, Actor.SYSTEM, {}))
     refused = write.refusal and write.state is WriteState.APPROVED
     state = State.REFUSED if refused else _STATES.get(exact) or State(exact)
-    return Entry(
+    return ActivityEntry(
         write.created_at,
         state,
         write.agent_id,
@@ -131,9 +131,13 @@ def trade_entry(
     )
 
 
-def event_entry(event: Event, connection: Connection | None, labels: Mapping[str, str]) -> Entry:
+def event_entry(
+    event: Event, connection: Connection | None, labels: Mapping[str, str]
+) -> ActivityEntry:
     """Describe a change of access, or a call that was refused before it became a request."""
-    entry = Entry(event.at, State.ACCESS, event.agent_id, connection, [_step(event, labels)])
+    entry = ActivityEntry(
+        event.at, State.ACCESS, event.agent_id, connection, [_step(event, labels)]
+    )
     if event.kind != EventKind.WRITE_REFUSED:
         return entry
     usd = event.detail.get("amount_usd")
@@ -141,7 +145,7 @@ def event_entry(event: Event, connection: Connection | None, labels: Mapping[str
     return replace(entry, state=State.REFUSED, summary=event.detail["summary"], amount=amount)
 
 
-def _step(event: Event, labels: Mapping[str, str]) -> Step:
+def _step(event: Event, labels: Mapping[str, str]) -> EntryStep:
     identity = event.detail.get("identity")
     by = identity and labels.get(identity, "a sign-in that is no longer linked")
-    return Step(event.kind, event.at, event.actor, event.detail, by)
+    return EntryStep(event.kind, event.at, event.actor, event.detail, by)

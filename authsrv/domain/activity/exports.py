@@ -14,7 +14,7 @@ from authsrv.core import batches
 from authsrv.core.money import amount_text
 from authsrv.core.node import Node
 from authsrv.core.rate_limits import RateLimit
-from authsrv.domain.activity.entries import Entry, State
+from authsrv.domain.activity.entries import ActivityEntry, State
 from authsrv.domain.activity.timeline import Filter, find_positions, load_entries
 from authsrv.domain.agents.agents import ownerships_of
 
@@ -64,7 +64,7 @@ def _csv(rows: Iterable[Iterable[str | None]]) -> bytes:
     return output.getvalue().encode(errors="replace")
 
 
-def _cells(entry: Entry, agent_name: str | None) -> tuple[str | None, ...]:
+def _cells(entry: ActivityEntry, agent_name: str | None) -> tuple[str | None, ...]:
     connection, write, approval = entry.connection, entry.write, entry.approval
     summary, detail = entry.summary, entry.remark
     if entry.state is State.ACCESS:

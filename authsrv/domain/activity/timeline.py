@@ -17,7 +17,7 @@ from sqlalchemy.orm import Session, aliased
 from authsrv.core.clock import CLOCK_SKEW
 from authsrv.core.events import Event, EventKind
 from authsrv.domain.accounts.users import identities_of
-from authsrv.domain.activity.entries import Entry, State, event_entry, trade_entry
+from authsrv.domain.activity.entries import ActivityEntry, State, event_entry, trade_entry
 from authsrv.domain.connections.models import Connection, live
 from authsrv.domain.writes.models import Write, WriteState
 from authsrv.domain.writes.states import LIFETIME, is_open
@@ -58,7 +58,9 @@ class Position(NamedTuple):
     write_id: str
 
 
-def read_entries(db: Session, which: Filter, now: datetime, offset: int, limit: int) -> list[Entry]:
+def read_entries(
+    db: Session, which: Filter, now: datetime, offset: int, limit: int
+) -> list[ActivityEntry]:
     return load_entries(db, which.user_id, find_positions(db, which, now, limit, offset), now)
 
 
@@ -84,7 +86,7 @@ def find_positions(
 
 def load_entries(
     db: Session, user_id: str, positions: Sequence[Position], now: datetime
-) -> list[Entry]:
+) -> list[ActivityEntry]:
     """Describe these rows, in five queries. One that has just been pruned is left out."""
     write_ids, event_ids = [p.write_id for p in positions], [p.event_id for p in positions]
     writes = {one.id: one for one in db.scalars(select(Write).where(Write.id.in_(write_ids)))}

@@ -16,7 +16,7 @@ from authsrv.domain.accounts.users import find_user
 from authsrv.domain.admin.records import (
     AgentRecord,
     ConnectionRecord,
-    Status,
+    ConnectionStatus,
     UserRecord,
     agent_record,
     connection_record,
@@ -49,23 +49,23 @@ class AgentQuery(PageQuery):
 
 
 class ConnectionQuery(AgentQuery):
-    status: Status | None = None
+    status: ConnectionStatus | None = None
 
 
-class Page(Body):
+class CursorPage(Body):
     next: str | None
     """Send it as `after` to get the next page. It is null on the last."""
 
 
-class ConnectionPage(Page):
+class ConnectionPage(CursorPage):
     connections: list[ConnectionRecord]
 
 
-class UserPage(Page):
+class UserPage(CursorPage):
     users: list[UserRecord]
 
 
-class AgentPage(Page):
+class AgentPage(CursorPage):
     agents: list[AgentRecord]
 
 

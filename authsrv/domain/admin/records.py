@@ -12,7 +12,7 @@ from authsrv.domain.resources.models import Confirm
 from authsrv.domain.writes.models import Write, WriteState
 from authsrv.domain.writes.states import state_of
 
-Status = Literal["live", "ended"]
+ConnectionStatus = Literal["live", "ended"]
 
 
 class ConnectionRecord(Body):
@@ -39,7 +39,7 @@ class ConnectionRecord(Body):
     created_at: datetime
     last_used_at: datetime | None
     expires_at: datetime | None
-    status: Status
+    status: ConnectionStatus
     ended_at: datetime | None
     end_reason: EndReason | None
 

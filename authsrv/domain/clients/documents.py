@@ -9,7 +9,7 @@ from werkzeug.http import parse_age, parse_cache_control_header, parse_date
 
 from authsrv.core.database import upsert
 from authsrv.core.errors import Refusal
-from authsrv.core.fetch import Reply
+from authsrv.core.fetch import HttpReply
 from authsrv.core.urls import split_url
 from authsrv.domain.clients.client_metadata import InvalidMetadata, Metadata
 from authsrv.domain.clients.models import Client, ClientKind
@@ -30,7 +30,7 @@ def is_document_url(client_id: str) -> bool:
     return client_id.startswith("https://") and len(parts.path) > 1 and not segments & {".", ".."}
 
 
-def fresh_for(reply: Reply, now: datetime) -> timedelta:
+def fresh_for(reply: HttpReply, now: datetime) -> timedelta:
     """Return how long the reply may be cached (RFC 9111 §4.2.1), within our own bounds."""
     control = parse_cache_control_header(reply.headers.get("Cache-Control"))
     if "no-store" in control or "no-cache" in control:

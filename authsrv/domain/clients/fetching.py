@@ -121,7 +121,7 @@ def _fetch_document(node: Node, db: Session, url: str) -> Client:
     return client
 
 
-def _commit_and_fetch(node: Node, db: Session, url: str) -> fetch.Reply:
+def _commit_and_fetch(node: Node, db: Session, url: str) -> fetch.HttpReply:
     db.commit()  # hold no transaction while the host takes its time
     try:
         with node.document_calls:

@@ -37,7 +37,7 @@ class AuthorizationOver(Refusal):
 
 
 @dataclass(frozen=True)
-class Callback:
+class ReturnAddress:
     """Where the authorization response goes, whether it holds a code or an error."""
 
     client: Client
@@ -45,7 +45,7 @@ class Callback:
     state: str | None
 
 
-def check_callback(client: Client, query: MultiDict[str, str]) -> Callback:
+def check_return_address(client: Client, query: MultiDict[str, str]) -> ReturnAddress:
     check_not_blocked(client)
     uri, state = query.get("redirect_uri"), query.get("state")
     if not uri and len(client.redirect_uris) == 1:
@@ -57,12 +57,12 @@ def check_callback(client: Client, query: MultiDict[str, str]) -> Callback:
         )
     if state and (len(state) > MAX_STATE or not state.isprintable()):
         raise Refusal(f"The app's state must be printable and at most {MAX_STATE} characters.")
-    return Callback(client, uri, state or None)
+    return ReturnAddress(client, uri, state or None)
 
 
 def start_authorization(
     db: Session,
-    callback: Callback,
+    return_to: ReturnAddress,
     query: MultiDict[str, str],
     browser: Callable[[], str],
     now: datetime,
@@ -83,10 +83,10 @@ def start_authorization(
     authorization = Authorization(
         id=new_id("auz"),
         browser_digest=digest(browser()),
-        client_id=callback.client.id,
+        client_id=return_to.client.id,
         resource_id=resource.id,
-        redirect_uri=callback.redirect_uri,
-        state=callback.state,
+        redirect_uri=return_to.redirect_uri,
+        state=return_to.state,
         code_challenge=challenge,
         requested_scope=resource.scopes.highest_in(query.get("scope", "")).name,
         expires_at=now + LIFETIME,

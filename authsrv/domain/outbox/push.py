@@ -12,7 +12,7 @@ import http_ece
 from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.hazmat.primitives.serialization import Encoding, PublicFormat
 
-from authsrv.core.fetch import Reply, post_to_stranger
+from authsrv.core.fetch import HttpReply, post_to_stranger
 from authsrv.core.node import Node
 from authsrv.core.urls import origin
 from authsrv.domain.outbox.models import Subscription
@@ -40,7 +40,7 @@ def post(
     content: Mapping[str, str],
     lifetime: timedelta,
     topic: str | None = None,
-) -> Reply:
+) -> HttpReply:
     """Send `content`. A later message with the same `topic` replaces it, also on the screen."""
     fields = {name: _shorten(text) for name, text in content.items()} | {"tag": topic}
     body = http_ece.encrypt(

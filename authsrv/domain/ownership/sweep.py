@@ -47,7 +47,7 @@ class Totals:
     unknown: int
 
 
-Step = Checked | SuspectSource | EndedConnection | Totals
+SweepStep = Checked | SuspectSource | EndedConnection | Totals
 
 
 def count_due(node: Node, started_at: datetime) -> int:
@@ -59,7 +59,7 @@ def count_due(node: Node, started_at: datetime) -> int:
 
 def sweep(
     node: Node, started_at: datetime, *, force: bool = False, dry_run: bool = False
-) -> Iterator[Step]:
+) -> Iterator[SweepStep]:
     """Check whatever has not been asked about since `started_at`, so that a run can be resumed.
 
     Yields after each commit. A dry run stores nothing.
@@ -110,7 +110,9 @@ def _check(
         yield len(batch)
 
 
-def _settle(node: Node, source: SourceKind, started_at: datetime, force: bool) -> Iterator[Step]:
+def _settle(
+    node: Node, source: SourceKind, started_at: datetime, force: bool
+) -> Iterator[SweepStep]:
     """Ask again about disowned users, in case the source erred, and revoke those still disowned."""
     again_at = node.clock()
     for _ in _check(node, source, again_at, statuses.is_disowned()):
@@ -138,7 +140,7 @@ def _settle(node: Node, source: SourceKind, started_at: datetime, force: bool) -
 
 def _rehearse(
     node: Node, source: SourceKind, started_at: datetime, force: bool
-) -> Generator[Step, None, Counter[OwnershipStatus | None]]:
+) -> Generator[SweepStep, None, Counter[OwnershipStatus | None]]:
     """Do a dry run: check and settle each batch in a transaction that is rolled back."""
     counts: Counter[OwnershipStatus | None] = Counter()
     would_end: list[EndedConnection] = []

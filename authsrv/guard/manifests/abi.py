@@ -19,13 +19,13 @@ _INPUT_NAME = re.compile(
 
 
 @dataclass(frozen=True)
-class Function:
+class Signature:
     name: str
     inputs: dict[str, str]  # type by path; the fields of a tuple are `order.receiver`
     payable: bool
 
 
-def parse_function(signature: str) -> Function | None:
+def parse_function(signature: str) -> Signature | None:
     """Parse a signature. Return None if it is malformed, or an input has no name of its own."""
     head = re.split(r"(?<=[ )])returns ?\(", " ".join(signature.split()))[0]
     if not (match := _SIGNATURE.fullmatch(head)):
@@ -43,7 +43,7 @@ def parse_function(signature: str) -> Function | None:
         return None
     if len(dict(inputs)) < len(inputs):
         return None
-    return Function(match["name"], dict(inputs), "payable" in match["modifiers"].split())
+    return Signature(match["name"], dict(inputs), "payable" in match["modifiers"].split())
 
 
 def _inputs(parent: ABIType, names: list[str]) -> Iterator[tuple[str, str]]:

@@ -51,7 +51,7 @@ class Slot:
         )
 
 
-def slots(write: WriteBlock, function: abi.Function) -> Iterator[Slot]:
+def slots(write: WriteBlock, function: abi.Signature) -> Iterator[Slot]:
     for path, place, source in _args(write.call.args, function):
         if (kind := function.inputs.get(path)) and not abi.is_opaque(kind):
             is_allowance = function.name in _APPROVERS and kind.startswith("uint")
@@ -65,7 +65,7 @@ def slots(write: WriteBlock, function: abi.Function) -> Iterator[Slot]:
             yield Slot(("approvals", i, "token"), "address", approval.token)
 
 
-def spend_param(write: WriteBlock, function: abi.Function) -> str | None:
+def spend_param(write: WriteBlock, function: abi.Signature) -> str | None:
     """Return the `spend_amount` parameter, or None if the call also sends another amount."""
     marked = {name for name, param in write.params.items() if param.role == "spend_amount"}
     leaving = marked | {
@@ -106,7 +106,7 @@ def call_faults(entry: Entry, write: WriteBlock, contracts: Contracts | None) ->
 
 
 def _args(
-    args: dict[str, Any], function: abi.Function, keys: tuple[str, ...] = ()
+    args: dict[str, Any], function: abi.Signature, keys: tuple[str, ...] = ()
 ) -> Iterator[tuple[str, Place, Any]]:
     """Yield each argument's path, place and source. A tuple's fields may be nested or dotted."""
     for key, source in args.items():
@@ -117,7 +117,7 @@ def _args(
             yield path, ("call", "args", *keys, key), source
 
 
-def _input_faults(write: WriteBlock, function: abi.Function) -> Faults:
+def _input_faults(write: WriteBlock, function: abi.Signature) -> Faults:
     bound = set()
     for path, place, _ in _args(write.call.args, function):
         if path not in function.inputs:
@@ -177,7 +177,7 @@ def _alias_faults(write: WriteBlock, contracts: Contracts) -> Faults:
                 yield Fault(place, "alias", message, "Use an alias that is listed there.")
 
 
-def _pin_faults(entry: Entry, write: WriteBlock, function: abi.Function) -> Faults:
+def _pin_faults(entry: Entry, write: WriteBlock, function: abi.Signature) -> Faults:
     sources = {path: source for path, _, source in _args(write.call.args, function)}
     used = {slot.param for slot in slots(write, function)}
     for i, pin in enumerate(write.call.pins):
@@ -212,7 +212,7 @@ def _caps(write: WriteBlock) -> list[tuple[Place, Any]]:
     return [(place, cap) for place, cap in caps if cap is not None]
 
 
-def _value_faults(write: WriteBlock, function: abi.Function) -> Faults:
+def _value_faults(write: WriteBlock, function: abi.Signature) -> Faults:
     flags = (part.payable or part.state_mutability == "payable" for part in (write, write.call))
     if not (function.payable or any(flags)):
         for place, value in _values(write) or _caps(write):
@@ -227,7 +227,7 @@ def _value_faults(write: WriteBlock, function: abi.Function) -> Faults:
             yield Fault(place, "value", f"{quote(cap)} is not an amount of wei.", "Use digits.")
 
 
-def _approval_faults(write: WriteBlock, function: abi.Function) -> Faults:
+def _approval_faults(write: WriteBlock, function: abi.Signature) -> Faults:
     sent = _amounts_sent(write, function)
     for slot in slots(write, function):
         if slot.param is None:
@@ -240,7 +240,7 @@ def _approval_faults(write: WriteBlock, function: abi.Function) -> Faults:
             yield Fault(slot.place, "approval", message, "Use an address from contracts.")
 
 
-def _amounts_sent(write: WriteBlock, function: abi.Function) -> set[str | None]:
+def _amounts_sent(write: WriteBlock, function: abi.Signature) -> set[str | None]:
     amounts = (slot for slot in slots(write, function) if slot.kind.startswith("uint"))
     return {slot.param for slot in amounts if not _is_approved(slot)}
 

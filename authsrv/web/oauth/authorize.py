@@ -13,8 +13,8 @@ from authsrv.core.rate_limits import RateLimit
 from authsrv.domain.clients.fetching import fetch_client
 from authsrv.domain.clients.redirects import destination, is_on_device
 from authsrv.domain.connections.authorizations import (
-    Callback,
-    check_callback,
+    ReturnAddress,
+    check_return_address,
     deny,
     find_authorization,
     start_authorization,
@@ -40,11 +40,11 @@ def authorize() -> ResponseReturnValue:
     # Until these checks pass, an error has nowhere safe to go (RFC 6749 §4.1.2.1).
     client = fetch_client(node(), db(), query.get("client_id", ""))
     access_log.identify(client_id=client.id)
-    callback = check_callback(client, query)
+    return_to = check_return_address(client, query)
     try:
-        authorization = start_authorization(db(), callback, query, browser, now())
+        authorization = start_authorization(db(), return_to, query, browser, now())
     except Refusal as refusal:
-        return _send_back(refusal, callback)
+        return _send_back(refusal, return_to)
     db().commit()
     return redirect(url_for("consent.page", authorization_id=authorization.id))
 
@@ -76,11 +76,11 @@ def answer_url(redirect_uri: str, state: str | None, answer: Mapping[str, str]) 
     return redirect_uri + ("&" if "?" in redirect_uri else "?") + urlencode(fields, quote_via=quote)
 
 
-def _send_back(refusal: Refusal, callback: Callback) -> ResponseReturnValue:
+def _send_back(refusal: Refusal, return_to: ReturnAddress) -> ResponseReturnValue:
     access_log.refused(refusal)
-    url = answer_url(callback.redirect_uri, callback.state, error_body(refusal))
-    site = destination(callback.redirect_uri)
-    if callback.client.vouched_for or is_on_device(site):
+    url = answer_url(return_to.redirect_uri, return_to.state, error_body(refusal))
+    site = destination(return_to.redirect_uri)
+    if return_to.client.vouched_for or is_on_device(site):
         return ToApp(url, 302)
     # Anyone can register a site, so redirecting unasked would make us an open redirector.
     return render_template("oauth/refused.html", refusal=refusal, url=url, site=site), 400

@@ -3,7 +3,7 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
-from authsrv.core.fetch import Reply
+from authsrv.core.fetch import HttpReply
 from authsrv.domain.clients.documents import fresh_for, is_document_url
 from tests.support.actors import CALLBACK, App, words
 from tests.support.clients import DOCUMENT, document, tokens_in
@@ -28,7 +28,7 @@ from tests.support.site import in_parallel
 )
 def test_cache_headers_are_followed_within_bounds(headers, minutes):
     now = datetime(2030, 1, 1, tzinfo=UTC)
-    assert fresh_for(Reply(200, headers, b""), now) == timedelta(minutes=minutes)
+    assert fresh_for(HttpReply(200, headers, b""), now) == timedelta(minutes=minutes)
 
 
 @pytest.mark.parametrize(
