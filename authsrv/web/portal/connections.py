@@ -10,7 +10,7 @@ from flask.typing import ResponseReturnValue
 from authsrv.core.text import one_line
 from authsrv.domain.accounts.sessions import lock_session
 from authsrv.domain.activity import timeline
-from authsrv.domain.admin.attention import changes_by_operator, needing_attention
+from authsrv.domain.activity.attention import changes_by_operator, needing_attention
 from authsrv.domain.agents.agents import find_ownership
 from authsrv.domain.connections.limit_fields import sentences
 from authsrv.domain.connections.limits import limits_of
