@@ -8,6 +8,7 @@ from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
+from authsrv.core.text import shorten
 from authsrv.gateway.file import FIELD, ToolEntry
 from authsrv.guard.arguments import filled_in
 from authsrv.guard.confirmation import parse_amount
@@ -87,11 +88,10 @@ def _dollars(value: object) -> Decimal:
 
 
 def _shown(value: object) -> str:
-    text = (
-        value if isinstance(value, str) else "(none)" if value is None else encode(value).decode()
-    )
-    text = " ".join(text.split())
-    return text if len(text) <= _VALUE_LENGTH else text[: _VALUE_LENGTH - 1] + "…"
+    if value is None:
+        return "(none)"
+    text = value if isinstance(value, str) else encode(value).decode()
+    return shorten(" ".join(text.split()), _VALUE_LENGTH)
 
 
 def _no_quote(reason: str) -> Refusal:

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from authsrv.core.errors import Refusal
-from authsrv.core.text import one_line
+from authsrv.core.text import one_line, shorten
 from authsrv.gateway.file import MAX_BYTES, GatewayFile
 from authsrv.gateway.survey import arguments_of, read_lists
 from authsrv.guard.exact_json import Json, as_object
@@ -84,8 +84,7 @@ def _tool(name: str, entries: list[Json]) -> Iterator[str]:
 
 
 def _comment(text: str) -> str:
-    line = f"# {one_line(text[:1000])}"
-    return line if len(line) <= _WIDTH else line[: _WIDTH - 1] + "…"
+    return shorten(f"# {one_line(text[:1000])}", _WIDTH)
 
 
 def _key(name: str) -> str:

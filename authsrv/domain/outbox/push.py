@@ -14,6 +14,7 @@ from cryptography.hazmat.primitives.serialization import Encoding, PublicFormat
 
 from authsrv.core.fetch import HttpReply, post_to_stranger
 from authsrv.core.node import Node
+from authsrv.core.text import shorten
 from authsrv.core.urls import origin
 from authsrv.domain.outbox.models import Subscription
 
@@ -42,7 +43,7 @@ def post(
     topic: str | None = None,
 ) -> HttpReply:
     """Send `content`. A later message with the same `topic` replaces it, also on the screen."""
-    fields = {name: _shorten(text) for name, text in content.items()} | {"tag": topic}
+    fields = {name: shorten(text, _MAX_TEXT) for name, text in content.items()} | {"tag": topic}
     body = http_ece.encrypt(
         json.dumps(fields, ensure_ascii=False).encode(),
         private_key=ec.generate_private_key(ec.SECP256R1()),
@@ -76,7 +77,3 @@ def _token(key: ec.EllipticCurvePrivateKey, issuer: str, audience: str, hour: da
 
     claims = {"aud": audience, "sub": issuer, "exp": int((hour + timedelta(hours=12)).timestamp())}
     return jwt.encode({"alg": "ES256"}, claims, jwk.ECKey.import_key(key))
-
-
-def _shorten(text: str) -> str:
-    return text if len(text) <= _MAX_TEXT else text[: _MAX_TEXT - 1] + "…"
