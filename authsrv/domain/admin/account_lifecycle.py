@@ -185,13 +185,11 @@ def delete_account(node: Node, db: Session, assurance: Assurance) -> None:
     forget_agents(db, user_id)
     change = Change("Sign-in methods, connections and history", "removed for good")
     require(db, user_id, assurance, Need.ACCOUNT, Action("Delete your account", (change,)))
-    mail_deletion(node, db, user_id)
-    close_account(db, user_id, Actor.USER, node.clock())
-    commit_and_clean_up(db, user_id)
+    finish_deletion(node, db, user_id)
 
 
-def mail_deletion(node: Node, db: Session, user_id: str) -> None:
-    """Call this before `close_account`, which removes the addresses."""
+def finish_deletion(node: Node, db: Session, user_id: str) -> None:
+    """Mail the owner while the account still has addresses. Then close it, commit and erase it."""
     service = node.settings.service_name
     body = (
         f"Your account was deleted{f' by {service}' if operator_is_acting() else ''}. Every app and"
@@ -199,6 +197,8 @@ def mail_deletion(node: Node, db: Session, user_id: str) -> None:
         f"If you did not ask for this, contact {service}'s support at once.\n"
     )
     last_mail(node, db, user_id, "Your account was deleted", body)
+    close_account(db, user_id, Actor.USER, node.clock())
+    commit_and_clean_up(db, user_id)
 
 
 def close_account(db: Session, user_id: str, actor: Actor, now: datetime) -> None:

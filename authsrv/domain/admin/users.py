@@ -13,13 +13,7 @@ from authsrv.domain.accounts.identities import parse_identity
 from authsrv.domain.accounts.models import User
 from authsrv.domain.accounts.step_up import OPERATOR
 from authsrv.domain.accounts.users import Proof, identities_of, link, lock_user, user_id_of
-from authsrv.domain.admin.account_lifecycle import (
-    close_account,
-    forget_agents,
-    forget_challenges,
-    mail_deletion,
-)
-from authsrv.domain.admin.cleanup import commit_and_clean_up
+from authsrv.domain.admin.account_lifecycle import finish_deletion, forget_agents, forget_challenges
 from authsrv.domain.admin.empty_accounts import close_if_empty, lock_with_holder
 from authsrv.domain.agents.agents import lock_ownership, ownerships_of
 from authsrv.domain.agents.models import Ownership
@@ -37,7 +31,7 @@ def link_identity(node: Node, db: Session, user: User, identity: str) -> None:
         lock_user(db, user.id)
     with about_field("identity"):
         if holder:
-            with suppress(Refusal):  # its advice is for the owner, so the next line speaks instead
+            with suppress(Refusal):  # its message is for the owner; the operator gets the one below
                 close_if_empty(db, holder, proof, Actor.OPERATOR, node.clock())
         if user_id_of(db, proof.identity) not in (None, user.id):
             raise Conflict("It belongs to another account, which is in use or disabled.")
@@ -61,9 +55,7 @@ def delete_user(node: Node, db: Session, user: User) -> None:
             agent.archived_at = agent.archived_at or now
     db.flush()
     forget_agents(db, user.id)
-    mail_deletion(node, db, user.id)
-    close_account(db, user.id, Actor.OPERATOR, now)
-    commit_and_clean_up(db, user.id)
+    finish_deletion(node, db, user.id)
 
 
 def set_agent_paused(node: Node, db: Session, agent_id: str, *, paused: bool) -> None:
