@@ -155,3 +155,10 @@ def validate_token(
         context.source, context.standing, context.answered_at, now, confirmed_within, sources
     )
     return Validity.VALID if confirmed else Validity.UNCONFIRMED
+
+
+def find_bearer(db: Session, token: str, resource_id: str, now: datetime) -> TokenContext | None:
+    """Return a token that may be presented to this resource. Its owner is not rechecked."""
+    context = find_token(db, token)
+    validity = context and validate_token(context, BEARERS, resource_id, now)
+    return context if validity is Validity.VALID else None

@@ -10,17 +10,17 @@ from sqlalchemy.orm import Session
 
 from authsrv.core.database import changed, upsert
 from authsrv.core.secrets import digest
-from authsrv.domain.connections.validation import BEARERS, Validity, find_token, validate_token
+from authsrv.domain.connections.validation import (
+    find_bearer,
+)
 from authsrv.domain.writes.models import WriteAttempt
 from authsrv.domain.writes.queries import open_requests
 from authsrv.domain.writes.write_request import CancelledCall, Waited
 
 
 def record_cancellation(db: Session, resource_id: str, call: CancelledCall, now: datetime) -> None:
-    context = find_token(db, call.token)
-    if not context or validate_token(context, BEARERS, resource_id, now) is not Validity.VALID:
-        return
-    if open_requests(db, context.connection_id, now):  # otherwise no call can be waiting
+    context = find_bearer(db, call.token, resource_id, now)
+    if context and open_requests(db, context.connection_id, now):  # or no call can be waiting
         key = _key(context.connection_id, call.call_id)
         row = upsert(db, WriteAttempt).values(id=key, created_at=now)
         again = row.on_conflict_do_update(index_elements=["id"], set_={"created_at": now})

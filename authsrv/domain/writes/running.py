@@ -9,7 +9,9 @@ from sqlalchemy.orm import Session
 from authsrv.core.bodies import Body
 from authsrv.core.errors import NotFound
 from authsrv.domain.connections.models import Connection
-from authsrv.domain.connections.validation import BEARERS, Validity, find_token, validate_token
+from authsrv.domain.connections.validation import (
+    find_bearer,
+)
 from authsrv.domain.writes.models import Write, WriteState
 from authsrv.domain.writes.states import LIFETIME
 
@@ -26,8 +28,7 @@ class RunningWrites(Body):
 
 def running_writes(db: Session, resource_id: str, holder: Holder, now: datetime) -> RunningWrites:
     """An app keeps its MCP session when it steps up, so all its connections to the agent count."""
-    context = find_token(db, holder.token)
-    if not context or validate_token(context, BEARERS, resource_id, now) is not Validity.VALID:
+    if (context := find_bearer(db, holder.token, resource_id, now)) is None:
         raise NotFound("token: It is not active at this resource.")
     theirs = Connection.id == context.connection_id
     if context.client_id:

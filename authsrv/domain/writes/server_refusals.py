@@ -11,7 +11,9 @@ from authsrv.core.database import lock
 from authsrv.core.events import Actor, EventKind, record
 from authsrv.core.money import amount_text
 from authsrv.domain.connections.models import Connection
-from authsrv.domain.connections.validation import BEARERS, Validity, find_token, validate_token
+from authsrv.domain.connections.validation import (
+    find_bearer,
+)
 from authsrv.domain.writes.approvals import note_refusal
 from authsrv.domain.writes.limit_checks import beyond_access
 from authsrv.domain.writes.models import Write
@@ -36,8 +38,7 @@ class RefusedWrite(Body):
 
 def record_refusal(db: Session, resource_id: str, refused: RefusedWrite, now: datetime) -> None:
     """Add the refusal to its connection's history, unless the token is no good at this resource."""
-    context = find_token(db, refused.token)
-    if context and validate_token(context, BEARERS, resource_id, now) is Validity.VALID:
+    if context := find_bearer(db, refused.token, resource_id, now):
         refusal = Refused(code=refused.code, message=refused.message)
         connection = lock(db, Connection, Connection.id == context.connection_id)
         if connection and refused.code == "INSUFFICIENT_SCOPE":
