@@ -4,29 +4,30 @@ The work is committed in batches. Each generator yields the size of a batch afte
 is safe to stop anywhere or to run twice at once. Pruning finishes whatever is left.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
-from itertools import islice
+from itertools import groupby, islice
 
 from sqlalchemy import case, delete, func, select, update
 from sqlalchemy.orm import Session
 
+from authsrv.core import batches
 from authsrv.core.batches import batch, delete_in_batches, next_keys
 from authsrv.core.database import OUTAGES, changed
 from authsrv.core.events import Event
 from authsrv.core.node import Node
 from authsrv.core.revocations import Revocation
 from authsrv.domain.accounts.models import BrowserSession, Erasure, KnownBrowser
-from authsrv.domain.admin.replacement_notices import end_and_notify
 from authsrv.domain.agents.models import Pause
-from authsrv.domain.connections.models import Connection, EndReason
+from authsrv.domain.connections.models import Connection, Credential, EndReason
 from authsrv.domain.connections.revoke import covered_by, end_connections
-from authsrv.domain.outbox.notify import forget_user
+from authsrv.domain.outbox.notify import forget_user, mail
 from authsrv.domain.writes.models import Write
 
 BATCHES_IN_A_REQUEST = 20
 _WAIT_FOR_READERS_MS = 250
+MOST_NAMED = 30
 
 
 def commit_and_clean_up(db: Session, user_id: str) -> None:
@@ -61,7 +62,7 @@ def count_covered(db: Session, revocation: Revocation) -> int:
 
 def finish_revocation(node: Node, db: Session, revocation: Revocation) -> Iterator[int]:
     if revocation.is_of_everyone:
-        yield from end_and_notify(node, db, revocation)
+        yield from _end_and_notify(node, db, revocation)
         for model in (BrowserSession, KnownBrowser):
             yield from delete_in_batches(db, model, model.made_after_revocation < revocation.id)
     yield from _record_revocation(db, revocation)
@@ -77,6 +78,65 @@ def _record_revocation(db: Session, revocation: Revocation) -> Iterator[int]:
         yield len(ids)
     with batch(db):
         changed(db, delete(Revocation).where(Revocation.id == revocation.id))
+
+
+def _end_and_notify(node: Node, db: Session, revocation: Revocation) -> Iterator[int]:
+    """End everyone's connections in batches, and tell each owner what to replace.
+
+    Each batch is committed with its mail, so that a crash neither loses nor repeats one.
+    """
+    covered = select(Connection).where(covered_by(revocation)).order_by(Connection.user_id)
+    at, user_id = revocation.at, ""
+    while found := next_keys(db, covered.where(Connection.user_id >= user_id)):
+        user_id = found[-1].user_id
+        if len(found) == batches.SIZE:  # the last owner may have more, and should get one mail
+            found = [one for one in found if one.user_id != user_id] or found
+        with batch(db):
+            these = Connection.id.in_([one.id for one in found])
+            ended = end_connections(db, EndReason(revocation.ending), at, these)
+            ended_here = {one.connection_id for one in ended}
+            lost = (
+                one
+                for one in found
+                if one.id in ended_here
+                and one.credential is not Credential.BOOTSTRAP
+                and (one.expires_at is None or one.expires_at > at)
+            )
+            for owner_id, theirs in groupby(lost, lambda one: one.user_id):
+                mail(
+                    node,
+                    db,
+                    owner_id,
+                    "Replace your apps and keys",
+                    _replacement_notice(node, list(theirs)),
+                )
+        yield len(found)
+
+
+def _replacement_notice(node: Node, lost: Sequence[Connection]) -> str:
+    lines = sorted(map(_instruction, lost))[:MOST_NAMED]
+    if more := len(lost) - len(lines):
+        lines.append(f"And {more} more.")
+    return "\n".join(
+        [
+            f"{node.settings.service_name} had to end everyone's connections, so these have stopped"
+            " working. Your account and your agents are kept.",
+            "",
+            *(f"- {line}" for line in lines),
+            "",
+            "Sign in to see them, check your limits and make new keys:",
+            node.url("/connections"),
+            "",
+        ]
+    )
+
+
+def _instruction(lost: Connection) -> str:
+    where = f'for "{lost.agent.name}" at {lost.resource.url}'
+    if lost.credential is Credential.APP:
+        return f'Connect this app again: "{lost.label}", from {lost.site}, {where}'
+    hint = f" ending in {lost.hint}," if lost.hint else ""
+    return f'Make a new key in place of "{lost.label}",{hint} {where}'
 
 
 def _erase(db: Session, user_id: str, last_event_id: int) -> Iterator[int]:
