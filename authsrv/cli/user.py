@@ -124,11 +124,11 @@ def reset_passkeys(identity: str) -> None:
 def link(identity: str, new_identity: str) -> None:
     """Let NEW_IDENTITY, such as external:<subject>, sign in to a user's account. They are told."""
     from authsrv.domain.accounts.users import find_user
-    from authsrv.domain.admin import users
+    from authsrv.domain.admin import operator
 
     node = open_node()
     with node.session.begin() as db:
-        users.link_identity(node, db, find_user(db, identity), new_identity)
+        operator.link_identity(node, db, find_user(db, identity), new_identity)
     click.echo("Linked.")
 
 
@@ -138,7 +138,7 @@ def link(identity: str, new_identity: str) -> None:
 def delete(identity: str, yes: bool) -> None:
     """Delete an account. Its agents are archived, and can still be transferred."""
     from authsrv.domain.accounts.users import find_user
-    from authsrv.domain.admin import users
+    from authsrv.domain.admin import operator
     from authsrv.domain.connections.manage import count_by_agent
 
     def count_live(db: Session, now: datetime) -> int:
@@ -148,5 +148,5 @@ def delete(identity: str, yes: bool) -> None:
     ask_before_ending(node, count_live, yes, also="deletes the account and its history")
     with node.session() as db:
         count = count_live(db, node.clock())
-        users.delete_user(node, db, find_user(db, identity))
+        operator.delete_user(node, db, find_user(db, identity))
     print_ended(count, "Deleted.")

@@ -1,19 +1,33 @@
-"""What the operator does to clients, resources and agents."""
+"""What the operator does to clients, resources, agents and users."""
 
 import json
 from collections.abc import Sequence
+from contextlib import suppress
 from datetime import datetime, timedelta
 
 from sqlalchemy import select
 from sqlalchemy.orm import Session
 
 from authsrv.core.database import lock
-from authsrv.core.errors import NotFound, Refusal
-from authsrv.core.events import Actor, EventKind, record
+from authsrv.core.errors import Conflict, NotFound, Refusal, about_field
+from authsrv.core.events import Actor, EventKind, as_operator, record
 from authsrv.core.node import Node
 from authsrv.core.revocations import Revocation
 from authsrv.core.text import parse_name
-from authsrv.domain.accounts.users import find_user, lock_user
+from authsrv.domain.accounts.identities import parse_identity
+from authsrv.domain.accounts.models import User
+from authsrv.domain.accounts.step_up import OPERATOR
+from authsrv.domain.accounts.users import (
+    Proof,
+    find_user,
+    identities_of,
+    link,
+    lock_user,
+    user_id_of,
+)
+from authsrv.domain.admin.account_lifecycle import finish_deletion, forget_agents, forget_challenges
+from authsrv.domain.admin.empty_accounts import close_if_empty, lock_with_holder
+from authsrv.domain.agents.agents import lock_ownership, ownerships_of
 from authsrv.domain.agents.models import Agent, Ownership
 from authsrv.domain.clients.client_metadata import parse_metadata
 from authsrv.domain.clients.documents import store_document
@@ -26,6 +40,7 @@ from authsrv.domain.ownership import recheck
 from authsrv.domain.ownership.transfers import transfer_agent
 from authsrv.domain.resources.models import Resource
 from authsrv.domain.resources.resources import get_resource, lock_for_change, rotate_secret
+from authsrv.domain.writes.pausing import pause_agent, resume_agent
 
 
 def add_client(
@@ -112,6 +127,55 @@ def transfer(node: Node, agent_id: str, to: str) -> int:
         for user_id, agent_name in losing:
             notices.transferred(node, db, user_id, agent_name)
     return len(ended)
+
+
+@as_operator()
+def link_identity(node: Node, db: Session, user: User, identity: str) -> None:
+    """Let an identity reach an account, and tell the owner. An empty account gives it up."""
+    with about_field("identity"):
+        proof = Proof(parse_identity(identity))
+    holder = lock_with_holder(db, user.id, proof.identity)
+    with about_field("user"):
+        lock_user(db, user.id)
+    with about_field("identity"):
+        if holder:
+            with suppress(Refusal):  # its message is for the owner; the operator gets the one below
+                close_if_empty(db, holder, proof, Actor.OPERATOR, node.clock())
+        if user_id_of(db, proof.identity) not in (None, user.id):
+            raise Conflict("It belongs to another account, which is in use or disabled.")
+        if link(db, user.id, proof, node.clock()):
+            notices.linked(node, db, user.id, proof)
+
+
+@as_operator()
+def delete_user(node: Node, db: Session, user: User) -> None:
+    """Close the account, commit, and erase its history.
+
+    Its local agents are archived, and can still be transferred, since they may hold funds.
+    """
+    now = node.clock()
+    forget_challenges(db, [identity.name for identity in identities_of(db, user.id)])
+    if not lock(db, User, User.id == user.id, User.deleted_at.is_(None)):
+        return
+    for ownership in ownerships_of(db, user.id):
+        if ownership.agent.is_local:
+            agent = lock_ownership(db, user.id, ownership.agent_id).agent
+            agent.archived_at = agent.archived_at or now
+    db.flush()
+    forget_agents(db, user.id)
+    finish_deletion(node, db, user.id)
+
+
+def set_agent_paused(node: Node, db: Session, agent_id: str, *, paused: bool) -> None:
+    """Pause or resume an agent's trading, for each user who owns it."""
+    owners = db.scalars(select(Ownership.user_id).filter_by(agent_id=agent_id)).all()
+    if not owners:
+        raise NotFound("agent_id: No user has an agent with this id.")
+    for user_id in owners:
+        if paused:
+            pause_agent(db, user_id, agent_id, Actor.OPERATOR, node.clock())
+        else:
+            resume_agent(node, db, user_id, agent_id, OPERATOR)
 
 
 def _lock_client(db: Session, client_id: str) -> Client:

@@ -7,7 +7,7 @@ from authsrv.core.errors import about_field
 from authsrv.core.revocations import Revocation
 from authsrv.domain.accounts.models import User
 from authsrv.domain.accounts.users import find_user, lock_user
-from authsrv.domain.admin import account_lifecycle, directory, operator, users
+from authsrv.domain.admin import account_lifecycle, directory, operator
 from authsrv.domain.admin.cleanup import commit_and_clean_up, count_covered
 from authsrv.domain.admin.directory import AgentPage, AgentQuery, Name, PageQuery, UserPage
 from authsrv.domain.admin.personal_data import export_user
@@ -58,7 +58,7 @@ def admin_export_user(user: str) -> Response:
 @endpoint("POST", "/admin/users/<user>/identities", Auth.ADMIN)
 def admin_link_identity(user: str, body: NewIdentity) -> UserRecord:
     """Let an identity sign in to this account. The owner is told."""
-    users.link_identity(node(), db(), found := named_user(user), body.identity)
+    operator.link_identity(node(), db(), found := named_user(user), body.identity)
     return directory.describe_users(db(), [found])[0]
 
 
@@ -83,7 +83,7 @@ def admin_enable_user(user: str) -> None:
 @endpoint("DELETE", "/admin/users/<user>", Auth.ADMIN)
 def admin_delete_user(user: str) -> None:
     """Delete an account for good. Its agents are archived, and can still be transferred."""
-    users.delete_user(node(), db(), named_user(user))
+    operator.delete_user(node(), db(), named_user(user))
 
 
 @endpoint("GET", "/admin/agents", Auth.ADMIN)
@@ -105,13 +105,13 @@ def admin_transfer_agent(agent_id: str, body: NewOwner) -> Ended:
 @endpoint("POST", "/admin/agents/<anything:agent_id>/pause", Auth.ADMIN)
 def admin_pause_agent(agent_id: str) -> None:
     """Refuse an agent's writes until you or its owner resume them."""
-    users.set_agent_paused(node(), db(), agent_id, paused=True)
+    operator.set_agent_paused(node(), db(), agent_id, paused=True)
 
 
 @endpoint("POST", "/admin/agents/<anything:agent_id>/resume", Auth.ADMIN)
 def admin_resume_agent(agent_id: str) -> None:
     """Let an agent's writes run again. Its owner is told."""
-    users.set_agent_paused(node(), db(), agent_id, paused=False)
+    operator.set_agent_paused(node(), db(), agent_id, paused=False)
 
 
 def _finish(revocation: Revocation) -> Ended:
