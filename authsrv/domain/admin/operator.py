@@ -26,7 +26,7 @@ from authsrv.domain.accounts.users import (
     user_id_of,
 )
 from authsrv.domain.admin.account_lifecycle import finish_deletion, forget_agents, forget_challenges
-from authsrv.domain.admin.empty_accounts import close_if_empty, lock_with_holder
+from authsrv.domain.admin.sign_in import close_if_empty, lock_with_holder
 from authsrv.domain.agents.agents import lock_ownership, ownerships_of
 from authsrv.domain.agents.models import Agent, Ownership
 from authsrv.domain.clients.client_metadata import parse_metadata
