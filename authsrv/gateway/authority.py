@@ -7,16 +7,25 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from pydantic import BaseModel, ValidationError
+from sqlalchemy.orm import Session
 
 from authsrv.core import errors
 from authsrv.core.database import OUTAGES, STATEMENT_TIMEOUT, reason_for
 from authsrv.core.node import Node
+from authsrv.core.rate_limits import relayed
+from authsrv.domain.admin import resource_calls
+from authsrv.domain.keys import onboarding_steps as steps
+from authsrv.domain.resources.models import Resource
+from authsrv.domain.writes import outcomes
+from authsrv.domain.writes.cancellations import record_cancellation
+from authsrv.domain.writes.running import Holder, running_writes
+from authsrv.domain.writes.server_refusals import RefusedWrite, record_refusal
 from authsrv.domain.writes.waiting import Answers
-from authsrv.gateway.operations import perform
+from authsrv.domain.writes.write_request import CancelledCall, Report, WriteRequest
 from authsrv.guard.authority import TIMEOUT_SECONDS, Authority, caller_from, refusal_for
 from authsrv.guard.builtin_tools import invalid_arguments
 from authsrv.guard.callers import Caller
-from authsrv.guard.exact_json import Json
+from authsrv.guard.exact_json import Json, encode
 from authsrv.guard.refusals import CannotCheck, Refusal
 
 log = logging.getLogger(__name__)
@@ -25,6 +34,7 @@ Introspect = Callable[[str, str], Awaitable[Json]]  # gives the claims for a res
 
 THREADS = 16
 DATABASE_SECONDS = 5
+_MAX_BYTES = 64 * 1024  # as over HTTP: a write's arguments are stored
 
 
 class LocalAuthority(Authority):
@@ -49,7 +59,7 @@ class LocalAuthority(Authority):
 
     async def call(self, operation: str, body: Json) -> Any:
         threads = self._for_onboarding if operation.startswith("onboarding/") else self._for_writes
-        work = threads.submit(perform, self._node, self.resource_id, operation, body)
+        work = threads.submit(_perform, self._node, self.resource_id, operation, body)
         try:
             async with asyncio.timeout(TIMEOUT_SECONDS):
                 reply = await asyncio.wrap_future(work)
@@ -74,3 +84,45 @@ class LocalAuthority(Authority):
     def close(self) -> None:
         for threads in self._for_writes, self._for_onboarding:
             threads.shutdown(wait=False, cancel_futures=True)
+
+
+def _perform(node: Node, resource_id: str, operation: str, body: Json) -> BaseModel | None:
+    """Do one operation of /api/v1, named by its path, with no HTTP request, and commit it."""
+    if len(encode(body)) > _MAX_BYTES:
+        raise errors.Refusal("The request is too large. The limit is 64 KiB.")
+    reply: BaseModel | None = None
+    with node.session() as db:
+        match operation.split("/"):
+            case ["writes"]:
+                reply = resource_calls.ask_to_write(node, db, resource_id, WriteRequest(**body))
+            case ["writes", "undispatched"]:
+                outcomes.report_undispatched(db, resource_id, body["attempt_id"], node.clock())
+            case ["writes", "cancelled"]:
+                record_cancellation(db, resource_id, CancelledCall(**body), node.clock())
+            case ["writes", "running"]:
+                reply = running_writes(db, resource_id, Holder(**body), node.clock())
+            case ["writes", "refused"]:
+                record_refusal(db, resource_id, RefusedWrite(**body), node.clock())
+            case ["writes", write_id, "outcome"]:
+                ended = (report := Report(**body)).outcome, report.detail
+                outcomes.report_outcome(db, resource_id, write_id, *ended, node.clock())
+            case ["connections", "revoke"]:
+                resource_calls.revoke_token(db, resource_id, body["token"], node.clock())
+            case _:
+                reply = _onboard(node, db, db.get_one(Resource, resource_id), operation, body)
+        db.commit()
+    return reply
+
+
+def _onboard(node: Node, db: Session, resource: Resource, operation: str, body: Json) -> BaseModel:
+    payer = relayed(body.get("caller_address", ""), resource.id)
+    match operation:
+        case "onboarding/email/start":
+            return steps.start_by_email(node, db, resource, steps.EmailStart(**body), payer)
+        case "onboarding/email/complete":
+            return steps.complete_by_email(node, db, steps.EmailAnswer(**body))
+        case "onboarding/wallet/start":
+            return steps.start_by_wallet(node, db, resource, steps.WalletStart(**body), payer)
+        case "onboarding/wallet/complete":
+            return steps.complete_by_wallet(node, db, steps.WalletAnswer(**body))
+    raise NotImplementedError(operation)
