@@ -4,10 +4,9 @@ from dataclasses import dataclass
 from datetime import datetime
 from decimal import Decimal
 
-from sqlalchemy import select
 from sqlalchemy.orm import Session
 
-from authsrv.domain.agents.models import Ownership
+from authsrv.domain.agents.agents import find_ownership
 from authsrv.domain.writes import queries
 from authsrv.domain.writes.limit_checks import forecast_refusal, left_today
 from authsrv.domain.writes.models import Write, WriteState
@@ -33,9 +32,7 @@ def review(db: Session, write: Write, now: datetime) -> Review:
         others = queries.open_requests(db, write.connection_id, now)
         renewals = (other for other in others if other.origin_id == write.origin_id)
         return Review(write, state, next(renewals, None))
-    ownership = db.scalar(
-        select(Ownership).filter_by(agent_id=write.agent_id, user_id=write.user_id)
-    )
+    ownership = find_ownership(db, write.user_id, write.agent_id)
     if state not in OPEN or ownership is None:
         return Review(write, state)
     left = left_today(db, ownership, now)
