@@ -17,11 +17,11 @@ log = logging.getLogger(__name__)
 
 SILENCE = timedelta(minutes=1)  # a worker that is silent for this long counts as stopped
 MIN_OUTAGE = timedelta(seconds=40)  # workers beat every 15 seconds, and one beat may be missed
-KEPT = 100  # rows kept, over an hour's worth; pruning by age would trust a wrong clock
+KEPT = 100  # periods of uptime; they are pruned by count, because a clock can be wrong
 
 
 class Worker(Base):
-    """A running worker. Only these are compared, so a setting changed everywhere logs no error."""
+    """A running worker. A stopped one's settings are ignored, as they may have been changed."""
 
     __tablename__ = "workers"
 

@@ -13,7 +13,7 @@ from authsrv.core.errors import Refusal
 from authsrv.core.migrations import prepare, require_current, schema_transaction
 from authsrv.core.settings import SettingsError
 
-# It is told a table's name, the number of rows that are done, and the total.
+# A callback that gets a table's name, the number of rows that are done, and the total.
 OnProgress = Callable[[str, int, int], None]
 Rows = Sequence[sa.Row[Any]]
 

@@ -56,7 +56,7 @@ def _origin_of(pasted: str) -> str:
 
 @contextmanager
 def sole_use(settings: Settings) -> Iterator[None]:
-    """A second demo on the same data would take the resource away from the first."""
+    """Lock the data folder. A second demo would take the resource away from the first."""
     settings.resolve_secret_key()  # makes the folder
     # SQLite's lock works on every system, and goes with the process however that ends.
     with closing(sqlite3.connect(settings.data_dir / "lock", timeout=0)) as lock:
@@ -68,7 +68,7 @@ def sole_use(settings: Settings) -> Iterator[None]:
 
 
 def register(node: Node) -> tuple[str, str]:
-    """The MCP server's client id and a new secret.
+    """Register the MCP server, commit, and return its client id and a new secret.
 
     One resource follows the demo from address to address, so its connections are kept and an app
     that names no resource can mean only this one.

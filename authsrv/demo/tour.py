@@ -66,7 +66,7 @@ class _Tour:
         await self._wait_for_revocation()
 
     async def _note(self, response: httpx2.Response) -> None:
-        """The SDK acts on a 401 or 403 by itself, so its caller never sees one."""
+        """Remember the status, because the SDK handles a 401 or 403 without telling its caller."""
         self._last_status = response.status_code
 
     async def _ask(self, url: str) -> None:

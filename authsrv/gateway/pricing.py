@@ -80,7 +80,7 @@ def from_manifests(files: list[Path], quoted: Describe | None, write_scope: str)
 
 
 def _dollars(value: object) -> Decimal:
-    """Take only what every server reads as the same number. `Decimal` would take `1_0` too."""
+    """Read an amount in a form that all servers read alike. `Decimal` would accept `1_0` too."""
     text = str(value).strip() if type(value) in (int, str, Number) else ""
     return parse_amount(
         text if re.fullmatch(r"[0-9]+(\.[0-9]+)?([eE][-+]?[0-9]+)?", text) else None

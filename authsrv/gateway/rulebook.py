@@ -43,7 +43,7 @@ class FileRules:
         return _most_specific(self.resources, uri)
 
     def rules_for_reading(self, uri: str) -> list[Rule | None]:
-        """The upstream may tidy a URI before it looks it up, so the tidy one must pass too."""
+        """Return the rules of a URI, and of the forms that the upstream may normalize it to."""
         if uri not in self.resources and {".", ".."} & set(re.split(r"[/:]", _tidy(uri))):
             return [None]
         tidied = {

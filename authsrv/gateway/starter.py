@@ -68,7 +68,7 @@ def _lines(file: GatewayFile, lists: dict[str, list[Json]]) -> Iterator[str]:
 
 
 def _tool(name: str, entries: list[Json]) -> Iterator[str]:
-    """A name that is listed twice is a read only if both entries say so."""
+    """Yield a tool's lines. If it is listed twice, it is a read only if both entries say so."""
     reads = all(as_object(each.get("annotations")).get("readOnlyHint") is True for each in entries)
     yield ""
     # The file drops the spaces around a name, so a rule for " pay" would be a rule for "pay".

@@ -54,7 +54,7 @@ def _upstream(path: Path, file: GatewayFile, headers: dict[str, str]) -> Iterato
 
 
 def _rules(check: str, file: GatewayFile, tools: list[Json]) -> CheckResult:
-    """Leaving out a rule is how one hides a tool, so only a rule that misses is a failure."""
+    """Fail if a rule names what the upstream lacks. A tool with no rule is only hidden."""
     listed = {tool["name"]: as_object(tool.get("inputSchema")) for tool in tools}
     taken = {name for tool in tools for name in arguments_of(tool)}
     misnamed = {
@@ -77,7 +77,7 @@ def _rules(check: str, file: GatewayFile, tools: list[Json]) -> CheckResult:
 
 
 def _bypass(check: str, url: str, headers: dict[str, str]) -> CheckResult:
-    """Whoever can reach the upstream by itself needs no token and no approval."""
+    """Check that callers cannot reach the upstream directly, with no token and no approval."""
     public = {name: value for name, value in headers.items() if name.lower() == "host"}
     if headers != public:
         try:

@@ -104,7 +104,7 @@ def _seen_for_new(
     seen = {name: fields[name] for name in inherited if name in fields}
     if "daily_limit" in fields:  # the page listed the limit of each agent that has one
         daily = {"daily_limit": request.form.get(f"{SEEN}daily_limit:{agent_id}")}
-        # The field starts blank, so the amount that was shown is a choice too if it is typed in.
+        # The field starts blank. Typing the amount that was shown is a choice, not "no change".
         if parse_limits(daily, resource).daily != typed.daily:
             seen |= daily
     return parse_limits(seen, resource)

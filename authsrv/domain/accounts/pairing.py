@@ -59,7 +59,7 @@ def message_request(db: Session, pairing_id: str, browser: str, now: datetime) -
 
 
 def message_binding(pairing_id: str, browser: str) -> Binding:
-    """Return a binding of its own, so that the signature cannot be redeemed for a session."""
+    """Bind a signature to this pairing only, so that it cannot be redeemed for a session."""
     return Binding(Purpose.PAIR, f"{pairing_id} {browser}")
 
 

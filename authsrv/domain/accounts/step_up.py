@@ -39,7 +39,7 @@ class Change:
 
 @dataclass(frozen=True)
 class Action:
-    """What is about to happen, in the owner's words. The title is an order: "Make a key"."""
+    """What is about to happen, in the owner's words. The title is like "Make a key"."""
 
     title: str
     changes: tuple[Change, ...] = ()

@@ -40,7 +40,8 @@ def creation_options(
         rp_name=node.settings.service_name,
         user_id=user_id.encode(),
         user_name=label,
-        challenge=_open_challenge(db, binding, node.clock() + steps.LIFETIME),  # it may be put off
+        # The answer may have to wait in a step while its sender confirms who they are.
+        challenge=_open_challenge(db, binding, node.clock() + steps.LIFETIME),
         timeout=_TIMEOUT_MS,
         authenticator_selection=structs.AuthenticatorSelectionCriteria(
             resident_key=structs.ResidentKeyRequirement.REQUIRED,
@@ -54,7 +55,7 @@ def creation_options(
 def request_options(
     node: Node, db: Session, binding: Binding, allowed: Sequence[Passkey]
 ) -> dict[str, Any]:
-    """With no passkey in `allowed`, the browser offers any that it has for this site."""
+    """Return a challenge for these passkeys. If there are none, the browser offers any it has."""
     from webauthn import generate_authentication_options
     from webauthn.helpers import options_to_json_dict, structs
 

@@ -62,7 +62,7 @@ class EntryStep:
 
     @property
     def expires_at(self) -> datetime | None:
-        """The end that a change of access gave its connection."""
+        """When the connection will end, if this change of access set an end date."""
         text = self.detail.get("expires_at")
         return datetime.fromisoformat(text).astimezone(UTC) if text else None
 
@@ -80,7 +80,7 @@ class ActivityEntry:
 
     @property
     def approval(self) -> EntryStep | None:
-        """The approval that counts: one given to an earlier request has lapsed."""
+        """This write's own approval, and not a lapsed one of a request that it renewed."""
         approvals = (step for step in self.steps if step.kind == EventKind.WRITE_APPROVED)
         own = (s for s in approvals if self.write and s.detail.get("write_id") == self.write.id)
         return next(own, None)
@@ -111,7 +111,7 @@ def trade_entry(
         ended_at = min(filter(None, [connection.closed_at, connection.expires_at]))
         kind = "write.ended" if ended_at < write.expires_at else "write.expired"
         steps.append(EntryStep(kind, min(ended_at, write.expires_at), Actor.SYSTEM, {}))
-        # Once its time is up it counts as expired, which a filter can tell from the write alone.
+        # Show it as expired once its time is up, because the filter by state does so.
         exact = exact if now < write.expires_at else WriteState.EXPIRED
     elif exact is WriteState.EXPIRED:
         steps.append(EntryStep("write.expired", min(write.expires_at, now), Actor.SYSTEM, {}))

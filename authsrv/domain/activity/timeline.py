@@ -29,8 +29,8 @@ CHANGES_OF_ACCESS = (
 )
 
 _later = aliased(Write)
-# A request and its renewals are one trade, which the last of them stands for. This avoids EXISTS,
-# which PostgreSQL would turn into a join of the whole table.
+# A request and its renewals are shown as one trade, so only the last of them is selected. This
+# avoids EXISTS, which PostgreSQL would turn into a join of the whole table.
 _NOT_RENEWED = (
     select(_later.id)
     .where(_later.origin_id == Write.origin_id, _later.state != WriteState.SUPERSEDED)
@@ -92,7 +92,7 @@ def load_entries(
     writes = {one.id: one for one in db.scalars(select(Write).where(Write.id.in_(write_ids)))}
     events = {one.id: one for one in db.scalars(select(Event).where(Event.id.in_(event_ids)))}
     used = {w.connection_id for w in writes.values()} | {e.connection_id for e in events.values()}
-    # While these are held, a write finds its connection in the session, with no query.
+    # Loading these now lets each `write.connection` come from the session, with no query.
     connections: dict[str | None, Connection] = {
         one.id: one for one in db.scalars(select(Connection).where(Connection.id.in_(used)))
     }

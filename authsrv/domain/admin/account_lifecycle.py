@@ -233,7 +233,7 @@ def forget_agents(db: Session, user_id: str) -> None:
 
 
 def forget_challenges(db: Session, identities: list[str]) -> None:
-    """Call this before locking the user, because a sign-in takes its locks in that order."""
+    """Delete these identities' challenges. Do it before locking the user, as a sign-in does."""
     addresses = [identity.rpartition(":")[2] for identity in identities]
     changed(db, delete(Challenge).where(Challenge.address.in_(addresses)))
 

@@ -14,7 +14,7 @@ from authsrv.domain.admin.event_feed import read_events
 from authsrv.domain.admin.records import WriteRecord, write_record
 from authsrv.domain.writes.models import Write, WriteState
 
-# The state in which each kind of event leaves a write. A release leaves it in one of two.
+# A write's state after each kind of event. A release is missing, as it can lead to two states.
 _LEAVES = {
     EventKind.WRITE_ASKED: WriteState.PENDING,
     EventKind.WRITE_STARTED: WriteState.RUNNING,

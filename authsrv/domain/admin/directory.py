@@ -70,7 +70,7 @@ class AgentPage(CursorPage):
 
 
 def filtered_user_id(db: Session, query: UserFilter) -> str:
-    """Return the id of the user that a filter names. Someone with no account matches nothing."""
+    """Return the id of the user that a filter names, or the name itself if it has no account."""
     try:
         with about_field("user"):
             return find_user(db, query.user or "").id

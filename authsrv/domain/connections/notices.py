@@ -72,7 +72,7 @@ def ownership_ended(node: Node, db: Session, ended: Iterable[EndedConnection]) -
 
 
 def transferred(node: Node, db: Session, user_id: str, agent: str) -> None:
-    """Tell the old owner even if nothing was connected, since the agent may hold their funds."""
+    """Tell an agent's old owner of a transfer, even with no connection: it may hold funds."""
     service = node.settings.service_name
     body = (
         f'{service} has given your agent "{agent}" to another account. Any apps and keys that you'
@@ -119,7 +119,7 @@ def _warn(
     *,
     is_urgent: bool = False,
 ) -> None:
-    """Say who made a change. The owner may not be there for the operator's, so push those too."""
+    """Mail a change with how to object. If the operator made it, also send a push message."""
     doubt = "If this was not you"
     if operator_is_acting():
         doubt = f"This was done by {node.settings.service_name}. If you did not ask for it"

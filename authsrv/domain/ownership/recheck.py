@@ -194,7 +194,7 @@ class Rechecks:
     THREADS = 8
     MAX_WAITING = 64
     MAX_REMEMBERED = 10_000
-    WAIT_SECONDS = 4  # seconds that a request waits; the lookup itself goes on
+    WAIT_SECONDS = 4  # how long a request waits; the lookup itself goes on
     CLAIM_SECONDS = 0.5  # seconds that the API gets to claim an agent that authsrv made
     PROBE_INTERVAL = 60  # seconds before a source that seemed broken is sampled again
 

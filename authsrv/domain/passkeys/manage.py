@@ -72,7 +72,7 @@ def add_passkey(
 
 
 def rename_passkey(db: Session, assurance: Assurance, passkey_id: str, name: str) -> Passkey:
-    """Renaming needs the passkey too: a misleading name could get the wrong one removed."""
+    """Rename a passkey. This needs one, since a misleading name could get the wrong one removed."""
     name = _parse_name(name)
     passkey = _lock_passkey(db, assurance.browser_session, passkey_id)
     if name != passkey.name:
@@ -119,7 +119,7 @@ def delete_passkeys(
 
 
 def redeem_passkey(node: Node, db: Session, binding: Binding, answer: str) -> Proof:
-    """A passkey belongs to an account and to no identity, so it signs in as the account's first."""
+    """Check a passkey's answer. A passkey has no identity, so it proves its account's first."""
     passkey = webauthn_ceremonies.verify_assertion(node, db, binding, answer)
     return Proof(identities_of(db, passkey.user_id)[0].name, passkey_id=passkey.id)
 

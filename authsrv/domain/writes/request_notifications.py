@@ -64,7 +64,7 @@ def _waiting(db: Session, user_id: str, now: datetime) -> Sequence[Write]:
 
 
 def _answered_since(db: Session, user_id: str, moment: datetime) -> bool:
-    recent = Write.user_id == user_id, Write.expires_at >= moment  # this much has an index
+    recent = Write.user_id == user_id, Write.expires_at >= moment  # narrows it by an index
     answered = (Write.approved_at >= moment) | (Write.rejected_at >= moment)
     return bool(db.scalar(select(exists().where(*recent, answered))))
 

@@ -27,7 +27,10 @@ class RunningWrites(Body):
 
 
 def running_writes(db: Session, resource_id: str, holder: Holder, now: datetime) -> RunningWrites:
-    """An app keeps its MCP session when it steps up, so all its connections to the agent count."""
+    """Return the tools that the caller has running.
+
+    An app keeps its MCP session when it steps up, so all its connections to the agent count.
+    """
     if (context := find_bearer(db, holder.token, resource_id, now)) is None:
         raise NotFound("token: It is not active at this resource.")
     theirs = Connection.id == context.connection_id

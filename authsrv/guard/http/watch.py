@@ -9,9 +9,10 @@ from authsrv.guard.http.asgi import STOPPING, Exchange
 from authsrv.guard.http.sse import StreamEvent
 from authsrv.guard.refusals import Refusal
 
-RECHECK_SECONDS = 2.0  # and as long again for the answer, so a stream ends within 5 of a revoke
+# A check may take as long again, so a stream ends within 5 seconds of a revocation.
+RECHECK_SECONDS = 2.0
 KEEP_ALIVE_SECONDS = 15.0  # for a wait that has no limit, which a proxy would cut if it were silent
-PERSON_SECONDS = 600.0  # as long as a write reads as running, and a question to a person may take
+PERSON_SECONDS = 600.0  # the longest wait for a write's result, or for a person's answer
 
 _QUICK_SECONDS = 0.1  # most replies come sooner, and cost only a timer
 

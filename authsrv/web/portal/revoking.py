@@ -48,7 +48,7 @@ def ask_many() -> ResponseReturnValue:
         agent_id=which.agent_id,
         named=named,
         counts=search.counts(which),
-        # It is asked again only once, or whoever keeps adding connections could put it off.
+        # Ask again only once. Otherwise an intruder could stall it by adding connections.
         last_added=None if "again" in request.args else search.last_added(which),
         back=_back(),
     )
@@ -83,7 +83,7 @@ def _has_grown(which: Filter) -> bool:
 
 
 def _title(action: str) -> str:
-    """Word the step that is kept while its sender signs in again."""
+    """Return the title under which this form is kept if its sender must sign in again."""
     return action if request.form.get("decision") == "allow" else "Review what to revoke"
 
 

@@ -69,7 +69,7 @@ def finish(intent: Intent, proof: Proof) -> str:
 def link(proof: Proof, next_path: str) -> str:
     """Link the identity, or keep its proof until the account's passkey has confirmed that."""
     try:
-        # The sign-in was fresh when the proof was asked for.
+        # `Intent.begin` required a fresh sign-in, and proving the identity may have taken a while.
         added = link_identity(node(), db(), replace(assurance(), fresh=True), proof, browser())
     except NeedsStepUp as needed:
         form = {name: [value] for name, value in asdict(proof).items() if isinstance(value, str)}

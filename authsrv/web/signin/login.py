@@ -65,8 +65,8 @@ def page() -> ResponseReturnValue:
 def _has_nothing_to_show(intent: Intent) -> bool:
     """Whether to go straight to the operator's login.
 
-    A message stops that. Otherwise a failure would loop, and signing out would sign in again. So
-    does a pending change, which the person must see before their sign-in makes it.
+    Not if there is a message to show: a failure would loop, and signing out would sign in again.
+    Nor if a change is pending, because the person must see it before their sign-in makes it.
     """
     if node().settings.sign_in_methods != {"external"} or request.method != "GET":
         return False
@@ -83,7 +83,7 @@ def _authorization_for(intent: Intent) -> Authorization | None:
 @public
 @posted_from(page)
 def send_code() -> ResponseReturnValue:
-    """Send a code. "Send another" names the earlier one, whose page shows how it went."""
+    """Send a code. If "Send another" fails, the error is shown on the earlier code's page."""
     intent = read_intent()
     asked, typed = intent.begin(), request.form.get("email", "")
     shown = earlier = request.form.get("earlier", "")[:64]
@@ -124,7 +124,7 @@ def check_code(challenge_id: str) -> ResponseReturnValue:
 
 
 def lapsed_page(intent: Intent, refusal: InvalidChallenge) -> ResponseReturnValue:
-    """Say why a code's page is over. After Back, that is only because the code has done its job."""
+    """Say why a code no longer works. Someone who signed in and went Back is told just that."""
     if refusal.lapsed and refusal.lapsed.spent_at and signed_in():
         return render_template("signin/done.html", intent=intent)
     access_log.refused(refusal)
