@@ -59,7 +59,7 @@ class Relay:
         """`meta` is the `_meta` of the client's request."""
         self._route, self._client, self._who = route, client, who
         self._meta, self._version = as_object(meta), client.version
-        self._asked_without_leave = self._resumable = self.reached = False
+        self._asked_forbidden = self._resumable = self.reached = False
         self.own_progress = 0  # how many reports of progress the guard sent while the call waited
         self._session = ""  # the server's own id for it
         if not client.plain and (sealed := client.header(b"mcp-session-id")):
@@ -145,10 +145,10 @@ class Relay:
         listening = delivery.method == "GET" or method == "subscriptions/listen"
         streams = self._route.streams
         recheck = partial(streams.still_allowed, self._who) if streams and listening else None
-        patience, is_write = None if listening else upstream.timeout, bool(delivery.caller.write_id)
+        timeout, is_write = None if listening else upstream.timeout, bool(delivery.caller.write_id)
         try:
             async with asyncio.timeout(None) as deadline:
-                watch, reply = Watch(deadline, self._client, patience, recheck, is_write), None
+                watch, reply = Watch(deadline, self._client, timeout, recheck, is_write), None
                 try:
                     reply = await upstream.send(delivery)
                     if not 200 <= reply.status < 300:
@@ -180,7 +180,7 @@ class Relay:
                         reply.close()
         except TimeoutError:
             if watch.server_was_silent:
-                raise failed(upstream, f"was silent for {patience:g} seconds") from None
+                raise failed(upstream, f"was silent for {timeout:g} seconds") from None
             raise Detached from None
 
     async def _read(
@@ -240,7 +240,7 @@ class Relay:
             allowed = is_ping or (streams is not None and await streams.may_ask(self._who))
         if streamed and (allowed or is_ping):
             return True
-        self._asked_without_leave |= not (allowed or is_ping)
+        self._asked_forbidden |= not (allowed or is_ping)
         refusal = {"error": {"code": -32600, "message": "The client cannot be asked just now."}}
         answer = {"jsonrpc": "2.0", "id": request["id"], **({"result": {}} if is_ping else refusal)}
         with suppress(Refusal):
@@ -251,7 +251,7 @@ class Relay:
         result, error = response.get("result"), response.get("error")
         if ticket is None or not (isinstance(result, dict) or isinstance(error, dict)):
             raise failed(self._route.upstream, "replied with no JSON-RPC response")
-        if self._asked_without_leave and (error or as_object(result).get("isError")):
+        if self._asked_forbidden and (error or as_object(result).get("isError")):
             refusal = input_not_allowed(ticket.dispatch.tool)
             meta = as_object(as_object(result).get("_meta"))
             if meta.get(NOT_RUN_KEY) or isinstance(delivery.refusal, NotRun):

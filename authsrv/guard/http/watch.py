@@ -24,11 +24,11 @@ class Watch:
         self,
         deadline: asyncio.Timeout,
         client: Exchange,
-        patience: float | None,
+        timeout: float | None,
         still_allowed: Callable[[], Awaitable[bool]] | None,
         is_write: bool,
     ) -> None:
-        self._deadline, self._client, self._patience = deadline, client, patience
+        self._deadline, self._client, self._timeout = deadline, client, timeout
         self._still_allowed, self._is_write = still_allowed, is_write
         self._loop = asyncio.get_running_loop()
         self._silent_at = float("inf")
@@ -39,8 +39,8 @@ class Watch:
 
     def heard(self, allow: float = 0) -> None:
         """Note that the server has sent something. It may now be silent for at least `allow`."""
-        if self._patience is not None:
-            until = self._loop.time() + max(self._patience, allow)
+        if self._timeout is not None:
+            until = self._loop.time() + max(self._timeout, allow)
             self._silent_at = (
                 until if self._silent_at == float("inf") else max(until, self._silent_at)
             )
@@ -57,7 +57,7 @@ class Watch:
             if self._loop.time() >= self._silent_at:
                 self.server_was_silent = True
                 break
-            if self._patience is None and self._loop.time() >= keep_alive_at:
+            if self._timeout is None and self._loop.time() >= keep_alive_at:
                 keep_alive_at = self._loop.time() + KEEP_ALIVE_SECONDS
                 await self._keep_alive()
         # A write that has started is seen through, so that its outcome can be reported.
@@ -73,7 +73,7 @@ class Watch:
 
     def _tick(self) -> float:
         """Wake on a common beat, so that the checks of many streams share one query."""
-        seconds = min(RECHECK_SECONDS, self._patience or RECHECK_SECONDS)
+        seconds = min(RECHECK_SECONDS, self._timeout or RECHECK_SECONDS)
         return seconds - self._loop.time() % (seconds / 8)
 
     async def _is_allowed(self) -> bool:
