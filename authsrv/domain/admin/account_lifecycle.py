@@ -23,8 +23,8 @@ from authsrv.domain.accounts.sessions import end_sessions, forget_browsers, lock
 from authsrv.domain.accounts.step_up import Action, Assurance, Change, Need, passkeys_of, require
 from authsrv.domain.accounts.steps import Step
 from authsrv.domain.accounts.users import identities_of
+from authsrv.domain.activity.event_feed import skip_lost_ids
 from authsrv.domain.admin.cleanup import commit_and_clean_up
-from authsrv.domain.admin.event_feed import skip_lost_ids
 from authsrv.domain.agents.agents import lock_ownership, ownerships_of
 from authsrv.domain.agents.models import Agent, DailyLimit, Ownership
 from authsrv.domain.connections.manage import count_by_agent, get_connection

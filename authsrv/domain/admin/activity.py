@@ -9,8 +9,8 @@ from sqlalchemy.orm import Session
 
 from authsrv.core.bodies import Body
 from authsrv.core.events import Actor, Event, EventKind
+from authsrv.domain.activity.event_feed import read_events
 from authsrv.domain.admin.directory import Limit, UserFilter, filtered_user_id
-from authsrv.domain.admin.event_feed import read_events
 from authsrv.domain.admin.records import WriteRecord, write_record
 from authsrv.domain.writes.models import Write, WriteState
 

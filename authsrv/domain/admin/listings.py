@@ -9,7 +9,7 @@ from sqlalchemy.orm import Session
 from authsrv.core.events import Event
 from authsrv.domain.accounts.models import Identity, User
 from authsrv.domain.accounts.users import find_user
-from authsrv.domain.admin.event_feed import NAMED_EVENTS
+from authsrv.domain.activity.event_feed import NAMED_EVENTS
 from authsrv.domain.agents.models import Agent, Ownership
 from authsrv.domain.clients.models import Client, ClientKind
 from authsrv.domain.connections.manage import live_connections

@@ -20,7 +20,7 @@ from authsrv.core.events import Event
 from authsrv.core.fetch import FetchError, post_json
 from authsrv.core.node import Node
 from authsrv.core.secrets import matches
-from authsrv.domain.admin.event_feed import NAMED_EVENTS, last_settled_id
+from authsrv.domain.activity.event_feed import NAMED_EVENTS, last_settled_id
 from authsrv.domain.outbox import queue
 from authsrv.domain.outbox.courier import NotDelivered
 from authsrv.domain.outbox.models import Message, MessageKind, Webhook

@@ -3,7 +3,7 @@ import threading
 import pytest
 
 from authsrv.core.events import Actor, EventKind, record
-from authsrv.domain.admin.event_feed import read_events
+from authsrv.domain.activity.event_feed import read_events
 from tests.support.marks import postgres_only
 from tests.support.site import in_parallel
 
