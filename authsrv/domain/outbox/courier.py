@@ -21,6 +21,7 @@ from authsrv.core.node import Node
 from authsrv.domain.outbox import queue
 from authsrv.domain.outbox.models import Message, MessageKind
 from authsrv.domain.outbox.notify import MAIL_LANE
+from authsrv.domain.outbox.queue import NotDelivered
 
 log = logging.getLogger(__name__)
 
@@ -29,10 +30,6 @@ POLL_SECONDS = 1  # for retries, and for what other nodes and commands left
 FLUSH_SECONDS = 10
 STOP_SECONDS = 2
 DATABASE_SECONDS = 5
-
-
-class NotDelivered(Exception):
-    """A try failed, and another may succeed. The text is for the operator, and holds no secret."""
 
 
 # A sender returns None when it has finished with a message, or else a time to be called again.

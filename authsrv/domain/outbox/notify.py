@@ -36,14 +36,6 @@ def last_mail(node: Node, db: Session, user_id: str, subject: str, body: str) ->
         _enqueue_mail(node, db, sealed, subject, body, None)
 
 
-def address_of(node: Node, message: Message) -> str | None:
-    """Return where a mail goes, or None if it was encrypted under another secret key."""
-    if "@" in message.recipient:
-        return message.recipient
-    address: str | None = Sealer(node.secret_key).unseal(MAIL_LANE, message.recipient)
-    return address
-
-
 def announce(
     node: Node,
     db: Session,

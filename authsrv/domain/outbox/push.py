@@ -11,12 +11,15 @@ from urllib.parse import urlsplit
 import http_ece
 from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.hazmat.primitives.serialization import Encoding, PublicFormat
+from sqlalchemy import delete
 
-from authsrv.core.fetch import HttpReply, post_to_stranger
+from authsrv.core.database import changed
+from authsrv.core.fetch import FetchError, post_to_stranger
 from authsrv.core.node import Node
 from authsrv.core.text import shorten
 from authsrv.core.urls import origin
 from authsrv.domain.outbox.models import Subscription
+from authsrv.domain.outbox.queue import NotDelivered
 
 _SERVICES = ("googleapis.com", "push.apple.com", "push.services.mozilla.com", "notify.windows.com")
 _MAX_TEXT = 300  # characters in each field, so that the message fits in 4096 bytes
@@ -35,13 +38,13 @@ def server_key(node: Node) -> str:
     return base64.urlsafe_b64encode(raw).decode().rstrip("=")
 
 
-def post(
+def send_push(
     node: Node,
     subscription: Subscription,
     content: Mapping[str, str],
     lifetime: timedelta,
     topic: str | None = None,
-) -> HttpReply:
+) -> None:
     """Send `content`. A later message with the same `topic` replaces it, also on the screen."""
     fields = {name: shorten(text, _MAX_TEXT) for name, text in content.items()} | {"tag": topic}
     body = http_ece.encrypt(
@@ -61,7 +64,15 @@ def post(
         "Urgency": "high",
         **({"Topic": topic} if topic else {}),
     }
-    return post_to_stranger(subscription.endpoint, body, headers)
+    try:
+        status = post_to_stranger(subscription.endpoint, body, headers).status
+    except FetchError as error:
+        raise NotDelivered(str(error)) from None
+    if status in (404, 410):  # RFC 8030 §7.3: the browser has dropped the subscription
+        with node.session.begin() as db:
+            changed(db, delete(Subscription).where(Subscription.id == subscription.id))
+    elif not 200 <= status < 300:
+        raise NotDelivered(f"{lane_of(subscription)} answered {status}")
 
 
 def _signing_key(node: Node) -> ec.EllipticCurvePrivateKey:

@@ -22,6 +22,10 @@ RETRY_DELAYS = (5, 15, 60, 300, 900, 1800, *[3600] * 24)
 _LONGEST_WAIT = timedelta(seconds=max(RETRY_DELAYS)) + CLOCK_SKEW
 
 
+class NotDelivered(Exception):
+    """A try failed, and another may succeed. The text is for the operator, and holds no secret."""
+
+
 class Doorbell(threading.Event):
     """Wakes this node's courier when a transaction that added messages has committed."""
 

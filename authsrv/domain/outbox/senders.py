@@ -1,25 +1,24 @@
 """Sending a stored mail or push message, and deciding whether a failure is worth another try."""
 
-from collections.abc import Mapping
 from datetime import timedelta
 
-from sqlalchemy import delete
-
-from authsrv.core.database import changed
 from authsrv.core.errors import Refusal, Unavailable
-from authsrv.core.fetch import FetchError
 from authsrv.core.node import Node
-from authsrv.domain.outbox import push
-from authsrv.domain.outbox.courier import NotDelivered
 from authsrv.domain.outbox.models import Message, Subscription
-from authsrv.domain.outbox.notify import EVEN_SIGNED_OUT, address_of, recipients
+from authsrv.domain.outbox.notify import EVEN_SIGNED_OUT, MAIL_LANE, recipients
+from authsrv.domain.outbox.push import send_push
+from authsrv.domain.outbox.queue import NotDelivered
+from authsrv.guard.sealing import Sealer
 
 ANNOUNCEMENT_LIFETIME = timedelta(days=1)
 
 
 def send_mail(node: Node, message: Message) -> None:
     assert node.mailer
-    if (address := address_of(node, message)) is None:
+    address = message.recipient
+    if "@" not in address:  # `last_mail` encrypted it
+        address = Sealer(node.secret_key).unseal(MAIL_LANE, address)
+    if address is None:
         raise NotDelivered("its address was encrypted under another AUTHSRV_SECRET_KEY")
     try:
         node.mailer.deliver(address, **message.payload, message_id=message.id)
@@ -35,21 +34,3 @@ def send_announcement(node: Node, message: Message) -> None:
     if found:
         content = {key: text for key, text in message.payload.items() if key != EVEN_SIGNED_OUT}
         send_push(node, found[0], content, ANNOUNCEMENT_LIFETIME)
-
-
-def send_push(
-    node: Node,
-    subscription: Subscription,
-    content: Mapping[str, str],
-    lifetime: timedelta,
-    topic: str | None = None,
-) -> None:
-    try:
-        status = push.post(node, subscription, content, lifetime, topic).status
-    except FetchError as error:
-        raise NotDelivered(str(error)) from None
-    if status in (404, 410):  # RFC 8030 §7.3: the browser has dropped the subscription
-        with node.session.begin() as db:
-            changed(db, delete(Subscription).where(Subscription.id == subscription.id))
-    elif not 200 <= status < 300:
-        raise NotDelivered(f"{push.lane_of(subscription)} answered {status}")

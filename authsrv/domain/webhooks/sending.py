@@ -22,8 +22,8 @@ from authsrv.core.node import Node
 from authsrv.core.secrets import matches
 from authsrv.domain.activity.event_feed import NAMED_EVENTS, last_settled_id
 from authsrv.domain.outbox import queue
-from authsrv.domain.outbox.courier import NotDelivered
 from authsrv.domain.outbox.models import Message, MessageKind, Webhook
+from authsrv.domain.outbox.queue import NotDelivered
 
 TIMEOUT_SECONDS = 10
 

@@ -16,9 +16,9 @@ from authsrv.core.money import dollars, to_cents
 from authsrv.core.node import Node
 from authsrv.domain.connections.models import Connection, live
 from authsrv.domain.outbox import queue
-from authsrv.domain.outbox.courier import NotDelivered
 from authsrv.domain.outbox.models import Message, MessageKind, Subscription
-from authsrv.domain.outbox.senders import send_push
+from authsrv.domain.outbox.push import send_push
+from authsrv.domain.outbox.queue import NotDelivered
 from authsrv.domain.outbox.subscriptions import signed_in_subscriptions
 from authsrv.domain.resources.models import Confirm
 from authsrv.domain.writes.models import Write, WriteState
