@@ -5,16 +5,30 @@ it. The spending between two writes is the difference of their totals, so every 
 one index lookup, however busy the day was. Change the ledger only with the ownership locked.
 """
 
-from datetime import datetime, timedelta
+from dataclasses import dataclass
+from datetime import UTC, date, datetime, time, timedelta
 from decimal import Decimal
+from functools import cache
 from typing import Any, NamedTuple, Protocol
 
-from sqlalchemy import ColumnElement, Select, bindparam, select, tuple_, type_coerce, update
+from sqlalchemy import (
+    ColumnElement,
+    Executable,
+    Select,
+    bindparam,
+    func,
+    select,
+    tuple_,
+    type_coerce,
+    update,
+)
 from sqlalchemy.orm import Session
 
 from authsrv.core.clock import CLOCK_SKEW
-from authsrv.core.database import Money, changed
+from authsrv.core.database import Money, UtcDateTime, changed
 from authsrv.core.driver import OneRow, flushed
+from authsrv.core.money import to_cents
+from authsrv.domain.agents.models import Ownership
 from authsrv.domain.writes.models import Write
 
 DAY = timedelta(hours=24)
@@ -142,3 +156,49 @@ def _update(db: Session, owner: Owner, which: ColumnElement[bool], **values: obj
 
 def _named(owner: Owner, **values: object) -> dict[str, object]:
     return {"agent": owner.agent_id, "user": owner.user_id, **values}
+
+
+@dataclass(frozen=True)
+class Spending:
+    """An agent's last 24 hours, in whole cents that add up to its limit."""
+
+    spent: Decimal
+    limit: Decimal | None
+
+    @property
+    def remaining(self) -> Decimal | None:
+        return None if self.limit is None else max(self.limit - self.spent, Decimal(0))
+
+
+def spending_of(db: Session, ownership: Ownership, now: datetime) -> Spending:
+    return Spending(to_cents(spent_today(db, ownership, now)), ownership.daily_limit)
+
+
+def spent_by_day(
+    db: Session, ownership: Ownership, now: datetime, days: int
+) -> dict[date, Decimal]:
+    """Return what was spent on each of the last UTC days, oldest first, in one statement."""
+    today = datetime.combine(now.date(), time(), UTC)
+    midnights = [today - ago * DAY for ago in reversed(range(days))]
+    values = {f"day_{number}": midnight for number, midnight in enumerate(midnights)}
+    whose = {"agent": ownership.agent_id, "user": ownership.user_id}
+    row = db.execute(_totals_query(days), {**values, **whose}).one()
+    totals = [(row[-1] or Decimal(0)) if total is None else total for total in row]
+    return {day.date(): totals[at + 1] - totals[at] for at, day in enumerate(midnights)}
+
+
+@cache
+def _totals_query(days: int) -> Executable:
+    """Select the running total as each day began, and then the latest. Each is an index lookup."""
+    theirs = (
+        Write.agent_id == bindparam("agent"),
+        Write.user_id == bindparam("user"),
+        Write.running_total.is_not(None),
+    )
+    before = select(type_coerce(Write.running_total - Write.amount, Money)).where(*theirs)
+    first = before.order_by(Write.started_at, Write.running_total).limit(1)
+    starts = (bindparam(f"day_{number}", type_=UtcDateTime) for number in range(days))
+    return select(
+        *(first.where(Write.started_at >= start).scalar_subquery() for start in starts),
+        select(func.max(Write.running_total)).where(*theirs).scalar_subquery(),
+    )

@@ -14,8 +14,8 @@ from authsrv.domain.connections.search import Filter, Search
 from authsrv.domain.ownership import picker
 from authsrv.domain.ownership.sources import sources_of
 from authsrv.domain.resources.resources import all_resources
+from authsrv.domain.writes.ledger import spending_of, spent_by_day
 from authsrv.domain.writes.pausing import pause_agent, resume_agent
-from authsrv.domain.writes.spending import spending_of, spent_by_day
 from authsrv.web.context import db, node, now
 from authsrv.web.forms import SEEN, done, posted_from
 from authsrv.web.session import me

@@ -17,7 +17,7 @@ from authsrv.domain.connections.limits import limits_of
 from authsrv.domain.connections.manage import Edit, change_connection, get_connection
 from authsrv.domain.connections.search import Access, Filter, Search, Status
 from authsrv.domain.resources.resources import all_resources
-from authsrv.domain.writes.spending import spending_of
+from authsrv.domain.writes.ledger import spending_of
 from authsrv.web.connection_form import read_limits, read_seen
 from authsrv.web.context import db, node, now
 from authsrv.web.forms import SEEN, done, posted_from
