@@ -1,23 +1,30 @@
-"""Telling a user something. Each function joins the caller's transaction, and never waits."""
+"""Telling a user something.
+
+A message joins the caller's transaction, and nothing waits for it. After the commit, the courier
+calls `send_mail` or `send_announcement`.
+"""
 
 from collections.abc import Sequence
-from datetime import datetime
+from datetime import datetime, timedelta
 from typing import Any
 
 from sqlalchemy import ColumnElement, delete, select
 from sqlalchemy.orm import Session
 
 from authsrv.core.database import changed
+from authsrv.core.errors import Refusal, Unavailable
 from authsrv.core.node import Node
 from authsrv.domain.accounts.users import identities_of
 from authsrv.domain.outbox import queue
 from authsrv.domain.outbox.models import Message, MessageKind, Subscription
-from authsrv.domain.outbox.push import lane_of
+from authsrv.domain.outbox.push import lane_of, send_push
+from authsrv.domain.outbox.queue import NotDelivered
 from authsrv.domain.outbox.subscriptions import signed_in_subscriptions
 from authsrv.guard.sealing import Sealer
 
 MAIL_LANE = "mail"
 EVEN_SIGNED_OUT = "even_signed_out"  # in a stored push message; it is not sent
+ANNOUNCEMENT_LIFETIME = timedelta(days=1)
 
 
 def mail(node: Node, db: Session, user_id: str, subject: str, body: str) -> None:
@@ -75,6 +82,29 @@ def recipients(
 
 def gets_notifications(db: Session, user_id: str, now: datetime) -> bool:
     return bool(signed_in_subscriptions(db, now, Subscription.user_id == user_id))
+
+
+def send_mail(node: Node, message: Message) -> None:
+    assert node.mailer
+    address = message.recipient
+    if "@" not in address:  # `last_mail` encrypted it
+        address = Sealer(node.secret_key).unseal(MAIL_LANE, address)
+    if address is None:
+        raise NotDelivered("its address was encrypted under another AUTHSRV_SECRET_KEY")
+    try:
+        node.mailer.deliver(address, **message.payload, message_id=message.id)
+    except Unavailable as error:
+        raise NotDelivered(error.cause) from None
+    except Refusal:
+        pass  # the mailer has logged that there is no such mailbox
+
+
+def send_announcement(node: Node, message: Message) -> None:
+    with node.session() as db:
+        found = recipients(db, node.clock(), message.payload, Subscription.id == message.recipient)
+    if found:
+        content = {key: text for key, text in message.payload.items() if key != EVEN_SIGNED_OUT}
+        send_push(node, found[0], content, ANNOUNCEMENT_LIFETIME)
 
 
 def forget_user(db: Session, user_id: str) -> None:
