@@ -189,11 +189,13 @@ def changed(db: Session, statement: sa.Insert | sa.Update | sa.Delete) -> int:
 
 
 class RowLock(Generic[Model]):
-    """Locks one row until the commit. On a busy path, build it once, with `bindparam`s."""
+    """Locks rows until the commit. On a busy path, build it once, with `bindparam`s."""
 
     def __init__(self, model: type[Model], *where: sa.ColumnElement[bool]) -> None:
         key = sa.inspect(model).primary_key[0]
-        self._for_postgresql = sa.select(key).where(*where).with_for_update(key_share=True)
+        self._for_postgresql = (
+            sa.select(key).where(*where).order_by(key).with_for_update(key_share=True)
+        )
         # SQLite has one lock, which any UPDATE takes. One that matched the row would rewrite its
         # index entries, and visit every row that refers to it.
         self._for_sqlite = sa.update(key.table).where(sa.false()).values({key: key})

@@ -51,6 +51,9 @@ class _AllSeen(LimitFields):
         return vars(current)
 
 
+ALL_SEEN = Edit(limits=_AllSeen.model_construct())
+
+
 @contextmanager
 def naming_limits() -> Iterator[None]:
     try:
@@ -96,5 +99,4 @@ def change_access(node: Node, db: Session, connection: Connection, fields: Acces
     if connection.credential is Credential.BOOTSTRAP:
         raise Conflict("connection_id: A bootstrap token cannot be changed, only revoked.")
     with naming_limits():
-        seen = Edit(limits=_AllSeen.model_construct())
-        change_connection(node, db, connection, Edit(scope, limits=limits), seen, OPERATOR)
+        change_connection(node, db, connection, Edit(scope, limits=limits), ALL_SEEN, OPERATOR)

@@ -6,14 +6,19 @@ from datetime import datetime
 from sqlalchemy import select
 from sqlalchemy.orm import Session
 
-from authsrv.core.batches import among, batch
+from authsrv.core.batches import among, batch, lock_rows
 from authsrv.core.errors import NotFound
+from authsrv.core.events import as_operator
 from authsrv.core.node import Node
-from authsrv.domain.admin.access import AccessFields, change_access
-from authsrv.domain.agents.models import DailyLimit
+from authsrv.domain.accounts.step_up import OPERATOR
+from authsrv.domain.admin.access import ALL_SEEN, AccessFields, read_limits
+from authsrv.domain.agents.models import Agent, DailyLimit, Ownership
 from authsrv.domain.connections.limit_fields import InvalidLimits, LimitFields
 from authsrv.domain.connections.limits import check_limits, limits_of
+from authsrv.domain.connections.manage import Edit, change_locked
 from authsrv.domain.connections.models import Connection, ImportedKey, Token, live
+
+BATCH_SIZE = 50  # a key may take milliseconds, as its owner may have to be told
 
 
 def find_imported(db: Session, now: datetime, **only: str | None) -> Sequence[str]:
@@ -50,10 +55,26 @@ def plan_corrections(
 def correct_keys(
     node: Node, db: Session, ids: Sequence[str], fields: AccessFields
 ) -> Iterator[bool]:
-    """Change and commit each key in turn. Yield whether it was still live."""
-    for key_id in ids:
-        with batch(db):
-            key = db.scalar(select(Connection).where(Connection.id == key_id, live(node.clock())))
-            if key:
-                change_access(node, db, key, fields)
-        yield key is not None
+    """Change and commit the keys in batches. Yield for each whether it was still live."""
+    for start in range(0, len(ids), BATCH_SIZE):
+        these = ids[start : start + BATCH_SIZE]
+        with batch(db), as_operator():
+            keys = _lock_live(db, these, node.clock())
+            for key, ownership in keys:
+                wanted = Edit(limits=read_limits(fields, key.resource, node.clock()))
+                change_locked(node, db, key, ownership, wanted, ALL_SEEN, OPERATOR)
+        yield from (number < len(keys) for number in range(len(these)))
+
+
+def _lock_live(
+    db: Session, ids: Sequence[str], now: datetime
+) -> Sequence[tuple[Connection, Ownership]]:
+    agent_ids = set(db.scalars(select(Connection.agent_id).where(Connection.id.in_(ids))))
+    lock_rows(db, Agent.id, agent_ids)
+    lock_rows(db, Ownership.agent_id, agent_ids)
+    lock_rows(db, Connection.id, ids)
+    its = (Ownership.agent_id == Connection.agent_id) & (Ownership.user_id == Connection.user_id)
+    keys = (
+        select(Connection, Ownership).join(Ownership, its).where(Connection.id.in_(ids), live(now))
+    )
+    return db.execute(keys.execution_options(populate_existing=True)).all()

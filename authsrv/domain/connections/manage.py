@@ -84,8 +84,21 @@ def change_connection(
     `seen` is what the form showed, and `assurance` is what its sender has proved. A field that was
     left as it was shown changes nothing, so a newer choice stands.
     """
+    ownership = _lock(db, connection, node.clock())
+    return change_locked(node, db, connection, ownership, wanted, seen, assurance)
+
+
+def change_locked(
+    node: Node,
+    db: Session,
+    connection: Connection,
+    ownership: Ownership,
+    wanted: Edit,
+    seen: Edit,
+    assurance: Assurance,
+) -> MergedLimits:
+    """Do the same for a caller who has locked the live connection, its agent and its ownership."""
     now = node.clock()
-    ownership = _lock(db, connection, now)
     scope, label = _new_scope(connection, wanted, seen), _new_label(connection, wanted, seen)
     raised = not connection.resource.scopes.covers(connection.scope, scope)
     current = limits_of(connection, ownership.daily_limit)

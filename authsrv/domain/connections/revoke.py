@@ -2,12 +2,14 @@
 
 from collections.abc import Sequence
 from datetime import datetime
+from functools import partial
 from typing import NamedTuple
 
 from sqlalchemy import ColumnElement, and_, select, update
 from sqlalchemy.orm import Session
 
-from authsrv.core.events import Actor, EventKind, record
+from authsrv.core.batches import insert_rows
+from authsrv.core.events import Actor, Event, EventKind, event_row
 from authsrv.core.revocations import Revocation
 from authsrv.domain.agents.models import Agent
 from authsrv.domain.connections.models import Connection, EndReason
@@ -83,15 +85,10 @@ def end_connections(
         execution_options={"synchronize_session": False},
     )
     ended = [EndedConnection._make(row) for row in rows]
-    for one in ended:
-        record(
-            db,
-            EventKind.CONNECTION_ENDED,
-            _ACTORS.get(reason, Actor.SYSTEM),
-            now,
-            user_id=one.user_id,
-            agent_id=one.agent_id,
-            connection_id=one.connection_id,
-            reason=reason,
-        )
+    event = partial(event_row, EventKind.CONNECTION_ENDED, _ACTORS.get(reason, Actor.SYSTEM), now)
+    events = [
+        event(user_id=user_id, agent_id=agent_id, connection_id=connection_id, reason=reason)
+        for connection_id, user_id, agent_id, *_ in ended
+    ]
+    insert_rows(db, Event, events)
     return ended

@@ -4,13 +4,11 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import astuple, dataclass
 from datetime import datetime
 from decimal import Decimal
-from typing import Any
 
 import sqlalchemy as sa
-from sqlalchemy.orm import InstrumentedAttribute, Session
+from sqlalchemy.orm import Session
 
-from authsrv.core.batches import among, insert_rows
-from authsrv.core.database import changed
+from authsrv.core.batches import among, insert_rows, lock_rows
 from authsrv.core.errors import Refusal
 from authsrv.core.events import as_operator
 from authsrv.core.secrets import neighbouring_ids
@@ -103,11 +101,6 @@ def _apply_daily_limit(
     return after
 
 
-def _lock(db: Session, column: InstrumentedAttribute[Any], values: Collection[Any]) -> None:
-    """Lock these rows. On SQLite this takes the one write lock, even if there are none."""
-    changed(db, sa.update(column.class_).where(column.in_(sorted(values))).values({column: column}))
-
-
 def _user_ids(db: Session, rows: Sequence[Row]) -> dict[str, str]:
     """Return the user id of each owner who has an account."""
     owners = {row.owner for row in rows}
@@ -116,10 +109,10 @@ def _user_ids(db: Session, rows: Sequence[Row]) -> dict[str, str]:
 
 def _lock_all(db: Session, rows: Sequence[Row], resource_id: str) -> None:
     user_ids, agent_ids = _user_ids(db, rows), {row.agent_id for row in rows}
-    _lock(db, User.id, set(user_ids.values()))
+    lock_rows(db, User.id, set(user_ids.values()))
     issue.lock_resource(db, resource_id)
-    _lock(db, Agent.id, agent_ids)
-    _lock(db, Ownership.agent_id, agent_ids)
+    lock_rows(db, Agent.id, agent_ids)
+    lock_rows(db, Ownership.agent_id, agent_ids)
     if _user_ids(db, rows) != user_ids:
         raise Refusal("An owner's sign-in changed meanwhile.")
 

@@ -1,10 +1,18 @@
 """`authsrv key edit`."""
 
-import pytest
+from decimal import Decimal
 
+import pytest
+from sqlalchemy import select
+
+from authsrv.domain.admin.access import AccessFields
+from authsrv.domain.admin.imported_keys import correct_keys
+from authsrv.domain.connections.models import Connection
 from tests.support.admin import mail_to
+from tests.support.bulk import count
 from tests.support.keys import claims, import_keys, old_key
 from tests.support.marks import sqlite_only
+from tests.support.statements import statements_of
 from tests.support.writes import ASK, Trader, trading_site
 
 
@@ -50,3 +58,17 @@ def test_one_key_that_cannot_be_changed_changes_none(site):
     for only in (("--agent", "1"), ("--owner", "ada@example.com")):
         assert sum(site.records("key", "edit", "--confirm", "never", *only).values()) == 1
     assert (limited.tries(), unlimited.tries()) == ("run", ASK)
+
+
+def test_many_keys_are_locked_and_committed_together(site):
+    keys = [(old_key(), f"a{n // 2}", "ada@example.com") for n in range(40)]
+    import_keys(site, keys, "--scope", "mcp:trade")
+    site.resource.api("/connections/revoke", token=keys[5][0])
+    with site.node.session() as db, statements_of(site) as statements:
+        ids = db.scalars(select(Connection.id)).all()
+        assert sum(correct_keys(site.node, db, ids, AccessFields(write_limit=20))) == 39
+    assert sum(not text.startswith("INSERT INTO events") for text, _ in statements) < 10
+    assert count(site, Connection, Connection.write_limit == Decimal(20)) == 39
+
+    assert site.records("key", "edit", "--daily-limit", "50")["changed"] == 39
+    assert len(mail_to(site)) == 20  # two keys share each agent's limit
