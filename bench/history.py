@@ -9,7 +9,9 @@ import sqlalchemy as sa
 
 from authsrv.core.database import Money, statement_timeout
 from authsrv.core.events import Event
-from authsrv.domain.connections.models import Connection
+from authsrv.core.secrets import digest
+from authsrv.domain.connections.exchange import REFRESH_LIFETIME
+from authsrv.domain.connections.models import Connection, Token
 from authsrv.domain.writes.models import Write
 from bench import data, inputs
 
@@ -38,6 +40,7 @@ def fill(store, seed):
         like = db.execute(sa.select(table).filter_by(id=data.hashed("con", 0))).mappings().one()
         rows = [_connection(like, number, now, chance) for number in range(connections(store))]
         db.execute(sa.insert(table), rows)
+        db.execute(sa.insert(Token.__table__), [_token(row["id"], now) for row in rows])
         each_day = -(-trades(store) // DAYS)
         for first in range(0, trades(store), each_day):
             at = now - timedelta(days=(trades(store) - first - 1) // each_day, hours=1)
@@ -57,6 +60,17 @@ def _connection(like, number, now, chance):
         "created_at": made,
         "ended_at": made if ended else None,
         "ending": "revoked" if ended else None,
+    }
+
+
+def _token(connection_id, now):
+    """Pruning would end a connection that had none."""
+    times = {"issued_at": now, "expires_at": now + REFRESH_LIFETIME}
+    return {
+        "digest": digest(connection_id),
+        "kind": "refresh",
+        "connection_id": connection_id,
+        **times,
     }
 
 

@@ -40,8 +40,8 @@ def measure(rig):
         return Client(rig.authsrv(store), Authorization=f"Bearer {json.loads(added)['token']}")
 
     calls = {f"`GET {path}`": _read(path, expect) for path, expect in READS.items()}
-    calls["Make a key, change it and end it"] = _key
-    calls["Make a user with an agent, pause, resume, disable, enable and delete"] = _user
+    calls["make, change and end a key"] = _key
+    calls["add, pause, resume, disable, enable and delete a user"] = _user
     times = by_size(rig.pairs(connect), calls, 3 * rig.plan.rounds)
     yield report.growth("An admin call", times, report.REQUEST_GROWTH)
 

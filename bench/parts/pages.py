@@ -13,7 +13,7 @@ TITLE = "Pages"
 PAGES = {
     "/login?link=1": "Link a sign-in method",
     "/connections": "Atlas",
-    "/connections?q=atlas": "app.example.com",
+    "/connections?q=iphone": "iPhone",
     "/connections?q={any_word}": "Connections",
     "/connections?status=ended": "Atlas",
     "/connections?page={any_page}": "Atlas",
