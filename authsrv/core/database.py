@@ -177,6 +177,24 @@ def sqlite_write_queue(db: Session) -> Iterator[None]:
             _SQLITE_WRITERS.release()
 
 
+@contextmanager
+def without_begin(db: sa.Connection) -> Iterator[None]:
+    """Let a statement that is complete in itself skip the round trips of BEGIN and COMMIT.
+
+    On PostgreSQL it then commits at once, unless a transaction is open or a pooler needs one for
+    our settings. So the caller must still commit, and cannot count on a rollback.
+    """
+    if db.dialect.name == "sqlite":
+        yield
+        return
+    connection: Any = db.connection.driver_connection
+    connection.skips_begin = True
+    try:
+        yield
+    finally:
+        connection.skips_begin = False
+
+
 def upsert(db: Session, model: type[Base]) -> postgresql.Insert | sqlite.Insert:
     """Return an INSERT that supports `on_conflict_do_nothing` and `on_conflict_do_update`."""
     return (sqlite if db.get_bind().dialect.name == "sqlite" else postgresql).insert(model)  # type: ignore[no-any-return]

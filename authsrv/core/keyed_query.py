@@ -7,6 +7,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 import sqlalchemy as sa
 
 from authsrv.core import driver
+from authsrv.core.database import without_begin
 
 Row = TypeVar("Row", bound=tuple[Any, ...])
 
@@ -29,7 +30,8 @@ class KeyedQuery(Generic[Row]):
 
     def find(self, db: sa.Connection, keys: Collection[Any]) -> dict[Any, Row]:
         compiled = self.compile(db.dialect, len(keys), "%s")
-        rows = driver.execute(db, compiled.sql, compiled.padded(keys)).fetchall()
+        with without_begin(db):
+            rows = driver.execute(db, compiled.sql, compiled.padded(keys)).fetchall()
         return self.by_key(compiled, rows)
 
     def compile(self, dialect: sa.Dialect, count: int, marker: str) -> Compiled:

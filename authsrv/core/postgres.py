@@ -32,6 +32,7 @@ _SERVER_SETTINGS = (
 class PostgresConnection(psycopg.Connection[Any]):
     statement_timeout: Callable[[], float | None]
     local_settings: Sequence[str] = ()  # behind a pooler, the commands that start each transaction
+    skips_begin = False  # see `database.without_begin`
     _used_at = 0.0
 
     def wait(self, gen: Any, interval: float = 0.1, timeout: float | None = None) -> Any:
@@ -69,6 +70,8 @@ class PostgresConnection(psycopg.Connection[Any]):
     def _start_query(self) -> PQGen[None]:
         """Send the settings along with BEGIN, so that they cost no round trip of their own."""
         idle = self.pgconn.transaction_status == TransactionStatus.IDLE
+        if self.skips_begin and not self.local_settings:
+            return
         if not self.local_settings or not idle or self.autocommit:
             yield from super()._start_query()
         elif self.pgconn.pipeline_status:  # as in `executemany`; it takes one command at a time

@@ -8,7 +8,14 @@ from click.testing import CliRunner
 
 from authsrv.cli import main
 from authsrv.core import driver, postgres
-from authsrv.core.database import OUTAGES, Money, UtcDateTime, open_engine, statement_timeout
+from authsrv.core.database import (
+    OUTAGES,
+    Money,
+    UtcDateTime,
+    open_engine,
+    statement_timeout,
+    without_begin,
+)
 from authsrv.core.driver import Change
 from authsrv.domain.agents.models import Ownership
 from tests.support.marks import postgres_only, sqlite_only
@@ -116,3 +123,18 @@ def test_a_busy_connection_is_not_pinged_but_is_replaced_if_the_server_ends_it(
         assert connection.scalar(last_query, {"pid": first}) == "ROLLBACK"
     connection.execute(sa.select(sa.func.pg_terminate_backend(first, 5000)))
     assert backend() != first
+
+
+@DIRECT
+def test_a_lone_statement_opens_no_transaction_and_stays_inside_one_that_is_open(connection):
+    def add(number):
+        with without_begin(connection):
+            connection.exec_driver_sql(f"INSERT INTO t VALUES ({number})")
+
+    connection.exec_driver_sql("CREATE TABLE t (n int)")
+    connection.commit()
+    add(1)
+    connection.exec_driver_sql("INSERT INTO t VALUES (2)")
+    add(3)
+    connection.rollback()
+    assert connection.exec_driver_sql("SELECT n FROM t").all() == [(1,)]

@@ -6,6 +6,7 @@ tokens although none is stored, and a connection never has two chains of refresh
 """
 
 import secrets
+from contextlib import nullcontext
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 from functools import cache
@@ -14,7 +15,7 @@ from typing import Any
 import sqlalchemy as sa
 from sqlalchemy.orm import Session
 
-from authsrv.core.database import UtcDateTime
+from authsrv.core.database import UtcDateTime, without_begin
 from authsrv.core.driver import Change
 from authsrv.core.errors import Refusal
 from authsrv.core.heartbeat import downtime
@@ -78,14 +79,18 @@ def redeem(db: Session, code: TokenContext, authorization: Authorization, now: d
 
 
 def refresh(db: Session, token: str, context: TokenContext, now: datetime) -> Tokens:
+    """Return the tokens that follow `token`. On PostgreSQL, a plain rotation commits by itself."""
     _check(context, now)
     if context.spent_at is None:
         salt = secrets.token_bytes(32)
         tokens = _traded_for(token, salt, now)
         # The spent token is kept as long as its successor, since our reply may be lost.
         spent = context._replace(salt=salt, token_expires_at=now + REFRESH_LIFETIME)
-        if _trade(db, spent, now, tokens.access, tokens.refresh):
-            if context.generation % COUNT_EVERY == 0:
+        counted = context.generation % COUNT_EVERY == 0  # and undone, if over the rate limit
+        with nullcontext() if counted else without_begin(db.connection()):
+            traded = _trade(db, spent, now, tokens.access, tokens.refresh)
+        if traded:
+            if counted:
                 ROTATIONS.spend(db, context.connection_id, now)
             return tokens
     elif now - context.spent_at > REFRESH_GRACE:
