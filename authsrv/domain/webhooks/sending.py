@@ -38,7 +38,6 @@ def queue_events(node: Node) -> bool:
     newest = select(func.max(Event.id)).scalar_subquery()
     with node.session() as db:
         behind = db.scalars(select(Webhook).where(Webhook.last_event_id < newest)).all()
-        db.commit()  # a rollback would make psycopg drop its prepared statements
         return max((_queue_batch(node, db, one) for one in behind), default=0) >= batches.SIZE
 
 
