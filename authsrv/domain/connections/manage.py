@@ -82,7 +82,7 @@ def change_connection(
     """Make all of an edit or none of it, from the next call on, and notify the owner.
 
     `seen` is what the form showed, and `assurance` is what its sender has proved. A field that was
-    left as it was shown changes nothing, so a newer choice stands.
+    left as it was shown changes nothing, so it never undoes a change made meanwhile.
     """
     ownership = _lock(db, connection, node.clock())
     return change_locked(node, db, connection, ownership, wanted, seen, assurance)
