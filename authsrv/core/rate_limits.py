@@ -57,16 +57,16 @@ class Relayed:
     relay: str
 
 
-Payer = str | Relayed
+Requester = str | Relayed
 
 
-def relayed(caller_address: str, relay: str) -> Payer:
+def relayed(caller_address: str, relay: str) -> Requester:
     """Return the caller that a relay names. If it names none, the relay itself is the caller."""
     return Relayed(network_of(caller_address), relay) if parse_address(caller_address) else relay
 
 
-def subject_of(payer: Payer) -> str:
-    return payer.subject if isinstance(payer, Relayed) else payer
+def subject_of(requester: Requester) -> str:
+    return requester.subject if isinstance(requester, Relayed) else requester
 
 
 @dataclass(frozen=True)
@@ -77,28 +77,28 @@ class RateLimit:
     limit: int
     window: timedelta
 
-    def spend(self, db: Session, payer: Payer, now: datetime) -> None:
+    def spend(self, db: Session, requester: Requester, now: datetime) -> None:
         connection, ends = db.connection(), now + self.window
         times = {"now": now, "expires_at": ends, "latest": ends + _CLOCK_SKEW}
-        for key, limit, things in self._counters(payer):
+        for key, limit, things in self._counters(requester):
             values = {"key": key, "used": 1, **times}
             used, expires_at = connection.execute(_COUNT[connection.dialect.name], values).one()
             if used > limit:
                 seconds = math.ceil((expires_at - now).total_seconds())
                 raise TooMany(f"Too many {things}. Try again in {_roughly(seconds)}.", seconds)
 
-    def refund(self, db: Session, payer: Payer) -> None:
-        for key, _, _ in self._counters(payer):
+    def refund(self, db: Session, requester: Requester) -> None:
+        for key, _, _ in self._counters(requester):
             mine = sa.update(Counter).where(Counter.key == key, Counter.used > 0)
             changed(db, mine.values(used=Counter.used - 1))
 
-    def _counters(self, payer: Payer) -> Iterator[tuple[bytes, int, str]]:
-        """Yield the key, the limit and the wording of each counter that this payer spends."""
+    def _counters(self, requester: Requester) -> Iterator[tuple[bytes, int, str]]:
+        """Yield the key, the limit and the wording of each counter that this requester spends."""
         name = f"{self.things}/{self.window}"
-        yield digest(f"{name}/{subject_of(payer)}"), self.limit, self.things
-        if isinstance(payer, Relayed):
+        yield digest(f"{name}/{subject_of(requester)}"), self.limit, self.things
+        if isinstance(requester, Relayed):
             ceiling = self.limit * RELAY_FACTOR
-            yield digest(f"relayed {name}/{payer.relay}"), ceiling, "requests to this service"
+            yield digest(f"relayed {name}/{requester.relay}"), ceiling, "requests to this service"
 
 
 def _roughly(seconds: int) -> str:

@@ -115,14 +115,14 @@ def _perform(node: Node, resource_id: str, operation: str, body: Json) -> BaseMo
 
 
 def _onboard(node: Node, db: Session, resource: Resource, operation: str, body: Json) -> BaseModel:
-    payer = relayed(body.get("caller_address", ""), resource.id)
+    requester = relayed(body.get("caller_address", ""), resource.id)
     match operation:
         case "onboarding/email/start":
-            return steps.start_by_email(node, db, resource, steps.EmailStart(**body), payer)
+            return steps.start_by_email(node, db, resource, steps.EmailStart(**body), requester)
         case "onboarding/email/complete":
             return steps.complete_by_email(node, db, steps.EmailAnswer(**body))
         case "onboarding/wallet/start":
-            return steps.start_by_wallet(node, db, resource, steps.WalletStart(**body), payer)
+            return steps.start_by_wallet(node, db, resource, steps.WalletStart(**body), requester)
         case "onboarding/wallet/complete":
             return steps.complete_by_wallet(node, db, steps.WalletAnswer(**body))
     raise NotImplementedError(operation)

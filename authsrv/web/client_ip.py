@@ -2,17 +2,17 @@
 
 from flask import request
 
-from authsrv.core.rate_limits import Payer, RateLimit, relayed
+from authsrv.core.rate_limits import RateLimit, Requester, relayed
 from authsrv.guard.addresses import client_address, is_private, is_within, network_of
 from authsrv.web.context import db, node, now
 
 
 def limit(rate_limit: RateLimit) -> None:
     """Count this request against its caller. The count stands only if the view commits."""
-    rate_limit.spend(db(), payer(), now())
+    rate_limit.spend(db(), requester(), now())
 
 
-def payer() -> Payer:
+def requester() -> Requester:
     """Return the caller's network.
 
     authsrv speaks no TLS, so an https issuer always has a proxy. If the operator has named none,

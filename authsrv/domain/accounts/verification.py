@@ -10,7 +10,7 @@ from sqlalchemy.orm import Session
 
 from authsrv.core.errors import Forbidden, Refusal, Unavailable
 from authsrv.core.node import Node
-from authsrv.core.rate_limits import Payer, RateLimit, subject_of
+from authsrv.core.rate_limits import RateLimit, Requester, subject_of
 from authsrv.core.settings import SignInMethod
 from authsrv.domain.accounts import challenges, email_codes, wallet_signatures
 from authsrv.domain.accounts.challenges import LIFETIME, Binding, Challenge, Method, Purpose
@@ -47,24 +47,24 @@ def send_code(
     request: ChallengeRequest,
     typed: str,
     rate_limit: RateLimit,
-    payer: Payer,
+    requester: Requester,
     browser: str | None = None,
 ) -> Challenge:
-    """Commit a challenge and mail its code. `rate_limit` caps all the codes for one `payer`."""
+    """Commit a challenge and mail its code. `rate_limit` caps all the codes for one `requester`."""
     if not node.offers_email:
         raise Forbidden("Email is not set up here. Use another method.")
     address, code, now = parse_email(typed), email_codes.new_code(), node.clock()
     context = request.context
-    charges: list[tuple[RateLimit, Payer]]
+    charges: list[tuple[RateLimit, Requester]]
     if browser and knows_browser(db, browser, address):
         # A known browser has its own limits, so a stranger on its network cannot use them up.
         charges = [(one, f"{address} {browser}") for one in email_codes.RATE_LIMITS]
     else:
         # Onboarding has counters of its own, since a relay may hide who is asking.
         whose = f"onboard {address}" if request.binding.purpose is Purpose.ONBOARD else address
-        share = f"{whose} {_site_of(subject_of(payer))}"
+        share = f"{whose} {_site_of(subject_of(requester))}"
         context = {**context, "share": share}
-        charges = [(rate_limit, payer)]
+        charges = [(rate_limit, requester)]
         charges += [(one, share) for one in email_codes.SHARES]
         charges += [(one, whose) for one in email_codes.RATE_LIMITS]
     for one, charged in charges:

@@ -12,7 +12,7 @@ from authsrv.core import fetch
 from authsrv.core.database import changed
 from authsrv.core.errors import Refusal, Unavailable
 from authsrv.core.node import Node
-from authsrv.core.rate_limits import Payer, RateLimit, Relayed
+from authsrv.core.rate_limits import RateLimit, Relayed, Requester
 from authsrv.domain.clients import documents
 from authsrv.domain.clients.assertions import InvalidClient, UnknownClient, is_signed_by
 from authsrv.domain.clients.client_metadata import InvalidMetadata, parse_metadata, public_keys
@@ -85,9 +85,9 @@ def verify_assertion(
         raise InvalidClient("The assertion is not signed by a key that the client published.")
 
 
-def _fetch_keys(node: Node, db: Session, client: Client, payer: Payer) -> None:
+def _fetch_keys(node: Node, db: Session, client: Client, requester: Requester) -> None:
     """Bring `client.jwks` up to date, from its document or from where that says the keys are."""
-    KEY_FETCHES.spend(db, payer, node.clock())
+    KEY_FETCHES.spend(db, requester, node.clock())
     if client.jwks_uri:
         with suppress(Refusal):
             fetch_client(node, db, client.id)

@@ -1,6 +1,6 @@
 """The four onboarding calls: start and complete, by email or by wallet.
 
-`caller` is the resource that relays the call, if any. `payer` is charged for the rate limit.
+`caller` is the resource that relays the call, if any. `requester` is who is rate limited.
 The calling code commits.
 """
 
@@ -11,7 +11,7 @@ from sqlalchemy.orm import Session
 from authsrv.core.bodies import Body
 from authsrv.core.errors import Forbidden
 from authsrv.core.node import Node
-from authsrv.core.rate_limits import Payer, RateLimit
+from authsrv.core.rate_limits import RateLimit, Requester
 from authsrv.domain.accounts import verification
 from authsrv.domain.accounts.challenges import LIFETIME
 from authsrv.domain.keys import onboarding
@@ -58,10 +58,10 @@ class WalletAnswer(Body):
 
 
 def start_by_email(
-    node: Node, db: Session, caller: Resource | None, body: EmailStart, payer: Payer
+    node: Node, db: Session, caller: Resource | None, body: EmailStart, requester: Requester
 ) -> Started:
     request, rate_limit = _begin(node, db, caller, body)
-    challenge = verification.send_code(node, db, request, body.email, rate_limit, payer)
+    challenge = verification.send_code(node, db, request, body.email, rate_limit, requester)
     return Started(challenge_id=challenge.id)
 
 
@@ -71,10 +71,10 @@ def complete_by_email(node: Node, db: Session, body: EmailAnswer) -> Onboarded:
 
 
 def start_by_wallet(
-    node: Node, db: Session, caller: Resource | None, body: WalletStart, payer: Payer
+    node: Node, db: Session, caller: Resource | None, body: WalletStart, requester: Requester
 ) -> Started:
     request, rate_limit = _begin(node, db, caller, body)
-    rate_limit.spend(db, payer, node.clock())
+    rate_limit.spend(db, requester, node.clock())
     challenge = verification.write_message(node, db, request, body.address, body.chain_id)
     return Started(challenge_id=challenge.id, message=challenge.expected)
 

@@ -1,13 +1,13 @@
 """Keys without a browser: those of a bootstrap token's agent, and a new agent's first."""
 
-from authsrv.core.rate_limits import Payer, relayed
+from authsrv.core.rate_limits import Requester, relayed
 from authsrv.domain.connections.validation import TokenContext
 from authsrv.domain.keys import bootstrap
 from authsrv.domain.keys import onboarding_steps as steps
 from authsrv.domain.keys.onboarding import Onboarded
 from authsrv.domain.resources.models import Resource
 from authsrv.web.api.endpoint import Auth, endpoint
-from authsrv.web.client_ip import payer
+from authsrv.web.client_ip import requester
 from authsrv.web.context import db, node, now
 
 
@@ -32,7 +32,7 @@ def revoke_key(caller: TokenContext, key_id: str) -> None:
 @endpoint("POST", "/onboarding/email/start", Auth.ANYONE)
 def start_email_onboarding(caller: Resource | None, body: steps.EmailStart) -> steps.Started:
     """Mail a code that says what it grants."""
-    return steps.start_by_email(node(), db(), caller, body, _payer(caller, body))
+    return steps.start_by_email(node(), db(), caller, body, _requester(caller, body))
 
 
 @endpoint("POST", "/onboarding/email/complete", Auth.ANYONE)
@@ -44,7 +44,7 @@ def complete_email_onboarding(caller: Resource | None, body: steps.EmailAnswer) 
 @endpoint("POST", "/onboarding/wallet/start", Auth.ANYONE)
 def start_wallet_onboarding(caller: Resource | None, body: steps.WalletStart) -> steps.Started:
     """Write a message that says what signing it grants."""
-    return steps.start_by_wallet(node(), db(), caller, body, _payer(caller, body))
+    return steps.start_by_wallet(node(), db(), caller, body, _requester(caller, body))
 
 
 @endpoint("POST", "/onboarding/wallet/complete", Auth.ANYONE)
@@ -53,6 +53,6 @@ def complete_wallet_onboarding(caller: Resource | None, body: steps.WalletAnswer
     return steps.complete_by_wallet(node(), db(), body)
 
 
-def _payer(caller: Resource | None, body: steps.Start) -> Payer:
+def _requester(caller: Resource | None, body: steps.Start) -> Requester:
     """Return whom to rate limit. A resource calls for all its users, so it names the user."""
-    return relayed(body.caller_address or "", caller.id) if caller else payer()
+    return relayed(body.caller_address or "", caller.id) if caller else requester()

@@ -26,7 +26,7 @@ from authsrv.domain.clients.redirects import destination
 from authsrv.domain.connections.authorizations import find_authorization
 from authsrv.domain.connections.models import Authorization
 from authsrv.web import access_log
-from authsrv.web.client_ip import payer
+from authsrv.web.client_ip import requester
 from authsrv.web.context import db, node, now
 from authsrv.web.forms import posted_from
 from authsrv.web.session import browser, is_fresh, local_path, public, signed_in, to_sign_in
@@ -88,7 +88,7 @@ def send_code() -> ResponseReturnValue:
     asked, typed = intent.begin(), request.form.get("email", "")
     shown = earlier = request.form.get("earlier", "")[:64]
     try:
-        shown = verification.send_code(node(), db(), asked, typed, CODES, payer(), browser()).id
+        shown = verification.send_code(node(), db(), asked, typed, CODES, requester(), browser()).id
     except Refusal as refusal:
         if not earlier:
             raise
