@@ -20,7 +20,7 @@ from authsrv.core.rate_limits import RateLimit
 from authsrv.core.secrets import digest
 from authsrv.domain.accounts import steps, webauthn_ceremonies
 from authsrv.domain.accounts.challenges import Binding, Purpose
-from authsrv.domain.accounts.step_up import Action, Assurance, Missing, NeedsStepUp
+from authsrv.domain.accounts.step_up import Assurance, Missing, NeedsStepUp, Proposal
 from authsrv.web import access_log
 from authsrv.web.context import db, for_machine, node, now
 from authsrv.web.session import View, browser, is_fresh, me, signed_in, this_page, to_sign_in
@@ -100,13 +100,13 @@ def put_off_until_signed_in() -> ResponseReturnValue:
         validate_csrf(request.form.get("csrf_token"))
     except ValueError:  # WTForms' ValidationError: another site may have sent the form
         return to_sign_in(this_page())
-    action = Action(title() if callable(title) else title)
+    action = Proposal(title() if callable(title) else title)
     return to_sign_in(keep(user_id, action, Missing.FRESH_SIGN_IN))
 
 
 def keep(
     user_id: str,
-    action: Action,
+    action: Proposal,
     missing: Missing,
     *,
     url: str | None = None,

@@ -38,7 +38,7 @@ class Change:
 
 
 @dataclass(frozen=True)
-class Action:
+class Proposal:
     """What is about to happen, in the owner's words. The title is like "Make a key"."""
 
     title: str
@@ -74,7 +74,7 @@ OPERATOR = Assurance(operator=True)
 
 
 class NeedsStepUp(Forbidden):
-    def __init__(self, missing: Missing, action: Action) -> None:
+    def __init__(self, missing: Missing, action: Proposal) -> None:
         message = {
             Missing.FRESH_SIGN_IN: "Sign in again to do this.",
             Missing.PASSKEY: "This needs the owner's passkey. Do it in a browser, on this site.",
@@ -83,7 +83,7 @@ class NeedsStepUp(Forbidden):
         self.missing, self.action = missing, action
 
 
-def require(db: Session, user_id: str, assurance: Assurance, need: Need, action: Action) -> None:
+def require(db: Session, user_id: str, assurance: Assurance, need: Need, action: Proposal) -> None:
     """Raise `NeedsStepUp` unless the caller has proved enough for the action."""
     if assurance.operator:
         return

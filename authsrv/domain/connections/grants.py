@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from sqlalchemy.orm import Session
 
-from authsrv.domain.accounts.step_up import Action, Assurance, Change, Need, require
+from authsrv.domain.accounts.step_up import Assurance, Change, Need, Proposal, require
 from authsrv.domain.connections.limit_fields import Limits, differences, in_words, label
 from authsrv.domain.connections.models import Connection, Credential
 from authsrv.domain.resources.models import Resource
@@ -50,7 +50,7 @@ def require_for_grant(
         Change("Access", grant.resource.scopes.label(grant.scope)),
         *_limit_changes(before or Limits(), grant.limits, grant.resource, is_new=True),
     )
-    require(db, user_id, assurance, need, Action(title, changes))
+    require(db, user_id, assurance, need, Proposal(title, changes))
 
 
 def require_for_change(
@@ -69,7 +69,7 @@ def require_for_change(
     if limits:
         changes += _limit_changes(*limits, resource)
     spends = limits or resource.scopes.get(scope).writes
-    action = Action(f"Give “{connection.label}” more access", tuple(changes))
+    action = Proposal(f"Give “{connection.label}” more access", tuple(changes))
     require(db, connection.user_id, assurance, Need.TRADING if spends else Need.FRESH, action)
 
 

@@ -12,7 +12,7 @@ from authsrv.core.events import Actor, EventKind, record
 from authsrv.core.money import amount_text
 from authsrv.core.node import Node
 from authsrv.core.text import parse_name
-from authsrv.domain.accounts.step_up import Action, Assurance, Change, Need, require
+from authsrv.domain.accounts.step_up import Assurance, Change, Need, Proposal, require
 from authsrv.domain.agents.agents import lock_ownership
 from authsrv.domain.agents.models import Ownership
 from authsrv.domain.connections import limit_fields, notices
@@ -145,7 +145,7 @@ def change_daily_limit(
     after, before = in_words(merged.limits, "daily"), in_words(current, "daily")
     change = Change(limit_fields.label("daily", None), after, before)
     if merged.loosened:
-        action = Action("Raise the daily limit", (Change("Agent", name), change))
+        action = Proposal("Raise the daily limit", (Change("Agent", name), change))
         require(db, user_id, assurance, Need.TRADING, action)
     amount = amount_text(merged.limits.daily)
     about = {"user_id": user_id, "agent_id": agent_id, "daily_limit_usd": amount}

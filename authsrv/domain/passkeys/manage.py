@@ -15,10 +15,10 @@ from authsrv.domain.accounts import sessions, webauthn_ceremonies
 from authsrv.domain.accounts.challenges import Binding
 from authsrv.domain.accounts.models import BrowserSession, Passkey, Recovery
 from authsrv.domain.accounts.step_up import (
-    Action,
     Assurance,
     Change,
     Need,
+    Proposal,
     has_passkey,
     passkeys_of,
     require,
@@ -50,7 +50,9 @@ def add_passkey(
     others = passkeys_of(db, user_id)
     if len(others) >= MAX_PASSKEYS:
         raise Refusal(f"An account can have {MAX_PASSKEYS} passkeys. Remove one first.")
-    require(db, user_id, assurance, Need.ACCOUNT, Action("Add a passkey", (Change("Name", name),)))
+    require(
+        db, user_id, assurance, Need.ACCOUNT, Proposal("Add a passkey", (Change("Name", name),))
+    )
     passkey_id = new_id("pky")
     row = upsert(db, Passkey).values(
         id=passkey_id,
@@ -76,7 +78,7 @@ def rename_passkey(db: Session, assurance: Assurance, passkey_id: str, name: str
     name = _parse_name(name)
     passkey = _lock_passkey(db, assurance.browser_session, passkey_id)
     if name != passkey.name:
-        action = Action("Rename a passkey", (Change("Name", name, passkey.name),))
+        action = Proposal("Rename a passkey", (Change("Name", name, passkey.name),))
         require(db, passkey.user_id, assurance, Need.ACCOUNT, action)
         passkey.name = name
     return passkey
@@ -89,7 +91,7 @@ def remove_passkey(node: Node, db: Session, assurance: Assurance, passkey_id: st
     if len(passkeys_of(db, passkey.user_id)) == 1:
         changes.append(Change("Trading is protected by", "any sign-in method", "your passkey"))
     need = Need.FRESH if is_provisional(passkey, now) else Need.ACCOUNT
-    require(db, passkey.user_id, assurance, need, Action("Remove a passkey", tuple(changes)))
+    require(db, passkey.user_id, assurance, need, Proposal("Remove a passkey", tuple(changes)))
     delete_passkeys(db, passkey.user_id, Actor.USER, now, Passkey.id == passkey.id, but=session.id)
     text = f'The passkey "{passkey.name}" was removed from your account.'
     tell_owner(node, db, passkey.user_id, "A passkey was removed", text)

@@ -10,7 +10,7 @@ from authsrv.core.database import changed, upsert
 from authsrv.core.errors import NotFound
 from authsrv.core.events import Actor, EventKind, record
 from authsrv.core.node import Node
-from authsrv.domain.accounts.step_up import Action, Assurance, Change, Need, require
+from authsrv.domain.accounts.step_up import Assurance, Change, Need, Proposal, require
 from authsrv.domain.agents.agents import lock_ownership
 from authsrv.domain.agents.models import Ownership, Pause
 from authsrv.domain.connections.models import Connection
@@ -45,7 +45,7 @@ def resume_agent(
         return ownership
     name = ownership.agent.name
     changes = Change("Agent", name), Change("Trading", "on", before="paused")
-    require(db, user_id, assurance, Need.TRADING, Action("Resume trading", changes))
+    require(db, user_id, assurance, Need.TRADING, Proposal("Resume trading", changes))
     changed(db, delete(Pause).filter_by(agent_id=agent_id, user_id=user_id))
     db.expire(ownership, ["paused_at"])
     actor = Actor.OPERATOR if assurance.operator else Actor.USER
