@@ -17,7 +17,7 @@ from authsrv.domain.accounts.challenges import Challenge, InvalidChallenge, Meth
 from authsrv.domain.accounts.identities import SUBJECT
 from authsrv.domain.accounts.users import Proof
 
-CLOCK_SKEW = timedelta(minutes=2)
+LEEWAY = timedelta(minutes=2)  # how far the clock of the operator's login may be ahead of ours
 
 
 def external_proof(
@@ -26,7 +26,7 @@ def external_proof(
     """Return what the operator says of a person. The address is for notices, and joins nothing."""
     if not SUBJECT.fullmatch(subject):
         raise Refusal("subject: It must be 1 to 255 ASCII characters, without spaces.")
-    if authenticated_at and authenticated_at > now + CLOCK_SKEW:
+    if authenticated_at and authenticated_at > now + LEEWAY:
         raise Refusal("authenticated_at: It is in the future. Check the clock and the time zone.")
     age = max(now - authenticated_at, timedelta()) if authenticated_at else None
     return Proof(f"external:{subject}", notice_address=address, age=age)
