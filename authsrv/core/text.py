@@ -4,6 +4,7 @@ import unicodedata
 
 from authsrv.core.errors import Refusal
 
+_MAX_NAME = 60
 _JOINERS = "\u200c\u200d"  # invisible, but part of the spelling of Persian and of emoji
 _BLANKS = "\u115f\u1160\u2800\u3164\uffa0"  # letters and symbols to Unicode, but drawn as a gap
 
@@ -27,12 +28,12 @@ def shorten(text: str, limit: int) -> str:
     return text if len(text) <= limit else text[: limit - 1] + "…"
 
 
-def parse_name(text: str, what: str, limit: int = 60) -> str:
+def parse_name(text: str, what: str) -> str:
     name = one_line(text)
     if not name:
         raise Refusal(f"Enter {what}.")
-    if len(name) > limit:
-        raise Refusal(f"Use at most {limit} characters for {what}.")
+    if len(name) > _MAX_NAME:
+        raise Refusal(f"Use at most {_MAX_NAME} characters for {what}.")
     return name
 
 

@@ -80,10 +80,6 @@ def recipients(
     return signed_in_subscriptions(db, now, which)
 
 
-def gets_notifications(db: Session, user_id: str, now: datetime) -> bool:
-    return bool(signed_in_subscriptions(db, now, Subscription.user_id == user_id))
-
-
 def send_mail(node: Node, message: Message) -> None:
     assert node.mailer
     address = message.recipient

@@ -9,6 +9,7 @@ from joserfc import jwk, jwt
 from authsrv.domain.accounts.users import find_user
 from authsrv.domain.outbox import notify, push
 from authsrv.domain.outbox.models import Subscription
+from authsrv.domain.outbox.subscriptions import signed_in_subscriptions
 from authsrv.domain.writes.request_notifications import QUIET
 from tests.support.accounts import everything_stored
 from tests.support.actors import words
@@ -60,7 +61,7 @@ def announce(site):
 
 def gets_notifications(site):
     with site.node.session() as db:
-        return notify.gets_notifications(db, user_id(db), site.clock())
+        return bool(signed_in_subscriptions(db, site.clock(), Subscription.user_id == user_id(db)))
 
 
 def after(site, span):
