@@ -118,7 +118,7 @@ def change_locked(
         record(db, kind, Actor.USER, now, **connection.event_ids, label=label)
     notices.limits_changed(node, db, connection, merged)
     if raised and not merged.loosened:  # otherwise that notice has given the new access
-        notices.raised(node, db, connection)
+        notices.about(node, db, connection, notices.MORE_ACCESS)
     return merged
 
 

@@ -21,6 +21,25 @@ from authsrv.domain.outbox.notify import announce, mail
 MORE_ACCESS = "A connection was given more access"
 
 
+def about(
+    node: Node, db: Session, connection: Connection, subject: str, changes: Iterable[str] = ()
+) -> None:
+    """Describe a connection to its owner under this subject, with a link to revoke it."""
+    lines = [
+        f"{subject}.",
+        "",
+        f'Name: "{connection.label}"' + (f", from {connection.site}" if connection.site else ""),
+        f'Agent: "{connection.agent.name}"',
+        f"Access: {connection.access}",
+        f"Server: {connection.resource.url}",
+        *changes,
+        "",
+        "Review or revoke it:",
+        node.url(path := f"/connections/{connection.id}"),
+    ]
+    _warn(node, db, connection.user_id, subject, "\n".join(lines), path)
+
+
 def connected(
     node: Node, db: Session, connection: Connection, before: Limits | None = None
 ) -> None:
@@ -30,28 +49,20 @@ def connected(
         Credential.KEY: "A key was made for your agent",
         Credential.BOOTSTRAP: "A bootstrap token was made for your agent",
     }[connection.credential]
-    _about(node, db, connection, subject, _changes(db, connection, before) if before else ())
+    about(node, db, connection, subject, _changes(db, connection, before) if before else ())
 
 
 def limits_changed(node: Node, db: Session, connection: Connection, merged: MergedLimits) -> None:
     """Notify the user if a limit was loosened or the daily limit, which apps share, changed."""
     if merged.loosened or merged.before.daily != merged.limits.daily:
         subject = MORE_ACCESS if merged.loosened else "Your agent's daily limit was changed"
-        _about(node, db, connection, subject, _changes(db, connection, merged.before))
+        about(node, db, connection, subject, _changes(db, connection, merged.before))
 
 
 def daily_limit_changed(node: Node, db: Session, user_id: str, agent: str, change: Change) -> None:
     subject = "Your agent's daily limit was changed"
     body = f'{subject}.\n\nAgent: "{agent}"\n{change.label}: {change.after} (was {change.before})'
     _warn(node, db, user_id, subject, body, "/agents")
-
-
-def raised(node: Node, db: Session, connection: Connection) -> None:
-    _about(node, db, connection, MORE_ACCESS)
-
-
-def onboarded(node: Node, db: Session, key: Connection) -> None:
-    _about(node, db, key, "A new agent and its key were made without a browser")
 
 
 def linked(node: Node, db: Session, user_id: str, proof: Proof) -> None:
@@ -89,24 +100,6 @@ def _changes(db: Session, connection: Connection, before: Limits) -> list[str]:
         f"{label(name, resource)}: {in_words(after, name)} (was {in_words(before, name)})"
         for name in differences(before, after)
     ]
-
-
-def _about(
-    node: Node, db: Session, connection: Connection, subject: str, changes: Iterable[str] = ()
-) -> None:
-    lines = [
-        f"{subject}.",
-        "",
-        f'Name: "{connection.label}"' + (f", from {connection.site}" if connection.site else ""),
-        f'Agent: "{connection.agent.name}"',
-        f"Access: {connection.access}",
-        f"Server: {connection.resource.url}",
-        *changes,
-        "",
-        "Review or revoke it:",
-        node.url(path := f"/connections/{connection.id}"),
-    ]
-    _warn(node, db, connection.user_id, subject, "\n".join(lines), path)
 
 
 def _warn(
