@@ -49,7 +49,7 @@ class Courier:
         self._watcher: threading.Thread | None = None
         self._changed = threading.Condition()  # guards the fields below
         self._threads = Counter[str]()  # by lane
-        self._taken: set[str] = set()  # the messages that those threads have
+        self._sending: list[str] = []  # the ids of their messages, which may outlast a lease
         self._stopping = self._stopped = False
         node.on_close.callback(self._stop)
 
@@ -108,69 +108,69 @@ class Courier:
             for lane in queue.lanes(db) if lanes is None else lanes:
                 if lane == MAIL_LANE and self._node.mailer is None:
                     continue  # left for a node that has a mail server
-                for message_id in self._due(db, lane):
+                for _ in queue.due(db, lane, self._node.clock(), WIDTH, self._being_sent()):
                     with self._changed:
-                        if self._threads[lane] < WIDTH and self._take(message_id):
-                            work = partial(self._work, lane, message_id)
+                        if self._threads[lane] < WIDTH and not self._stopping:
+                            work = partial(self._work, lane)
                             threading.Thread(target=work, name="outbox", daemon=True).start()
                             self._threads[lane] += 1
                             started += 1
         return started
 
-    def _due(self, db: Session, lane: str) -> Collection[str]:
+    def _being_sent(self) -> list[str]:
         with self._changed:
-            taken = list(self._taken)
-        return queue.due(db, lane, self._node.clock(), WIDTH, taken)
+            return list(self._sending)
 
-    def _take(self, message_id: str) -> bool:
-        with self._changed:
-            if self._stopping or message_id in self._taken:
-                return False
-            self._taken.add(message_id)
-            return True
-
-    def _work(self, lane: str, message_id: str | None) -> None:
-        """Deliver one message, and go on with its lane until nothing there is due."""
+    def _work(self, lane: str) -> None:
+        """Deliver a lane's messages until none is due. One commit ends a try and starts another."""
         with _logging_errors():
-            while message_id:
-                try:
-                    self._deliver(message_id)
-                finally:
-                    with self._changed:
-                        self._taken.remove(message_id)
-                if self._stopping:
-                    break
-                with self._node.session() as db:
-                    message_id = next(filter(self._take, self._due(db, lane)), None)
+            with self._transaction() as db:
+                message = self._claim(db, lane)
+            while message:
+                message = self._deliver(message)
         with self._changed:
             self._threads[lane] -= 1
             self._changed.notify_all()
 
-    def _deliver(self, message_id: str) -> None:
-        with self._transaction() as db:
-            message = queue.claim(db, message_id, self._node.clock())
-        if message is None:
-            return
-        error = again_at = None
+    def _claim(self, db: Session, lane: str) -> Message | None:
+        if self._stopping:
+            return None
+        return queue.claim(db, lane, self._node.clock(), self._being_sent())
+
+    def _deliver(self, message: Message) -> Message | None:
+        """Try a claimed message, and return the next one."""
+        with self._changed:
+            self._sending.append(message.id)
         try:
-            again_at = self._senders[message.kind](self._node, message)
+            error, again_at = self._send(message)
+            if self._stopped:
+                return None
+            with self._transaction() as db:
+                if error is not None:
+                    queue.record_failure(db, message, error, self._node.clock())
+                elif again_at:
+                    queue.postpone(db, message, again_at)
+                else:
+                    queue.remove(db, Message.id == message.id)
+                return self._claim(db, message.lane)
+        finally:
+            with self._changed:
+                self._sending.remove(message.id)
+
+    def _send(self, message: Message) -> tuple[str | None, datetime | None]:
+        """Return why the try failed, or else when its sender wants to be called again."""
+        try:
+            return None, self._senders[message.kind](self._node, message)
         except NotDelivered as failure:
-            error = str(failure)
-            log.warning("The %s message %s was not delivered: %s", message.kind, message.id, error)
+            log.warning(
+                "The %s message %s was not delivered: %s", message.kind, message.id, failure
+            )
+            return str(failure), None
         except OUTAGES:
             raise
         except Exception as failure:
-            error = type(failure).__name__
             log.exception("The %s message %s could not be sent", message.kind, message.id)
-        if self._stopped:
-            return
-        with self._transaction() as db:
-            if error is not None:
-                queue.record_failure(db, message, error, self._node.clock())
-            elif again_at:
-                queue.postpone(db, message, again_at)
-            else:
-                queue.remove(db, Message.id == message.id)
+            return type(failure).__name__, None
 
     @contextmanager
     def _transaction(self) -> Iterator[Session]:

@@ -6,7 +6,7 @@ from datetime import datetime, timedelta
 from itertools import product
 from typing import Any
 
-from sqlalchemy import ColumnElement, case, delete, event, func, select, update
+from sqlalchemy import ColumnElement, bindparam, case, delete, event, func, select, update
 from sqlalchemy.orm import Session
 
 from authsrv.core.clock import CLOCK_SKEW
@@ -20,6 +20,22 @@ LEASE = timedelta(seconds=20)  # after this, a message that a killed node had cl
 # the hours, means that neither a long downtime nor a wrong clock makes us give up.
 RETRY_DELAYS = (5, 15, 60, 300, 900, 1800, *[3600] * 24)
 _LONGEST_WAIT = timedelta(seconds=max(RETRY_DELAYS)) + CLOCK_SKEW
+
+# Messages are due when their time has come, or is so far ahead that only a wrong clock sets it.
+_DUE = [
+    select(Message.id)
+    .where(Message.lane == bindparam("in_lane"), Message.id.not_in(bindparam("skip")), is_due)
+    .order_by(Message.due_at)
+    for is_due in (Message.due_at <= bindparam("now"), Message.due_at > bindparam("too_late"))
+]
+_CLAIMS = [
+    update(Message)
+    .where(Message.id == ids.limit(1).with_for_update(skip_locked=True).scalar_subquery())
+    .values(due_at=bindparam("until"))
+    .returning(Message)
+    .execution_options(synchronize_session=False)
+    for ids in _DUE
+]
 
 
 class NotDelivered(Exception):
@@ -62,22 +78,18 @@ def lanes(db: Session) -> Iterator[str]:
 
 def due(db: Session, lane: str, now: datetime, limit: int, skip: Collection[str]) -> Sequence[str]:
     """Return the ids of a lane's due messages, longest waiting first."""
-    ids = select(Message.id).where(Message.lane == lane, Message.id.not_in(skip))
-    ids = ids.order_by(Message.due_at).limit(limit)
-    overdue, misdated = _due_times(now)
-    return db.scalars(ids.where(overdue)).all() or db.scalars(ids.where(misdated)).all()
+    values = _values(lane, now, skip)
+    return next(filter(None, (db.scalars(ids.limit(limit), values).all() for ids in _DUE)), [])
 
 
-def claim(db: Session, message_id: str, now: datetime) -> Message | None:
-    """Take a due message for one try. Return None if another thread or node was first."""
-    overdue, misdated = _due_times(now)
-    take = update(Message).where(Message.id == message_id, overdue | misdated)
-    return db.scalar(take.values(due_at=now + LEASE).returning(Message))
+def claim(db: Session, lane: str, now: datetime, skip: Collection[str]) -> Message | None:
+    """Take the first of those for one try. It passes over any that another node is taking."""
+    values = {**_values(lane, now, skip), "until": now + LEASE}
+    return next(filter(None, (db.scalar(take, values) for take in _CLAIMS)), None)
 
 
-def _due_times(now: datetime) -> tuple[ColumnElement[bool], ColumnElement[bool]]:
-    """Match times that have come, and times so far ahead that only a wrong clock sets them."""
-    return Message.due_at <= now, Message.due_at > now + _LONGEST_WAIT
+def _values(lane: str, now: datetime, skip: Collection[str]) -> dict[str, object]:
+    return {"in_lane": lane, "now": now, "too_late": now + _LONGEST_WAIT, "skip": list(skip)}
 
 
 def remove(db: Session, *which: ColumnElement[bool]) -> int:

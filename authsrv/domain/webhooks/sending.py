@@ -10,7 +10,7 @@ import hmac
 import json
 from fnmatch import fnmatchcase
 
-from sqlalchemy import func, select, update
+from sqlalchemy import bindparam, func, select, update
 from sqlalchemy.orm import Session
 from standardwebhooks import Webhook as Signer
 
@@ -26,6 +26,9 @@ from authsrv.domain.outbox.models import Message, MessageKind, Webhook
 from authsrv.domain.outbox.queue import NotDelivered
 
 TIMEOUT_SECONDS = 10
+
+_WEBHOOK = select(Webhook.__table__).where(Webhook.id == bindparam("id"))
+_EVENT = NAMED_EVENTS.where(Event.id == bindparam("id"))
 
 
 def signing_secret(node: Node, salt: str) -> str:
@@ -60,8 +63,8 @@ def _queue_batch(node: Node, db: Session, webhook: Webhook) -> int:
 
 def send_webhook(node: Node, message: Message) -> None:
     with node.session() as db:
-        webhook = db.get(Webhook, message.recipient)
-        event = db.execute(NAMED_EVENTS.where(Event.id == message.payload["event_id"])).first()
+        webhook = db.execute(_WEBHOOK, {"id": message.recipient}).first()
+        event = db.execute(_EVENT, {"id": message.payload["event_id"]}).first()
     if not (webhook and event):  # the webhook was removed, or the event was pruned
         return
     secret = signing_secret(node, webhook.salt)
