@@ -1,6 +1,7 @@
 """Refuses a write that the upstream would refuse for its arguments, before the owner is asked."""
 
 from contextlib import suppress
+from functools import cache
 from typing import Any
 
 from jsonschema import Draft202012Validator, ValidationError, validators
@@ -29,7 +30,11 @@ def _faults(arguments: Json, schema: Json) -> list[ValidationError]:
     with suppress(Exception):  # the schema is the upstream's, and may be faulty in any way
         dialect = validators.validator_for(schema, Draft202012Validator)
         schema.pop("$schema", None)  # or a `$ref` to the root would bring the skipped keywords back
-        lenient: Any = validators.extend(dialect, dict.fromkeys(_SKIPPED, lambda *_: ()))  # type: ignore[no-untyped-call]
-        found = lenient(schema, registry=Registry()).iter_errors(arguments)  # fetches nothing
+        found = _lenient(dialect)(schema, registry=Registry()).iter_errors(arguments)  # no fetching
         return [fault for fault in found if not _UNSURE & set(fault.schema_path)][:5]
     return []
+
+
+@cache  # making the class takes longer than the rest of a call
+def _lenient(dialect: Any) -> Any:
+    return validators.extend(dialect, dict.fromkeys(_SKIPPED, lambda *_: ()))  # type: ignore[no-untyped-call]

@@ -9,28 +9,24 @@ from authsrv.guard.refusals import Refusal
 from authsrv.guard.rules import KEY_ARGUMENTS
 
 _KEYS = frozenset(map(fold, KEY_ARGUMENTS))
-_AGENTS = frozenset(map(fold, ("agentId", "agent_id")))
+_KEYS_AND_AGENTS = _KEYS | frozenset(map(fold, ("agentId", "agent_id")))
 # With any of these, a schema may take arguments that its `properties` do not name.
 _OPENERS = ("patternProperties", "allOf", "anyOf", "oneOf", "if", "dependentSchemas", "$ref")
 
 
 def check_identity(who: Caller, arguments: object) -> None:
     """Refuse arguments that name another key or agent, at any depth."""
-    unread = [] if who.credential == "none" else [arguments]
-    while unread:
-        value = unread.pop()
-        if isinstance(value, list):
-            unread.extend(value)
-        elif isinstance(value, dict):
-            for name, given in value.items():
-                unread.append(given)
-                if given is None or not ((folded := fold(name)) in _KEYS or folded in _AGENTS):
-                    continue
-                if str(given) not in ("", who.token if folded in _KEYS else who.agent_id):
-                    raise Refusal(
-                        "AGENT_IDENTITY_MISMATCH",
-                        f"This connection acts for one agent only, and {name} names another.",
-                    )
+    objects = _objects_in(arguments) if who.credential != "none" else []
+    # Many objects may have the same few keys, so each key is looked at once.
+    naming = {name for name in set().union(*objects) if fold(name) in _KEYS_AND_AGENTS}
+    for each in objects if naming else ():
+        for name in sorted(naming.intersection(each)):
+            own = who.token if fold(name) in _KEYS else who.agent_id
+            if each[name] is not None and str(each[name]) not in ("", own):
+                raise Refusal(
+                    "AGENT_IDENTITY_MISMATCH",
+                    f"This connection acts for one agent only, and {name} names another.",
+                )
 
 
 def declared_only(arguments: Json, schema: Json) -> Json:
@@ -58,6 +54,17 @@ def for_approval(value: Any) -> Any:
         short = len(value.text) <= 16 and "e" not in value.text.lower()
         return float(value.text) if short or repr(float(value.text)) == value.text else value.text
     return list(map(for_approval, value)) if isinstance(value, list) else value
+
+
+def _objects_in(value: object) -> list[Json]:
+    values, objects = [value], []
+    for each in values:  # it grows as it is read
+        if isinstance(each, dict):
+            objects.append(each)
+            values += each.values()
+        elif isinstance(each, list):
+            values += each
+    return objects
 
 
 def _takes(schema: Json, name: str) -> bool:

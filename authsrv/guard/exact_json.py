@@ -1,11 +1,11 @@
 """JSON that keeps every digit of its numbers, and that every parser reads the same way."""
 
 import json
-import re
 import secrets
+from codecs import BOM_UTF8
 from typing import Any
 
-from pydantic_core import from_json
+from pydantic_core import PydanticSerializationError, from_json, to_json
 
 Json = dict[str, Any]
 
@@ -24,23 +24,26 @@ class Number:
 
 def parse_strictly(data: bytes) -> Any:
     """Read a client's JSON. Raise `ValueError` for anything that parsers might disagree on."""
-    text = data.decode("utf-8-sig")
-    from_json(text, allow_inf_nan=False)  # also refuses lone surrogates and very deep nesting
-    return _STRICT.decode(text)
+    data = data.removeprefix(BOM_UTF8)
+    from_json(data, allow_inf_nan=False)  # also refuses lone surrogates and very deep nesting
+    return _STRICT.decode(data.decode())
 
 
 def parse(data: bytes) -> Any:
     """Read a server's JSON."""
     try:
-        return _LENIENT.decode(data.decode("utf-8-sig", "replace"))
+        return _LENIENT.decode(data.removeprefix(BOM_UTF8).decode(errors="replace"))
     except RecursionError:
         raise ValueError("it is nested too deeply") from None
 
 
 def encode(value: object) -> bytes:
-    # A lone surrogate, as JavaScript makes by cutting an emoji, is written as its JSON escape.
-    data = _ENCODER.encode(value).encode("utf-8", "backslashreplace")
-    return _MARKED.sub(rb"\1", data) if _MARK_BYTES in data else data
+    try:
+        return to_json(value)  # several times quicker than the json module
+    except PydanticSerializationError:  # it holds a `Number`, a lone surrogate or very deep nesting
+        # A lone surrogate, as JavaScript makes by cutting an emoji, is written as its JSON escape.
+        data = _ENCODER.encode(value).encode("utf-8", "backslashreplace")
+        return data.replace(_OPENING, b"").replace(_CLOSING, b"")
 
 
 def with_floats(value: Json) -> Json:
@@ -64,13 +67,12 @@ def _unambiguous(pairs: list[tuple[str, Any]]) -> Json:
     return dict(pairs)
 
 
-# The json module cannot write a number from its text. So a `Number` is written as a string with
-# a mark that no sender can know, and then loses the mark and the quotes.
+# The json module cannot write a number from its text. So a `Number` is written as a string between
+# marks that no sender can know, and then loses the marks and the quotes.
 _MARK = secrets.token_hex(16)
-_MARK_BYTES = _MARK.encode()
-_MARKED = re.compile(b'"%s([^"]+)"' % _MARK_BYTES)
+_OPENING, _CLOSING = f'"{_MARK}'.encode(), f'{_MARK}"'.encode()
 _ENCODER = json.JSONEncoder(
-    ensure_ascii=False, separators=(",", ":"), default=lambda number: _MARK + number.text
+    ensure_ascii=False, separators=(",", ":"), default=lambda number: _MARK + number.text + _MARK
 )
 _STRICT = json.JSONDecoder(parse_float=Number, object_pairs_hook=_unambiguous)
 _LENIENT = json.JSONDecoder(parse_float=Number, parse_constant=Number)

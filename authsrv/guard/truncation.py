@@ -13,15 +13,16 @@ _ENVELOPE = 512  # room for the notice and the JSON-RPC around the result
 
 
 def truncate_tool_result(result: Json, schema: Json | None) -> Json:
-    if _size(result) <= LIMIT:
-        return result
     rest: Json = result | {"content": []}
+    rest_size = _size(rest)  # a large structure is slow to measure, so that is done once
+    if rest_size + _size(result.get("content", [])) - len("[]") <= LIMIT:
+        return result
     structure = rest.get("structuredContent")
     if (schema or {}).get("properties") == {"result": {"type": "string"}} and structure:
         # The Python SDK repeats a returned string in this form.
         text = _start_of(str(structure.get("result")), LIMIT // 2 - _ENVELOPE)
         rest["structuredContent"] = {"result": text + _NOTICE}
-    elif structure is not None and _size(rest) > LIMIT - _ENVELOPE:
+    elif structure is not None and rest_size > LIMIT - _ENVELOPE:
         # A structure cannot be cut, so the reply becomes text. Clients refuse a result that has
         # no structured content if the tool has an output schema, so that must allow a stand-in.
         del rest["structuredContent"]

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 from eth_abi.abi import is_encodable, is_encodable_type
@@ -25,6 +26,7 @@ class Signature:
     payable: bool
 
 
+@lru_cache(1024)  # each call of an action needs it
 def parse_function(signature: str) -> Signature | None:
     """Parse a signature. Return None if it is malformed, or an input has no name of its own."""
     head = re.split(r"(?<=[ )])returns ?\(", " ".join(signature.split()))[0]
