@@ -5,6 +5,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from inspect import iscoroutinefunction
 from types import SimpleNamespace
+from urllib.parse import parse_qsl
 
 import pytest
 from mcp.server.mcpserver import MCPServer
@@ -176,6 +177,27 @@ def test_reads_do_not_wait_for_writes_that_wait_for_authsrv(stand):
 def test_the_writes_are_declared_as_soon_as_authsrv_answers(stand):
     assert stand.declared.wait(10)
     assert stand.declarations == [{"tools": ["write"]}] * 3
+
+
+def test_a_token_reaches_authsrv_whole_over_sockets_that_are_used_again():
+    seen, token = [], "a+b&resource=c%2F/="
+
+    async def introspect(request):
+        seen.append((parse_qsl((await request.body()).decode()), request.client.port))
+        return JSONResponse(ACTIVE)
+
+    routes = [
+        Route("/auth/introspect", introspect, methods=["POST"]),
+        Route("/auth/api/v1/writes/declaration", Response(status_code=204), methods=["PUT"]),
+    ]
+    (back, url), (front, origin) = listen(), listen()
+    with (
+        serving(Starlette(routes=routes), back),
+        serving(guarded(config_for(f"{url}/auth"), []), front),
+    ):
+        assert [verdict(Wire(origin).call(token, "read")) for _ in range(4)] == ["ok"] * 4
+    assert all(form == [("token", token), ("resource", RESOURCE)] for form, _ in seen)
+    assert len({port for _, port in seen}) <= 2  # the declaration may have held the first
 
 
 def test_with_authsrv_down_only_public_tools_answer():

@@ -5,26 +5,30 @@ import base64
 import json
 import logging
 from collections.abc import AsyncIterator, Sequence
-from contextlib import asynccontextmanager
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, closing, nullcontext
 from dataclasses import replace
 from typing import Any, Literal
-from urllib.parse import quote
+from urllib.parse import quote, urlsplit
 
-import aiohttp
 from pydantic import BaseModel, Field, StrictBool, TypeAdapter
 
 from authsrv.guard.authority import TIMEOUT_SECONDS, Authority, caller_from, refusal_for, understand
 from authsrv.guard.callers import Caller
 from authsrv.guard.config import Config
 from authsrv.guard.decisions import WAIT_SECONDS
-from authsrv.guard.exact_json import Json
+from authsrv.guard.exact_json import Json, encode
+from authsrv.guard.http.pool import Pool, encode_request
 from authsrv.guard.refusals import CannotCheck, Refusal
 from authsrv.guard.rules import Callback, call_operator
 
 log = logging.getLogger(__name__)
 
-_IDLE_SECONDS = 4  # uvicorn closes an idle connection after 5
+_SOCKETS = 100  # for introspection, and as many again for the API
 _POLL_SECONDS = 0.5  # for an authsrv that replies without waiting, as under a WSGI server
+
+_FORM = {"content-type": "application/x-www-form-urlencoded"}
+_JSON = {"content-type": "application/json"}
+_WAIT = {"prefer": f"wait={WAIT_SECONDS}"}
 
 
 class _Liveness(BaseModel):
@@ -58,38 +62,41 @@ _STATE = TypeAdapter(_State)
 
 
 class AuthsrvClient(Authority):
-    # aiohttp takes a third of the CPU that httpx does. Introspection has sockets of its own, so
-    # that reads do not wait for writes that are waiting for the database.
-    _introspection: aiohttp.ClientSession
-    _api: aiohttp.ClientSession
-    _waiting: aiohttp.ClientSession  # a socket for each waiting call
+    _pool: Pool
+    # Each has its own sockets, so that reads do not wait for writes that wait for the database.
+    _introspection: asyncio.Semaphore
+    _api: asyncio.Semaphore
 
     def __init__(self, config: Config, verify: Callback[Caller | None] | None) -> None:
         super().__init__()
         self._config, self._verify = config, verify
         self._base = config.internal_url or config.issuer
+        parts, pair = urlsplit(self._base), f"{config.client_id}:{config.client_secret}"
+        self._prefix, self._resource_field = parts.path, f"resource={quote(config.resource)}"
+        self._headers = {
+            "host": parts.netloc,
+            "user-agent": "authsrv-guard",
+            "authorization": f"Basic {base64.b64encode(pair.encode()).decode()}",
+        }
 
     @asynccontextmanager
     async def connected(self, writes: Sequence[str]) -> AsyncIterator[None]:
-        """Open the sockets, and declare the server's writes as soon as authsrv answers."""
-        async with (
-            self._new_session() as self._introspection,
-            self._new_session() as self._api,
-            self._new_session(sockets=0, seconds=WAIT_SECONDS + TIMEOUT_SECONDS) as self._waiting,
-            self.running(),
-        ):
-            declare = asyncio.create_task(
-                self.until_stored("writes/declaration", {"tools": writes})
-            )
-            try:
-                yield
-            finally:
-                declare.cancel()
+        """Keep sockets open, and declare the server's writes as soon as authsrv answers."""
+        self._introspection, self._api = asyncio.Semaphore(_SOCKETS), asyncio.Semaphore(_SOCKETS)
+        with closing(Pool(self._base)) as self._pool:
+            async with self.running():
+                declare = asyncio.create_task(
+                    self.until_stored("writes/declaration", {"tools": writes})
+                )
+                try:
+                    yield
+                finally:
+                    declare.cancel()
 
     async def authenticate(self, token: str) -> Caller | None:
-        form = {"token": token, "resource": self._config.resource}
+        form = f"token={quote(token)}&{self._resource_field}".encode()
         try:
-            reply = await self._send(self._introspection, "/introspect", data=form)
+            reply = await self._send(self._introspection, "POST", "/introspect", _FORM, form)
         except Refusal:  # a 4xx says nothing about the token
             raise CannotCheck from None
         if not understand(_LIVENESS, reply).active:
@@ -102,14 +109,15 @@ class AuthsrvClient(Authority):
         return caller_from(reply, token)
 
     async def call(self, operation: str, body: Json) -> Any:
-        return await self._send(self._api, f"/api/v1/{operation}", json=body)
+        method = "PUT" if operation == "writes/declaration" else "POST"
+        return await self._send(self._api, method, f"/api/v1/{operation}", _JSON, encode(body))
 
     async def wait_for_answer(self, write_id: str) -> None:
         path = f"/api/v1/writes/{quote(write_id, safe='')}"
-        options = {"method": "GET", "headers": {"Prefer": f"wait={WAIT_SECONDS}"}}
+        seconds = WAIT_SECONDS + TIMEOUT_SECONDS
         while True:
             try:
-                reply = await self._send(self._waiting, path, **options)
+                reply = await self._send(nullcontext(), "GET", path, _WAIT, seconds=seconds)
                 if understand(_STATE, reply).state != "pending":
                     return
             except CannotCheck:
@@ -126,35 +134,43 @@ class AuthsrvClient(Authority):
             log.exception("The verifier of custom credentials failed.")
             raise CannotCheck from None
 
-    def _new_session(
-        self, sockets: int = 100, seconds: float = TIMEOUT_SECONDS
-    ) -> aiohttp.ClientSession:
-        pair = f"{self._config.client_id}:{self._config.client_secret}"
-        return aiohttp.ClientSession(
-            connector=aiohttp.TCPConnector(limit=sockets, keepalive_timeout=_IDLE_SECONDS),
-            cookie_jar=aiohttp.DummyCookieJar(),
-            headers={"Authorization": f"Basic {base64.b64encode(pair.encode()).decode()}"},
-            timeout=aiohttp.ClientTimeout(total=seconds),
-        )
-
-    async def _send(self, session: aiohttp.ClientSession, path: str, **body: Any) -> Any:
-        declaring = path.endswith("/declaration")
-        method, url = body.pop("method", "PUT" if declaring else "POST"), self._base + path
+    async def _send(
+        self,
+        turn: AbstractAsyncContextManager[None],
+        method: str,
+        path: str,
+        headers: dict[str, str],
+        body: bytes = b"",
+        seconds: float = TIMEOUT_SECONDS,
+    ) -> Any:
         try:
-            async with session.request(method, url, allow_redirects=False, **body) as response:
-                status, content = response.status, await response.read()
+            request = encode_request(method, self._prefix + path, self._headers | headers, body)
+            async with asyncio.timeout(seconds), turn:
+                status, wait, content = await self._exchange(request)
             if status == 401:
                 log.error("authsrv does not accept AUTHSRV_CLIENT_ID and AUTHSRV_CLIENT_SECRET.")
             elif status in (200, 201, 204):
                 return None if status == 204 else json.loads(content)
             elif 400 <= status < 500:
                 fault = understand(_ERROR, json.loads(content))
-                wait = response.headers.get("Retry-After", "")
-                seconds = int(wait) if wait.isdecimal() else 60
-                raise refusal_for(status, fault.error, fault.error_description, seconds)
+                retry_after = int(wait) if wait.isdecimal() else 60
+                raise refusal_for(status, fault.error, fault.error_description, retry_after)
             else:
                 log.error("authsrv answered %s with HTTP %s.", path, status)
-        except (aiohttp.ClientError, TimeoutError, ValueError) as error:
-            level = logging.WARNING if declaring else logging.ERROR  # it may not have started yet
+        except (OSError, ValueError) as error:
+            # When the writes are declared, it may not have started yet.
+            level = logging.WARNING if method == "PUT" else logging.ERROR
             log.log(level, "authsrv at %s gave no answer: %s", self._base, type(error).__name__)
         raise CannotCheck
+
+    async def _exchange(self, request: bytes) -> tuple[int, str, bytes]:
+        """Return the reply's status, its Retry-After and its body."""
+        connection = self._pool.reuse() or await self._pool.connect()
+        try:
+            await connection.request(request)
+            content = bytearray()
+            while chunk := await connection.read():
+                content += chunk
+            return connection.status, connection.header("retry-after"), bytes(content)
+        finally:
+            self._pool.release(connection)

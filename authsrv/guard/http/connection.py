@@ -1,7 +1,7 @@
-"""One HTTP/1.1 connection to an upstream, parsed by httptools.
+"""One HTTP/1.1 connection to a server, parsed by httptools.
 
 A general client, such as aiohttp, costs about as much CPU for each call as all the rest of the
-gateway. This one has no cookies, redirects, compression or retries, none of which is wanted here.
+guard. This one has no cookies, redirects, compression or retries, none of which is wanted here.
 """
 
 import asyncio
@@ -10,10 +10,10 @@ from typing import cast
 import httptools
 
 _MAX_HEAD_BYTES = 64 * 1024
-_BUFFER_BYTES = 64 * 1024  # with more than this unread, the upstream is made to wait
+_BUFFER_BYTES = 64 * 1024  # with more than this unread, the server is made to wait
 
 
-class UpstreamConnection(asyncio.Protocol):
+class HttpConnection(asyncio.Protocol):
     """Carries one request at a time. Each of its failures is a `ConnectionError`."""
 
     _transport: asyncio.Transport

@@ -1,0 +1,60 @@
+"""The connections to one HTTP server: a gateway's upstream, or the Python guard's authsrv."""
+
+import asyncio
+import ssl
+import time
+from collections import deque
+from collections.abc import Mapping
+from urllib.parse import urlsplit
+
+from authsrv.guard.http.connection import HttpConnection
+
+_CONNECT_SECONDS = 5
+_IDLE_SECONDS = 4  # Node and uvicorn close an idle connection after 5
+_MOST_IDLE = 128
+
+
+class Pool:
+    def __init__(self, url: str) -> None:
+        parts = urlsplit(url)
+        self._tls = ssl.create_default_context() if parts.scheme == "https" else None
+        self._host, self._port = str(parts.hostname), parts.port or (443 if self._tls else 80)
+        self._idle: deque[tuple[HttpConnection, float]] = deque()  # with when each expires
+
+    def reuse(self) -> HttpConnection | None:
+        while self._idle and self._idle[0][1] < time.monotonic():
+            self._idle.popleft()[0].abort()
+        while self._idle:
+            if (connection := self._idle.pop()[0]).is_open:
+                return connection
+        return None
+
+    async def connect(self) -> HttpConnection:
+        """Open a new connection, or raise `OSError`."""
+        async with asyncio.timeout(_CONNECT_SECONDS):
+            _, connection = await asyncio.get_running_loop().create_connection(
+                HttpConnection, self._host, self._port, ssl=self._tls
+            )
+        return connection
+
+    def release(self, connection: HttpConnection) -> None:
+        """Keep the connection if its reply was read to the end. Otherwise hang up."""
+        if connection.is_reusable and len(self._idle) < _MOST_IDLE:
+            self._idle.append((connection, time.monotonic() + _IDLE_SECONDS))
+        else:
+            connection.abort()
+
+    def close(self) -> None:
+        while self._idle:
+            self._idle.pop()[0].abort()
+
+
+def encode_request(method: str, target: str, headers: Mapping[str, str], body: bytes) -> bytes:
+    """Raise `ValueError` for a value that no header can carry."""
+    fields = [f"{name}: {value}" for name, value in headers.items()]
+    if not "".join(fields).isprintable():
+        raise ValueError("a header is not printable")
+    if body:
+        fields.append(f"content-length: {len(body)}")
+    head = "\r\n".join([f"{method} {target} HTTP/1.1", *fields, "\r\n"])
+    return head.encode("latin-1", "replace") + body
