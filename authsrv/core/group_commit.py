@@ -19,14 +19,13 @@ T = TypeVar("T")
 
 
 class _Job(NamedTuple):
-    db: Session
     work: Callable[[Session], Any]
     outcome: Future[Any]
 
 
 class GroupCommit:
     def __init__(self, node: Node) -> None:
-        self._is_sqlite = node.engine.name == "sqlite"
+        self._node = node
         self._waiting: list[_Job] = []
         self._lock = threading.Lock()
         self._thread = ThreadPoolExecutor(1, "commits")
@@ -35,43 +34,37 @@ class GroupCommit:
     def run(self, db: Session, work: Callable[[Session], T]) -> T:
         """Call `work`, and return its result once that is committed. `db` must have no changes.
 
-        `work` may get another caller's session, on another thread, and may be rolled back and
+        `work` may get another session, on another thread, and may be rolled back and
         called again. So it must touch nothing but the database, and return no ORM object.
         """
-        if not self._is_sqlite:
+        if self._node.engine.name != "sqlite":
             result = work(db)
             db.commit()
             return result
+        db.close()  # so that the next caller gets its connection, with the pages that it has cached
         outcome: Future[T] = Future()
         context = copy_context()
         with self._lock:
             if not self._waiting:
                 self._thread.submit(self._commit_waiting)
-            self._waiting.append(_Job(db, lambda session: context.run(work, session), outcome))
+            self._waiting.append(_Job(lambda session: context.run(work, session), outcome))
         return outcome.result()
 
     def _commit_waiting(self) -> None:
         with self._lock:
             jobs, self._waiting = self._waiting, []
-        _commit(jobs)
+        self._commit(jobs)
 
-
-def _commit(jobs: list[_Job]) -> None:
-    db = jobs[0].db  # its own thread is waiting for the outcome
-    try:
-        with sqlite_write_queue(db):
-            try:
+    def _commit(self, jobs: list[_Job]) -> None:
+        try:
+            with self._node.session() as db, sqlite_write_queue(db), db.begin():
                 results = [job.work(db) for job in jobs]
-                db.commit()
-            except Exception:
-                db.rollback()
-                raise
-    except Exception as error:
-        for job in jobs:
-            if len(jobs) == 1 or isinstance(error, OUTAGES):
-                job.outcome.set_exception(error)
-            else:  # one caller's refusal must not fail the others
-                _commit([job])
-    else:
-        for job, result in zip(jobs, results, strict=True):
-            job.outcome.set_result(result)
+        except Exception as error:
+            for job in jobs:
+                if len(jobs) == 1 or isinstance(error, OUTAGES):
+                    job.outcome.set_exception(error)
+                else:  # one caller's refusal must not fail the others
+                    self._commit([job])
+        else:
+            for job, result in zip(jobs, results, strict=True):
+                job.outcome.set_result(result)

@@ -71,3 +71,9 @@ def test_an_outage_fails_the_whole_group_at_once(site, together):
     full = sa.exc.OperationalError("", None, OSError("the disk is full"))
     assert [one.exception() for one in together(add(1), add(2, full))] == [full, full]
     assert stored(site) == []
+
+
+def test_a_caller_holds_no_connection_while_it_waits(site):
+    with site.node.session() as db:
+        used = db.connection()
+        assert site.node.shared(GroupCommit).run(db, lambda _: used.closed)
