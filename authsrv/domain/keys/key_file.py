@@ -99,6 +99,10 @@ def read_key_file(
 
     def read(record: tuple[int, list[str]]) -> Row:
         line, cells = record
+        if len(cells) == 1:
+            raise Refusal(
+                "It has only one cell. Remove it, or separate its cells as in the header."
+            )
         if any(cell and not name for cell, name in zip_longest(cells, header)):
             raise Refusal("A cell has no column name above it. Quote cells that hold a separator.")
         named = {c: cell for c, cell in zip(columns, cells, strict=False) if cell not in _NULLS}

@@ -124,6 +124,7 @@ def test_a_bad_cell_is_named_by_its_line_and_never_quoted(cells, says):
         ("key,agent_id,email,wallet\n", "Two columns give the owner"),
         (CLEAN + CLEAN.splitlines()[1], "Line 3: The same key is on line 2"),
         (CLEAN.strip() + ",revoked", "Line 2: A cell has no column name"),
+        (CLEAN + "```", "Line 3: It has only one cell"),
         (CLEAN + "x\n" * MAX_ROWS, "100,001 rows"),
         (CLEAN + "\n" * 1_100_000, "too many lines"),
         (CLEAN + "x," * 60_000, "Line 3: A line can have 100,000 characters"),
