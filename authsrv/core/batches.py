@@ -46,7 +46,7 @@ def among(
 
 def lock_rows(db: Session, column: InstrumentedAttribute[Any], values: Collection[Any]) -> None:
     """Lock the rows whose `column` is in `values`. SQLite's one lock is taken even for none."""
-    RowLock(column.class_, column.in_(values)).take(db)
+    RowLock(column.parent.class_, column.in_(values)).take(db)
 
 
 def insert_rows(db: Session, model: type[Base], rows: Sequence[Mapping[str, object]]) -> None:
@@ -60,12 +60,22 @@ def next_keys(db: Session, query: sa.Select[Any]) -> list[Any]:
     return list(db.scalars(query.limit(SIZE)))
 
 
+def until_none_match(db: Session, query: sa.Select[*tuple[Any, ...]]) -> Iterator[Sequence[Any]]:
+    """Yield the query's rows in batches. The caller changes each so that it no longer matches.
+
+    A search may pass over many rows that do not match, so each finds enough for a hundred batches.
+    """
+    while rows := db.execute(query.limit(100 * SIZE)).all():
+        for at in range(0, len(rows), SIZE):
+            yield rows[at : at + SIZE]
+
+
 def delete_in_batches(
     db: Session, model: type[Base], which: sa.ColumnElement[bool]
 ) -> Iterator[int]:
     """Delete the matching rows, committing each batch and yielding the number that it deleted."""
     key = sa.inspect(model).primary_key
-    while keys := db.execute(sa.select(*key).where(which).limit(SIZE)).all():
+    for keys in until_none_match(db, sa.select(*key).where(which)):
         found = key[0].in_([one for (one,) in keys]) if len(key) == 1 else sa.tuple_(*key).in_(keys)
         with batch(db):
             count = changed(db, sa.delete(model).where(found, which))

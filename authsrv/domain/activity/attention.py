@@ -98,5 +98,6 @@ def changes_by_operator(
         .where(Event.connection_id.is_(None) | live(now))
         .where((Event.kind != EventKind.IDENTITY_LINKED) | (Event.at > signed_up))
     )
-    rows = db.execute(changes.order_by(Event.id.desc()).limit(limit))
+    # Ordering by id alone would make SQLite read all of the user's events, trades included.
+    rows = db.execute(changes.order_by(Event.at.desc(), Event.id.desc()).limit(limit))
     return [OperatorChange._make(row) for row in rows]

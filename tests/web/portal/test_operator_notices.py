@@ -1,11 +1,15 @@
 """An owner whom mail cannot reach learns in the portal what the operator has done."""
 
 import pytest
+from sqlalchemy import select
 
+from authsrv.domain.accounts.models import BrowserSession
+from authsrv.domain.activity.attention import changes_by_operator
 from tests.support.actors import words
 from tests.support.admin import Admin, key_for
 from tests.support.chain import Key
 from tests.support.marks import sqlite_only
+from tests.support.statements import statements_of
 from tests.support.writes import trading_site
 
 
@@ -51,3 +55,13 @@ def test_an_account_that_the_operator_made_is_not_told_of_its_own_first_method(s
     (person := site.person()).sign_in_with_wallet(wallet)
     page = words(person.get("/connections"))
     assert ("Acme made the key" in page, "Acme linked" in page) == (True, False)
+
+
+@sqlite_only
+def test_looking_for_them_does_not_read_the_owners_trades(site):
+    site.sign_in("ada@example.com")
+    with site.node.session() as db, statements_of(site) as seen:
+        changes_by_operator(db, db.scalars(select(BrowserSession)).one(), site.clock(), 3)
+        query, parameters = seen[-1]
+        plan = db.connection().exec_driver_sql(f"EXPLAIN QUERY PLAN {query}", parameters).all()
+    assert "ix_events_activity_of_user (user_id=? AND kind=?" in str(plan)
