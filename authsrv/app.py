@@ -38,7 +38,6 @@ from authsrv.web.portal import (
 )
 from authsrv.web.signin import confirm, pairing, passkey, visits, wallet
 from authsrv.web.signin import login as signin
-from authsrv.web.signin.hand_off import HandOff
 
 MAX_BODY = 64 * 1024
 
@@ -101,7 +100,7 @@ def create_app(node: Node | None = None) -> Flask:
 
 def _install_sign_in_sites(app: Flask, settings: Settings) -> None:
     if settings.offers("external") and settings.login_url:
-        visits.install(app, HandOff())
+        visits.install(app, visits.HandOff())
     if settings.google_client_id or settings.oidc_issuer:
         from authsrv.web.signin import openid  # its client libraries slow the start
 

@@ -10,7 +10,6 @@ from authsrv.core.errors import Forbidden
 from authsrv.core.events import Actor, EventKind, record
 from authsrv.core.revocations import survives_revoke_all
 from authsrv.core.secrets import digest, new_id, new_secret
-from authsrv.domain.accounts.devices import describe_device
 from authsrv.domain.accounts.models import BrowserSession, KnownBrowser
 from authsrv.domain.accounts.users import Proof, identities_of, lock_user
 
@@ -19,6 +18,24 @@ FRESH_FOR = timedelta(minutes=10)
 BROWSER_MEMORY = timedelta(days=400)
 
 _UNREVOKED = select(BrowserSession).where(survives_revoke_all(BrowserSession))
+# The order matters: most browsers' User-Agent also names the browsers listed after them.
+_BROWSERS = {
+    "Edg": "Edge",
+    "OPR": "Opera",
+    "Firefox": "Firefox",
+    "FxiOS": "Firefox",
+    "CriOS": "Chrome",
+    "Chrome": "Chrome",
+    "Safari": "Safari",
+}
+_SYSTEMS = ("iPhone", "iPad", "Android", "Windows", "Mac", "Linux")
+
+
+def describe_device(user_agent: str) -> str:
+    """Name a browser for its owner, in our own words and never in those of its User-Agent."""
+    browser = next((name for mark, name in _BROWSERS.items() if mark in user_agent), "A browser")
+    system = next((name for name in _SYSTEMS if name in user_agent), None)
+    return f"{browser} on {system}" if system else browser
 
 
 def start_session(db: Session, user_id: str, proof: Proof, user_agent: str, now: datetime) -> str:

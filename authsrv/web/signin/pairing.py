@@ -8,7 +8,7 @@ from flask.typing import ResponseReturnValue
 
 from authsrv.domain.accounts import pairing
 from authsrv.domain.accounts.challenges import InvalidChallenge, Method, find_challenge
-from authsrv.domain.accounts.devices import describe_device
+from authsrv.domain.accounts.sessions import describe_device
 from authsrv.domain.accounts.verification import require_method
 from authsrv.web.client_ip import limit
 from authsrv.web.context import db, node, now

@@ -9,7 +9,8 @@ from dataclasses import asdict
 from datetime import timedelta
 from typing import Protocol
 
-from flask import Blueprint, Flask, flash, redirect, url_for
+from authlib.common.urls import add_params_to_uri
+from flask import Blueprint, Flask, flash, redirect, request, url_for
 from flask.typing import ResponseReturnValue
 
 from authsrv.core.errors import Refusal
@@ -17,10 +18,11 @@ from authsrv.core.rate_limits import RateLimit
 from authsrv.core.secrets import digest
 from authsrv.domain.accounts import challenges
 from authsrv.domain.accounts.challenges import Challenge, InvalidChallenge, Method
+from authsrv.domain.accounts.external import redeem_login
 from authsrv.domain.accounts.users import Proof
 from authsrv.web import access_log
 from authsrv.web.client_ip import limit
-from authsrv.web.context import db, now
+from authsrv.web.context import db, node, now
 from authsrv.web.session import HOME, public, signed_in
 from authsrv.web.signin.intent import Intent, finish, read_intent
 
@@ -36,6 +38,28 @@ class Site(Protocol):
     def begin(self, intent: Intent) -> ResponseReturnValue: ...
 
     def callback(self) -> ResponseReturnValue: ...
+
+
+class HandOff:
+    """The operator's own login page. See accounts/external.py."""
+
+    method = Method.EXTERNAL
+
+    def begin(self, intent: Intent) -> ResponseReturnValue:
+        url = str(node().settings.login_url)
+        prompt = [("prompt", "login")] if intent.confirming else []
+        return begin_visit(
+            intent,
+            self.method,
+            lambda challenge: add_params_to_uri(url, [("login_challenge", challenge), *prompt]),
+        )
+
+    def callback(self) -> ResponseReturnValue:
+        challenge = request.args.get("login_challenge", "")
+        secret = request.args.get("login_verifier", "")
+        return end_visit(
+            challenge, self.method, secret, lambda visit: redeem_login(visit, secret, now())
+        )
 
 
 def install(app: Flask, site: Site) -> None:

@@ -1,4 +1,4 @@
-"""The operator's backend says who has signed in. web/signin/hand_off.py has the browser's side."""
+"""The operator's backend says who has signed in. web/signin/visits.py has the browser's side."""
 
 import logging
 
