@@ -92,7 +92,7 @@ def sign_in(secret: str) -> None:
     owner = f"{browser()} {user.session.user_id}"
     session.clear()
     session.update(kept, csrf_token=derived_secret("csrf", node().secret_key.encode(), owner))
-    session["account"] = user.session.user_id  # whose an open form is, once the session has ended
+    session["account"] = user.session.user_id  # tells whose a form is after the session ends
     session.permanent = True
     login_user(user)
 
