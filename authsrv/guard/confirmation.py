@@ -62,6 +62,7 @@ class Confirmation:
         `awaited` is the request that this call has waited for, if it has.
         """
         who, params, token = request.caller, dict(request.params), None
+        dismissed = False  # then the person may not have seen the link, so the model must get it
         asking = {
             **summarize(who, params["name"], write),
             "attempt_id": secrets.token_urlsafe(),
@@ -76,12 +77,13 @@ class Confirmation:
             params |= {} if servers_state is None else {"requestState": servers_state}
         else:
             answers = as_object(params.pop("inputResponses", None))  # the tool has asked nothing
+            dismissed = any(as_object(each).get("action") == "cancel" for each in answers.values())
             token = await self._token_in(answers, who) or _text(sent, TOKEN_ARGUMENT)
             token = asking["confirmation_token"] = awaited.confirmation_token if awaited else token
             asking["idempotency_key"] = _text(sent, IDEMPOTENCY_ARGUMENT)
         if waiter := awaited and request.waiter:
             asking["waited"] = waiter.describe()
-        elif request.waiter and request.wait_seconds:
+        elif request.waiter and request.wait_seconds and not dismissed:
             asking["can_wait"] = "always" if request.waiter.preference else "if_owner_knows"
 
         decision = await self.authority.decide(asking)

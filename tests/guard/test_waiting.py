@@ -210,6 +210,22 @@ def test_a_call_that_is_cancelled_but_left_open_runs_nothing(server):
     assert verdict(call.result()) == "ok"
 
 
+def test_a_link_that_the_app_did_not_open_goes_to_the_model_without_a_wait(server):
+    """Claude Code offers to open links, and dismisses each one when it runs with no terminal."""
+    app, params = server.connect("app"), {"name": "buy", "arguments": ORDER}
+    options = {"version": MODERN, "can": {"elicitation": {"url": {}}}}
+    options["headers"] = {"Prefer": "wait=1"}
+    [key] = result_of(server.rpc(app.token, "tools/call", params, **options))["inputRequests"]
+    params["inputResponses"] = {key: {"action": "cancel"}}
+
+    told = result_of(server.rpc(app.token, "tools/call", params, **options))["structuredContent"]
+    assert (told["code"], server.waiting.ever) == (ASK, 0)
+    assert "Show the person the approvalUrl" in told["message"]
+
+    server.approve(told["approvalUrl"])  # as the person may have done before closing the prompt
+    assert verdict(server.rpc(app.token, "tools/call", params, **options)) == "ok"
+
+
 @pytest.mark.anyio
 async def test_the_official_client_opens_the_link_and_gets_the_result_of_its_one_call(server):
     app = server.connect("app")
