@@ -36,7 +36,7 @@ class McpRequest:
     caller: Caller
     version: str = ""
     peer: str = ""  # the address at the other end of the socket
-    chatgpt: bool = False
+    openai: bool = False  # whether the client is ChatGPT or Codex
     can_answer: bool = True  # whether the server has a way to ask this client for input
     waiter: Waiter | None = None
 

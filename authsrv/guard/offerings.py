@@ -62,7 +62,7 @@ class Offerings:
         for tool in tools:
             if (rule := self.tool_rule(tool["name"])) and credential in rule.accepts:
                 shown = listing.as_listed(tool, rule, credential, self.fills)
-                if request.chatgpt:
+                if request.openai:
                     shown = listing.with_security_schemes(shown, rule, self.scopes)
                 listed.append(shown)
         return listed

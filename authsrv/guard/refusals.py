@@ -52,10 +52,10 @@ class DeadCredential(HttpRefusal):
 
 class InsufficientScope(HttpRefusal):
     status, error = 403, "insufficient_scope"
-    text = "This call needs {}. Sign in again, or raise this connection's access."
+    text = "This call needs {}. Sign in again, or raise this connection's access"
 
-    def __init__(self, scope: str) -> None:
-        super().__init__(self.text.format(scope))
+    def __init__(self, scope: str, page: str = "") -> None:
+        super().__init__(self.text.format(scope) + (f" at {page}" if page else "."))
         self.scope = scope
 
 

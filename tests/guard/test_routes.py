@@ -42,15 +42,22 @@ def test_too_little_scope_is_a_403_that_names_both_scopes(shop):
 
 
 @pytest.mark.parametrize(
-    ("client_id", "user_agent"), [(CHATGPT, "python-httpx"), (None, "openai-mcp/1.0.0")]
+    ("client_id", "user_agent"),
+    [
+        (CHATGPT, "python-httpx"),
+        (None, "openai-mcp/1.0.0"),
+        (CODEX, "node"),
+        (None, "codex-mcp-client/0.177.4"),
+    ],
 )
-def test_chatgpt_is_challenged_inside_the_result(shop, client_id, user_agent):
+def test_openais_apps_are_challenged_inside_the_result(shop, client_id, user_agent):
     app = shop.connect("app", "mcp:read", client_id=client_id)
     headers = {"User-Agent": user_agent}
     result = result_of(shop.call(app.token, "write", headers=headers))
     [challenge] = result["_meta"]["mcp/www_authenticate"]
     assert result["isError"]
     assert challenge.startswith('Bearer error="insufficient_scope", error_description="')
+    assert f"access at {shop.site.issuer}/connections/con_" in result["content"][0]["text"]
     assert shop.ran(app) == []
 
     listed = result_of(shop.rpc(app.token, "tools/list", headers=headers))["tools"]
@@ -65,8 +72,6 @@ def test_chatgpt_is_challenged_inside_the_result(shop, client_id, user_agent):
 @pytest.mark.parametrize(
     ("client_id", "user_agent"),
     [
-        (CODEX, "openai-mcp/1.0.0"),
-        (None, "codex-mcp-client/0.161.0"),
         ("https://chatgpt.com.example/client.json", "node"),
         ("https://claude.ai/oauth/mcp-oauth-client-metadata", "Claude-User"),
     ],
@@ -74,7 +79,10 @@ def test_chatgpt_is_challenged_inside_the_result(shop, client_id, user_agent):
 def test_every_other_app_gets_the_real_403(shop, client_id, user_agent):
     token = shop.connect("app", "mcp:read", client_id=client_id).token
     headers = {"User-Agent": user_agent}
-    assert shop.call(token, "write", headers=headers).status_code == 403
+    refused = shop.call(token, "write", headers=headers)
+    assert refused.status_code == 403
+    page = refused.json()["error_description"].split()[-1]
+    assert "Read and trade" in shop.owner.get(page).text
     assert "securitySchemes" not in shop.rpc(token, "tools/list", headers=headers).text
 
 

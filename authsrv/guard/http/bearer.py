@@ -30,11 +30,12 @@ def challenge(refusal: HttpRefusal, metadata_url: str, scopes: ScopeOrder) -> st
     return "Bearer " + ", ".join(f'{name}="{value}"' for name, value in fields.items())
 
 
-def is_chatgpt(who: Caller, user_agent: str) -> bool:
-    """Tell ChatGPT, which steps up on a challenge in a result, from apps that need the 403."""
-    user_agent = user_agent.lower()
-    if who.client_id.startswith("https://chatgpt.com/oauth/codex/") or "codex" in user_agent:
-        return False
-    if who.credential in ("none", "app") and user_agent.startswith(("openai-mcp", "chatgpt")):
+def is_openai(who: Caller, user_agent: str) -> bool:
+    """Recognize ChatGPT and Codex, which must be challenged inside a result and not by a 403.
+
+    ChatGPT steps up only on such a challenge. Codex never does, and hides the text of a 403.
+    """
+    says_so = user_agent.lower().startswith(("openai-mcp", "chatgpt", "codex"))
+    if says_so and who.credential in ("none", "app"):
         return True
     return who.client_id.startswith("https://chatgpt.com/")

@@ -21,8 +21,8 @@ from authsrv.guard.refusals import (
 
 
 class Responder:
-    def __init__(self, policy: Policy, resource: str) -> None:
-        self._policy, self._path = policy, urlsplit(resource).path
+    def __init__(self, policy: Policy, issuer: str, resource: str) -> None:
+        self._policy, self._issuer, self._path = policy, issuer, urlsplit(resource).path
         self._origin = resource.removesuffix(self._path)
 
     async def answer(self, client: Exchange, request: McpRequest, result: Awaitable[Json]) -> None:
@@ -30,10 +30,13 @@ class Responder:
         try:
             await client.send_result(await result)
         except Refusal as refusal:
-            is_call = request.method == "tools/call"
-            steps_up = is_call and request.chatgpt and isinstance(refusal, InsufficientScope)
+            who, is_call = request.caller, request.method == "tools/call"
+            if isinstance(refusal, InsufficientScope) and who.credential == "app":
+                page = f"{self._issuer}/connections/{who.connection_id}"
+                refusal = InsufficientScope(refusal.scope, page)
+            steps_up = is_call and request.openai and isinstance(refusal, InsufficientScope)
             if isinstance(refusal, HttpRefusal) and not (steps_up or client.streaming):
-                raise
+                raise refusal from None
             if not is_call or (isinstance(refusal, InvalidRequest) and not client.plain):
                 await client.send_error(refusal.as_error(_error_code(request, refusal)))
                 return

@@ -11,7 +11,7 @@ from authsrv.guard.callers import NOBODY, Caller
 from authsrv.guard.config import METADATA_PATH
 from authsrv.guard.exact_json import Json, parse_strictly
 from authsrv.guard.http.asgi import Exchange
-from authsrv.guard.http.bearer import is_chatgpt, presented_token
+from authsrv.guard.http.bearer import is_openai, presented_token
 from authsrv.guard.http.origins import Origins
 from authsrv.guard.http.own_session import OwnSession
 from authsrv.guard.http.parser import malformed, parse_message
@@ -56,7 +56,8 @@ class ResourceEndpoint:
         name: str,
     ) -> None:
         self._policy, self._origins = policy, origins
-        self._authority, self._responder = policy.writes.authority, Responder(policy, resource)
+        self._authority = policy.writes.authority
+        self._responder = Responder(policy, issuer, resource)
         rules = policy.offered.rules
         self._streams = Streams(self._authority, rules)
         self._route = Route(upstream, policy.writes.sealer, rules.known_tool, self._streams)
@@ -209,10 +210,10 @@ class ResourceEndpoint:
         return who.at(client_address(client.peer, hops, self._origins.proxies))
 
     def _request(self, client: Exchange, who: Caller, method: str, params: Json) -> McpRequest:
-        chatgpt = is_chatgpt(who, client.header(b"user-agent"))
+        openai = is_openai(who, client.header(b"user-agent"))
         in_session = bool(client.header(b"mcp-session-id"))
         can_answer = client.version >= MODERN or (in_session and client.takes_stream)
-        return McpRequest(method, params, who, client.version, client.peer, chatgpt, can_answer)
+        return McpRequest(method, params, who, client.version, client.peer, openai, can_answer)
 
 
 async def _preflight(client: Exchange) -> None:

@@ -26,8 +26,11 @@ def register_client() -> tuple[dict[str, Any], int]:
     try:
         metadata = parse_metadata(request.get_data())
     except NoRedirect as refusal:
-        # Gemini CLI registers like this after a 403, and shows the error to its model.
-        advice = "If this app is connected and needs to do more, its owner can raise its access at"
+        # Gemini CLI registers like this after a 401 or a 403, and shows the error to its model.
+        advice = (
+            "If this app's access has expired or was revoked, sign in again from the app. If it is"
+            " connected and needs to do more, its owner can raise its access at"
+        )
         raise NoRedirect(f"{refusal.message} {advice} {node().url('/connections')}") from None
     for rate_limit in REGISTRATIONS:
         limit(rate_limit)

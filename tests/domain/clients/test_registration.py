@@ -154,7 +154,8 @@ def test_a_block_that_lands_during_an_approval_wins(site, ada, app, monkeypatch)
     assert "Nothing is connected" in words(ada.get("/connections"))
 
 
-def test_an_app_that_registers_with_no_redirect_is_told_how_to_get_more_access(site):
-    """Gemini CLI does this after a 403, and shows the error to its model."""
+def test_an_app_that_registers_with_no_redirect_is_told_how_to_get_access(site):
+    """Gemini CLI does this after a 401 or a 403, and shows the error to its model."""
     refused = site.http.post("/register", json={"redirect_uris": []}).json()
     assert f"raise its access at {site.issuer}/connections" in refused["error_description"]
+    assert "revoked, sign in again" in refused["error_description"]
