@@ -47,6 +47,10 @@ def _retention(now: datetime, history: timedelta) -> list[tuple[type[Base], Colu
     """Return what to delete from each table, with rows before the rows that they refer to."""
     forgotten = Connection.ended_at < now - history
     of_forgotten = select(Connection.id).where(forgotten)
+    # While its connection lasts, an authorization says which browser approved it.
+    finished_flow = (Authorization.expires_at < now - REPLAY_WINDOW) & ~exists().where(
+        Connection.id == Authorization.connection_id, Connection.ended_at.is_(None)
+    )
     never_approved = (
         Client.approved_at.is_(None)
         & (Client.created_at < now - UNAPPROVED_CLIENT_RETENTION)
@@ -62,7 +66,7 @@ def _retention(now: datetime, history: timedelta) -> list[tuple[type[Base], Colu
         (Step, Step.expires_at < now),
         (Submission, Submission.expires_at < now),
         (SpentAssertion, SpentAssertion.expires_at < now - REPLAY_WINDOW),
-        (Authorization, Authorization.expires_at < now - REPLAY_WINDOW),
+        (Authorization, finished_flow),
         (Token, Token.expires_at < now - REPLAY_WINDOW),
         (WriteAttempt, WriteAttempt.created_at < now - ATTEMPT_RETENTION),
         (Message, Message.created_at < now - MESSAGE_RETENTION),

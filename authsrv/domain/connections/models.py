@@ -176,7 +176,7 @@ class ImportedKey(Base):
 
 
 class Authorization(Base):
-    """One browser flow, from /authorize until its code is redeemed."""
+    """One browser flow, from /authorize on. If approved, it is kept until its connection ends."""
 
     __tablename__ = "authorizations"
 
@@ -195,3 +195,8 @@ class Authorization(Base):
 
     client: Mapped[Client] = relationship(lazy="joined", innerjoin=True)
     resource: Mapped[Resource] = relationship(lazy="joined", innerjoin=True)
+
+
+def approved_in_browser(browser_digest: bytes) -> ColumnElement[bool]:
+    flow = select(Authorization.id).where(Authorization.connection_id == Connection.id)
+    return flow.where(Authorization.browser_digest == browser_digest).exists()

@@ -1,5 +1,7 @@
 """The consent page, where a signed-in user picks an agent and allows or denies an app."""
 
+from functools import partial
+
 from flask import Blueprint, render_template, request
 from flask.typing import ResponseReturnValue
 
@@ -10,7 +12,13 @@ from authsrv.domain.connections import authorizations
 from authsrv.domain.connections.grants import Grant
 from authsrv.domain.connections.limits import carried_limits, daily_limits_of
 from authsrv.domain.connections.manage import connect_app
-from authsrv.domain.connections.models import Authorization, Connection, Credential
+from authsrv.domain.connections.models import (
+    Authorization,
+    Connection,
+    Credential,
+    approved_in_browser,
+    live,
+)
 from authsrv.domain.ownership import picker
 from authsrv.web.connection_form import choose_agent, lock_params, read_new_limits
 from authsrv.web.context import db, node, now
@@ -29,7 +37,12 @@ def page(authorization_id: str) -> ResponseReturnValue:
     authorization = authorizations.find_authorization(db(), authorization_id, browser(), now())
     if not signed_in():
         return to_sign_in(request.path)
-    earlier = authorizations.earlier_connection(db(), authorization, me().user_id, now())
+    find_earlier = partial(
+        authorizations.earlier_connection, db(), authorization, me().user_id, now()
+    )
+    # An app that signs in again from the same browser has almost surely dropped its old tokens.
+    approved_here = find_earlier(live(now()), approved_in_browser(authorization.browser_digest))
+    earlier = approved_here or find_earlier()
     return render_template(
         "oauth/consent.html",
         client=authorization.client,
@@ -37,6 +50,7 @@ def page(authorization_id: str) -> ResponseReturnValue:
         destination=destination(authorization.redirect_uri),
         requested=authorization.resource.scopes.get(authorization.requested_scope),
         earlier=earlier,
+        approved_here=approved_here is not None,
         carried=carried_limits(earlier) if earlier and earlier.is_live(now()) else None,
         options=picker.refresh_options(node(), db(), me().user_id),
         daily_limits=daily_limits_of(db(), me().user_id),
@@ -82,6 +96,8 @@ def _approve(authorization: Authorization, code: str) -> Connection:
     resource = authorization.resource
     scope = resource.scopes.get(request.form.get("scope", ""))
     ticked = Connection.id == request.form.get("replace", "")
+    if "same_agent_only" in request.form:
+        ticked &= Connection.agent_id == request.form.get("agent_id", "")
     replaced = authorizations.earlier_connection(db(), authorization, me().user_id, now(), ticked)
     limits = read_new_limits(resource, scope.name)
     label = authorization.client.name

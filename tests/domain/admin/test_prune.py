@@ -70,12 +70,13 @@ def test_a_connection_ends_once_nothing_can_use_it(site, ada, app):
     assert endings(site) == {"expired": 1}  # the code that was never redeemed
     assert pruned(site, days=2)["tokens"] == 3  # a refresh token and two keys
     assert endings(site) == {"expired": 2}
+    assert rows(site)["authorizations"] == 1  # that of the live connection
     pruned(site, days=87)
     assert app.refresh(connected.refresh).is_success
     pruned(site, days=89)
     assert endings(site) == {"expired": 2}
     assert pruned(site, days=2)["tokens"] == 2
-    assert endings(site) == {"expired": 3}
+    assert (endings(site), rows(site)["authorizations"]) == ({"expired": 3}, 0)
     assert pruned(site, days=1000)["connections"] == 1
     assert state(site, lasting) == "active"
 

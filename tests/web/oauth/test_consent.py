@@ -1,6 +1,7 @@
 import re
 from functools import partial
 
+from authsrv.domain.admin.prune import prune
 from tests.support.actors import CALLBACK, answer_in, words
 from tests.support.clients import tokens_in
 from tests.support.marks import sqlite_only
@@ -145,8 +146,7 @@ def test_repeat_consent_preselects_the_agent_and_replaces_only_once_it_has_worke
     again = site.register()  # some apps register anew each time
     page = again.authorize(ada)
     assert chosen(page, "agent_id") == [earlier.agent_id]
-    assert f'value="{earlier.id}"' in page.text
-    assert chosen(page, "replace") == []
+    assert chosen(page, "replace") == [earlier.id]
 
     meanwhile = app.connect(ada, agent_id=earlier.agent_id)
     code = answer_in(ada.approve(page, agent_id=earlier.agent_id, replace=earlier.id))["code"]
@@ -155,6 +155,42 @@ def test_repeat_consent_preselects_the_agent_and_replaces_only_once_it_has_worke
     assert not site.resource.accepts(earlier.access)
     assert site.resource.accepts(meanwhile.access)
     assert "replaced it" in words(ada.get("/connections", status="ended"))
+
+
+def allow_as_it_comes(person, app, **changes):
+    reply = person.form(app.authorize(person), "Allow").submit(**changes)
+    return tokens_in(app.redeem(answer_in(reply)["code"]))["access_token"]
+
+
+def test_signing_in_again_replaces_the_connection_that_this_browser_approved(site, ada, app):
+    """Apps forget their old tokens without revoking them, and the new ones must keep the limits."""
+    site.resource.declare_writes()
+    laptop = app.connect(ada, scope="mcp:trade", write_limit="20")
+    elsewhere = site.sign_in(ada.email)
+    assert chosen(app.authorize(elsewhere), "replace") == []
+    desktop = app.connect(elsewhere, agent_id=laptop.agent_id)
+    site.clock.advance(days=3)
+    list(prune(site.node))
+    desktop_token = tokens_in(app.refresh(desktop.refresh))["access_token"]
+
+    ada.sign_in()
+    token = allow_as_it_comes(ada, site.register(), scope="mcp:trade")
+
+    assert app.refresh(laptop.refresh).status_code == 400
+    assert site.resource.accepts(desktop_token)
+    assert site.resource.write(token, "21").json()["code"] == "POLICY_BLOCKED"
+
+
+@sqlite_only
+def test_signing_in_again_replaces_nothing_for_another_agent_or_if_unticked(site, ada, app):
+    first = app.connect(ada)
+    second = allow_as_it_comes(ada, app, replace=None)
+    allow_as_it_comes(ada, app, agent_id="new", agent_name="Borealis")
+    assert site.resource.accepts(first.access)
+    assert site.resource.accepts(second)
+
+    refused = ada.form(app.authorize(ada), "Allow").submit(replace=None, end_date="soon")
+    assert (refused.status_code, chosen(refused, "replace")) == (400, [])
 
 
 def test_only_the_same_apps_connection_can_be_replaced(site, ada, app, web):
