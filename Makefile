@@ -4,7 +4,7 @@ PIP := $(BIN)/python -m pip --quiet --disable-pip-version-check
 LOCK := $(BIN)/uv pip compile --quiet --universal --python-version 3.11 \
 	--no-annotate --custom-compile-command "make lock"
 
-.PHONY: run try test bench lock
+.PHONY: run try test test-apps bench lock
 
 run: .venv/run.installed
 	@$(BIN)/authsrv demo $(ARGS)
@@ -18,7 +18,14 @@ test: .venv/dev.installed .venv/upstreams/fastmcp/installed .venv/upstreams/mcp1
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+	$(BIN)/python -m compileall -q authsrv alembic
 	$(BIN)/pytest -n 3 $(ARGS)
+
+# Not part of `make test`: it installs a gigabyte of other people's apps, and needs Linux.
+test-apps: export PATH := $(CURDIR)/.venv/node/bin:$(PATH)
+test-apps: .venv/dev.installed
+	@scripts/install-programs node node22 ip tests/apps/package.json
+	tests/apps/isolated $(BIN)/pytest tests/apps $(ARGS)
 
 bench: .venv/dev.installed
 	@scripts/install-programs node postgresql wrk tests/package.json $(wildcard bench/package.json)

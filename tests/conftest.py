@@ -22,6 +22,8 @@ from tests.support.postgres import Postgres
 from tests.support.site import live_site, local_site
 from tests.support.smtp import Mailbox
 
+collect_ignore = ["apps"]  # `make test-apps` runs these
+
 
 def pytest_addoption(parser):
     parser.addoption("--pooled", action="store_true", help="Run every test through PgBouncer too.")
