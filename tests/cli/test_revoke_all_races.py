@@ -5,24 +5,37 @@ from concurrent.futures import ThreadPoolExecutor, wait
 import pytest
 
 from authsrv.domain.connections import issue
+from authsrv.domain.keys.import_batches import ImportParams
+from authsrv.domain.keys.key_file import read_key_file
+from authsrv.domain.keys.key_import import import_keys
+from authsrv.domain.resources.models import Confirm
+from authsrv.domain.resources.scopes import DEFAULT_SCOPES
 from tests.support.bulk import crashing_after
-from tests.support.keys import enable_onboarding, keys_api, onboard
+from tests.support.keys import enable_onboarding, keys_api, old_key, onboard
 
 
-@pytest.mark.parametrize("by", ["page", "bootstrap token"])
+@pytest.mark.parametrize("by", ["page", "bootstrap token", "import"])
 def test_a_key_that_is_being_made_is_revoked_too(site, ada, monkeypatch, by):
     enable_onboarding(site)
-    bootstrap, check_merged = onboard(site)["bootstrap_token"], issue.check_merged
+    bootstrap, store_connections = onboard(site)["bootstrap_token"], issue.store_connections
     with ThreadPoolExecutor() as pool:
 
         def revoke_all_first(*arguments, **options):
             wait([pool.submit(site.cli, "user", "revoke-all", "--yes")], timeout=0.5)
-            return check_merged(*arguments, **options)
+            return store_connections(*arguments, **options)
 
-        monkeypatch.setattr(issue, "check_merged", revoke_all_first)
-        key = (
-            ada.create_key() if by == "page" else keys_api(site, bootstrap).json()["agent_api_key"]
-        )
+        monkeypatch.setattr(issue, "store_connections", revoke_all_first)
+        if by == "page":
+            key = ada.create_key()
+        elif by == "import":
+            rows = read_key_file(
+                f"key,agent_id,owner\n{(key := old_key())},a1,bob@example.com",
+                DEFAULT_SCOPES,
+                "mcp:read",
+            )
+            import_keys(site.node, rows, ImportParams(site.resource.client_id, Confirm.SITE, None))
+        else:
+            key = keys_api(site, bootstrap).json()["agent_api_key"]
     assert not site.resource.accepts(key)
 
 

@@ -11,6 +11,7 @@ from sqlalchemy.orm import Session
 from authsrv.core.batches import among, insert_rows, lock_rows
 from authsrv.core.errors import Refusal
 from authsrv.core.events import as_operator
+from authsrv.core.revocations import lock_revoke_all
 from authsrv.core.secrets import neighbouring_ids
 from authsrv.domain.accounts.models import Identity, User
 from authsrv.domain.accounts.users import Proof, create_users
@@ -109,6 +110,7 @@ def _user_ids(db: Session, rows: Sequence[Row]) -> dict[str, str]:
 
 def _lock_all(db: Session, rows: Sequence[Row], resource_id: str) -> None:
     user_ids, agent_ids = _user_ids(db, rows), {row.agent_id for row in rows}
+    lock_revoke_all(db, shared=True)
     lock_rows(db, User.id, set(user_ids.values()))
     issue.lock_resource(db, resource_id)
     lock_rows(db, Agent.id, agent_ids)
