@@ -10,7 +10,6 @@ from flask import request
 from authsrv.core.errors import Refusal
 from authsrv.domain.accounts.sessions import lock_session
 from authsrv.domain.agents.agents import parse_agent_name
-from authsrv.domain.connections.grants import Grant, require_for_grant
 from authsrv.domain.connections.issue import ConnectionParams, limits_for_scope, lock_resource
 from authsrv.domain.connections.limit_fields import (
     PUBLIC_NAMES,
@@ -21,6 +20,7 @@ from authsrv.domain.connections.limit_fields import (
 )
 from authsrv.domain.connections.limits import check_limits
 from authsrv.domain.connections.models import Connection
+from authsrv.domain.connections.step_up import Grant, require_for_grant
 from authsrv.domain.ownership import picker
 from authsrv.domain.ownership.sources import sources_of
 from authsrv.domain.resources.models import Resource

@@ -17,7 +17,6 @@ from authsrv.domain.accounts.step_up import Assurance
 from authsrv.domain.accounts.users import lock_user
 from authsrv.domain.agents.agents import check_unarchived, lock_ownership
 from authsrv.domain.agents.models import Ownership
-from authsrv.domain.connections.grants import Grant, require_for_grant
 from authsrv.domain.connections.limit_fields import LimitFields, Limits
 from authsrv.domain.connections.limits import (
     NOTHING_SEEN,
@@ -29,6 +28,7 @@ from authsrv.domain.connections.limits import (
     merge_limits,
 )
 from authsrv.domain.connections.models import Connection, Credential, Token, TokenKind
+from authsrv.domain.connections.step_up import Grant, require_for_grant
 from authsrv.domain.resources.models import Resource
 from authsrv.domain.resources.scopes import SETUP, Scopes
 

@@ -104,7 +104,7 @@ def apply_limits(
     """Store the result of `merge_limits`, or refuse all of it.
 
     The caller has held the ownership's lock since it read the current limits, and asks
-    `grants.py` before it commits a looser one.
+    `step_up.py` before it commits a looser one.
     """
     check_merged(merged, connection.credential, connection.resource, now)
     apply_daily_limit(db, ownership, merged.limits.daily, now, but=connection.id)

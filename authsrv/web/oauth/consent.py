@@ -9,7 +9,6 @@ from authsrv.core.errors import Refusal
 from authsrv.core.secrets import derived_secret
 from authsrv.domain.clients.redirects import destination
 from authsrv.domain.connections import authorizations
-from authsrv.domain.connections.grants import Grant
 from authsrv.domain.connections.limits import carried_limits, daily_limits_of
 from authsrv.domain.connections.manage import connect_app
 from authsrv.domain.connections.models import (
@@ -19,6 +18,7 @@ from authsrv.domain.connections.models import (
     approved_in_browser,
     live,
 )
+from authsrv.domain.connections.step_up import Grant
 from authsrv.domain.ownership import picker
 from authsrv.web.connection_form import choose_agent, lock_params, read_new_limits
 from authsrv.web.context import db, node, now
