@@ -36,7 +36,7 @@ _LINE_LENGTH = 300
 _AMOUNT: TypeAdapter[Decimal] = TypeAdapter(Annotated[Decimal, Field(ge=0, le=10**9)])
 
 
-class Unanswered(Exception):
+class AwaitingApproval(Exception):
     """The call is to wait for the owner's answer to this request."""
 
     def __init__(self, pending: ConfirmationRequired) -> None:
@@ -99,7 +99,7 @@ class Confirmation:
         question = questions.form_or_link(decision, request)
         if question is None or decision.confirmation_token == token:
             if decision.wait:
-                raise Unanswered(decision)
+                raise AwaitingApproval(decision)
             raise questions.confirmation_required(decision, token, waits=request.wait_seconds > 0)
         # The question's key comes back with the answer, so it can carry the token.
         carried = [who.holder, decision.confirm, decision.write_id, decision.confirmation_token]

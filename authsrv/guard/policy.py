@@ -10,8 +10,8 @@ import anyio
 from authsrv.guard import arguments, callers, listing, truncation
 from authsrv.guard.callers import Caller
 from authsrv.guard.confirmation import (
+    AwaitingApproval,
     Confirmation,
-    Unanswered,
     input_not_allowed,
     one_line,
     parse_amount,
@@ -128,8 +128,8 @@ class Policy:
         as_sent = dict(request.params)
         try:
             return await self._check_and_call(request, link)
-        except Unanswered as unanswered:
-            pending = unanswered.pending
+        except AwaitingApproval as awaiting:
+            pending = awaiting.pending
         await self.writes.wait(request, pending)
         # Prices and limits may have changed meanwhile, so everything is checked again.
         return await self._check_and_call(replace(request, params=as_sent), link, pending)
