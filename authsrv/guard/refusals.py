@@ -27,7 +27,7 @@ class NotRun(Refusal):
 
 
 class InvalidRequest(Refusal):
-    """MCP has a request that names nothing, or is malformed, fail as a JSON-RPC error."""
+    """A request is malformed or names an unknown item. MCP makes that a JSON-RPC error."""
 
 
 class HttpRefusal(Refusal):

@@ -32,7 +32,10 @@ def require_for_grant(
     *,
     loosens: bool = False,
 ) -> None:
-    """`before` holds the limits that the connection starts from, such as its agent's daily one."""
+    """Require the proof that a new connection needs.
+
+    `before` holds the limits that it starts from, such as its agent's daily one.
+    """
     if loosens or _can_spend(grant, assurance):
         need = Need.TRADING
     elif grant.credential is Credential.APP:
@@ -84,7 +87,7 @@ def _can_spend(grant: Grant, assurance: Assurance) -> bool:
 def _limit_changes(
     before: Limits, after: Limits, resource: Resource, *, is_new: bool = False
 ) -> list[Change]:
-    """A new connection lists each limit that it will have, and an old value only if it had one."""
+    """Describe the limits that change. For a new connection, also those that it inherits."""
     changed = differences(before, after)
     had = differences(before, Limits()) if is_new else changed
     listed = dict.fromkeys(changed + had)

@@ -72,6 +72,6 @@ class Responder:
 
 
 def _error_code(request: McpRequest, refusal: Refusal) -> int:
-    """Before 2026-07-28, a missing resource had a code of its own."""
+    """Return the JSON-RPC code. Before 2026-07-28, a missing resource had one of its own."""
     missing = request.method == "resources/read" and refusal.body["code"] == "NOT_AVAILABLE"
     return -32002 if missing and request.version < MODERN else -32602
