@@ -23,7 +23,8 @@ from authsrv.domain.admin.records import (
 )
 from authsrv.domain.agents.models import DailyLimit, Ownership
 from authsrv.domain.connections.limits import limits_of
-from authsrv.domain.connections.models import Connection, live
+from authsrv.domain.connections.models import Connection
+from authsrv.domain.connections.search import live_and_ended
 from authsrv.domain.ownership.agents_api import MAX_ID
 
 _NO_BLANK_ENDS = r"^[^\x00-\x20]([^\x00-\x1f]*[^\x00-\x20])?$"
@@ -81,7 +82,8 @@ def filtered_user_id(db: Session, query: UserFilter) -> str:
 def list_connections(db: Session, query: ConnectionQuery, now: datetime) -> ConnectionPage:
     found = _filter(db, select(Connection), query)
     if query.status:
-        found = found.where(live(now) if query.status == "live" else ~live(now))
+        is_live, has_ended = live_and_ended(db, now)
+        found = found.where(is_live if query.status == "live" else has_ended)
     if query.after:
         last = db.get(Connection, query.after)
         if last is None:

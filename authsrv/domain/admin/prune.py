@@ -6,7 +6,7 @@ from datetime import datetime, timedelta
 from sqlalchemy import ColumnElement, exists, select
 from sqlalchemy.orm import Session
 
-from authsrv.core.batches import batch, delete_in_batches, next_keys
+from authsrv.core.batches import batch, delete_in_batches, until_none_match
 from authsrv.core.database import Base
 from authsrv.core.events import Event
 from authsrv.core.node import Node
@@ -86,7 +86,8 @@ def _end_lapsed(db: Session, now: datetime) -> Iterator[int]:
         Token.connection_id == Connection.id, usable
     )
     unended = select(Connection.id).where(Connection.ended_at.is_(None), lapsed)
-    while ids := next_keys(db, unended):
+    for found in until_none_match(db, unended):
+        ids = [connection_id for (connection_id,) in found]
         with batch(db):
-            end_connections(db, EndReason.EXPIRED, now, Connection.id.in_(ids))
+            end_connections(db, EndReason.EXPIRED, now, Connection.id.in_(ids), lapsed)
         yield len(ids)

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from sqlalchemy import CheckConstraint, ColumnElement, ForeignKey, Index, and_, func, or_, select
 from sqlalchemy.orm import Mapped, column_property, mapped_column, relationship
 
-from authsrv.core.database import Base
+from authsrv.core.database import Base, partial_index
 from authsrv.core.revocations import Revocable, Revocation
 from authsrv.domain.agents.models import Agent
 from authsrv.domain.clients.models import Client
@@ -56,6 +56,12 @@ class Connection(Revocable, Base):
         Index(None, "user_id", "created_at"),
         Index(None, "user_id", "agent_id", "created_at"),
         Index(None, "created_at", "id"),
+        partial_index(
+            "ix_connections_with_end",
+            "created_at",
+            "id",
+            where="ended_at IS NOT NULL OR expires_at IS NOT NULL",
+        ),
         # It covers what the portal counts. It leaves out `last_used_at`, which changes often.
         Index(
             "ix_connections_counts",
@@ -147,8 +153,13 @@ Connection.closed_because = column_property(
 
 
 def live(now: datetime) -> ColumnElement[bool]:
+    return unended(now) & ~_REVOCATION.exists()
+
+
+def unended(now: datetime) -> ColumnElement[bool]:
+    """Match connections that are live, unless a revocation that is still pending covers them."""
     unexpired = or_(Connection.expires_at.is_(None), Connection.expires_at > now)
-    return and_(Connection.ended_at.is_(None), ~_REVOCATION.exists(), unexpired)
+    return and_(Connection.ended_at.is_(None), unexpired)
 
 
 class Token(Base):

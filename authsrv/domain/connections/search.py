@@ -1,13 +1,16 @@
 """Counting, searching and filtering an owner's connections."""
 
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 from enum import StrEnum
+from functools import cached_property
 from typing import Any
 
 from sqlalchemy import (
     ColumnElement,
+    Select,
     SQLColumnExpression,
     false,
     func,
@@ -20,7 +23,7 @@ from sqlalchemy.orm import Session
 
 from authsrv.core.revocations import Revocation
 from authsrv.domain.agents.models import Agent, Ownership
-from authsrv.domain.connections.models import Connection, live
+from authsrv.domain.connections.models import Connection, live, unended
 from authsrv.domain.resources.models import Resource
 
 UNUSED_AFTER = timedelta(days=30)
@@ -46,6 +49,7 @@ class Filter:
     agent_id: str | None = None
     access: Access | None = None
     status: Status | None = None
+    ids: Sequence[str] | None = None  # all the matches, if `some_ids` has found them already
 
 
 @dataclass(frozen=True)
@@ -55,9 +59,28 @@ class Counts:
     by_agent: Counter[str]
     writing: Counter[str]
 
+    def total(self, agent_id: str | None, access: Access | None) -> int:
+        of = {
+            None: self.by_agent,
+            Access.TRADE: self.writing,
+            Access.READ: self.by_agent - self.writing,
+        }
+        return of[access][agent_id] if agent_id else of[access].total()
+
 
 def is_unused(connection: Connection, now: datetime) -> bool:
     return (connection.last_used_at or connection.created_at) <= now - UNUSED_AFTER
+
+
+def live_and_ended(db: Session, now: datetime) -> tuple[ColumnElement[bool], ColumnElement[bool]]:
+    """Return the conditions for listing live and ended connections. They must not grant access.
+
+    A revocation is rarely pending, and looking for one for each row would triple a count's time.
+    """
+    if db.scalar(select(Revocation.id).limit(1)) is not None:
+        return live(now), ~live(now)
+    has_end = Connection.ended_at.is_not(None) | Connection.expires_at.is_not(None)  # as indexed
+    return unended(now), has_end & ~unended(now)
 
 
 @dataclass(frozen=True)
@@ -77,9 +100,9 @@ class Search:
             counts.by_agent[agent_id], counts.writing[agent_id] = total, writing
         return counts
 
-    def count_up_to(self, most: int, which: Filter) -> int:
-        matches = select(Connection.id).where(*self._matching(which)).limit(most).subquery()
-        return self.db.execute(select(func.count()).select_from(matches)).scalar_one()
+    def some_ids(self, which: Filter, most: int) -> Sequence[str]:
+        """Return the ids of up to `most` matches. It stops reading once it has that many."""
+        return self.db.scalars(self._ids(which).limit(most)).all()
 
     def last_added(self, which: Filter) -> datetime | None:
         times = select(Connection.created_at).where(*self._matching(which))
@@ -87,20 +110,16 @@ class Search:
 
     def find(self, which: Filter, offset: int, limit: int) -> list[Connection]:
         """Return the matches, newest first. Among live ones, those that can write come first."""
-        matches = select(Connection.id).where(*self._matching(which))
+        matches = self._ids(which)
         at: ColumnElement[Any] = Connection.created_at.expression
         groups = [matches.where(self._writes), matches.where(~self._writes)]
-        # SQLite would rather use the index for counting, and then sort every match.
-        index = "INDEXED BY ix_connections_user_id_created_at"
         if which.status is Status.ENDED:
-            index = "INDEXED BY ix_connections_counts"
             at, groups = func.coalesce(Connection.closed_at, Connection.expires_at), [matches]
         # Each group is read in the order of an index, only as far as this page could reach.
         heads = (
             group.add_columns(literal(rank).label("rank"), at.label("at"))
             .order_by(at.desc(), Connection.id)
             .limit(offset + limit)
-            .with_hint(Connection, index, "sqlite")
             for rank, group in enumerate(groups)
         )
         both = union_all(*(select(head.subquery()) for head in heads)).subquery()
@@ -108,14 +127,22 @@ class Search:
         in_order = found.order_by(both.c.rank, both.c.at.desc(), both.c.id)
         return list(self.db.scalars(in_order.offset(offset).limit(limit)))
 
+    def _ids(self, which: Filter) -> Select[str]:
+        if which.ids is not None:
+            return select(Connection.id).where(Connection.id.in_(which.ids))
+        # Left to itself, SQLite would sort every live match, or read whole rows to find ended ones.
+        index = "counts" if which.status is Status.ENDED else "user_id_created_at"
+        ids = select(Connection.id).where(*self._matching(which))
+        return ids.with_hint(Connection, f"INDEXED BY ix_connections_{index}", "sqlite")
+
+    @cached_property
+    def _live_and_ended(self) -> tuple[ColumnElement[bool], ColumnElement[bool]]:
+        return live_and_ended(self.db, self.now)
+
     def _matching(self, which: Filter) -> list[ColumnElement[bool]]:
         where = [Connection.user_id == self.user_id, *map(self._mentions, which.words)]
-        if which.status is Status.ENDED:
-            # The first test is implied by the second, and is far quicker for each live row.
-            has_end = Connection.ended_at.is_not(None) | Connection.expires_at.is_not(None)
-            where += [has_end | select(Revocation.id).exists(), ~live(self.now)]
-        else:
-            where.append(live(self.now))
+        is_live, has_ended = self._live_and_ended
+        where.append(has_ended if which.status is Status.ENDED else is_live)
         if which.status is Status.UNUSED:
             where.append(self._unused)
         if which.agent_id:

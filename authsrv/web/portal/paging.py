@@ -18,6 +18,7 @@ class Page(Generic[Item]):
     number: int
     has_more: bool
     total: int | None = None  # None where counting would cost too much
+    more_than: int | None = None  # where counting stopped, if it did
 
     @property
     def first(self) -> int:
@@ -25,13 +26,16 @@ class Page(Generic[Item]):
         return (self.number - 1) * SIZE + 1
 
 
+def page_number() -> int:
+    return max(min(request.args.get("page", 1, int), 100_000), 1)
+
+
 def paged(fetch: Callable[[int, int], Sequence[Item]], total: int | None = None) -> Page[Item]:
     """Return the page that the request asks for. `fetch` takes an offset and a limit.
 
     With a `total`, a page past the end gives the last one, as after revoking its only row.
     """
-    last = 100_000 if total is None else -(-total // SIZE)
-    number = max(min(request.args.get("page", 1, int), last), 1)
+    number = page_number() if total is None else max(min(page_number(), -(-total // SIZE)), 1)
     items = fetch((number - 1) * SIZE, SIZE + 1)
     return Page(items[:SIZE], number, len(items) > SIZE, total)
 

@@ -7,6 +7,7 @@ from authsrv.domain.connections.models import Connection, EndReason
 from authsrv.domain.connections.revoke import end_connections
 from authsrv.web.portal.paging import SIZE
 from tests.support.actors import App, words
+from tests.support.bulk import crashing_after
 from tests.support.keys import enable_onboarding
 from tests.support.marks import sqlite_only
 from tests.support.month import IPHONE, MAC, sign_in_from
@@ -290,6 +291,30 @@ def test_many_connections_are_paged_with_no_more_queries_than_one(site, ada, app
     assert listed(back) == listed(ada.get("/connections", page="9" * 30)) == seen[-SIZE - 1 : -1]
     for nonsense in ("0", "-1", "x"):
         assert listed(ada.get("/connections", page=nonsense)) == seen[:SIZE]
+
+
+def test_a_search_counts_only_as_far_as_its_page_needs(site, ada, app):
+    app.connect(ada)
+    with site.node.session.begin() as db:
+        row = db.execute(select(Connection.__table__)).mappings().one()
+        db.execute(insert(Connection.__table__), [{**row, "id": f"con_{n}"} for n in range(209)])
+    for number, says in [
+        (1, "1\u201325 of over 200 connections Next"),
+        (8, "176\u2013200 of over 200 connections Previous Next"),
+        (9, "201\u2013210 of 210 connections"),
+        (99, "201\u2013210 of 210 connections"),
+    ]:
+        assert says in words(ada.get("/connections", q="chat", page=number))
+    assert "1\u201325 of 210 connections" in words(ada.get("/connections", access="read"))
+
+
+def test_a_revocation_that_is_not_yet_recorded_shows_in_lists_and_totals(site, ada, app):
+    connected = app.connect(ada)
+    with crashing_after(1):
+        site.cli("user", "revoke", ada.email)
+    assert "Nothing is connected" in words(ada.get("/connections"))
+    assert listed(ada.get("/connections", q="chat")) == []
+    assert listed(ada.get("/connections", status="ended")) == [connected.id]
 
 
 @sqlite_only

@@ -1,6 +1,7 @@
 from tests.support.admin import Admin, fault, key_for, mail_to
 from tests.support.keys import claims
 from tests.support.marks import sqlite_only
+from tests.support.statements import statements_of
 from tests.support.writes import Trader, trading_site
 
 
@@ -112,3 +113,13 @@ def test_null_lifts_an_end_under_either_name(admin):
     for field in ("expires_at", "expires_in"):
         made = admin.post("/keys", **key_for(expires_in=900))
         assert admin.ok("PATCH", f"/connections/{made['id']}", {field: None})["expires_at"] is None
+
+
+@sqlite_only
+def test_listing_ended_connections_does_not_read_the_live_ones(site, admin):
+    with statements_of(site) as seen:
+        admin.get("/connections?status=ended")
+    query, parameters = next(one for one in seen if "FROM connections" in one[0])
+    with site.node.engine.connect() as db:
+        plan = db.exec_driver_sql(f"EXPLAIN QUERY PLAN {query}", parameters).all()
+    assert "ix_connections_with_end" in str(plan)
