@@ -13,13 +13,14 @@ from datetime import UTC, datetime
 from decimal import Decimal
 from enum import StrEnum
 from pathlib import Path
-from typing import Any, ClassVar, Generic, TypeVar, cast
+from typing import Any, ClassVar, TypeVar, cast
 
 import sqlalchemy as sa
 from sqlalchemy.dialects import postgresql, sqlite
 from sqlalchemy.dialects.sqlite.base import SQLiteCompiler
 from sqlalchemy.orm import DeclarativeBase, Session
 
+from authsrv.core.driver import Change, OneRow, flushed
 from authsrv.core.settings import SettingsError
 
 # What SQLAlchemy raises when the database is down, locked, full or out of connections.
@@ -208,34 +209,44 @@ def changed(db: Session, statement: sa.Insert | sa.Update | sa.Delete) -> int:
     return cast("sa.CursorResult[Any]", db.execute(statement, execution_options=options)).rowcount
 
 
-class RowLock(Generic[Model]):
-    """Locks rows until the commit. On a busy path, build it once, with `bindparam`s."""
-
-    def __init__(self, model: type[Model], *where: sa.ColumnElement[bool]) -> None:
-        key = sa.inspect(model).primary_key[0]
-        self._for_postgresql = (
-            sa.select(key).where(*where).order_by(key).with_for_update(key_share=True)
-        )
-        # SQLite has one lock, which any UPDATE takes. One that matched the row would rewrite its
-        # index entries, and visit every row that refers to it.
-        self._for_sqlite = sa.update(key.table).where(sa.false()).values({key: key})
-        self._row = sa.select(model).where(*where).execution_options(populate_existing=True)
-
-    def take(self, db: Session, **values: object) -> bool:
-        """Return False if nothing was locked. After True, the row may still turn out to be gone."""
-        if db.autoflush:
-            db.flush()
-        connection = db.connection()
-        if connection.dialect.name == "sqlite":
-            connection.execute(self._for_sqlite)
-            return True
-        return connection.execute(self._for_postgresql, values).first() is not None
-
-    def load(self, db: Session, **values: object) -> Model | None:
-        """Lock the row, then read it. A statement that waited would see old rows in its joins."""
-        return db.scalars(self._row, values).one_or_none() if self.take(db, **values) else None
-
-
 def lock(db: Session, model: type[Model], *where: sa.ColumnElement[bool]) -> Model | None:
     """Lock a row until the commit, and reload it."""
-    return RowLock(model, *where).load(db)
+    if not take_locks(db, model, *where):
+        return None
+    # It is read afterwards, because a statement that had to wait sees old rows in its joins.
+    row = sa.select(model).where(*where).execution_options(populate_existing=True)
+    return db.scalars(row).one_or_none()
+
+
+def take_locks(db: Session, model: type[Any], *where: sa.ColumnElement[bool]) -> bool:
+    """Lock rows until the commit. Return False if PostgreSQL found none to lock."""
+    if db.get_bind().dialect.name == "sqlite":
+        flushed(db).execute(_sqlite_lock(model))
+        return True
+    return flushed(db).execute(_postgresql_lock(model, *where)).first() is not None
+
+
+class RowLock:
+    """`take_locks` for a busy path: one row, named by `bindparam`s, and compiled once."""
+
+    def __init__(self, model: type[Base], *where: sa.ColumnElement[bool]) -> None:
+        self._sqlite = Change(_sqlite_lock(model))
+        self._postgresql = OneRow(_postgresql_lock(model, *where))
+
+    def take(self, db: Session, **values: object) -> bool:
+        if (connection := flushed(db)).dialect.name == "sqlite":
+            self._sqlite.run(connection, {})
+            return True
+        return self._postgresql.find(connection, values) is not None
+
+
+def _sqlite_lock(model: type[Base]) -> sa.Update:
+    # SQLite has one lock, which any UPDATE takes. One that matched a row would rewrite its index
+    # entries, and visit every row that refers to it.
+    key = sa.inspect(model).primary_key[0]
+    return sa.update(key.table).where(sa.false()).values({key: key})
+
+
+def _postgresql_lock(model: type[Base], *where: sa.ColumnElement[bool]) -> sa.Select[Any]:
+    key = sa.inspect(model).primary_key[0]
+    return sa.select(key).where(*where).order_by(key).with_for_update(key_share=True)

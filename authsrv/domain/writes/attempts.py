@@ -21,9 +21,11 @@ def key(resource_id: str, attempt_id: str) -> bytes:
     return digest(f"{resource_id} {attempt_id}")
 
 
-def claim(db: Session, write: Write, attempt_id: str | None, now: datetime) -> bool:
+def claim(
+    db: Session, write: Write, resource_id: str, attempt_id: str | None, now: datetime
+) -> bool:
     """Make this the only attempt that may run the write. Return False if its id is used or void."""
-    claimed = key(write.connection.resource_id, attempt_id) if attempt_id else None
+    claimed = key(resource_id, attempt_id) if attempt_id else None
     before = {"continues_id": write.attempt_id, "shown_amount": write.amount}
     if claimed and not insert(db, claimed, now, write_id=write.id, **before):
         return False

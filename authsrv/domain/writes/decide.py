@@ -19,7 +19,7 @@ from authsrv.core.events import Actor, EventKind
 from authsrv.core.node import Node
 from authsrv.core.secrets import derived_secret, digest, new_id
 from authsrv.domain.agents.freshness import configured_sources, why_unconfirmed
-from authsrv.domain.connections.models import Connection, Credential
+from authsrv.domain.connections.models import Credential
 from authsrv.domain.connections.validation import (
     BEARERS,
     TokenContext,
@@ -33,9 +33,9 @@ from authsrv.domain.writes import attempts, ledger, queries, replies
 from authsrv.domain.writes.approvals import note_refusal
 from authsrv.domain.writes.cancellations import was_cancelled
 from authsrv.domain.writes.limit_checks import check_connection, check_limits
-from authsrv.domain.writes.locking import Locked, lock_for_write
 from authsrv.domain.writes.models import Write, WriteAttempt, WriteState
 from authsrv.domain.writes.states import LIFETIME, OPEN, Move, move, record_write, state_of
+from authsrv.domain.writes.terms import Terms, lock_terms
 from authsrv.domain.writes.write_request import WriteRequest
 from authsrv.guard.decisions import Decision, Refused, Run
 
@@ -51,7 +51,7 @@ _BLANK = dict.fromkeys(Write.__table__.columns.keys())
 
 def decide(node: Node, db: Session, context: TokenContext, call: WriteRequest) -> Decision:
     """Decide whether a write runs. The caller has checked that the token is for its resource."""
-    locked = lock_for_write(db, context, call.attempt_id)
+    terms = lock_terms(db, context, call.attempt_id)
     sources = node.shared(configured_sources)
     now = node.clock()  # a confirmation can expire while this waits for the locks
     # Validate the token again: under these locks, no revocation can come before our commit.
@@ -69,12 +69,12 @@ def decide(node: Node, db: Session, context: TokenContext, call: WriteRequest) -
             "The agent's owner cannot be confirmed just now. Nothing ran.",
             cause=why_unconfirmed(current.source, current.standing, sources),
         )
-    if validity is not Validity.VALID or locked is None:
+    if validity is not Validity.VALID or terms is None:
         return replies.INVALID_TOKEN
     if call.waited and was_cancelled(db, context.connection_id, call.waited, now):
         return replies.CANCELLED
-    draft = _draft(locked.connection, call, now)
-    decider = _Decider(node, db, locked.connection, locked, call, draft, now)
+    draft = _draft(terms, call, now)
+    decider = _Decider(node, db, terms, call, draft, now)
     decision = decider.decide()
     if isinstance(decision, Refused):
         why = {"code": decision.code, "reason": replies.for_owner(decision)}
@@ -87,8 +87,7 @@ def decide(node: Node, db: Session, context: TokenContext, call: WriteRequest) -
 class _Decider:
     node: Node
     db: Session
-    connection: Connection
-    locked: Locked
+    terms: Terms
     call: WriteRequest
     draft: Write  # the call as a new row, stored only if no open request matches it
     now: datetime
@@ -96,7 +95,7 @@ class _Decider:
 
     def decide(self) -> Decision:
         call, draft = self.call, self.draft
-        if self.locked.attempt_is_known and (attempt := self._attempt(call.attempt_id)):
+        if self.terms.attempt_is_known and (attempt := self._attempt(call.attempt_id)):
             return self._resume(attempt, replies.WRONG_ATTEMPT)
         if call.continues:
             return self._resume(self._attempt(call.continues), replies.WRONG_CONTINUATION)
@@ -114,9 +113,7 @@ class _Decider:
         if presented and self._any_renewal_rejected(presented):
             return replies.REJECTED
 
-        allowed = self.locked.paused or check_limits(
-            self.db, self.connection, call, self.locked.daily_limit, self._tally.spent, self.now
-        )
+        allowed = check_limits(self.db, self.terms, call, self._tally.spent, self.now)
         if isinstance(allowed, Refused):
             twins = Write.fingerprint == draft.fingerprint
             self.refused_id = note_refusal(self.db, draft.connection_id, allowed, self.now, twins)
@@ -130,14 +127,14 @@ class _Decider:
 
     @cached_property
     def _tally(self) -> ledger.Tally:
-        return ledger.tally(self.db, self.connection, self.now)
+        return ledger.tally(self.db, self.terms, self.now)
 
     def _may_be_unwanted(self) -> bool:
         """Return whether this call was just rejected, or may repeat one whose reply was lost."""
         if queries.last_rejection(self.db, self.draft, self.now):
             return True
         # A program marks a new write with a new idempotency key. A model cannot be trusted to.
-        if self.draft.idempotency_key and self.connection.credential is Credential.KEY:
+        if self.draft.idempotency_key and self.terms.credential is Credential.KEY:
             return False
         return queries.recent_twin(self.db, self.draft, self.now) is not None
 
@@ -148,18 +145,19 @@ class _Decider:
             return wrong
         if write.attempt_id != attempt.id or state_of(write, self.now) is not WriteState.RUNNING:
             return replies.already_ran(write, self.now)
-        if refused := self.locked.paused or check_connection(self.connection, self.call):
+        if refused := check_connection(self.terms, self.call):
             return refused
         if wrong is replies.WRONG_CONTINUATION:
             if self._costs_more_than(write):
                 return wrong
-            if not attempts.claim(self.db, write, self.call.attempt_id, self.now):
+            if not self._claim(write):
                 return replies.WRONG_ATTEMPT
         return Run(write_id=write.id)
 
     def _start_or_ask(self, presented: Write | None) -> Decision:
         """Start the write if its approval request is confirmed. Otherwise open or repeat one."""
-        draft, waiting = self.draft, queries.open_requests(self.db, self.connection.id, self.now)
+        draft = self.draft
+        waiting = queries.open_requests(self.db, draft.connection_id, self.now)
         matching = [write for write in waiting if self._is_same_write(write)]
         # At most one matches, unless a write was released after its call had been repeated.
         matching.sort(key=lambda write: (write.approved_at is None, write is not presented))
@@ -204,7 +202,7 @@ class _Decider:
         return confirm is Confirm.SITE and announce_request(self.node, db, request.user_id)
 
     def _start(self, write: Write) -> Decision:
-        if not attempts.claim(self.db, write, self.call.attempt_id, self.now):
+        if not self._claim(write):
             return replies.WRONG_ATTEMPT
         write.amount, write.idempotency_key = self.draft.amount, self.draft.idempotency_key
         ledger.count(self.db, write, self._tally, self.now)
@@ -213,18 +211,23 @@ class _Decider:
             _INSERT.run(self.db.connection(), _BLANK | vars(write))
         return Run(write_id=write.id)
 
+    def _claim(self, write: Write) -> bool:
+        return attempts.claim(
+            self.db, write, self.terms.resource_id, self.call.attempt_id, self.now
+        )
+
     def _attempt(self, attempt_id: str | None) -> WriteAttempt | None:
-        key = attempt_id and attempts.key(self.connection.resource_id, attempt_id)
+        key = attempt_id and attempts.key(self.terms.resource_id, attempt_id)
         return self.db.get(WriteAttempt, key) if key else None
 
     def _started_already(self) -> Write | None:
         draft, first = self.draft, None
         if draft.origin_id != draft.id:
             same_request = Write.origin_id == draft.origin_id
-            first = queries.find_started(self.db, self.connection.id, same_request)
+            first = queries.find_started(self.db, draft.connection_id, same_request)
         if first is None and draft.idempotency_key:
             same_key = Write.idempotency_key == draft.idempotency_key
-            first = queries.find_started(self.db, self.connection.id, same_key)
+            first = queries.find_started(self.db, draft.connection_id, same_key)
         return first
 
     def _any_renewal_rejected(self, request: Write) -> bool:
@@ -241,7 +244,7 @@ class _Decider:
         return write.origin_id == self.draft.origin_id or (
             self._is_this_call(write)
             and write.idempotency_key == self.draft.idempotency_key
-            and self.connection.confirm is not Confirm.NEVER
+            and self.terms.confirm is not Confirm.NEVER
         )
 
     def _is_covered_by(self, request: Write) -> bool:
@@ -255,15 +258,14 @@ class _Decider:
         return write.amount is not None and (amount is None or amount > write.amount * DRIFT)
 
 
-def _draft(connection: Connection, call: WriteRequest, now: datetime) -> Write:
+def _draft(terms: Terms, call: WriteRequest, now: datetime) -> Write:
     write_id = new_id("wrt")
     return Write(
         id=write_id,
         origin_id=write_id,
-        connection=connection,
-        connection_id=connection.id,
-        user_id=connection.user_id,
-        agent_id=connection.agent_id,
+        connection_id=terms.connection_id,
+        user_id=terms.user_id,
+        agent_id=terms.agent_id,
         tool=call.action or call.tool,
         arguments=json.dumps(call.arguments),
         fingerprint=digest(json.dumps([call.tool, call.action, call.arguments], sort_keys=True)),

@@ -38,7 +38,7 @@ _NEWEST_FIRST = (Write.started_at.desc(), Write.running_total.desc())
 
 
 class Owner(Protocol):
-    """Whose ledger is meant. An ownership, a connection and a write each say so."""
+    """Whose ledger is meant. An ownership and a write, among others, say so."""
 
     @property
     def agent_id(self) -> str: ...

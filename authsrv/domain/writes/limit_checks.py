@@ -8,12 +8,11 @@ from sqlalchemy.orm import Session
 
 from authsrv.core.money import amount_text, dollars
 from authsrv.domain.agents.models import Ownership
-from authsrv.domain.connections.models import Connection
 from authsrv.domain.resources.models import Confirm
 from authsrv.domain.writes.ledger import freed_by, spent_today
 from authsrv.domain.writes.models import Write
-from authsrv.domain.writes.pauses import check_pauses
-from authsrv.domain.writes.replies import Explained, for_owner
+from authsrv.domain.writes.replies import PAUSED_BY_OPERATOR, PAUSED_BY_OWNER, Explained, for_owner
+from authsrv.domain.writes.terms import Terms, read_terms
 from authsrv.domain.writes.write_request import WriteRequest
 from authsrv.guard.decisions import Refused
 
@@ -25,14 +24,16 @@ class Allowed:
     small: bool = False  # the owner is asked only about larger amounts
 
 
-def check_connection(connection: Connection, call: WriteRequest) -> Refused | None:
-    """Refuse what the scope, the list of tools or the limit for one write forbids."""
-    needed = call.scope or connection.scope
-    if not (connection.writes and connection.resource.scopes.covers(connection.scope, needed)):
-        return beyond_access(connection)
-    tool, amount, most = call.action or call.tool, call.amount_usd, connection.write_limit
-    if connection.allowed_tools is not None and tool not in connection.allowed_tools:
-        allowed = ", ".join(connection.allowed_tools) or "none"
+def check_connection(terms: Terms, call: WriteRequest) -> Refused | None:
+    """Refuse what a pause, the scope, the list of tools or the limit for one write forbids."""
+    if terms.paused_by_owner or terms.paused_by_operator:
+        return PAUSED_BY_OWNER if terms.paused_by_owner else PAUSED_BY_OPERATOR
+    scopes, granted = terms.resource_scopes, terms.scope
+    if not (scopes.writes(granted) and scopes.covers(granted, call.scope or granted)):
+        return beyond_access(scopes.label(granted))
+    tool, amount, most = call.action or call.tool, call.amount_usd, terms.write_limit
+    if terms.allowed_tools is not None and tool not in terms.allowed_tools:
+        allowed = ", ".join(terms.allowed_tools) or "none"
         message = f"The owner has not allowed {tool}. Allowed: {allowed}."
         reason = "It is not among the actions that you allow this connection."
     elif amount is not None and most is not None and amount > most:
@@ -43,31 +44,27 @@ def check_connection(connection: Connection, call: WriteRequest) -> Refused | No
     return Explained(code="POLICY_BLOCKED", message=message, reason=reason)
 
 
-def beyond_access(connection: Connection) -> Refused:
-    message = f"This connection's access is “{connection.access}”."
+def beyond_access(access: str) -> Refused:
+    message = f"This connection's access is “{access}”."
     return Explained(code="INSUFFICIENT_SCOPE", message=message, reason=message)
 
 
 def check_limits(
-    db: Session,
-    connection: Connection,
-    call: WriteRequest,
-    limit: Decimal | None,
-    spent: Decimal,
-    now: datetime,
+    db: Session, terms: Terms, call: WriteRequest, spent: Decimal, now: datetime
 ) -> Allowed | Refused:
-    """`limit` is the agent's daily limit, and `spent` is what counts against it."""
-    if refused := check_connection(connection, call):
+    """`spent` is what counts against the agent's daily limit."""
+    if refused := check_connection(terms, call):
         return refused
-    if (amount := call.amount_usd) is None or limit is None:
+    amount, limit = call.amount_usd, terms.daily_limit
+    if amount is None or limit is None:
         return Allowed(Confirm.SITE)
     remaining = max(limit - spent, Decimal(0))
     if amount <= remaining:
-        small = connection.ask_above is not None and amount <= connection.ask_above
-        return Allowed(connection.confirm, small=small)
+        small = terms.ask_above is not None and amount <= terms.ask_above
+        return Allowed(terms.confirm, small=small)
     if call.exit:  # an owner can always get out of a position
         return Allowed(Confirm.SITE, over_limit=True)
-    retry_at = freed_by(db, connection, spent + amount - limit, now) if amount <= limit else None
+    retry_at = freed_by(db, terms, spent + amount - limit, now) if amount <= limit else None
     outlook = (
         f"It will fit by {retry_at + timedelta(minutes=1):%Y-%m-%d %H:%M} UTC."
         if retry_at
@@ -92,8 +89,8 @@ def forecast_refusal(db: Session, request: Write, left: Decimal | None) -> str |
     """Return, for the owner, why an open request would be refused now. This takes no lock."""
     amount = request.amount
     call = WriteRequest.model_construct(tool=request.tool, amount_usd=amount)  # type: ignore[call-arg]
-    connection = request.connection
-    if refused := check_pauses(db, connection) or check_connection(connection, call):
+    terms = read_terms(db, request.connection_id)
+    if terms and (refused := check_connection(terms, call)):
         return for_owner(refused)
     if amount is None or left is None or amount <= left or request.exit or request.over_limit:
         return None

@@ -26,6 +26,16 @@ WRONG_ATTEMPT = Refused(
 REJECTED = Refused(
     code="CONFIRMATION_REJECTED", message="The owner rejected this. Do not try it again."
 )
+PAUSED_BY_OWNER = Refused(
+    code="WRITES_PAUSED",
+    message="Trading is paused for this agent. Nothing ran. Reading still works. Do not try again"
+    " until the owner says that they have resumed it.",
+)
+PAUSED_BY_OPERATOR = Refused(
+    code="WRITES_PAUSED",
+    message="The service has paused all writes, for everyone. Nothing ran. Reading still works,"
+    " and there is no need to connect again. Tell the owner, and try again later.",
+)
 CANCELLED = Refused(
     code="CALL_CANCELLED", message="The client cancelled this call while it waited. Nothing ran."
 )

@@ -42,7 +42,7 @@ def record_refusal(db: Session, resource_id: str, refused: RefusedWrite, now: da
         refusal = Refused(code=refused.code, message=refused.message)
         connection = lock(db, Connection, Connection.id == context.connection_id)
         if connection and refused.code == "INSUFFICIENT_SCOPE":
-            refusal = beyond_access(connection)
+            refusal = beyond_access(connection.access)
         request_id = note_refusal(db, context.connection_id, refusal, now, _requests_of(refused))
         record(
             db,

@@ -60,7 +60,8 @@ _TOO_LATE = {
 
 def state_of(write: Write, now: datetime) -> S:
     if write.state in OPEN:
-        if not write.connection.is_live(now):
+        # A write that is not stored yet has no connection loaded. Its token was just validated.
+        if write.connection and not write.connection.is_live(now):
             return S.ENDED
         if not now < write.expires_at <= now + LIFETIME + CLOCK_SKEW:
             return S.EXPIRED
