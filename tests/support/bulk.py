@@ -4,8 +4,7 @@ from contextlib import contextmanager, suppress
 
 from sqlalchemy import Engine, event, func, select
 
-from authsrv.domain.admin.confirmed_time import ClockReading
-from authsrv.domain.admin.prune import prune
+from authsrv.domain.admin.prune import ClockReading, prune
 from tests.support.outbox import in_courier
 
 

@@ -3,11 +3,11 @@
 from collections.abc import Iterator
 from datetime import datetime, timedelta
 
-from sqlalchemy import ColumnElement, exists, select
-from sqlalchemy.orm import Session
+from sqlalchemy import ColumnElement, exists, func, select
+from sqlalchemy.orm import Mapped, Session, mapped_column
 
 from authsrv.core.batches import batch, delete_in_batches, until_none_match
-from authsrv.core.database import Base
+from authsrv.core.database import Base, lock, upsert
 from authsrv.core.events import Event
 from authsrv.core.node import Node
 from authsrv.core.rate_limits import Counter
@@ -15,7 +15,6 @@ from authsrv.domain.accounts.challenges import Challenge
 from authsrv.domain.accounts.models import BrowserSession, KnownBrowser
 from authsrv.domain.accounts.steps import Step
 from authsrv.domain.admin.cleanup import finish_pending
-from authsrv.domain.admin.confirmed_time import confirm_time
 from authsrv.domain.clients.models import Client, ClientKind, SpentAssertion
 from authsrv.domain.connections.models import Authorization, Connection, EndReason, Token
 from authsrv.domain.connections.revoke import end_connections
@@ -29,6 +28,17 @@ ATTEMPT_RETENTION = timedelta(days=2)
 MESSAGE_RETENTION = timedelta(days=30)  # for those that were never delivered
 SUBSCRIPTION_RETENTION = timedelta(days=180)  # since its browser last signed in
 UNAPPROVED_CLIENT_RETENTION = timedelta(days=7)
+LONGEST_WAIT = timedelta(days=1)
+
+
+class ClockReading(Base):
+    """The table has one row."""
+
+    __tablename__ = "clock_readings"
+
+    id: Mapped[int] = mapped_column(primary_key=True, autoincrement=False)
+    confirmed: Mapped[datetime]
+    unconfirmed: Mapped[datetime]
 
 
 def prune(node: Node) -> Iterator[int]:
@@ -41,6 +51,28 @@ def prune(node: Node) -> Iterator[int]:
         yield from finish_due_recoveries(node, db, now)
         for model, expired in _retention(now, timedelta(days=node.settings.history_days)):
             yield from delete_in_batches(db, model, expired)
+
+
+def confirm_time(db: Session, now: datetime) -> datetime:
+    """Note this reading of the clock, and return the latest time that has surely passed.
+
+    Pruning cannot be undone, and a clock that jumps ahead looks just like a long downtime. So each
+    run notes the time, and acts on a time that an earlier run noted. The further the clock had
+    moved, the longer it must stay there: a minute after the usual ten, and a day after a jump of
+    ten days or more. A clock that goes back withdraws the reading.
+    """
+    oldest_event = db.scalar(select(func.min(Event.at))) or now
+    first = upsert(db, ClockReading).values(id=1, confirmed=oldest_event, unconfirmed=now)
+    db.execute(first.on_conflict_do_nothing())
+    clock = lock(db, ClockReading)
+    assert clock
+    wait = min((clock.unconfirmed - clock.confirmed) / 10, LONGEST_WAIT)
+    if now < clock.unconfirmed:
+        clock.unconfirmed = now
+    elif now - clock.unconfirmed >= wait:
+        clock.confirmed, clock.unconfirmed = clock.unconfirmed, now
+    clock.confirmed = min(clock.confirmed, now)
+    return clock.confirmed
 
 
 def _retention(now: datetime, history: timedelta) -> list[tuple[type[Base], ColumnElement[bool]]]:
