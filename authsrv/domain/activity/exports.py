@@ -15,7 +15,7 @@ from authsrv.core.money import amount_text
 from authsrv.core.node import Node
 from authsrv.core.rate_limits import RateLimit
 from authsrv.domain.activity.entries import ActivityEntry, State
-from authsrv.domain.activity.timeline import Filter, find_positions, load_entries
+from authsrv.domain.activity.timeline import ActivityFilter, find_positions, load_entries
 from authsrv.domain.agents.agents import ownerships_of
 
 EXPORTS = RateLimit("downloads", 30, timedelta(hours=1))
@@ -29,7 +29,7 @@ _COLUMNS = (
 _CELL_START = re.compile(r"(?:^|(?<=[,;\t\r\n]))([^,;\t\r\n]*)")
 
 
-def activity_csv(node: Node, which: Filter) -> Iterator[bytes]:
+def activity_csv(node: Node, which: ActivityFilter) -> Iterator[bytes]:
     """Yield the rows that the filter matches, newest first."""
     # Without the byte order mark, Excel reads UTF-8 as the local code page.
     yield "\ufeff".encode() + _csv([_COLUMNS])

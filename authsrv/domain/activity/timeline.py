@@ -42,7 +42,7 @@ _NOT_RENEWED = (
 
 
 @dataclass(frozen=True)
-class Filter:
+class ActivityFilter:
     user_id: str
     agent_id: str | None = None
     connection_id: str | None = None
@@ -59,14 +59,14 @@ class Position(NamedTuple):
 
 
 def read_entries(
-    db: Session, which: Filter, now: datetime, offset: int, limit: int
+    db: Session, which: ActivityFilter, now: datetime, offset: int, limit: int
 ) -> list[ActivityEntry]:
     return load_entries(db, which.user_id, find_positions(db, which, now, limit, offset), now)
 
 
 def find_positions(
     db: Session,
-    which: Filter,
+    which: ActivityFilter,
     now: datetime,
     limit: int,
     offset: int = 0,
@@ -112,7 +112,7 @@ def load_entries(
     return [entry for _, entry in found]
 
 
-def connection_choices(db: Session, which: Filter) -> list[Connection]:
+def connection_choices(db: Session, which: ActivityFilter) -> list[Connection]:
     """Return the newest connections to filter by, and the one that is chosen, however old."""
     mine = select(Connection).where(Connection.user_id == which.user_id)
     within = mine.where(Connection.agent_id == which.agent_id) if which.agent_id else mine
@@ -132,7 +132,7 @@ def _steps_by_origin(db: Session, origin_ids: set[str]) -> dict[str, list[Event]
 
 
 def _writes(
-    which: Filter, now: datetime, before: Position | None
+    which: ActivityFilter, now: datetime, before: Position | None
 ) -> Iterator[Select[*tuple[Any, ...]]]:
     at, key = Write.created_at, Write.id
     rows = select(at.label("at"), literal(0).label("event_id"), key.label("write_id"))
@@ -146,7 +146,7 @@ def _writes(
         yield rows_of_state.where(Write.started_at.is_not(None) | _NOT_RENEWED)
 
 
-def _events(which: Filter, before: Position | None) -> Iterator[Select[*tuple[Any, ...]]]:
+def _events(which: ActivityFilter, before: Position | None) -> Iterator[Select[*tuple[Any, ...]]]:
     at, key = Event.at, Event.id
     rows = select(at.label("at"), key.label("event_id"), literal("").label("write_id"))
     rows = rows.where(Event.step_of.is_(None), *_within(Event, which))
@@ -159,7 +159,7 @@ def _events(which: Filter, before: Position | None) -> Iterator[Select[*tuple[An
         yield from (rows.where(Event.kind == kind) for kind in CHANGES_OF_ACCESS)
 
 
-def _within(model: type[Write | Event], which: Filter) -> Iterator[ColumnElement[bool]]:
+def _within(model: type[Write | Event], which: ActivityFilter) -> Iterator[ColumnElement[bool]]:
     yield model.user_id == which.user_id
     if which.connection_id:
         yield model.connection_id == which.connection_id

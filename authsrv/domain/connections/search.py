@@ -31,12 +31,12 @@ UNUSED_AFTER = timedelta(days=30)
 _LAST_ACTIVE = func.coalesce(Connection.last_used_at, Connection.created_at)
 
 
-class Access(StrEnum):
+class AccessFilter(StrEnum):
     TRADE = "trade"
     READ = "read"
 
 
-class Status(StrEnum):
+class StatusFilter(StrEnum):
     UNUSED = "unused"
     ENDED = "ended"
 
@@ -47,8 +47,8 @@ class Filter:
 
     words: tuple[str, ...] = ()
     agent_id: str | None = None
-    access: Access | None = None
-    status: Status | None = None
+    access: AccessFilter | None = None
+    status: StatusFilter | None = None
     ids: Sequence[str] | None = None  # all the matches, if `some_ids` has found them already
 
 
@@ -59,11 +59,11 @@ class Counts:
     by_agent: Counter[str]
     writing: Counter[str]
 
-    def total(self, agent_id: str | None, access: Access | None) -> int:
+    def total(self, agent_id: str | None, access: AccessFilter | None) -> int:
         of = {
             None: self.by_agent,
-            Access.TRADE: self.writing,
-            Access.READ: self.by_agent - self.writing,
+            AccessFilter.TRADE: self.writing,
+            AccessFilter.READ: self.by_agent - self.writing,
         }
         return of[access][agent_id] if agent_id else of[access].total()
 
@@ -113,7 +113,7 @@ class Search:
         matches = self._ids(which)
         at: ColumnElement[Any] = Connection.created_at.expression
         groups = [matches.where(self._writes), matches.where(~self._writes)]
-        if which.status is Status.ENDED:
+        if which.status is StatusFilter.ENDED:
             at, groups = func.coalesce(Connection.closed_at, Connection.expires_at), [matches]
         # Each group is read in the order of an index, only as far as this page could reach.
         heads = (
@@ -131,7 +131,7 @@ class Search:
         if which.ids is not None:
             return select(Connection.id).where(Connection.id.in_(which.ids))
         # Left to itself, SQLite would sort every live match, or read whole rows to find ended ones.
-        index = "counts" if which.status is Status.ENDED else "user_id_created_at"
+        index = "counts" if which.status is StatusFilter.ENDED else "user_id_created_at"
         ids = select(Connection.id).where(*self._matching(which))
         return ids.with_hint(Connection, f"INDEXED BY ix_connections_{index}", "sqlite")
 
@@ -142,13 +142,13 @@ class Search:
     def _matching(self, which: Filter) -> list[ColumnElement[bool]]:
         where = [Connection.user_id == self.user_id, *map(self._mentions, which.words)]
         is_live, has_ended = self._live_and_ended
-        where.append(has_ended if which.status is Status.ENDED else is_live)
-        if which.status is Status.UNUSED:
+        where.append(has_ended if which.status is StatusFilter.ENDED else is_live)
+        if which.status is StatusFilter.UNUSED:
             where.append(self._unused)
         if which.agent_id:
             where.append(Connection.agent_id == which.agent_id)
         if which.access:
-            where.append(self._writes if which.access is Access.TRADE else ~self._writes)
+            where.append(self._writes if which.access is AccessFilter.TRADE else ~self._writes)
         return where
 
     def _mentions(self, word: str) -> ColumnElement[bool]:

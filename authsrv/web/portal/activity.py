@@ -6,7 +6,7 @@ from flask.typing import ResponseReturnValue
 from authsrv.core.errors import NotFound
 from authsrv.domain.activity.entries import State
 from authsrv.domain.activity.exports import activity_csv
-from authsrv.domain.activity.timeline import Filter, connection_choices, read_entries
+from authsrv.domain.activity.timeline import ActivityFilter, connection_choices, read_entries
 from authsrv.web.context import db, node, now
 from authsrv.web.downloads import download, spend_download
 from authsrv.web.portal.paging import paged
@@ -34,9 +34,9 @@ def export() -> ResponseReturnValue:
     return download(activity_csv(node(), which), "activity.csv", "text/csv")
 
 
-def _filter() -> Filter:
+def _filter() -> ActivityFilter:
     agent_id, connection_id, state = map(request.args.get, ("agent", "connection", "state"))
     # Ignoring a bad filter would look like an answer, and PostgreSQL's text cannot hold a NUL.
     if (state and state not in list(State)) or "\0" in f"{agent_id}{connection_id}":
         raise NotFound("There is no such filter. Open Activity and choose one.")
-    return Filter(me().user_id, agent_id, connection_id, State(state) if state else None)
+    return ActivityFilter(me().user_id, agent_id, connection_id, State(state) if state else None)

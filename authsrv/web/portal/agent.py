@@ -31,7 +31,7 @@ SHOWN = 5  # of its connections, and of its trades
 def show(agent_id: str) -> ResponseReturnValue:
     ownership = _find_or_adopt(agent_id)
     search, its = Search(db(), me().user_id, all_resources(db()), now()), Filter(agent_id=agent_id)
-    trades = timeline.Filter(me().user_id, agent_id, trades_only=True)
+    trades = timeline.ActivityFilter(me().user_id, agent_id, trades_only=True)
     days = min(CHART_DAYS, node().settings.history_days)
     return render_template(
         "portal/agent.html",

@@ -17,7 +17,7 @@ from authsrv.domain.connections.limit_fields import sentences
 from authsrv.domain.connections.limits import limits_of
 from authsrv.domain.connections.manage import Edit, change_connection, get_connection
 from authsrv.domain.connections.models import Connection
-from authsrv.domain.connections.search import Access, Counts, Filter, Search, Status
+from authsrv.domain.connections.search import AccessFilter, Counts, Filter, Search, StatusFilter
 from authsrv.domain.resources.resources import all_resources
 from authsrv.domain.writes.ledger import spending_of
 from authsrv.web.connection_form import read_limits, read_seen
@@ -56,7 +56,7 @@ def index() -> ResponseReturnValue:
         is_filtered=which != Filter(),
         page=_page_of(search, which, counts),
         counts=counts,
-        unused=len(search.some_ids(Filter(status=Status.UNUSED), MOST_COUNTED + 1)),
+        unused=len(search.some_ids(Filter(status=StatusFilter.UNUSED), MOST_COUNTED + 1)),
         most_unused=MOST_COUNTED,
         attention=needing_attention(db(), me().user_id, my_ownerships(), now()),
         ownerships={one.agent_id: one for one in my_ownerships()},
@@ -69,7 +69,7 @@ def show(connection_id: str) -> ResponseReturnValue:
     connection = get_connection(db(), me().user_id, connection_id)
     is_live = connection.is_live(now())
     ownership = find_ownership(db(), me().user_id, connection.agent_id) if is_live else None
-    its = timeline.Filter(me().user_id, connection_id=connection_id)
+    its = timeline.ActivityFilter(me().user_id, connection_id=connection_id)
     return render_template(
         "portal/connection.html",
         connection=connection,
@@ -113,7 +113,9 @@ def _page_of(search: Search, which: Filter, counts: Counts) -> Page[Connection]:
 def _read_filter() -> Filter:
     words = one_line(request.args.get("q", "")[:100]).split()[:MAX_SEARCH_WORDS]
     agent_id = request.args.get("agent") or None
-    return Filter(tuple(words), agent_id, _chosen(Access, "access"), _chosen(Status, "status"))
+    return Filter(
+        tuple(words), agent_id, _chosen(AccessFilter, "access"), _chosen(StatusFilter, "status")
+    )
 
 
 def _chosen(kind: type[Choice], name: str) -> Choice | None:
