@@ -1,9 +1,20 @@
+from collections.abc import Iterable
 from datetime import datetime
 from decimal import Decimal
 from enum import StrEnum
 from typing import TYPE_CHECKING, Any
 
-from sqlalchemy import CheckConstraint, ColumnElement, ForeignKey, Index, and_, func, or_, select
+from sqlalchemy import (
+    CheckConstraint,
+    ColumnElement,
+    ForeignKey,
+    Index,
+    and_,
+    false,
+    func,
+    or_,
+    select,
+)
 from sqlalchemy.orm import Mapped, column_property, mapped_column, relationship
 
 from authsrv.core.database import Base, partial_index
@@ -154,6 +165,16 @@ Connection.closed_because = column_property(
 
 def live(now: datetime) -> ColumnElement[bool]:
     return unended(now) & ~_REVOCATION.exists()
+
+
+def can_write(resources: Iterable[Resource]) -> ColumnElement[bool]:
+    cases = [
+        (Connection.scope == scope.name) & (Connection.resource_id == resource.id)
+        for resource in resources
+        for scope in resource.scopes.root
+        if scope.writes
+    ]
+    return or_(false(), *cases)
 
 
 def unended(now: datetime) -> ColumnElement[bool]:

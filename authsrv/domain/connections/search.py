@@ -12,7 +12,6 @@ from sqlalchemy import (
     ColumnElement,
     Select,
     SQLColumnExpression,
-    false,
     func,
     literal,
     or_,
@@ -23,7 +22,7 @@ from sqlalchemy.orm import Session
 
 from authsrv.core.revocations import Revocation
 from authsrv.domain.agents.models import Agent, Ownership
-from authsrv.domain.connections.models import Connection, live, unended
+from authsrv.domain.connections.models import Connection, can_write, live, unended
 from authsrv.domain.resources.models import Resource
 
 UNUSED_AFTER = timedelta(days=30)
@@ -144,7 +143,7 @@ class Search:
         is_live, has_ended = self._live_and_ended
         where.append(has_ended if which.status is StatusFilter.ENDED else is_live)
         if which.status is StatusFilter.UNUSED:
-            where.append(self._unused)
+            where.append(self.now - UNUSED_AFTER >= _LAST_ACTIVE)
         if which.agent_id:
             where.append(Connection.agent_id == which.agent_id)
         if which.access:
@@ -169,15 +168,5 @@ class Search:
         return or_(*map(found_in, names), found_in(Connection.hint), of_agent)
 
     @property
-    def _unused(self) -> ColumnElement[bool]:
-        return self.now - UNUSED_AFTER >= _LAST_ACTIVE
-
-    @property
     def _writes(self) -> ColumnElement[bool]:
-        cases = [
-            (Connection.scope == scope.name) & (Connection.resource_id == resource.id)
-            for resource in self.resources
-            for scope in resource.scopes.root
-            if scope.writes
-        ]
-        return or_(false(), *cases)
+        return can_write(self.resources)

@@ -2,7 +2,7 @@
 
 from datetime import datetime, timedelta
 
-from sqlalchemy import ColumnElement, delete, exists, false, or_, select
+from sqlalchemy import ColumnElement, delete, exists, select
 from sqlalchemy.orm import Session
 
 from authsrv.core.database import changed, upsert
@@ -24,7 +24,7 @@ from authsrv.domain.accounts.step_up import (
     require,
 )
 from authsrv.domain.accounts.users import Proof, identities_of
-from authsrv.domain.connections.models import Connection
+from authsrv.domain.connections.models import Connection, can_write
 from authsrv.domain.outbox.notify import announce
 from authsrv.domain.resources.resources import all_resources
 
@@ -127,13 +127,7 @@ def redeem_passkey(node: Node, db: Session, binding: Binding, answer: str) -> Pr
 
 
 def has_granted_trading(db: Session, user_id: str) -> bool:
-    trades = [
-        (Connection.resource_id == resource.id) & (Connection.scope == scope.name)
-        for resource in all_resources(db)
-        for scope in resource.scopes.root
-        if scope.writes
-    ]
-    granted = exists().where(Connection.user_id == user_id, or_(false(), *trades))
+    granted = exists().where(Connection.user_id == user_id, can_write(all_resources(db)))
     return db.execute(select(granted)).scalar_one()
 
 
