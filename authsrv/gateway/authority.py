@@ -18,8 +18,8 @@ from authsrv.domain.keys import onboarding_steps as steps
 from authsrv.domain.resources.models import Resource
 from authsrv.domain.writes import outcomes
 from authsrv.domain.writes.cancellations import record_cancellation
+from authsrv.domain.writes.outcomes import RefusedWrite, record_refusal
 from authsrv.domain.writes.running import Holder, running_writes
-from authsrv.domain.writes.server_refusals import RefusedWrite, record_refusal
 from authsrv.domain.writes.waiting import Answers
 from authsrv.domain.writes.write_request import CancelledCall, Report, WriteRequest
 from authsrv.guard.authority import TIMEOUT_SECONDS, Authority, caller_from, refusal_for

@@ -1,21 +1,32 @@
-"""What an MCP server reports about a write. Every report is safe to repeat."""
+"""What an MCP server reports: how a write ended, or that it refused one by itself.
+
+Every report of how a write ended is safe to repeat.
+"""
 
 from datetime import datetime
 
-from sqlalchemy import bindparam, select
+from pydantic import Field
+from sqlalchemy import ColumnElement, bindparam, select
 from sqlalchemy.orm import Session
 
+from authsrv.core.bodies import Body
 from authsrv.core.database import RowLock, lock
 from authsrv.core.errors import Conflict, NotFound
-from authsrv.core.events import Actor
+from authsrv.core.events import Actor, EventKind, record
+from authsrv.core.money import amount_text
 from authsrv.domain.agents.models import Agent, Ownership, OwnershipStatus
 from authsrv.domain.connections.models import Connection
+from authsrv.domain.connections.validation import find_bearer
 from authsrv.domain.resources.models import Confirm
 from authsrv.domain.writes import attempts, ledger
-from authsrv.domain.writes.approvals import lock_write, reject
+from authsrv.domain.writes.approvals import lock_write, note_refusal, reject
+from authsrv.domain.writes.limit_checks import beyond_access
 from authsrv.domain.writes.models import Write, WriteAttempt, WriteState
 from authsrv.domain.writes.queries import recent_twin, was_rejected
+from authsrv.domain.writes.replies import for_owner
 from authsrv.domain.writes.states import Move, finish, move
+from authsrv.domain.writes.write_request import Amount, Line, Name
+from authsrv.guard.decisions import Refused
 
 _ITS_CONNECTION = RowLock(
     Connection,
@@ -23,6 +34,20 @@ _ITS_CONNECTION = RowLock(
     == select(Write.connection_id).where(Write.id == bindparam("write")).scalar_subquery(),
     Connection.resource_id == bindparam("resource"),
 )
+
+
+class RefusedWrite(Body):
+    token: str = Field(repr=False)
+    """The credential that the call came with."""
+    tool: Name
+    action: Name | None = None
+    summary: Line | None = None
+    amount_usd: Amount | None = None
+    code: Line
+    message: Line
+    """Why it was refused. The owner reads this."""
+    write_id: Name | None = None
+    """The request that the call had waited for, whose page then shows the refusal."""
 
 
 def get_write(db: Session, resource_id: str, write_id: str) -> Write:
@@ -88,6 +113,41 @@ def report_undispatched(db: Session, resource_id: str, attempt_id: str, now: dat
         write.origin_id = twin.origin_id
     elif was_rejected(db, write, Write.rejected_at > started_at):
         move(db, write, Move.REJECTED, Actor.SYSTEM, now)
+
+
+def record_refusal(db: Session, resource_id: str, refused: RefusedWrite, now: datetime) -> None:
+    """Add the refusal to its connection's history, unless the token is no good at this resource."""
+    if context := find_bearer(db, refused.token, resource_id, now):
+        refusal = Refused(code=refused.code, message=refused.message)
+        connection = lock(db, Connection, Connection.id == context.connection_id)
+        if connection and refused.code == "INSUFFICIENT_SCOPE":
+            refusal = beyond_access(connection.access)
+        request_id = note_refusal(db, context.connection_id, refusal, now, _requests_of(refused))
+        record(
+            db,
+            EventKind.WRITE_REFUSED,
+            Actor.APP,
+            now,
+            user_id=context.user_id,
+            agent_id=context.agent_id,
+            connection_id=context.connection_id,
+            step_of=request_id,
+            tool=refused.tool,
+            summary=refused.summary or refused.action or refused.tool,
+            amount_usd=amount_text(refused.amount_usd),
+            code=refused.code,
+            reason=for_owner(refusal),
+        )
+
+
+def _requests_of(refused: RefusedWrite) -> ColumnElement[bool]:
+    """Match the requests that a report is about. It has no arguments to find them by."""
+    if refused.write_id:
+        return Write.id == refused.write_id
+    same_tool = Write.tool == (refused.action or refused.tool)
+    if refused.code == "INSUFFICIENT_SCOPE":  # refused before it was described
+        return same_tool
+    return same_tool & (Write.summary == refused.summary)
 
 
 def _lock_ledger(db: Session, write: Write) -> Ownership | None:
