@@ -17,7 +17,7 @@ from authsrv.domain.admin import resource_calls
 from authsrv.domain.keys import onboarding_steps as steps
 from authsrv.domain.resources.models import Resource
 from authsrv.domain.writes import outcomes
-from authsrv.domain.writes.cancellations import record_cancellation
+from authsrv.domain.writes.attempts import record_cancellation
 from authsrv.domain.writes.outcomes import RefusedWrite, record_refusal
 from authsrv.domain.writes.running import Holder, running_writes
 from authsrv.domain.writes.waiting import Answers

@@ -31,7 +31,7 @@ from authsrv.domain.outbox.notify import announce_request
 from authsrv.domain.resources.models import Confirm
 from authsrv.domain.writes import attempts, ledger, queries, replies
 from authsrv.domain.writes.approvals import note_refusal
-from authsrv.domain.writes.cancellations import was_cancelled
+from authsrv.domain.writes.attempts import was_cancelled
 from authsrv.domain.writes.limit_checks import check_connection, check_limits
 from authsrv.domain.writes.models import Write, WriteAttempt, WriteState
 from authsrv.domain.writes.states import LIFETIME, OPEN, Move, move, record_write, state_of

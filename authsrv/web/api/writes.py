@@ -6,7 +6,7 @@ from authsrv.core.bodies import Body
 from authsrv.domain.admin import resource_calls
 from authsrv.domain.resources.models import Resource
 from authsrv.domain.writes import outcomes
-from authsrv.domain.writes.cancellations import record_cancellation
+from authsrv.domain.writes.attempts import record_cancellation
 from authsrv.domain.writes.models import WriteState
 from authsrv.domain.writes.outcomes import RefusedWrite, record_refusal
 from authsrv.domain.writes.running import Holder, RunningWrites, running_writes
