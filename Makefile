@@ -19,7 +19,6 @@ test: .venv/dev.installed .venv/upstreams/fastmcp/installed .venv/upstreams/mcp1
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	$(BIN)/python -m compileall -q authsrv alembic
-	$(BIN)/python -m compileall -q authsrv alembic
 	$(BIN)/pytest -n 3 $(ARGS)
 
 # Not part of `make test`: it installs a gigabyte of other people's apps, and needs Linux.
