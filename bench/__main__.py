@@ -14,8 +14,8 @@ from bench import report
 from bench.rig import Plan, Rig
 
 PARTS = (
-    *("introspect", "refresh", "write", "guard", "mixed", "gateway", "payloads", "streams"),
-    *("connect", "pages", "admin", "commands", "bulk", "imports", "sweep", "worker", "waiting"),
+    *("introspect", "refresh", "write", "guard", "mixed", "gateway", "commands", "pages", "admin"),
+    *("connect", "bulk", "imports", "sweep", "payloads", "streams", "worker", "waiting"),
 )
 
 _stopping = threading.Event()
@@ -23,7 +23,7 @@ _stopping = threading.Event()
 
 @click.command(help=__doc__)
 @click.argument("parts", nargs=-1, type=click.Choice(PARTS))
-@click.option("--rounds", default=5, show_default=True, type=click.IntRange(1, 25))
+@click.option("--rounds", default=5, show_default=True, type=click.IntRange(1, 11))
 @click.option("--seed", default=lambda: random.randrange(10**6), help="Repeat a run's inputs.")
 @click.option("--quick", is_flag=True, help="Tiny sizes and one round, to see that it all runs.")
 @click.option("--small", is_flag=True, help="Tiny sizes, with the usual rounds.")
@@ -36,6 +36,8 @@ def main(parts, rounds, seed, quick, small):
     print(f"Seed {plan.seed}, rounds {plan.rounds}, tokens {plan.size:,}.\n", flush=True)
     targets, failed = [], []
     with Rig(plan) as rig:
+        if len(parts) != 1:  # also after an interrupt
+            rig.callback(_summarize, targets)
         for name in parts or PARTS:
             started = time.monotonic()
             try:
@@ -46,9 +48,6 @@ def main(parts, rounds, seed, quick, small):
                 traceback.print_exc()
                 failed.append(name)
             click.echo(f"({name} took {time.monotonic() - started:.0f} s)\n", err=True)
-    if len(parts) != 1:
-        print("### All targets\n")
-        report.targets(targets)
     if failed:
         raise SystemExit(f"These parts failed: {', '.join(failed)}.")
 
@@ -61,6 +60,11 @@ def _run(rig, name):
         targets = list(part.measure(rig))
     report.targets(targets)
     return targets
+
+
+def _summarize(targets):
+    print("### All targets\n")
+    report.targets(targets)
 
 
 def _stop(*_):

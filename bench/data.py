@@ -90,7 +90,7 @@ class Store:
     @property
     def keys(self):
         """Number the keys that trade unasked: so many that none is called 60 times a minute."""
-        return range(10**8, 10**8 + max(self.tokens // 100 * 5, 400))
+        return range(10**8, 10**8 + max(self.tokens // 100 * 5, 250))
 
     def node(self, **settings):
         return closing(Node(Settings(database_url=self.url, data_dir=self.folder, **settings)))
@@ -106,8 +106,9 @@ def hashed(prefix, number):
 
 
 def refresh_tokens(size):
-    """Yield the numbers of a hundred unspent refresh tokens at a time."""
-    return (range(first, first + 100) for first in range(0, min(size, REFRESH_TOKENS), 100))
+    """Yield the numbers of unspent refresh tokens, in enough lots for every round to have one."""
+    each = min(size, REFRESH_TOKENS) // 25
+    return (range(lot * each, (lot + 1) * each) for lot in range(25))
 
 
 def create(store):

@@ -33,6 +33,12 @@ def _bounded(measure, ratios, goals, side, meets):
     return Target(measure, f"{' and '.join(f'{goal}x' for goal in goals)} {side}", cells)
 
 
+def cost(what, pairs, cost_of):
+    """Judge what one request costs each database's large server, against its usual one."""
+    ratios = [cost_of(many) / cost_of(few) for few, many in pairs]
+    return at_most(f"{what} at ten times the size", ratios, REQUEST_GROWTH)
+
+
 def growth(what, times, goal, beside=()):
     """Print each operation's times, and return the target that judges the worst of them.
 

@@ -147,7 +147,9 @@ class Rig(ExitStack):
             self.empty_store(SQLITE, min(self.plan.size, 10_000), parent / "authsrv-demo")
         )
         env = {"AUTHSRV_DATA_DIR": str(parent)}
-        return _using(store, self._run("The demo", [*AUTHSRV, "demo", "--port", port], port, env))
+        return _using(
+            store, self._run("authsrv demo", [*AUTHSRV, "demo", "--port", port], port, env)
+        )
 
     def tools(self, factory, authsrv=None):
         """An MCP server of tools.py, which asks `authsrv` if it is guarded."""
@@ -155,14 +157,14 @@ class Rig(ExitStack):
         command = [sys.executable, "-m", "uvicorn", f"bench.tools:{factory}", "--factory"]
         command += ["--port", port, "--log-level", "warning", "--app-dir", HERE.parent]
         if not authsrv:
-            return replace(self._run("No guard", command, port), tokens=1)
+            return replace(self._run("no guard", command, port), tokens=1)
         env = {
             "AUTHSRV_ISSUER": authsrv.url,
             "AUTHSRV_RESOURCE": data.RESOURCE,
             "AUTHSRV_CLIENT_ID": authsrv.credentials[0],
             "AUTHSRV_CLIENT_SECRET": authsrv.credentials[1],
         }
-        server = self._run(f"Guarded, {authsrv.store.database}", command, port, env)
+        server = self._run(f"guarded, {authsrv.store.database}", command, port, env)
         return _using(authsrv.store, server, pids=server.pids + authsrv.pids)
 
     def peer(self):
@@ -185,7 +187,7 @@ class Rig(ExitStack):
         port = free_port()
         file = self.folder / f"{port}.json"
         file.write_text(json.dumps({"tools": tools, "results": results or {}}))
-        server = self._node("The upstream alone", "upstream.mjs", {"port": port, "file": str(file)})
+        server = self._node("the upstream", "upstream.mjs", {"port": port, "file": str(file)})
         return replace(server, tokens=1, pids=(), upstream_pids=server.pids[:1])
 
     def proxy(self, peer, upstream):
@@ -196,7 +198,7 @@ class Rig(ExitStack):
             "resource": data.RESOURCE,
             "upstream": f"{upstream.url}/mcp",
         }
-        server = self._node("Node proxy", "proxy.mjs", options)
+        server = self._node("the Node proxy", "proxy.mjs", options)
         pids = {"pids": server.pids + peer.pids, "upstream_pids": upstream.upstream_pids}
         return replace(server, tokens=peer.tokens, **pids)
 

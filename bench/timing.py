@@ -13,7 +13,7 @@ from bench.processes import Cores, Server, placed
 from bench.rig import HERE
 from tests.support.programs import require
 
-NODE_WARM_UP_SECONDS = 6  # its compiler needs that long
+WARM_UP_SECONDS = 5  # Node's compiler needs that long
 
 
 class Figures(NamedTuple):
@@ -40,9 +40,9 @@ class Load:
             requests, lost, microseconds, p50, p99 = self._wrk(seconds)
             if lost or not requests:
                 raise RuntimeError(f"{self}: {requests:.0f} replies, and {lost:.0f} socket errors")
-            # authsrv writes "last used" once a second, and only a refresh has none to write.
+            # authsrv writes "last used" once a second. Only beside an introspection is that much.
             if settling:
-                settle(self.server, 1 if self.server.store and self.name != "refresh" else 0)
+                settle(self.server, 1 if self.server.store and self.name == "introspect" else 0)
         cpu = self.server.cpu_seconds() - before
         return Figures(requests / microseconds * 1e6, p50 / 1e3, p99 / 1e3, cpu / requests * 1e6)
 
@@ -63,7 +63,7 @@ class Load:
 def compare(plan, loads, seconds):
     """Warm each server up, and return each load's median figures."""
     for load in {(load.server, load.name): load for load in loads}.values():
-        warm_up = 3 * seconds if load.server.store else NODE_WARM_UP_SECONDS
+        warm_up = WARM_UP_SECONDS if load.connections > 1 else 1
         load.run(1 if plan.rounds == 1 else warm_up)
     return in_turns(loads, lambda load: load.run(1 if plan.small else seconds), plan.rounds)
 

@@ -13,7 +13,7 @@ TITLE = "Whole tables"
 
 
 def measure(rig):
-    pairs = list(zip(*map(rig.new_stores, (rig.plan.size // 10, rig.plan.size)), strict=True))
+    pairs = list(zip(*map(rig.new_stores, (rig.plan.size // 20, rig.plan.size // 2)), strict=True))
 
     def command(*words, expect=""):
         return lambda store: rig.command(store, *words, expect=expect)

@@ -2,10 +2,10 @@
 
 from itertools import chain
 
-from bench import report
+from bench.comparison import against
 from bench.processes import Cores
 from bench.report import Target, judged
-from bench.timing import Load, compare, in_turns
+from bench.timing import Load, in_turns
 
 TITLE = "The gateway"
 
@@ -13,26 +13,9 @@ TITLE = "The gateway"
 def measure(rig):
     upstream = rig.upstream()
     proxy = rig.proxy(rig.peer(), upstream)
-    ours, large = (
-        [rig.authsrv(store, upstream) for store in rig.stores(times)] for times in (1, 10)
-    )
-    yield from _rates(rig, proxy, ours, large)
-    yield from _delays(rig, upstream, proxy, ours)
-
-
-def _rates(rig, proxy, ours, large):
-    loads = [Load(server, "call", cores) for cores in Cores for server in (proxy, *ours)]
-    found = compare(rig.plan, loads + [Load(server, "call") for server in large], seconds=2)
-    report.loads(found)
-
-    def rate(server, cores=Cores.ONE):
-        return found[Load(server, "call", cores)].per_second
-
-    for cores in Cores:
-        ratios = [rate(server, cores) / rate(proxy, cores) for server in ours]
-        yield report.at_least(f"Gateway calls a second, against the proxy, {cores}", ratios, 2)
-    costs = [rate(few) / rate(many) for few, many in zip(ours, large, strict=True)]
-    yield report.at_most("Gateway calls: cost at ten times the size", costs, report.REQUEST_GROWTH)
+    pairs = rig.pairs(lambda store: rig.authsrv(store, upstream))
+    yield from against(rig.plan, proxy, pairs, "call", "Gateway calls", dict.fromkeys(Cores, (2,)))
+    yield from _delays(rig, upstream, proxy, [server for server, _ in pairs])
 
 
 def _delays(rig, upstream, proxy, ours):

@@ -9,10 +9,8 @@ TITLE = "The guard"
 
 def measure(rig):
     bare = rig.tools("bare")
-    ours, large = (
-        [rig.tools("guarded", rig.authsrv(store)) for store in rig.stores(times)]
-        for times in (1, 10)
-    )
+    pairs = rig.pairs(lambda store: rig.tools("guarded", rig.authsrv(store)))
+    ours, large = zip(*pairs, strict=True)
     loads = [_calls(server, cores) for cores in Cores for server in (bare, *ours)]
     found = compare(rig.plan, [*loads, *map(_calls, large)], seconds=1)
     report.loads(found)
@@ -23,8 +21,7 @@ def measure(rig):
     for cores in Cores:
         added = [ms(server, cores) / ms(bare, cores) - 1 for server in ours]
         yield report.at_most(f"What the guard adds, in unguarded calls, {cores}", added, 1.5, 2)
-    costs = [ms(many) / ms(few) for few, many in zip(ours, large, strict=True)]
-    yield report.at_most("A guarded call at ten times the size", costs, report.REQUEST_GROWTH)
+    yield report.cost("A guarded call", pairs, ms)
 
 
 def _calls(server, cores=Cores.ONE):

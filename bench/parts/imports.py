@@ -11,7 +11,7 @@ TITLE = "Import"
 
 
 def measure(rig):
-    many, few = rig.plan.size // 20, rig.plan.size // 1000
+    many, few = rig.plan.size // 50, rig.plan.size // 1000
     imported, edited = rig.empty_pairs(many), rig.empty_pairs(few)
     files = {store.tokens: _file(store) for store in (*imported[0], *edited[0])}
 

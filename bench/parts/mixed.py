@@ -36,6 +36,7 @@ def measure(rig):
     servers = [rig.authsrv(store) for store in rig.stores()]
     callers = {server: _callers(server) for server in servers}
     for server in servers:  # to warm it up
+        settle(server)
         _round(server, Cores.ALL, TOGETHER, callers[server])
     sides = list(product(servers, Cores, MIXES))
     found = in_turns(sides, lambda side: _round(*side, callers[side[0]]), rig.plan.rounds)
@@ -64,7 +65,7 @@ def _round(server, cores, mix, callers):
             else:
                 figures = Load(server, "introspect", Cores.ALL).run(SECONDS, settling=False)
                 rates = Rates(figures.per_second, figures.p99_ms)
-        settle(server, 0 if mix == OTHERS else 1)
+        settle(server, 0)
     return rates._replace(pages=sum(done[:2]), writes=sum(done[2:]))
 
 

@@ -1,8 +1,11 @@
-from bench.parts.introspect import against_peer
+"""Refreshes, each of which rotates its token, beside oidc-provider."""
+
+from bench.comparison import against
 from bench.processes import Cores
 
 TITLE = "Refresh"
+GOALS = dict.fromkeys(Cores, (0.9, 0.7))
 
 
 def measure(rig):
-    yield from against_peer(rig, "refresh", "Refreshes", dict.fromkeys(Cores, (0.9, 0.7)), 1)
+    yield from against(rig.plan, rig.peer(), rig.pairs(rig.authsrv), "refresh", "Refreshes", GOALS)

@@ -10,10 +10,8 @@ GOAL = 2.5
 
 def measure(rig):
     demo = rig.demo()
-    ours, large = (
-        [rig.tools("paper_trading", rig.authsrv(store)) for store in rig.stores(times)]
-        for times in (1, 10)
-    )
+    pairs = rig.pairs(lambda store: rig.tools("paper_trading", rig.authsrv(store)))
+    ours, large = zip(*pairs, strict=True)
     loads = [_calls(server, name) for server in (demo, *ours) for name in ("read", "write")]
     found = compare(rig.plan, loads + [_calls(server, "write") for server in large], seconds=1)
     for name in ("read", "write"):
@@ -27,8 +25,7 @@ def measure(rig):
     yield report.at_most("An unattended write through `authsrv demo`, in reads", in_reads, GOAL)
     in_reads = [ms(server) / ms(server, "read") for server in ours]
     yield report.at_most("The same, with its MCP server in another process", in_reads, GOAL)
-    costs = [ms(many) / ms(few) for few, many in zip(ours, large, strict=True)]
-    yield report.at_most("A write at ten times the size", costs, report.REQUEST_GROWTH)
+    yield report.cost("A write", pairs, ms)
 
 
 def _calls(server, name):
