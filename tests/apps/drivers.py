@@ -16,6 +16,7 @@ from tests.support.programs import missing
 from tests.support.site import eventually
 
 DUMMY_KEY = "not-a-real-key"
+TIMED_OUT = "The call timed out."
 _MOVABLE_CLOCK = """
 const { existsSync } = require("fs"), now = Date.now;
 Date.now = () => now() + (existsSync(`${__dirname}/later`) ? 3600_000 : 0);
@@ -26,7 +27,7 @@ class Driver:
     document = None  # the client ID metadata document that the app names, if it does
     # What it tells its model after a 403 and after a revoke. None: it opens the browser instead.
     lacking_access = revoked = None
-    chat = None
+    chat, seconds = None, PATIENCE
 
     def __init__(self, home, url, model):
         self.home, self.url, self.model = home, url, model
@@ -34,6 +35,9 @@ class Driver:
 
     def install(self):
         pass
+
+    def give_up_after(self, seconds):
+        self.seconds = seconds
 
     def skip_an_hour(self):
         """Most apps need no telling, because they refresh when they get a 401."""
@@ -233,13 +237,8 @@ class GeminiCli(ModelDriver):
 class McpRemote(Driver):
     """The test stands for the app that runs it, and speaks JSON-RPC on its standard input."""
 
-    seconds = PATIENCE
-
     def sign_in(self):
         self.open()
-
-    def give_up_after(self, seconds):
-        self.seconds = seconds
 
     def open(self):
         self.close()
@@ -260,7 +259,7 @@ class McpRemote(Driver):
             if (reply := json.loads(self.chat.stdout.readline())).get("id") == asked:
                 return reply
         self._send(method="notifications/cancelled", params={"requestId": asked})
-        return {"error": {"message": "The call timed out."}}
+        return {"error": {"message": TIMED_OUT}}
 
     def _send(self, **message):
         self.chat.stdin.write(json.dumps({"jsonrpc": "2.0", **message}).encode() + b"\n")
@@ -276,17 +275,9 @@ class Inspector(Driver):
         if int(node) < 22:
             missing("Inspector needs Node.js 22 or later")
         self.home.env |= {"MCP_AUTO_OPEN_ENABLED": "true", "MCP_INSPECTOR_SECRET_STORE": "file"}
-        self._add()
-
-    def _add(self, **settings):
-        server = {"type": "streamable-http", "url": self.url, **settings}
-        self.config = self.home.write("mcp.json", {"mcpServers": {"paper": server}})
 
     def sign_in(self):
         self._run("--relogin", "--method", "tools/list")
-
-    def give_up_after(self, seconds):
-        self._add(requestTimeout=seconds * 1000)
 
     def open(self):
         pass
@@ -296,11 +287,16 @@ class Inspector(Driver):
         return self._run("--method", "tools/call", *named)
 
     def _run(self, *options):
-        command = ("mcp-inspector", "--cli", "--config", self.config, "--server", "paper", *options)
+        command = ("mcp-inspector", "--cli", self.url, "--transport", "http", *options)
         process = self.home.start(*command, stdout=subprocess.PIPE)
-        if printed := process.communicate(timeout=PATIENCE)[0]:
-            return _text(json.loads(printed).get("content", ""))
-        return self.home.printed().splitlines()[-1]  # its error
+        try:
+            printed, _ = process.communicate(timeout=self.seconds)
+        except subprocess.TimeoutExpired:  # it has no option for this, so its user stops it
+            stop(process)
+            return TIMED_OUT
+        if not printed:
+            return self.home.printed().splitlines()[-1]  # its error
+        return _text(json.loads(printed).get("content", ""))
 
 
 DRIVERS = [ClaudeCode, Codex, GeminiCli, McpRemote, Inspector]

@@ -23,7 +23,7 @@ class Model:
     async def _answer(self, request):
         body, reply = json.loads(await request.body() or "{}"), queue.Queue()
         if not body.get("tools"):  # a chore of the app's own, such as naming the chat
-            return Response(status_code=404)
+            return Response(status_code=400)
         self._turns.put((body, reply.put))
         while reply.empty():
             if await request.is_disconnected():

@@ -86,11 +86,12 @@ class Scenario:
 
     def approve_after_the_app_has_given_up(self):
         """A model that was told of a time-out must not have traded. Its next call does."""
-        self.app.give_up_after(8)
+        self.app.give_up_after(15)
         self.app.open()
-        self.calls.clear()
         link, order = self.ask_to_buy(7)
-        assert re.search("timed out", self.app.call("buy", **order))
+        self.calls.clear()
+        assert "timed out" in self.app.call("buy", **order)
+        assert self.received("quote")  # the call did arrive
         self.approve(link)
         time.sleep(3)  # a call that still waited would run within a second
         assert (self.received("buy"), self.write_at(link).state) == ([], "approved")
