@@ -145,9 +145,10 @@ class Plan:
         known = sa.select(Agent.id, Agent.name, Agent.archived_at)
         self.agents = {found[0]: found[1:] for found in among(db, known, Agent.id, agent_ids)}
         owned = sa.select(Ownership.agent_id, Ownership.user_id)
-        self.owned = set(map(tuple, among(db, owned, Ownership.agent_id, agent_ids)))
+        self.owned = set(map(tuple, among(db, owned, Ownership.agent_id, self.agents)))
         self.agent_counts = agents.count_agents(db, user_ids)
-        self.key_counts = count_keys(db, agent_ids, now)
+        # Until PostgreSQL has analysed the new rows, asking about new agents would read them all.
+        self.key_counts = count_keys(db, self.agents, now)
         tokens = sa.select(
             Token.digest,
             Token.kind,
