@@ -4,10 +4,10 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import datetime, timedelta
+from typing import TYPE_CHECKING
 
 from sqlalchemy import ColumnElement, select, update
 from sqlalchemy.orm import Session
-from werkzeug.datastructures import MultiDict
 
 from authsrv.core.database import changed, lock
 from authsrv.core.errors import Forbidden, NotFound, Refusal
@@ -24,6 +24,9 @@ from authsrv.domain.connections.models import (
     live,
 )
 from authsrv.domain.resources.resources import InvalidTarget, all_resources, resolve_resource
+
+if TYPE_CHECKING:  # commands import this module, and have no other use for Werkzeug
+    from werkzeug.datastructures import MultiDict
 
 LIFETIME = timedelta(minutes=30)
 CODE_LIFETIME = timedelta(seconds=60)
@@ -45,7 +48,7 @@ class ReturnAddress:
     state: str | None
 
 
-def check_return_address(client: Client, query: MultiDict[str, str]) -> ReturnAddress:
+def check_return_address(client: Client, query: "MultiDict[str, str]") -> ReturnAddress:
     check_not_blocked(client)
     uri, state = query.get("redirect_uri"), query.get("state")
     if not uri and len(client.redirect_uris) == 1:
@@ -63,7 +66,7 @@ def check_return_address(client: Client, query: MultiDict[str, str]) -> ReturnAd
 def start_authorization(
     db: Session,
     return_to: ReturnAddress,
-    query: MultiDict[str, str],
+    query: "MultiDict[str, str]",
     browser: Callable[[], str],
     now: datetime,
 ) -> Authorization:
