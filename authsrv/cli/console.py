@@ -112,8 +112,8 @@ def ask_before_ending(
     with node.session() as db:  # closing it rolls back, so no lock is held while we wait
         count = rehearse(db, node.clock())
     if count or also:
-        ending = f"This ends {counted(count, 'connection')} for good"
-        question = f"{ending}, and {also}. Go on?" if also else f"{ending}. Go on?"
+        warning = f"This ends {counted(count, 'connection')} for good"
+        question = f"{warning}, and {also}. Go on?" if also else f"{warning}. Go on?"
         click.confirm(question, abort=True, err=True)
 
 

@@ -68,7 +68,7 @@ def sweep(dry_run: bool, force: bool, yes: bool, as_json: bool) -> None:
             "connection_id": one.connection_id,
             "agent_id": one.agent_id,
             "user_id": one.user_id,
-            "reason": one.ending,
+            "reason": one.end_reason,
         }
         for one in ended
     ]

@@ -24,7 +24,7 @@ class Revocation(Base):
 
     id: Mapped[int] = mapped_column(Serial, primary_key=True)
     at: Mapped[datetime]
-    ending: Mapped[str]
+    end_reason: Mapped[str] = mapped_column("ending")
     user_id: Mapped[str | None]
     client_id: Mapped[str | None]
     resource_id: Mapped[str | None]

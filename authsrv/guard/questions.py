@@ -11,7 +11,7 @@ from authsrv.guard.messages import McpRequest
 from authsrv.guard.refusals import Refusal
 from authsrv.guard.rules import TOKEN_ARGUMENT
 
-_ENDINGS = {"succeeded": "succeeded", "failed": "failed", "not_run": "changed nothing"}
+_OUTCOMES = {"succeeded": "succeeded", "failed": "failed", "not_run": "changed nothing"}
 # The form needs a field, because some clients accept an empty form without showing it.
 _FORM = {
     "type": "object",
@@ -78,5 +78,5 @@ def for_the_model(decision: BaseModel) -> Json:
 
 
 def _about_earlier(earlier: EarlierWrite) -> str:
-    ended = _ENDINGS.get(earlier.outcome, "may have run: its outcome is not known yet")
+    ended = _OUTCOMES.get(earlier.outcome, "may have run: its outcome is not known yet")
     return f"An identical call was made in the last 10 minutes, and {ended}."

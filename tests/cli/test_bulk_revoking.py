@@ -50,7 +50,7 @@ def test_a_crash_after_the_first_commit_revives_nothing(site, ada, app, command,
     assert site.resource.accepts(new.access)
 
     assert max(prune(site.node)) == 2
-    assert count(site, Connection, Connection.ending == reason) == 3
+    assert count(site, Connection, Connection.end_reason == reason) == 3
     assert count(site, Event, Event.kind == "connection.ended") == 3
     assert [site.resource.accepts(one.access) for one in (*old, new)] == [0, 0, 0, 1]
     assert is_signed_in(again)

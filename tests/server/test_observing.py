@@ -75,9 +75,7 @@ def test_metrics_give_the_age_of_the_oldest_ownership_in_use(make_site):
 
     with site.node.session.begin() as db:
         long_ago = site.clock() - timedelta(days=1)
-        db.execute(
-            update(Ownership).values(standing=OwnershipStatus.DISOWNED, answered_at=long_ago)
-        )
+        db.execute(update(Ownership).values(status=OwnershipStatus.DISOWNED, answered_at=long_ago))
     assert metric(site, "authsrv_paused_ownerships") == 1
     ada.post(f"/connections/{connected.id}/revoke", decision="allow")
     assert metric(site, AGE) == metric(site, "authsrv_paused_ownerships") == 0

@@ -112,7 +112,9 @@ def state(site, token):
 def endings(site):
     """How many connections have ended for each reason, read without asking any source."""
     with site.node.session() as db:
-        return Counter(db.scalars(select(Connection.ending).where(Connection.ending.is_not(None))))
+        return Counter(
+            db.scalars(select(Connection.end_reason).where(Connection.end_reason.is_not(None)))
+        )
 
 
 def events(site, kind):

@@ -13,7 +13,7 @@ from authsrv.domain.agents.models import Ownership, OwnershipStatus
 from authsrv.domain.connections.models import Connection, Credential, EndReason, live
 from authsrv.domain.writes.approvals import count_waiting
 
-ENDINGS_SHOWN_FOR = timedelta(days=14)
+ENDED_SHOWN_FOR = timedelta(days=14)
 
 _LOST = (EndReason.OWNER_CHANGED, EndReason.AGENT_GONE)
 _STOLEN = (EndReason.CODE_REPLAYED, EndReason.REFRESH_REPLAYED)
@@ -23,7 +23,7 @@ _ANNOUNCED = (
 )
 
 
-class Ending(NamedTuple):
+class EndedGroup(NamedTuple):
     """The connections to one agent that ended for one reason."""
 
     agent_id: str
@@ -45,7 +45,7 @@ class OperatorChange(NamedTuple):
 @dataclass(frozen=True)
 class Attention:
     waiting: int
-    endings: list[Ending]  # by a sale or a suspected theft, newest first
+    ended: list[EndedGroup]  # by a sale or a suspected theft, newest first
     in_doubt: list[Ownership]  # their source no longer names the user as the owner
     paused: list[Ownership]
 
@@ -57,22 +57,24 @@ def needing_attention(
     ended = select(
         Connection.agent_id,
         func.max(Connection.agent_name),
-        Connection.ending,
+        Connection.end_reason,
         latest := func.max(Connection.ended_at),
         func.count(),
     ).where(
         Connection.user_id == user_id,
-        Connection.ended_at > now - ENDINGS_SHOWN_FOR,
-        Connection.ending.in_(_LOST + _STOLEN),
+        Connection.ended_at > now - ENDED_SHOWN_FOR,
+        Connection.end_reason.in_(_LOST + _STOLEN),
     )
     rows = db.execute(
-        ended.group_by(Connection.agent_id, Connection.ending).order_by(latest.desc())
+        ended.group_by(Connection.agent_id, Connection.end_reason).order_by(latest.desc())
     )
     regained = {(one.agent_id, reason) for one in owned for reason in _LOST}
     return Attention(
         waiting=count_waiting(db, user_id, now),
-        endings=[Ending._make(row) for row in rows if (row.agent_id, row.ending) not in regained],
-        in_doubt=[one for one in active if one.standing is not OwnershipStatus.OWNER],
+        ended=[
+            EndedGroup._make(row) for row in rows if (row.agent_id, row.end_reason) not in regained
+        ],
+        in_doubt=[one for one in active if one.status is not OwnershipStatus.OWNER],
         paused=[one for one in active if one.paused_at],
     )
 
@@ -88,7 +90,7 @@ def changes_by_operator(
     theirs = Event.user_id == session.user_id, Event.step_of.is_(None)
     sign_ins = Event.kind == EventKind.USER_SIGNED_IN, Event.at < session.signed_in_at
     last_visit = db.scalar(select(func.max(Event.at)).where(*theirs, *sign_ins))
-    recent = Event.at > min(last_visit, now - ENDINGS_SHOWN_FOR) if last_visit else true()
+    recent = Event.at > min(last_visit, now - ENDED_SHOWN_FOR) if last_visit else true()
     signed_up = select(User.created_at).where(User.id == session.user_id).scalar_subquery()
     changes = (
         select(Event.kind, Event.at, Event.agent_id, Event.connection_id)

@@ -90,10 +90,10 @@ class ActivityEntry:
         """Why it was refused, or what the server said of the outcome."""
         if self.state not in (State.REFUSED, State.FAILED, State.NOT_RUN, State.DONE):
             return None
-        return next((step.remark for step in reversed(self.steps) if step.kind in _ENDINGS), None)
+        return next((step.remark for step in reversed(self.steps) if step.kind in _OUTCOMES), None)
 
 
-_ENDINGS = ("write.refused", "write.failed", "write.not_run", "write.succeeded")
+_OUTCOMES = ("write.refused", "write.failed", "write.not_run", "write.succeeded")
 
 
 def trade_entry(

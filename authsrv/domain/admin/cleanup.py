@@ -73,7 +73,9 @@ def _record_revocation(db: Session, revocation: Revocation) -> Iterator[int]:
     last = ""
     while ids := next_keys(db, covered.where(Connection.id > last)):
         with batch(db):
-            end_connections(db, EndReason(revocation.ending), revocation.at, Connection.id.in_(ids))
+            end_connections(
+                db, EndReason(revocation.end_reason), revocation.at, Connection.id.in_(ids)
+            )
         last = ids[-1]
         yield len(ids)
     with batch(db):
@@ -93,7 +95,7 @@ def _end_and_notify(node: Node, db: Session, revocation: Revocation) -> Iterator
             found = [one for one in found if one.user_id != user_id] or found
         with batch(db):
             these = Connection.id.in_([one.id for one in found])
-            ended = end_connections(db, EndReason(revocation.ending), at, these)
+            ended = end_connections(db, EndReason(revocation.end_reason), at, these)
             ended_here = {one.connection_id for one in ended}
             lost = (
                 one

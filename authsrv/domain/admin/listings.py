@@ -28,7 +28,7 @@ def agents(db: Session, owner: str | None) -> list[Record]:
             "name": one.agent.name,
             "source": one.agent.source,
             "user_id": one.user_id,
-            "standing": one.standing,
+            "standing": one.status,
             "archived_at": one.agent.archived_at,
         }
         for one in db.scalars(query)

@@ -106,6 +106,7 @@ def agent_record(one: Ownership) -> AgentRecord:
     return AgentRecord.from_row(
         one,
         id=one.agent_id,
+        standing=one.status,
         name=one.agent.name,
         source=one.agent.source,
         daily_limit=amount_text(one.daily_limit),

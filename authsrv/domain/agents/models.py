@@ -85,7 +85,7 @@ class Ownership(Base):
     agent_id: Mapped[str] = mapped_column(ForeignKey("agents.id"))
     user_id: Mapped[str] = mapped_column(ForeignKey("users.id"), index=True)
     identity: Mapped[str | None] = mapped_column(ForeignKey("identities.name"), index=True)
-    standing: Mapped[OwnershipStatus] = mapped_column(default=OwnershipStatus.OWNER)
+    status: Mapped[OwnershipStatus] = mapped_column("standing", default=OwnershipStatus.OWNER)
     # Both hold the time at which a request was sent, since a slow reply may already be out of date.
     asked_at: Mapped[datetime | None]
     answered_at: Mapped[datetime | None]

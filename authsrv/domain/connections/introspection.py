@@ -108,7 +108,7 @@ def answer(node: Node, query: Query, context: TokenContext | None) -> dict[str, 
         return {"active": False}
     node.shared(UsageTracker).note(context, now)
     if validity is Validity.UNCONFIRMED:
-        cause = why_unconfirmed(context.source, context.standing, sources)
+        cause = why_unconfirmed(context.source, context.ownership, sources)
         raise Unconfirmed(context.agent_id, cause)
     claims = {
         "active": True,

@@ -112,8 +112,8 @@ class Connection(Revocable, Base):
     last_used_at: Mapped[datetime | None]
     used_generation: Mapped[int] = mapped_column(default=0)  # of the newest access token seen
     ended_at: Mapped[datetime | None]
-    ending: Mapped[EndReason | None]
-    if TYPE_CHECKING:  # mapped below: `ended_at` and `ending`, or those of a pending revocation
+    end_reason: Mapped[EndReason | None] = mapped_column("ending")
+    if TYPE_CHECKING:  # mapped below: `ended_at` and `end_reason`, or a pending revocation's
         closed_at: Mapped[datetime | None]
         closed_because: Mapped[EndReason | None]
 
@@ -157,8 +157,8 @@ Connection.closed_at = column_property(
 )
 Connection.closed_because = column_property(
     func.coalesce(
-        Connection.ending,
-        _REVOCATION.with_only_columns(func.min(Revocation.ending)).scalar_subquery(),
+        Connection.end_reason,
+        _REVOCATION.with_only_columns(func.min(Revocation.end_reason)).scalar_subquery(),
     )
 )
 

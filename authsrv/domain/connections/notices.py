@@ -74,7 +74,7 @@ def linked(node: Node, db: Session, user_id: str, proof: Proof) -> None:
 
 def ownership_ended(node: Node, db: Session, ended: Iterable[EndedConnection]) -> None:
     for one in {(one.user_id, one.agent_id): one for one in ended}.values():
-        change = "no longer exists" if one.ending is EndReason.AGENT_GONE else "has a new owner"
+        change = "no longer exists" if one.end_reason is EndReason.AGENT_GONE else "has a new owner"
         body = (
             f'Your agent "{one.agent_name}" {change}, so the apps and keys that you had connected'
             f" to it have lost their access.\n\nSee which:\n{node.url('/connections')}\n"

@@ -35,7 +35,7 @@ class EndedConnection(NamedTuple):
     agent_id: str
     agent_name: str
     label: str
-    ending: EndReason
+    end_reason: EndReason
 
 
 def revoke_in_bulk(db: Session, reason: EndReason, now: datetime, **whose: str) -> Revocation:
@@ -43,7 +43,7 @@ def revoke_in_bulk(db: Session, reason: EndReason, now: datetime, **whose: str) 
 
     The caller has locked that user, client or resource.
     """
-    revocation = Revocation(at=now, ending=reason, **whose)
+    revocation = Revocation(at=now, end_reason=reason, **whose)
     db.add(revocation)
     db.flush()
     return revocation
@@ -73,14 +73,14 @@ def end_connections(
     rows = db.execute(
         update(Connection)
         .where(Connection.id.in_(locked), Connection.ended_at.is_(None))
-        .values(ended_at=now, ending=reason, agent_name=agent_name)
+        .values(ended_at=now, end_reason=reason, agent_name=agent_name)
         .returning(
             Connection.id,
             Connection.user_id,
             Connection.agent_id,
             Connection.agent_name,
             Connection.label,
-            Connection.ending,
+            Connection.end_reason,
         ),
         execution_options={"synchronize_session": False},
     )

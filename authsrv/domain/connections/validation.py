@@ -53,7 +53,7 @@ class TokenContext(NamedTuple):
     agent_id: Annotated[str, Agent.id]
     agent_name: Annotated[str, Agent.name]
     source: Annotated[SourceKind, Agent.source]
-    standing: Annotated[OwnershipStatus | None, Ownership.standing]  # None for a non-owner
+    ownership: Annotated[OwnershipStatus | None, Ownership.status]  # None for a non-owner
     answered_at: Annotated[datetime | None, Ownership.answered_at]
     resource_id: Annotated[str, Resource.id]
     resource_url: Annotated[str, Resource.url]
@@ -146,13 +146,13 @@ def validate_token(
         or context.client_blocked_at
         or context.resource_id != resource_id
         or context.resource_removed_at
-        or context.standing is None
+        or context.ownership is None
     ):
         return Validity.INVALID
     if confirmed_within is None:
         return Validity.VALID
     confirmed = is_confirmed(
-        context.source, context.standing, context.answered_at, now, confirmed_within, sources
+        context.source, context.ownership, context.answered_at, now, confirmed_within, sources
     )
     return Validity.VALID if confirmed else Validity.UNCONFIRMED
 

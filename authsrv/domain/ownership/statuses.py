@@ -75,9 +75,9 @@ def count_by_status(
 ) -> Counter[OwnershipStatus | None]:
     """Count the ownerships in use by status. Those with no answer since `since` count as None."""
     stale = ((Ownership.answered_at < since) | is_unset(Ownership.answered_at, now)).label("stale")
-    groups = _select(source, Ownership.standing, stale, sa.func.count()).where(in_use(now))
+    groups = _select(source, Ownership.status, stale, sa.func.count()).where(in_use(now))
     counts: Counter[OwnershipStatus | None] = Counter()
-    for status, unknown, count in db.execute(groups.group_by(Ownership.standing, "stale")):
+    for status, unknown, count in db.execute(groups.group_by(Ownership.status, "stale")):
         counts[None if unknown else status] += count
     return counts
 
@@ -86,7 +86,7 @@ def ownership_health(db: Session, now: datetime) -> tuple[datetime | None, int]:
     """Return when the least recently checked agent was checked, and how many are paused."""
     counts = sa.select(
         sa.func.min(Ownership.answered_at).filter(Ownership.identity.is_not(None)),
-        sa.func.count().filter(Ownership.standing != OwnershipStatus.OWNER),
+        sa.func.count().filter(Ownership.status != OwnershipStatus.OWNER),
     )
     oldest, paused = db.execute(counts.where(in_use(now))).one()
     return oldest, paused
@@ -98,7 +98,7 @@ def disowned_ids(db: Session, source: SourceKind, *where: ColumnElement[bool]) -
 
 def is_paused(db: Session, agent_id: str) -> bool:
     paused = sa.exists().where(
-        Ownership.agent_id == agent_id, Ownership.standing != OwnershipStatus.OWNER
+        Ownership.agent_id == agent_id, Ownership.status != OwnershipStatus.OWNER
     )
     return bool(db.scalar(sa.select(paused)))
 
@@ -116,15 +116,15 @@ def is_due(started_at: datetime, now: datetime) -> ColumnElement[bool]:
 
 
 def is_disowned() -> ColumnElement[bool]:
-    return Ownership.standing.in_(_END_REASONS)
+    return Ownership.status.in_(_END_REASONS)
 
 
 def is_final(since: datetime) -> ColumnElement[bool]:
     """Match ownerships that, as of `since`, have another owner or are past the grace period."""
     overdue = Ownership.gone_until <= since - SECOND_CHECK_AFTER
     return (Ownership.answered_at >= since) & (
-        (Ownership.standing == OwnershipStatus.DISOWNED)
-        | (Ownership.standing == OwnershipStatus.GONE) & overdue
+        (Ownership.status == OwnershipStatus.DISOWNED)
+        | (Ownership.status == OwnershipStatus.GONE) & overdue
     )
 
 
@@ -185,7 +185,7 @@ def note_answers(
     for (status, identity, block), ids in alike.items():
         news = {"identity": identity, "block": block}
         rows = stamp.where(Ownership.id.in_(ids)).values(
-            standing=status,
+            status=status,
             gone_until=_gone_until(asked_at, now) if status is OwnershipStatus.GONE else None,
             **{name: value for name, value in news.items() if value is not None},
         )
@@ -206,7 +206,7 @@ def _gone_until(asked_at: datetime, now: datetime) -> ColumnElement[datetime | N
     the period is cleared, and a later answer starts it again.
     """
     until, last = Ownership.gone_until, Ownership.answered_at
-    starts = (Ownership.standing != OwnershipStatus.GONE) | until.is_(None) & (
+    starts = (Ownership.status != OwnershipStatus.GONE) | until.is_(None) & (
         last < asked_at - CLOCK_SKEW
     )
     return sa.case(
@@ -237,7 +237,7 @@ def disowns_many(db: Session, source: SourceKind, since: datetime, now: datetime
     disowned = count_ownerships(db, source, is_disowned(), in_use(now))
     if disowned < MANY:
         return False
-    recent = (Ownership.standing == OwnershipStatus.OWNER) & (Ownership.answered_at >= since)
+    recent = (Ownership.status == OwnershipStatus.OWNER) & (Ownership.answered_at >= since)
     confirmed = count_ownerships(db, source, recent, in_use(now))
     return is_suspect(
         Counter({OwnershipStatus.DISOWNED: disowned, OwnershipStatus.OWNER: confirmed})
@@ -251,12 +251,12 @@ def settle(
     _lock(db, ids)
     still = sa.delete(Ownership).where(Ownership.id.in_(ids), still_lost)
     lost = db.execute(
-        still.returning(Ownership.agent_id, Ownership.user_id, Ownership.standing),
+        still.returning(Ownership.agent_id, Ownership.user_id, Ownership.status),
         execution_options={"synchronize_session": False},
     ).all()
     ended: list[EndedConnection] = []
     for status, reason in _END_REASONS.items():
-        if pairs := [(row.agent_id, row.user_id) for row in lost if row.standing is status]:
+        if pairs := [(row.agent_id, row.user_id) for row in lost if row.status is status]:
             theirs = sa.tuple_(Connection.agent_id, Connection.user_id).in_(pairs)
             # SQLite uses no index for a list of pairs.
             narrowed = Connection.agent_id.in_([agent_id for agent_id, _ in pairs])

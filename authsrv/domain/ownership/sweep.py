@@ -161,7 +161,9 @@ def _rehearse(
     else:
         yield from would_end
         gone = {
-            (one.agent_id, one.user_id) for one in would_end if one.ending is EndReason.AGENT_GONE
+            (one.agent_id, one.user_id)
+            for one in would_end
+            if one.end_reason is EndReason.AGENT_GONE
         }
         counts[OwnershipStatus.GONE] -= len(gone)
         del counts[OwnershipStatus.DISOWNED]

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from datetime import datetime
 
-from sqlalchemy import delete, exists, select, update
+from sqlalchemy import delete, exists, inspect, select, update
 from sqlalchemy.orm import Session
 
 from authsrv.core.batches import among
@@ -61,13 +61,14 @@ def adopt_agents(db: Session, agents: Sequence[OwnedAgent], now: datetime) -> No
 
     answers = {(one.id, one.user_id): _answer_row(one) for one in agents}
     new = upsert(db, Ownership)
+    answered = [inspect(Ownership).columns[name] for name in _answer_row(agents[0])]
     replace = new.on_conflict_do_update(
         index_elements=[Ownership.agent_id, Ownership.user_id],
-        set_={name: new.excluded[name] for name in _answer_row(agents[0])},
+        set_={column: new.excluded[column.name] for column in answered},
         where=answered_before(new.excluded.asked_at, now),
     )
     db.execute(replace, [*answers.values()])
-    statuses = select(Ownership.agent_id, Ownership.user_id, Ownership.standing)
+    statuses = select(Ownership.agent_id, Ownership.user_id, Ownership.status)
     for agent_id, user_id, status in among(db, statuses, Ownership.agent_id, sources):
         if status is not OwnershipStatus.OWNER and (agent_id, user_id) in answers:
             raise NotYours(f"a newer answer of the {sources[agent_id].label} was: {status}")
@@ -76,7 +77,7 @@ def adopt_agents(db: Session, agents: Sequence[OwnedAgent], now: datetime) -> No
 def _answer_row(agent: OwnedAgent) -> dict[str, object]:
     whose = {"agent_id": agent.id, "user_id": agent.user_id, "identity": agent.identity}
     when = {"asked_at": agent.asked_at, "answered_at": agent.asked_at, "block": agent.block}
-    return {**whose, **when, "standing": OwnershipStatus.OWNER}
+    return {**whose, **when, "status": OwnershipStatus.OWNER}
 
 
 def transfer_agent(

@@ -67,7 +67,7 @@ def decide(node: Node, db: Session, context: TokenContext, call: WriteRequest) -
     if current and validity is Validity.UNCONFIRMED:
         raise Unavailable(
             "The agent's owner cannot be confirmed just now. Nothing ran.",
-            cause=why_unconfirmed(current.source, current.standing, sources),
+            cause=why_unconfirmed(current.source, current.ownership, sources),
         )
     if validity is not Validity.VALID or terms is None:
         return replies.INVALID_TOKEN

@@ -104,7 +104,7 @@ def report_undispatched(db: Session, resource_id: str, attempt_id: str, now: dat
     ledger.release(db, write)
     move(db, write, Move.RELEASED, Actor.APP, now)
     write.amount = attempt.shown_amount
-    still_owner = ownership and ownership.standing is OwnershipStatus.OWNER
+    still_owner = ownership and ownership.status is OwnershipStatus.OWNER
     if write.confirm is Confirm.NEVER or not still_owner:
         move(db, write, Move.CANCELLED, Actor.SYSTEM, now)
     # If the app repeated the call meanwhile, the repeat's result applies to this request too.
