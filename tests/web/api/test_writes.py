@@ -28,9 +28,10 @@ def test_only_the_tokens_own_resource_may_ask_or_report(site, ada):
 
     other = site.add_resource("https://other.example.com/mcp")
     assert other.write(key.token).json()["code"] == "INVALID_TOKEN"
-    foreign = other.api(outcome, outcome="not_run")
-    missing = other.api("/writes/wrt_0/outcome", outcome="not_run")
-    assert (foreign.status_code, foreign.text) == (404, missing.text)
+    for reported in "not_run", "succeeded":
+        foreign = other.api(outcome, outcome=reported)
+        missing = other.api("/writes/wrt_0/outcome", outcome=reported)
+        assert (foreign.status_code, foreign.text) == (404, missing.text)
     assert key.remaining() == "90.00"
 
 
