@@ -78,8 +78,8 @@ def edit(
 ) -> None:
     """Change the limits of imported keys. Owners are told of any that is loosened."""
     from authsrv.domain.accounts.users import find_user
-    from authsrv.domain.admin.access import AccessFields
-    from authsrv.domain.admin.imported_keys import correct_keys, find_imported, plan_corrections
+    from authsrv.domain.connections.operator_edits import AccessFields
+    from authsrv.domain.keys.corrections import correct_keys, find_imported, plan_corrections
     from authsrv.domain.resources.resources import get_resource
 
     given = {name: text for name, text in typed.items() if text is not None}

@@ -21,7 +21,6 @@ from authsrv.domain.accounts.users import (
     identities_of,
     lock_user,
 )
-from authsrv.domain.admin.access import AccessFields, naming_limits, read_limits, read_scope
 from authsrv.domain.admin.directory import AgentId, Name, describe_connection
 from authsrv.domain.admin.records import ConnectionRecord
 from authsrv.domain.agents.agents import (
@@ -37,6 +36,12 @@ from authsrv.domain.connections.issue import ConnectionParams, limits_for_scope,
 from authsrv.domain.connections.limit_fields import Limits
 from authsrv.domain.connections.limits import merge_limits
 from authsrv.domain.connections.models import ImportedKey, Token
+from authsrv.domain.connections.operator_edits import (
+    AccessFields,
+    naming_limits,
+    read_limits,
+    read_scope,
+)
 from authsrv.domain.keys import key_file, minting
 from authsrv.domain.keys.key_file import read_digest, read_key
 from authsrv.domain.keys.key_import import source_of_new

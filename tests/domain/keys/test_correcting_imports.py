@@ -5,9 +5,9 @@ from decimal import Decimal
 import pytest
 from sqlalchemy import select
 
-from authsrv.domain.admin.access import AccessFields
-from authsrv.domain.admin.imported_keys import correct_keys
 from authsrv.domain.connections.models import Connection
+from authsrv.domain.connections.operator_edits import AccessFields
+from authsrv.domain.keys.corrections import correct_keys
 from tests.support.admin import mail_to
 from tests.support.bulk import count
 from tests.support.keys import claims, import_keys, old_key

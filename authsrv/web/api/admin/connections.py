@@ -2,10 +2,10 @@
 
 from authsrv.domain.accounts.models import User
 from authsrv.domain.admin import directory, keys
-from authsrv.domain.admin.access import AccessFields, change_access
 from authsrv.domain.admin.account_lifecycle import revoke_connection
 from authsrv.domain.admin.directory import ConnectionPage, ConnectionQuery, UserFilter
 from authsrv.domain.admin.records import ConnectionRecord
+from authsrv.domain.connections.operator_edits import AccessFields, change_access
 from authsrv.web.api.endpoint import Auth, endpoint
 from authsrv.web.context import db, node, now
 

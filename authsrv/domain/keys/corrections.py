@@ -11,12 +11,12 @@ from authsrv.core.errors import NotFound
 from authsrv.core.events import as_operator
 from authsrv.core.node import Node
 from authsrv.domain.accounts.step_up import OPERATOR
-from authsrv.domain.admin.access import ALL_SEEN, AccessFields, read_limits
 from authsrv.domain.agents.models import Agent, DailyLimit, Ownership
 from authsrv.domain.connections.limit_fields import InvalidLimits, LimitFields
 from authsrv.domain.connections.limits import check_limits, limits_of
 from authsrv.domain.connections.manage import Edit, change_locked
 from authsrv.domain.connections.models import Connection, ImportedKey, Token, live
+from authsrv.domain.connections.operator_edits import ALL_SEEN, AccessFields, read_limits
 
 BATCH_SIZE = 50  # a key may take milliseconds, as its owner may have to be told
 
