@@ -19,13 +19,13 @@ from authsrv.gateway.input_check import check_arguments
 from authsrv.gateway.rulebook import FileRules
 from authsrv.gateway.upstream import HttpUpstream
 from authsrv.guard import builtin_tools
+from authsrv.guard.call_limits import RateLimiter
 from authsrv.guard.confirmation import Confirmation
 from authsrv.guard.http.origins import Origins
 from authsrv.guard.http.routes import ResourceEndpoint
 from authsrv.guard.messages import Link
 from authsrv.guard.offerings import Offerings
 from authsrv.guard.policy import Policy
-from authsrv.guard.rate_limits import RateLimiter
 from authsrv.guard.rules import Call, Decide, Read, ScopeOrder, Write, make_rule, write_names
 from authsrv.guard.sealing import Sealer
 

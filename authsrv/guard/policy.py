@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 import anyio
 
 from authsrv.guard import arguments, callers, listing, truncation
+from authsrv.guard.call_limits import RateLimiter
 from authsrv.guard.callers import Caller
 from authsrv.guard.confirmation import (
     AwaitingApproval,
@@ -21,7 +22,6 @@ from authsrv.guard.decisions import ConfirmationRequired
 from authsrv.guard.exact_json import Json, as_object, with_floats
 from authsrv.guard.messages import Dispatch, Link, McpRequest
 from authsrv.guard.offerings import LISTS, Offerings
-from authsrv.guard.rate_limits import RateLimiter
 from authsrv.guard.refusals import (
     CannotCheck,
     Detached,

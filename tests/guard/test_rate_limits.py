@@ -5,7 +5,7 @@ import pytest
 from limits.aio.storage import MemoryStorage
 from mcp.server.mcpserver import MCPServer
 
-from authsrv.guard import Guard, rate_limits
+from authsrv.guard import Guard, call_limits
 from tests.guard.hosts import HOSTS
 from tests.support.mcp import verdict
 
@@ -36,7 +36,7 @@ def test_a_connection_gets_60_calls_a_minute_over_all_routes(worker):
 
 
 def test_the_default_store_starts_each_window_anew_and_forgets_idle_callers():
-    windows = rate_limits.Windows(60)
+    windows = call_limits.Windows(60)
     calls = [("idle", 0), ("busy", 1), ("late", 30), ("busy", 59), ("busy", 62), ("late", 63)]
     assert [windows.hit(key, 1, now) for key, now in calls] == [None, None, None, 2, None, 27]
     assert set(windows.open) == {"busy", "late"}
@@ -50,13 +50,13 @@ def test_workers_share_a_stores_limit_and_let_nothing_through_when_it_fails(work
         await anyio.sleep_forever()
 
     store = MemoryStorage()
-    monkeypatch.setattr(rate_limits, "storage_from_string", lambda uri: store)
+    monkeypatch.setattr(call_limits, "storage_from_string", lambda uri: store)
     settings = {"rate_limit": "2/minute", "rate_store": "shared://"}
     with worker(**settings) as one, worker(one.config, **settings) as other:
         calls = [each.call(None, "health", route="/mcp/public") for each in (one, other, one)]
         assert [verdict(response) for response in calls] == ["ok", "ok", 429]
 
-        monkeypatch.setattr(rate_limits, "_STORE_SECONDS", 0.01)
+        monkeypatch.setattr(call_limits, "_STORE_SECONDS", 0.01)
         for fault in broken, frozen:
             monkeypatch.setattr(store, "incr", fault)
             assert verdict(one.call(None, "health", route="/tool")) == 503

@@ -12,6 +12,7 @@ from mcp.server.transport_security import TransportSecuritySettings
 from starlette.applications import Starlette
 
 from authsrv.guard import builtin_tools
+from authsrv.guard.call_limits import RateLimiter
 from authsrv.guard.callers import Caller, Credential
 from authsrv.guard.config import Config, from_environment
 from authsrv.guard.confirmation import Confirmation
@@ -20,7 +21,6 @@ from authsrv.guard.http.routes import MAX_BODY_BYTES, ResourceEndpoint
 from authsrv.guard.messages import Link
 from authsrv.guard.offerings import Offerings
 from authsrv.guard.policy import Policy
-from authsrv.guard.rate_limits import RateLimiter
 from authsrv.guard.rules import (
     Call,
     Callback,

@@ -9,12 +9,12 @@ from mcp.shared.exceptions import MCPError
 
 from authsrv.guard import callers
 from authsrv.guard.authority import Authority
+from authsrv.guard.call_limits import RateLimiter
 from authsrv.guard.callers import Caller
 from authsrv.guard.confirmation import Confirmation
 from authsrv.guard.exact_json import Json
 from authsrv.guard.messages import MODERN, Dispatch, McpRequest
 from authsrv.guard.policy import Policy
-from authsrv.guard.rate_limits import RateLimiter
 from authsrv.guard.refusals import InvalidRequest, Refusal, RpcError
 from authsrv.guard.rules import Write
 from authsrv.guard.sdk.middleware import Context, carried_refusal
