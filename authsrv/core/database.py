@@ -20,7 +20,7 @@ from sqlalchemy.dialects import postgresql, sqlite
 from sqlalchemy.dialects.sqlite.base import SQLiteCompiler
 from sqlalchemy.orm import DeclarativeBase, Session
 
-from authsrv.core.driver import Change, OneRow, flushed
+from authsrv.core.driver import Modification, OneRow, flushed
 from authsrv.core.settings import SettingsError
 
 # What SQLAlchemy raises when the database is down, locked, full or out of connections.
@@ -230,7 +230,7 @@ class RowLock:
     """`take_locks` for a busy path: one row, named by `bindparam`s, and compiled once."""
 
     def __init__(self, model: type[Base], *where: sa.ColumnElement[bool]) -> None:
-        self._sqlite = Change(_sqlite_lock(model))
+        self._sqlite = Modification(_sqlite_lock(model))
         self._postgresql = OneRow(_postgresql_lock(model, *where))
 
     def take(self, db: Session, **values: object) -> bool:

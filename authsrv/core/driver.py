@@ -79,7 +79,7 @@ class _Statement:
         return self._compiled[dialect.name]
 
 
-class Change(_Statement):
+class Modification(_Statement):
     """An INSERT, UPDATE or DELETE."""
 
     def run(self, db: sa.Connection, values: Mapping[str, Any]) -> int:
@@ -97,12 +97,14 @@ class OneRow(_Statement):
         return [convert(value) if convert else value for convert, value in pairs]
 
 
-def inserter(model: type[DeclarativeBase], *, generated: str = "", if_new: bool = False) -> Change:
+def inserter(
+    model: type[DeclarativeBase], *, generated: str = "", if_new: bool = False
+) -> Modification:
     """Return an INSERT that takes every column by name, except a key that the database makes."""
     names = (column.name for column in model.__table__.columns if column.name != generated)
     statement = postgresql.insert(model).inline().values({n: sa.bindparam(n) for n in names})
     # SQLite spells this as PostgreSQL does.
-    return Change(statement.on_conflict_do_nothing() if if_new else statement)
+    return Modification(statement.on_conflict_do_nothing() if if_new else statement)
 
 
 def flushed(db: Session) -> sa.Connection:

@@ -16,7 +16,7 @@ from authsrv.core.database import (
     statement_timeout,
     without_begin,
 )
-from authsrv.core.driver import Change
+from authsrv.core.driver import Modification
 from authsrv.domain.agents.models import Ownership
 from tests.support.marks import postgres_only, sqlite_only
 
@@ -97,7 +97,10 @@ def test_the_driver_shares_the_transaction_and_raises_the_same_errors(connection
     connection.exec_driver_sql("CREATE TABLE t (at timestamptz UNIQUE)")
     connection.commit()
     table = sa.table("t", sa.column("at", UtcDateTime))
-    add, at = Change(table.insert().values(at=sa.bindparam("at"))), datetime(2030, 1, 1, tzinfo=UTC)
+    add, at = (
+        Modification(table.insert().values(at=sa.bindparam("at"))),
+        datetime(2030, 1, 1, tzinfo=UTC),
+    )
     for end in (connection.rollback, connection.commit):
         assert add.run(connection, {"at": at}) == 1
         end()

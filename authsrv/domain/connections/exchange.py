@@ -16,7 +16,7 @@ import sqlalchemy as sa
 from sqlalchemy.orm import Session
 
 from authsrv.core.database import UtcDateTime, without_begin
-from authsrv.core.driver import Change
+from authsrv.core.driver import Modification
 from authsrv.core.errors import Refusal
 from authsrv.core.heartbeat import downtime
 from authsrv.core.rate_limits import RateLimit
@@ -172,7 +172,7 @@ def _trade(db: Session, old: TokenContext, now: datetime, *new: str) -> bool:
 
 
 @cache
-def _steps(database: str, count: int) -> list[Change]:
+def _steps(database: str, count: int) -> list[Modification]:
     """Return the statements of `_trade`, for `count` new tokens."""
     is_old = Token.digest == sa.bindparam("old")
     spend = (
@@ -182,8 +182,11 @@ def _steps(database: str, count: int) -> list[Change]:
     )
     inherited = Token.connection_id, Token.generation
     if database == "postgresql":  # it does both in one statement, which saves a round trip
-        return [Change(_store(spend.returning(*inherited).cte(), count))]
-    return [Change(spend), Change(_store(sa.select(*inherited).where(is_old).subquery(), count))]
+        return [Modification(_store(spend.returning(*inherited).cte(), count))]
+    return [
+        Modification(spend),
+        Modification(_store(sa.select(*inherited).where(is_old).subquery(), count)),
+    ]
 
 
 def _store(parent: sa.FromClause, count: int) -> sa.Insert:
