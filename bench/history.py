@@ -12,7 +12,7 @@ from authsrv.core.events import Event
 from authsrv.core.secrets import digest
 from authsrv.domain.connections.exchange import REFRESH_LIFETIME
 from authsrv.domain.connections.models import Connection, Token
-from authsrv.domain.writes.models import Write
+from authsrv.domain.writes.models import WriteRow
 from bench import data, inputs
 
 IDENTITY = "email:user0@example.com"
@@ -82,7 +82,7 @@ def _add_trades(db, whose, numbers, at):
     trade = {"tool": "place_order", "summary": "Buy ETH"}
     _insert(
         db,
-        Write,
+        WriteRow,
         **whose | trade | dict.fromkeys(("created_at", "expires_at", "started_at"), at),
         id=write_id,
         origin_id=write_id,

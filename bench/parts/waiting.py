@@ -17,7 +17,7 @@ import aiohttp
 
 from authsrv.domain.accounts.step_up import OPERATOR
 from authsrv.domain.writes import approvals
-from authsrv.domain.writes.models import Write
+from authsrv.domain.writes.models import WriteRow
 from authsrv.guard.decisions import WAIT_SECONDS
 from bench import data
 from bench.parts.streams import allow_many_files
@@ -73,7 +73,7 @@ def _approve(node, write_id, result):
     time.sleep(random.random() / 2)  # so as not to fall in step with the gateway's polling
     started = time.perf_counter()
     with node.session.begin() as db:
-        approvals.approve(db, db.get_one(Write, write_id), node.clock(), OPERATOR)
+        approvals.approve(db, db.get_one(WriteRow, write_id), node.clock(), OPERATOR)
     return result.get(timeout=30) - started
 
 

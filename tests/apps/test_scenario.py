@@ -9,7 +9,7 @@ import pytest
 from sqlalchemy import func, select, update
 
 from authsrv.domain.connections.models import Connection, Token, TokenKind
-from authsrv.domain.writes.models import Write
+from authsrv.domain.writes.models import WriteRow
 from tests.apps.drivers import DRIVERS
 from tests.apps.home import PATIENCE
 from tests.support.actors import words
@@ -152,7 +152,7 @@ class Scenario:
         return only
 
     def write_at(self, link):
-        return self.rows(select(Write).filter_by(id=link.rpartition("/")[2]))[0]
+        return self.rows(select(WriteRow).filter_by(id=link.rpartition("/")[2]))[0]
 
     def rows(self, query):
         with self.site.node.session() as db:

@@ -9,7 +9,7 @@ from typing import Any
 
 from authsrv.core.events import Actor, Event, EventKind
 from authsrv.domain.connections.models import Connection
-from authsrv.domain.writes.models import Write, WriteState
+from authsrv.domain.writes.models import WriteRow, WriteState
 from authsrv.domain.writes.states import LIFETIME, state_of
 
 
@@ -74,7 +74,7 @@ class ActivityEntry:
     agent_id: str | None
     connection: Connection | None
     steps: Sequence[EntryStep]  # oldest first; a change of access has one
-    write: Write | None = None  # None also for a call that was refused outright
+    write: WriteRow | None = None  # None also for a call that was refused outright
     summary: str = ""
     amount: Decimal | None = None
 
@@ -97,7 +97,7 @@ _OUTCOMES = ("write.refused", "write.failed", "write.not_run", "write.succeeded"
 
 
 def trade_entry(
-    write: Write, events: Sequence[Event], labels: Mapping[str, str], now: datetime
+    write: WriteRow, events: Sequence[Event], labels: Mapping[str, str], now: datetime
 ) -> ActivityEntry:
     """Describe a write. `events` are its own, and those of the requests that it renewed."""
     steps: list[EntryStep] = []

@@ -19,7 +19,7 @@ from authsrv.core.events import Event, EventKind
 from authsrv.domain.accounts.users import identities_of
 from authsrv.domain.activity.entries import ActivityEntry, State, event_entry, trade_entry
 from authsrv.domain.connections.models import Connection, live
-from authsrv.domain.writes.models import Write, WriteState
+from authsrv.domain.writes.models import WriteRow, WriteState
 from authsrv.domain.writes.states import LIFETIME, is_open
 
 MAX_CHOICES = 100  # any other connection is reached from its own page
@@ -28,13 +28,13 @@ CHANGES_OF_ACCESS = (
     *(EventKind.AGENT_LIMITED, EventKind.AGENT_PAUSED, EventKind.AGENT_RESUMED),
 )
 
-_later = aliased(Write)
+_later = aliased(WriteRow)
 # A request and its renewals are shown as one trade, so only the last of them is selected. This
 # avoids EXISTS, which PostgreSQL would turn into a join of the whole table.
 _NOT_RENEWED = (
     select(_later.id)
-    .where(_later.origin_id == Write.origin_id, _later.state != WriteState.SUPERSEDED)
-    .where(_later.started_at.is_not(None) | (_later.created_at > Write.created_at))
+    .where(_later.origin_id == WriteRow.origin_id, _later.state != WriteState.SUPERSEDED)
+    .where(_later.started_at.is_not(None) | (_later.created_at > WriteRow.created_at))
     .limit(1)
     .scalar_subquery()
     .is_(None)
@@ -89,7 +89,7 @@ def load_entries(
 ) -> list[ActivityEntry]:
     """Describe these rows, in five queries. One that has just been pruned is left out."""
     write_ids, event_ids = [p.write_id for p in positions], [p.event_id for p in positions]
-    writes = {one.id: one for one in db.scalars(select(Write).where(Write.id.in_(write_ids)))}
+    writes = {one.id: one for one in db.scalars(select(WriteRow).where(WriteRow.id.in_(write_ids)))}
     events = {one.id: one for one in db.scalars(select(Event).where(Event.id.in_(event_ids)))}
     used = {w.connection_id for w in writes.values()} | {e.connection_id for e in events.values()}
     # Loading these now lets each `write.connection` come from the session, with no query.
@@ -123,9 +123,9 @@ def connection_choices(db: Session, which: ActivityFilter) -> list[Connection]:
 
 
 def _steps_by_origin(db: Session, origin_ids: set[str]) -> dict[str, list[Event]]:
-    theirs = select(Write.origin_id, Event).join(Event, Event.step_of == Write.id)
+    theirs = select(WriteRow.origin_id, Event).join(Event, Event.step_of == WriteRow.id)
     steps = defaultdict(list)
-    rows = db.execute(theirs.where(Write.origin_id.in_(origin_ids)))
+    rows = db.execute(theirs.where(WriteRow.origin_id.in_(origin_ids)))
     for origin_id, event in sorted(rows, key=lambda row: row[1].id):
         steps[origin_id].append(event)
     return steps
@@ -134,16 +134,16 @@ def _steps_by_origin(db: Session, origin_ids: set[str]) -> dict[str, list[Event]
 def _writes(
     which: ActivityFilter, now: datetime, before: Position | None
 ) -> Iterator[Select[*tuple[Any, ...]]]:
-    at, key = Write.created_at, Write.id
+    at, key = WriteRow.created_at, WriteRow.id
     rows = select(at.label("at"), literal(0).label("event_id"), key.label("write_id"))
-    rows = rows.where(*_within(Write, which)).order_by(at.desc(), key.desc())
+    rows = rows.where(*_within(WriteRow, which)).order_by(at.desc(), key.desc())
     if before and before.event_id:
         rows = rows.where(at <= before.at)
     elif before:
         rows = rows.where(tuple_(at, key) < (before.at, before.write_id))
     for stored, *conditions in _stored_as(which.state, now):
-        rows_of_state = rows.where(Write.state == stored, *conditions)
-        yield rows_of_state.where(Write.started_at.is_not(None) | _NOT_RENEWED)
+        rows_of_state = rows.where(WriteRow.state == stored, *conditions)
+        yield rows_of_state.where(WriteRow.started_at.is_not(None) | _NOT_RENEWED)
 
 
 def _events(which: ActivityFilter, before: Position | None) -> Iterator[Select[*tuple[Any, ...]]]:
@@ -159,7 +159,7 @@ def _events(which: ActivityFilter, before: Position | None) -> Iterator[Select[*
         yield from (rows.where(Event.kind == kind) for kind in CHANGES_OF_ACCESS)
 
 
-def _within(model: type[Write | Event], which: ActivityFilter) -> Iterator[ColumnElement[bool]]:
+def _within(model: type[WriteRow | Event], which: ActivityFilter) -> Iterator[ColumnElement[bool]]:
     yield model.user_id == which.user_id
     if which.connection_id:
         yield model.connection_id == which.connection_id
@@ -174,11 +174,11 @@ def _stored_as(state: State | None, now: datetime) -> list[tuple[Any, ...]]:
         hidden = (stored.SUPERSEDED, stored.EXPIRED, stored.ENDED, stored.UNKNOWN)
         return [(one,) for one in stored if one not in hidden]
     # A request waits for its answer, its call and its outcome, so none is older than this.
-    recent = Write.created_at > now - 3 * LIFETIME - CLOCK_SKEW
-    connected = select(Connection.id).where(Connection.id == Write.connection_id, live(now))
+    recent = WriteRow.created_at > now - 3 * LIFETIME - CLOCK_SKEW
+    connected = select(Connection.id).where(Connection.id == WriteRow.connection_id, live(now))
     is_live = connected.scalar_subquery().is_not(None)
-    running = and_(Write.started_at > now - LIFETIME, Write.started_at < now + LIFETIME)
-    unrefused = Write.refusal.is_(None)
+    running = and_(WriteRow.started_at > now - LIFETIME, WriteRow.started_at < now + LIFETIME)
+    unrefused = WriteRow.refusal.is_(None)
 
     def unstarted(*conditions: ColumnElement[bool]) -> list[tuple[Any, ...]]:
         return [(stored.PENDING, *conditions), (stored.APPROVED, unrefused, *conditions)]

@@ -12,7 +12,7 @@ from authsrv.core.events import Actor, Event, EventKind
 from authsrv.domain.activity.event_feed import read_events
 from authsrv.domain.admin.directory import Limit, UserFilter, filtered_user_id
 from authsrv.domain.admin.records import WriteRecord, write_record
-from authsrv.domain.writes.models import Write, WriteState
+from authsrv.domain.writes.models import WriteRow, WriteState
 
 # A write's state after each kind of event. A release is missing, as it can lead to two states.
 _LEAVES = {
@@ -20,9 +20,9 @@ _LEAVES = {
     EventKind.WRITE_STARTED: WriteState.RUNNING,
     **{kind: state for kind in EventKind for state in WriteState if kind == f"write.{state}"},
 }
-_WRITE_AS_LEFT = select(Write.id).where(
-    Write.id == Event.detail["write_id"].as_string(),
-    Write.state == case(_LEAVES, value=Event.kind, else_=Write.state),
+_WRITE_AS_LEFT = select(WriteRow.id).where(
+    WriteRow.id == Event.detail["write_id"].as_string(),
+    WriteRow.state == case(_LEAVES, value=Event.kind, else_=WriteRow.state),
 )
 # This avoids EXISTS, which PostgreSQL would turn into a join of both whole tables.
 _IS_LAST_CHANGE_OF_WRITE = and_(
@@ -76,7 +76,7 @@ def list_writes(db: Session, query: FeedQuery, now: datetime) -> WriteFeed:
     """List writes in the order of their last change, so that one comes again when it changes."""
     page = read_events(db, query.after, query.limit, _IS_LAST_CHANGE_OF_WRITE, *_of_user(db, query))
     ids = dict.fromkeys(event["detail"]["write_id"] for event in page.events)
-    found = {write.id: write for write in db.scalars(select(Write).where(Write.id.in_(ids)))}
+    found = {write.id: write for write in db.scalars(select(WriteRow).where(WriteRow.id.in_(ids)))}
     writes = [write_record(found[write_id], now) for write_id in ids if write_id in found]
     return WriteFeed(writes=writes, next=page.next)
 

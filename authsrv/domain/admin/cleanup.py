@@ -23,7 +23,7 @@ from authsrv.domain.agents.models import Pause
 from authsrv.domain.connections.models import Connection, Credential, EndReason
 from authsrv.domain.connections.revoke import covered_by, end_connections
 from authsrv.domain.outbox.notify import forget_user, mail
-from authsrv.domain.writes.models import Write
+from authsrv.domain.writes.models import WriteRow
 
 BATCHES_IN_A_REQUEST = 20
 _WAIT_FOR_READERS_MS = 250
@@ -146,7 +146,7 @@ def _erase(db: Session, user_id: str, last_event_id: int) -> Iterator[int]:
         forget_user(db, user_id)
         changed(db, delete(Pause).where(Pause.user_id == user_id))
     # Writes go before events: until then, a server's report on one could still add an event.
-    yield from delete_in_batches(db, Write, Write.user_id == user_id)
+    yield from delete_in_batches(db, WriteRow, WriteRow.user_id == user_id)
 
     named = select(Connection.id).where(Connection.user_id == user_id, Connection.identity != "")
     no_site = case((Connection.site.is_not(None), ""))

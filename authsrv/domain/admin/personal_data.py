@@ -22,7 +22,7 @@ from authsrv.domain.agents.agents import ownerships_of
 from authsrv.domain.agents.models import DailyLimit, Pause
 from authsrv.domain.connections.models import Connection
 from authsrv.domain.outbox.models import Subscription
-from authsrv.domain.writes.models import Write
+from authsrv.domain.writes.models import WriteRow
 
 # Columns are named one by one, so that a secret which is added to a table stays out.
 _SHORT_LISTS: dict[str, tuple[Any, str]] = {
@@ -57,7 +57,7 @@ def export_user(node: Node, user_id: str) -> Iterator[bytes]:
 
     for name, model, query, order, describe in (
         ("connections", Connection, select(Connection), [Connection.created_at], connections),
-        ("writes", Write, select(Write), [Write.expires_at], writes),
+        ("writes", WriteRow, select(WriteRow), [WriteRow.expires_at], writes),
         ("events", Event, NAMED_EVENTS, [], events),
     ):
         yield b',\n "%s": [' % name.encode()

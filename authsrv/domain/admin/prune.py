@@ -21,7 +21,7 @@ from authsrv.domain.connections.revoke import end_connections
 from authsrv.domain.connections.submissions import Submission
 from authsrv.domain.outbox.models import Message, Subscription
 from authsrv.domain.passkeys.recovery import finish_due_recoveries
-from authsrv.domain.writes.models import Write, WriteAttempt
+from authsrv.domain.writes.models import WriteAttempt, WriteRow
 
 REPLAY_WINDOW = timedelta(hours=1)  # expired rows are kept this long, to recognize a replay
 ATTEMPT_RETENTION = timedelta(days=2)
@@ -105,9 +105,9 @@ def _retention(now: datetime, history: timedelta) -> list[tuple[type[Base], Colu
         (Subscription, Subscription.renewed_at < now - SUBSCRIPTION_RETENTION),
         (Client, never_approved),
         (Event, Event.at < now - history),
-        (Write, Write.created_at < now - history),
+        (WriteRow, WriteRow.created_at < now - history),
         (Token, Token.connection_id.in_(of_forgotten)),
-        (Connection, forgotten & ~exists().where(Write.connection_id == Connection.id)),
+        (Connection, forgotten & ~exists().where(WriteRow.connection_id == Connection.id)),
     ]
 
 

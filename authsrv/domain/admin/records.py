@@ -9,7 +9,7 @@ from authsrv.domain.agents.models import Ownership, OwnershipStatus, SourceKind
 from authsrv.domain.connections.limit_fields import Limits
 from authsrv.domain.connections.models import Connection, Credential, EndReason
 from authsrv.domain.resources.models import Confirm
-from authsrv.domain.writes.models import Write, WriteState
+from authsrv.domain.writes.models import WriteRow, WriteState
 from authsrv.domain.writes.states import state_of
 
 ConnectionStatus = Literal["live", "ended"]
@@ -114,7 +114,7 @@ def agent_record(one: Ownership) -> AgentRecord:
     )
 
 
-def write_record(write: Write, now: datetime) -> WriteRecord:
+def write_record(write: WriteRow, now: datetime) -> WriteRecord:
     return WriteRecord.from_row(
         write, state=state_of(write, now), amount_usd=amount_text(write.amount), note=write.detail
     )

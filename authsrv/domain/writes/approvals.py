@@ -14,43 +14,43 @@ from authsrv.domain.accounts import step_up
 from authsrv.domain.accounts.step_up import Assurance, Change, Need, Proposal
 from authsrv.domain.connections.models import Connection, live
 from authsrv.domain.resources.models import Confirm
-from authsrv.domain.writes.models import Write, WriteState
+from authsrv.domain.writes.models import WriteRow, WriteState
 from authsrv.domain.writes.queries import find_started, open_requests
 from authsrv.domain.writes.replies import for_owner
 from authsrv.domain.writes.states import Move, is_open, move, state_of
 from authsrv.guard.decisions import Refused
 
 
-def open_for(db: Session, user_id: str, now: datetime, offset: int, limit: int) -> list[Write]:
+def open_for(db: Session, user_id: str, now: datetime, offset: int, limit: int) -> list[WriteRow]:
     """Return the user's pending and approved requests, newest first."""
-    requests = _open(user_id, now).options(contains_eager(Write.connection))
-    newest_first = requests.order_by(Write.created_at.desc(), Write.id.desc())
+    requests = _open(user_id, now).options(contains_eager(WriteRow.connection))
+    newest_first = requests.order_by(WriteRow.created_at.desc(), WriteRow.id.desc())
     return list(db.scalars(newest_first.offset(offset).limit(limit)))
 
 
-def find_requests(db: Session, user_id: str, write_ids: Collection[str]) -> list[Write]:
+def find_requests(db: Session, user_id: str, write_ids: Collection[str]) -> list[WriteRow]:
     """Return those of these requests that are the user's, whatever has become of them."""
-    theirs = select(Write).where(Write.user_id == user_id, Write.confirm == Confirm.SITE)
-    return list(db.scalars(theirs.where(Write.id.in_(write_ids)))) if write_ids else []
+    theirs = select(WriteRow).where(WriteRow.user_id == user_id, WriteRow.confirm == Confirm.SITE)
+    return list(db.scalars(theirs.where(WriteRow.id.in_(write_ids)))) if write_ids else []
 
 
 def count_waiting(db: Session, user_id: str, now: datetime) -> int:
-    waiting = _open(user_id, now).where(Write.state == WriteState.PENDING)
+    waiting = _open(user_id, now).where(WriteRow.state == WriteState.PENDING)
     return db.execute(waiting.with_only_columns(func.count())).scalar_one()
 
 
-def get_request(db: Session, user_id: str, write_id: str) -> Write:
+def get_request(db: Session, user_id: str, write_id: str) -> WriteRow:
     """Return the user's write.
 
     If a renewal of it has run, return that, so the page does not say that nothing ran.
     """
-    write = db.get(Write, write_id)
+    write = db.get(WriteRow, write_id)
     if write is None or write.user_id != user_id or write.confirm is not Confirm.SITE:
         raise NotFound("This account has no such request.")
-    return find_started(db, write.connection_id, Write.origin_id == write.origin_id) or write
+    return find_started(db, write.connection_id, WriteRow.origin_id == write.origin_id) or write
 
 
-def approve(db: Session, write: Write, now: datetime, assurance: Assurance) -> None:
+def approve(db: Session, write: WriteRow, now: datetime, assurance: Assurance) -> None:
     """Approve a request. Approving it again changes nothing."""
     lock_write(db, write)
     if state_of(write, now) is WriteState.PENDING:
@@ -63,10 +63,10 @@ def approve(db: Session, write: Write, now: datetime, assurance: Assurance) -> N
         move(db, write, Move.APPROVED, Actor.USER, now, **assurance.event_detail)
 
 
-def reject(db: Session, write: Write, actor: Actor, now: datetime) -> None:
+def reject(db: Session, write: WriteRow, actor: Actor, now: datetime) -> None:
     """Reject a request and its renewals. An approval can be taken back until the write starts."""
     lock_write(db, write)
-    write = find_started(db, write.connection_id, Write.origin_id == write.origin_id) or write
+    write = find_started(db, write.connection_id, WriteRow.origin_id == write.origin_id) or write
     for request in (write, *open_requests(db, write.connection_id, now)):
         if request.origin_id == write.origin_id and request.state is not WriteState.REJECTED:
             move(db, request, Move.REJECTED, actor, now)
@@ -79,32 +79,36 @@ def note_refusal(
 
     Return the id of one such request, if there is any. The caller has locked the connection.
     """
-    approved = Write.connection_id == connection_id, Write.state == WriteState.APPROVED
-    noted = update(Write).where(*approved, is_open(now), which).values(refusal=for_owner(refused))
+    approved = WriteRow.connection_id == connection_id, WriteRow.state == WriteState.APPROVED
+    noted = (
+        update(WriteRow).where(*approved, is_open(now), which).values(refusal=for_owner(refused))
+    )
     options = {"synchronize_session": False}
-    return min(db.scalars(noted.returning(Write.id), execution_options=options), default=None)
+    return min(db.scalars(noted.returning(WriteRow.id), execution_options=options), default=None)
 
 
 def cancel_open_requests(db: Session, agent_id: str, user_id: str, now: datetime) -> None:
     """Cancel an agent's pending and approved requests. The caller has locked its ownership."""
-    theirs = select(Write).where(Write.user_id == user_id, Write.agent_id == agent_id, is_open(now))
-    for write in db.scalars(theirs.order_by(Write.connection_id)).all():
+    theirs = select(WriteRow).where(
+        WriteRow.user_id == user_id, WriteRow.agent_id == agent_id, is_open(now)
+    )
+    for write in db.scalars(theirs.order_by(WriteRow.connection_id)).all():
         lock_write(db, write)
         if write.state is not WriteState.REJECTED:  # the owner may just have done so
             move(db, write, Move.CANCELLED, Actor.SYSTEM, now)
 
 
-def lock_write(db: Session, write: Write) -> None:
+def lock_write(db: Session, write: WriteRow) -> None:
     """Lock the write's connection and reload the write. Every change to a write needs this."""
     lock(db, Connection, Connection.id == write.connection_id)
-    if not lock(db, Write, Write.id == write.id):  # its account was deleted meanwhile
+    if not lock(db, WriteRow, WriteRow.id == write.id):  # its account was deleted meanwhile
         raise NotFound("There is no such write.")
 
 
-def _open(user_id: str, now: datetime) -> Select[Write]:
+def _open(user_id: str, now: datetime) -> Select[WriteRow]:
     return (
-        select(Write)
-        .join(Write.connection)
-        .where(Write.user_id == user_id, Write.confirm == Confirm.SITE, live(now))
+        select(WriteRow)
+        .join(WriteRow.connection)
+        .where(WriteRow.user_id == user_id, WriteRow.confirm == Confirm.SITE, live(now))
         .where(is_open(now))
     )

@@ -13,7 +13,7 @@ from authsrv.core.database import changed, upsert
 from authsrv.core.driver import inserter
 from authsrv.core.secrets import digest
 from authsrv.domain.connections.validation import find_bearer
-from authsrv.domain.writes.models import Write, WriteAttempt
+from authsrv.domain.writes.models import WriteAttempt, WriteRow
 from authsrv.domain.writes.queries import open_requests
 from authsrv.domain.writes.write_request import CancelledCall, Waited
 
@@ -26,7 +26,7 @@ def key(resource_id: str, attempt_id: str) -> bytes:
 
 
 def claim(
-    db: Session, write: Write, resource_id: str, attempt_id: str | None, now: datetime
+    db: Session, write: WriteRow, resource_id: str, attempt_id: str | None, now: datetime
 ) -> bool:
     """Make this the only attempt that may run the write. Return False if its id is used or void."""
     claimed = key(resource_id, attempt_id) if attempt_id else None

@@ -33,7 +33,7 @@ from authsrv.domain.writes import attempts, ledger, queries, replies
 from authsrv.domain.writes.approvals import note_refusal
 from authsrv.domain.writes.attempts import was_cancelled
 from authsrv.domain.writes.limit_checks import check_connection, check_limits
-from authsrv.domain.writes.models import Write, WriteAttempt, WriteState
+from authsrv.domain.writes.models import WriteAttempt, WriteRow, WriteState
 from authsrv.domain.writes.states import LIFETIME, OPEN, Move, move, record_write, state_of
 from authsrv.domain.writes.terms import Terms, lock_terms
 from authsrv.domain.writes.write_request import WriteRequest
@@ -45,8 +45,8 @@ DRIFT = Decimal("1.01")  # a confirmation covers the amount that was shown, time
 MAX_WAITING = 200
 REFUSED_FOR = timedelta(minutes=1)  # after a rejection, so that a model cannot nag its owner
 
-_INSERT = inserter(Write)
-_BLANK = dict.fromkeys(Write.__table__.columns.keys())
+_INSERT = inserter(WriteRow)
+_BLANK = dict.fromkeys(WriteRow.__table__.columns.keys())
 
 
 def decide(node: Node, db: Session, context: TokenContext, call: WriteRequest) -> Decision:
@@ -89,7 +89,7 @@ class _Decider:
     db: Session
     terms: Terms
     call: WriteRequest
-    draft: Write  # the call as a new row, stored only if no open request matches it
+    draft: WriteRow  # the call as a new row, stored only if no open request matches it
     now: datetime
     refused_id: str | None = None  # the approved request that a refusal has stopped
 
@@ -102,7 +102,9 @@ class _Decider:
 
         presented = None
         if token := call.confirmation_token:
-            presented = self.db.scalar(select(Write).where(Write.token_digest == digest(token)))
+            presented = self.db.scalar(
+                select(WriteRow).where(WriteRow.token_digest == digest(token))
+            )
             if presented is None or not self._is_this_call(presented):
                 return replies.WRONG_CONFIRMATION
             draft.origin_id = presented.origin_id
@@ -115,7 +117,7 @@ class _Decider:
 
         allowed = check_limits(self.db, self.terms, call, self._tally.spent, self.now)
         if isinstance(allowed, Refused):
-            twins = Write.fingerprint == draft.fingerprint
+            twins = WriteRow.fingerprint == draft.fingerprint
             self.refused_id = note_refusal(self.db, draft.connection_id, allowed, self.now, twins)
             return allowed
         draft.confirm, draft.over_limit = allowed.confirm, allowed.over_limit
@@ -140,7 +142,7 @@ class _Decider:
 
     def _resume(self, attempt: WriteAttempt | None, wrong: Refused) -> Decision:
         """Continue a running write, after a lost reply or when the client sends the tool input."""
-        write = self.db.get(Write, attempt.write_id) if attempt and attempt.write_id else None
+        write = self.db.get(WriteRow, attempt.write_id) if attempt and attempt.write_id else None
         if not (attempt and write and self._is_this_call(write)):
             return wrong
         if write.attempt_id != attempt.id or state_of(write, self.now) is not WriteState.RUNNING:
@@ -154,7 +156,7 @@ class _Decider:
                 return replies.WRONG_ATTEMPT
         return Run(write_id=write.id)
 
-    def _start_or_ask(self, presented: Write | None) -> Decision:
+    def _start_or_ask(self, presented: WriteRow | None) -> Decision:
         """Start the write if its approval request is confirmed. Otherwise open or repeat one."""
         draft = self.draft
         waiting = queries.open_requests(self.db, draft.connection_id, self.now)
@@ -194,14 +196,14 @@ class _Decider:
             reply.wait = not may_be_retry and (owner_knows or can_wait == "always")
         return reply
 
-    def _open(self, request: Write) -> bool:
+    def _open(self, request: WriteRow) -> bool:
         """Store a new request, and return whether the owner's devices are told of it."""
         db, confirm = self.db, request.confirm
         db.add(request)
         record_write(db, EventKind.WRITE_ASKED, Actor.APP, request, self.now, confirm=confirm)
         return confirm is Confirm.SITE and announce_request(self.node, db, request.user_id)
 
-    def _start(self, write: Write) -> Decision:
+    def _start(self, write: WriteRow) -> Decision:
         if not self._claim(write):
             return replies.WRONG_ATTEMPT
         write.amount, write.idempotency_key = self.draft.amount, self.draft.idempotency_key
@@ -211,7 +213,7 @@ class _Decider:
             _INSERT.run(self.db.connection(), _BLANK | vars(write))
         return Run(write_id=write.id)
 
-    def _claim(self, write: Write) -> bool:
+    def _claim(self, write: WriteRow) -> bool:
         return attempts.claim(
             self.db, write, self.terms.resource_id, self.call.attempt_id, self.now
         )
@@ -220,26 +222,26 @@ class _Decider:
         key = attempt_id and attempts.key(self.terms.resource_id, attempt_id)
         return self.db.get(WriteAttempt, key) if key else None
 
-    def _started_already(self) -> Write | None:
+    def _started_already(self) -> WriteRow | None:
         draft, first = self.draft, None
         if draft.origin_id != draft.id:
-            same_request = Write.origin_id == draft.origin_id
+            same_request = WriteRow.origin_id == draft.origin_id
             first = queries.find_started(self.db, draft.connection_id, same_request)
         if first is None and draft.idempotency_key:
-            same_key = Write.idempotency_key == draft.idempotency_key
+            same_key = WriteRow.idempotency_key == draft.idempotency_key
             first = queries.find_started(self.db, draft.connection_id, same_key)
         return first
 
-    def _any_renewal_rejected(self, request: Write) -> bool:
+    def _any_renewal_rejected(self, request: WriteRow) -> bool:
         if state_of(request, self.now) in OPEN:  # rejecting a renewal would have closed it too
             return False
-        return queries.was_rejected(self.db, request, Write.origin_id == request.origin_id)
+        return queries.was_rejected(self.db, request, WriteRow.origin_id == request.origin_id)
 
-    def _is_this_call(self, write: Write) -> bool:
+    def _is_this_call(self, write: WriteRow) -> bool:
         draft = self.draft
         return (write.connection_id, write.fingerprint) == (draft.connection_id, draft.fingerprint)
 
-    def _is_same_write(self, write: Write) -> bool:
+    def _is_same_write(self, write: WriteRow) -> bool:
         """Return whether an open approval request is for the same intended write as this call."""
         return write.origin_id == self.draft.origin_id or (
             self._is_this_call(write)
@@ -247,20 +249,20 @@ class _Decider:
             and self.terms.confirm is not Confirm.NEVER
         )
 
-    def _is_covered_by(self, request: Write) -> bool:
+    def _is_covered_by(self, request: WriteRow) -> bool:
         """Return whether the request that the owner was shown still describes this call."""
         too_weak = self.draft.confirm is Confirm.SITE and request.confirm is not Confirm.SITE
         unwarned = self.draft.over_limit and not request.over_limit
         return not (too_weak or unwarned or self._costs_more_than(request))
 
-    def _costs_more_than(self, write: Write) -> bool:
+    def _costs_more_than(self, write: WriteRow) -> bool:
         amount = self.call.amount_usd
         return write.amount is not None and (amount is None or amount > write.amount * DRIFT)
 
 
-def _draft(terms: Terms, call: WriteRequest, now: datetime) -> Write:
+def _draft(terms: Terms, call: WriteRequest, now: datetime) -> WriteRow:
     write_id = new_id("wrt")
-    return Write(
+    return WriteRow(
         id=write_id,
         origin_id=write_id,
         connection_id=terms.connection_id,

@@ -29,12 +29,12 @@ from authsrv.core.database import Money, UtcDateTime, changed
 from authsrv.core.driver import OneRow, flushed
 from authsrv.core.money import to_cents
 from authsrv.domain.agents.models import Ownership
-from authsrv.domain.writes.models import Write
+from authsrv.domain.writes.models import WriteRow
 
 DAY = timedelta(hours=24)
 
-_OLDEST_FIRST = (Write.started_at, Write.running_total)
-_NEWEST_FIRST = (Write.started_at.desc(), Write.running_total.desc())
+_OLDEST_FIRST = (WriteRow.started_at, WriteRow.running_total)
+_NEWEST_FIRST = (WriteRow.started_at.desc(), WriteRow.running_total.desc())
 
 
 class Owner(Protocol):
@@ -67,14 +67,14 @@ class Tally(NamedTuple):
 
 
 _THEIRS = (
-    Write.agent_id == bindparam("agent"),
-    Write.user_id == bindparam("user"),
-    Write.running_total.is_not(None),
+    WriteRow.agent_id == bindparam("agent"),
+    WriteRow.user_id == bindparam("user"),
+    WriteRow.running_total.is_not(None),
 )
-_ENTRY = select(*(getattr(Write, name) for name in _Entry._fields)).where(*_THEIRS).limit(1)
+_ENTRY = select(*(getattr(WriteRow, name) for name in _Entry._fields)).where(*_THEIRS).limit(1)
 _LAST = _ENTRY.order_by(*_NEWEST_FIRST)
-_FIRST_AFTER = _ENTRY.where(Write.started_at > bindparam("after")).order_by(*_OLDEST_FIRST)
-_TOTAL_BEFORE = type_coerce(Write.running_total - Write.amount, Money)
+_FIRST_AFTER = _ENTRY.where(WriteRow.started_at > bindparam("after")).order_by(*_OLDEST_FIRST)
+_TOTAL_BEFORE = type_coerce(WriteRow.running_total - WriteRow.amount, Money)
 _TALLY = OneRow(
     _LAST.add_columns(
         _FIRST_AFTER.with_only_columns(_TOTAL_BEFORE).correlate(None).scalar_subquery()
@@ -96,11 +96,11 @@ def tally(db: Session, owner: Owner, now: datetime) -> Tally:
     if (last := found.last) is None or last.started_at <= now + CLOCK_SKEW:
         return found
     if last.seen_ahead_at is None or now < last.seen_ahead_at:
-        changed(db, update(Write).where(Write.id == last.id).values(seen_ahead_at=now))
+        changed(db, update(WriteRow).where(WriteRow.id == last.id).values(seen_ahead_at=now))
     elif now - last.seen_ahead_at >= timedelta(hours=1):
-        before = _find(db, owner, _LAST.where(Write.started_at <= now))
+        before = _find(db, owner, _LAST.where(WriteRow.started_at <= now))
         noticed = max(last.seen_ahead_at, before.started_at) if before else last.seen_ahead_at
-        _update(db, owner, Write.started_at > now, started_at=noticed)
+        _update(db, owner, WriteRow.started_at > now, started_at=noticed)
     return _read(db, owner, now)
 
 
@@ -108,29 +108,34 @@ def freed_by(db: Session, owner: Owner, amount: Decimal, now: datetime) -> datet
     """Return when `amount` of the last 24 hours' spending will stop counting, or None if never."""
     if (first := _find(db, owner, _FIRST_AFTER, after=now - DAY)) is None:
         return None
-    enough = _ENTRY.where(Write.running_total >= first.total_before + amount)
-    entry = _find(db, owner, enough.order_by(Write.running_total))
+    enough = _ENTRY.where(WriteRow.running_total >= first.total_before + amount)
+    entry = _find(db, owner, enough.order_by(WriteRow.running_total))
     return entry and min(entry.started_at, now) + DAY
 
 
-def count(db: Session, write: Write, before: Tally, now: datetime) -> None:
+def count(db: Session, write: WriteRow, before: Tally, now: datetime) -> None:
     """Add a write that starts now to the running totals."""
     if not write.amount:
         return
     last = before.last
     # A node whose clock is ahead may have made entries that are later than this one.
     if last and last.started_at > now and (later := _find(db, write, _FIRST_AFTER, after=now)):
-        _update(db, write, Write.started_at > now, running_total=Write.running_total + write.amount)
+        _update(
+            db,
+            write,
+            WriteRow.started_at > now,
+            running_total=WriteRow.running_total + write.amount,
+        )
         write.running_total = later.total_before + write.amount
     else:
         write.running_total = (last.running_total if last else 0) + write.amount
 
 
-def release(db: Session, write: Write) -> None:
+def release(db: Session, write: WriteRow) -> None:
     """Remove a write that did not run from the running totals."""
     if write.running_total and write.amount:
         later = tuple_(*_OLDEST_FIRST) > (write.started_at, write.running_total)
-        _update(db, write, later, running_total=Write.running_total - write.amount)
+        _update(db, write, later, running_total=WriteRow.running_total - write.amount)
         write.running_total = None
 
 
@@ -150,7 +155,7 @@ def _find(
 
 
 def _update(db: Session, owner: Owner, which: ColumnElement[bool], **values: object) -> None:
-    entries = update(Write).where(*_THEIRS, which).values(**values)
+    entries = update(WriteRow).where(*_THEIRS, which).values(**values)
     db.execute(entries, _named(owner), execution_options={"synchronize_session": False})
 
 
@@ -191,14 +196,14 @@ def spent_by_day(
 def _totals_query(days: int) -> Executable:
     """Select the running total as each day began, and then the latest. Each is an index lookup."""
     theirs = (
-        Write.agent_id == bindparam("agent"),
-        Write.user_id == bindparam("user"),
-        Write.running_total.is_not(None),
+        WriteRow.agent_id == bindparam("agent"),
+        WriteRow.user_id == bindparam("user"),
+        WriteRow.running_total.is_not(None),
     )
-    before = select(type_coerce(Write.running_total - Write.amount, Money)).where(*theirs)
-    first = before.order_by(Write.started_at, Write.running_total).limit(1)
+    before = select(type_coerce(WriteRow.running_total - WriteRow.amount, Money)).where(*theirs)
+    first = before.order_by(WriteRow.started_at, WriteRow.running_total).limit(1)
     starts = (bindparam(f"day_{number}", type_=UtcDateTime) for number in range(days))
     return select(
-        *(first.where(Write.started_at >= start).scalar_subquery() for start in starts),
-        select(func.max(Write.running_total)).where(*theirs).scalar_subquery(),
+        *(first.where(WriteRow.started_at >= start).scalar_subquery() for start in starts),
+        select(func.max(WriteRow.running_total)).where(*theirs).scalar_subquery(),
     )

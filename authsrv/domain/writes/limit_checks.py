@@ -10,7 +10,7 @@ from authsrv.core.money import amount_text, dollars
 from authsrv.domain.agents.models import Ownership
 from authsrv.domain.resources.models import Confirm
 from authsrv.domain.writes.ledger import freed_by, spent_today
-from authsrv.domain.writes.models import Write
+from authsrv.domain.writes.models import WriteRow
 from authsrv.domain.writes.replies import PAUSED_BY_OPERATOR, PAUSED_BY_OWNER, Explained, for_owner
 from authsrv.domain.writes.terms import Terms, read_terms
 from authsrv.domain.writes.write_request import WriteRequest
@@ -85,7 +85,7 @@ def left_today(db: Session, ownership: Ownership, now: datetime) -> Decimal | No
     return None if limit is None else max(limit - spent_today(db, ownership, now), Decimal(0))
 
 
-def forecast_refusal(db: Session, request: Write, left: Decimal | None) -> str | None:
+def forecast_refusal(db: Session, request: WriteRow, left: Decimal | None) -> str | None:
     """Return, for the owner, why an open request would be refused now. This takes no lock."""
     amount = request.amount
     call = WriteRequest.model_construct(tool=request.tool, amount_usd=amount)  # type: ignore[call-arg]

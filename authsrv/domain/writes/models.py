@@ -37,7 +37,7 @@ def _ledger(name: str, *columns: str) -> Index:
     return partial_index(name, "agent_id", "user_id", *columns, where="running_total IS NOT NULL")
 
 
-class Write(Base):
+class WriteRow(Base):
     """One call of a tool that changes something. Until it starts, it is an approval request."""
 
     __tablename__ = "writes"

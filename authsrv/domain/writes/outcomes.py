@@ -21,7 +21,7 @@ from authsrv.domain.resources.models import Confirm
 from authsrv.domain.writes import attempts, ledger
 from authsrv.domain.writes.approvals import lock_write, note_refusal, reject
 from authsrv.domain.writes.limit_checks import beyond_access
-from authsrv.domain.writes.models import Write, WriteAttempt, WriteState
+from authsrv.domain.writes.models import WriteAttempt, WriteRow, WriteState
 from authsrv.domain.writes.queries import recent_twin, was_rejected
 from authsrv.domain.writes.replies import for_owner
 from authsrv.domain.writes.states import Move, finish, move
@@ -31,7 +31,7 @@ from authsrv.guard.decisions import Refused
 _ITS_CONNECTION = RowLock(
     Connection,
     Connection.id
-    == select(Write.connection_id).where(Write.id == bindparam("write")).scalar_subquery(),
+    == select(WriteRow.connection_id).where(WriteRow.id == bindparam("write")).scalar_subquery(),
     Connection.resource_id == bindparam("resource"),
 )
 
@@ -50,8 +50,8 @@ class RefusedWrite(Body):
     """The request that the call had waited for, whose page then shows the refusal."""
 
 
-def get_write(db: Session, resource_id: str, write_id: str) -> Write:
-    write = db.get(Write, write_id)
+def get_write(db: Session, resource_id: str, write_id: str) -> WriteRow:
+    write = db.get(WriteRow, write_id)
     if write is None or write.connection.resource_id != resource_id:
         raise NotFound("There is no such write.")
     return write
@@ -85,7 +85,7 @@ def report_undispatched(db: Session, resource_id: str, attempt_id: str, now: dat
     if attempts.insert(db, key, now):
         return
     attempt = db.get_one(WriteAttempt, key)
-    if not attempt.write_id or (write := db.get(Write, attempt.write_id)) is None:
+    if not attempt.write_id or (write := db.get(WriteRow, attempt.write_id)) is None:
         return
     ownership = _lock_ledger(db, write)
     lock_write(db, write)
@@ -111,7 +111,7 @@ def report_undispatched(db: Session, resource_id: str, attempt_id: str, now: dat
     elif (twin := recent_twin(db, write, now)) and twin.created_at > started_at:
         move(db, write, Move.SUPERSEDED, Actor.SYSTEM, now)
         write.origin_id = twin.origin_id
-    elif was_rejected(db, write, Write.rejected_at > started_at):
+    elif was_rejected(db, write, WriteRow.rejected_at > started_at):
         move(db, write, Move.REJECTED, Actor.SYSTEM, now)
 
 
@@ -143,14 +143,14 @@ def record_refusal(db: Session, resource_id: str, refused: RefusedWrite, now: da
 def _requests_of(refused: RefusedWrite) -> ColumnElement[bool]:
     """Match the requests that a report is about. It has no arguments to find them by."""
     if refused.write_id:
-        return Write.id == refused.write_id
-    same_tool = Write.tool == (refused.action or refused.tool)
+        return WriteRow.id == refused.write_id
+    same_tool = WriteRow.tool == (refused.action or refused.tool)
     if refused.code == "INSUFFICIENT_SCOPE":  # refused before it was described
         return same_tool
-    return same_tool & (Write.summary == refused.summary)
+    return same_tool & (WriteRow.summary == refused.summary)
 
 
-def _lock_ledger(db: Session, write: Write) -> Ownership | None:
+def _lock_ledger(db: Session, write: WriteRow) -> Ownership | None:
     lock(db, Agent, Agent.id == write.agent_id)  # in case the ownership has ended
     owned = (Ownership.agent_id == write.agent_id) & (Ownership.user_id == write.user_id)
     return lock(db, Ownership, owned)

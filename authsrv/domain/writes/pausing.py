@@ -18,7 +18,7 @@ from authsrv.domain.outbox.notify import mail
 from authsrv.domain.resources.models import EVERY_RESOURCE, Resource, ResourcePause, is_paused
 from authsrv.domain.resources.resources import all_resources
 from authsrv.domain.writes.approvals import cancel_open_requests, lock_write
-from authsrv.domain.writes.models import Write
+from authsrv.domain.writes.models import WriteRow
 from authsrv.domain.writes.states import OPEN, Move, is_open, move
 
 
@@ -68,7 +68,7 @@ def pause_writes(db: Session, resource: Resource | None, now: datetime) -> None:
     if _store_pause(db, resource.id if resource else EVERY_RESOURCE):
         record(db, EventKind.WRITES_PAUSED, Actor.OPERATOR, now, resource=resource and resource.url)
     db.commit()
-    paused = select(Write).join(Write.connection).where(is_paused(Connection.resource_id))
+    paused = select(WriteRow).join(WriteRow.connection).where(is_paused(Connection.resource_id))
     for write in db.scalars(paused.where(is_open(now))).all():
         try:
             with batch(db):

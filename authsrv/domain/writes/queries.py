@@ -6,47 +6,47 @@ from sqlalchemy import ColumnElement, and_, exists, func, select
 from sqlalchemy.orm import Session
 
 from authsrv.core.clock import CLOCK_SKEW
-from authsrv.domain.writes.models import Write, WriteState
+from authsrv.domain.writes.models import WriteRow, WriteState
 from authsrv.domain.writes.states import LIFETIME, is_open
 
 
-def find_started(db: Session, connection_id: str, which: ColumnElement[bool]) -> Write | None:
-    started = select(Write).where(Write.started_at.is_not(None), which)
-    return db.scalar(started.where(Write.connection_id == connection_id))
+def find_started(db: Session, connection_id: str, which: ColumnElement[bool]) -> WriteRow | None:
+    started = select(WriteRow).where(WriteRow.started_at.is_not(None), which)
+    return db.scalar(started.where(WriteRow.connection_id == connection_id))
 
 
-def open_requests(db: Session, connection_id: str, now: datetime) -> list[Write]:
+def open_requests(db: Session, connection_id: str, now: datetime) -> list[WriteRow]:
     """Return the connection's pending and approved requests. There are at most a few hundred."""
-    mine = select(Write).where(Write.connection_id == connection_id, is_open(now))
-    return list(db.scalars(mine.order_by(Write.expires_at.desc())))
+    mine = select(WriteRow).where(WriteRow.connection_id == connection_id, is_open(now))
+    return list(db.scalars(mine.order_by(WriteRow.expires_at.desc())))
 
 
-def recent_twin(db: Session, write: Write, now: datetime) -> Write | None:
+def recent_twin(db: Session, write: WriteRow, now: datetime) -> WriteRow | None:
     """Return the connection's last identical write, if it started in the last 10 minutes."""
-    twins = select(Write).where(
-        Write.connection_id == write.connection_id,
-        Write.fingerprint == write.fingerprint,
-        Write.started_at > now - LIFETIME,
-        Write.started_at <= now + CLOCK_SKEW,
+    twins = select(WriteRow).where(
+        WriteRow.connection_id == write.connection_id,
+        WriteRow.fingerprint == write.fingerprint,
+        WriteRow.started_at > now - LIFETIME,
+        WriteRow.started_at <= now + CLOCK_SKEW,
     )
-    return db.scalar(twins.order_by(Write.started_at.desc()).limit(1))
+    return db.scalar(twins.order_by(WriteRow.started_at.desc()).limit(1))
 
 
-def was_rejected(db: Session, write: Write, which: ColumnElement[bool]) -> bool:
+def was_rejected(db: Session, write: WriteRow, which: ColumnElement[bool]) -> bool:
     """Return whether the owner rejected a request for the same call from the same connection."""
     return bool(db.scalar(select(exists().where(_rejected_twins(write), which))))
 
 
-def last_rejection(db: Session, write: Write, now: datetime) -> datetime | None:
+def last_rejection(db: Session, write: WriteRow, now: datetime) -> datetime | None:
     """Return when the owner last rejected the same call, if that was in the last 10 minutes."""
-    recent = (Write.rejected_at > now - LIFETIME) & (Write.rejected_at <= now + CLOCK_SKEW)
-    return db.scalar(select(func.max(Write.rejected_at)).where(_rejected_twins(write), recent))
+    recent = (WriteRow.rejected_at > now - LIFETIME) & (WriteRow.rejected_at <= now + CLOCK_SKEW)
+    return db.scalar(select(func.max(WriteRow.rejected_at)).where(_rejected_twins(write), recent))
 
 
-def _rejected_twins(write: Write) -> ColumnElement[bool]:
+def _rejected_twins(write: WriteRow) -> ColumnElement[bool]:
     return and_(
-        Write.connection_id == write.connection_id,
-        Write.fingerprint == write.fingerprint,
-        Write.started_at.is_(None),
-        Write.state == WriteState.REJECTED,
+        WriteRow.connection_id == write.connection_id,
+        WriteRow.fingerprint == write.fingerprint,
+        WriteRow.started_at.is_(None),
+        WriteRow.state == WriteState.REJECTED,
     )

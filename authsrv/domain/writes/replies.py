@@ -6,7 +6,7 @@ from pydantic import Field
 
 from authsrv.core.money import amount_text
 from authsrv.domain.resources.models import Confirm
-from authsrv.domain.writes.models import Write, WriteState
+from authsrv.domain.writes.models import WriteRow, WriteState
 from authsrv.domain.writes.states import state_of
 from authsrv.guard.decisions import AlreadyRan, ConfirmationRequired, EarlierWrite, Refused
 
@@ -81,14 +81,14 @@ def for_owner(refused: Refused) -> str:
     return _FOR_OWNER.get(refused.code, refused.message)
 
 
-def already_ran(write: Write, now: datetime) -> AlreadyRan:
+def already_ran(write: WriteRow, now: datetime) -> AlreadyRan:
     state = state_of(write, now)
     message = f"Nothing more ran: the first call {_OUTCOMES[state]}."
     return AlreadyRan(message=message, write_id=write.id, outcome=state, detail=write.detail)
 
 
 def confirmation_required(
-    write: Write, token: str, earlier: Write | None, issuer: str, now: datetime
+    write: WriteRow, token: str, earlier: WriteRow | None, issuer: str, now: datetime
 ) -> ConfirmationRequired:
     url = f"{issuer}/approvals/{write.id}" if write.confirm is Confirm.SITE else None
     lines, told = ["Nothing has run."], None

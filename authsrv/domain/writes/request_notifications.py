@@ -21,7 +21,7 @@ from authsrv.domain.outbox.push import send_push
 from authsrv.domain.outbox.queue import NotDelivered
 from authsrv.domain.outbox.subscriptions import signed_in_subscriptions
 from authsrv.domain.resources.models import Confirm
-from authsrv.domain.writes.models import Write, WriteState
+from authsrv.domain.writes.models import WriteRow, WriteState
 from authsrv.domain.writes.states import is_open
 
 QUIET = timedelta(seconds=30)
@@ -55,21 +55,21 @@ def send_request_notification(node: Node, message: Message) -> datetime | None:
     return None
 
 
-def _waiting(db: Session, user_id: str, now: datetime) -> Sequence[Write]:
+def _waiting(db: Session, user_id: str, now: datetime) -> Sequence[WriteRow]:
     """Return the two newest requests that only the site can approve."""
-    unanswered = Write.state == WriteState.PENDING, Write.confirm == Confirm.SITE
-    query = select(Write).join(Connection).options(joinedload(Write.connection))
-    query = query.where(Write.user_id == user_id, is_open(now), live(now), *unanswered)
-    return db.scalars(query.order_by(Write.expires_at.desc()).limit(2)).all()
+    unanswered = WriteRow.state == WriteState.PENDING, WriteRow.confirm == Confirm.SITE
+    query = select(WriteRow).join(Connection).options(joinedload(WriteRow.connection))
+    query = query.where(WriteRow.user_id == user_id, is_open(now), live(now), *unanswered)
+    return db.scalars(query.order_by(WriteRow.expires_at.desc()).limit(2)).all()
 
 
 def _answered_since(db: Session, user_id: str, moment: datetime) -> bool:
-    recent = Write.user_id == user_id, Write.expires_at >= moment  # narrows it by an index
-    answered = (Write.approved_at >= moment) | (Write.rejected_at >= moment)
+    recent = WriteRow.user_id == user_id, WriteRow.expires_at >= moment  # narrows it by an index
+    answered = (WriteRow.approved_at >= moment) | (WriteRow.rejected_at >= moment)
     return bool(db.scalar(select(exists().where(*recent, answered))))
 
 
-def _content(waiting: Sequence[Write]) -> dict[str, str]:
+def _content(waiting: Sequence[WriteRow]) -> dict[str, str]:
     newest, *older = waiting
     amount = "" if newest.amount is None else f"{dollars(to_cents(newest.amount))} · "
     return {

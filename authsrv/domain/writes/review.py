@@ -9,24 +9,24 @@ from sqlalchemy.orm import Session
 from authsrv.domain.agents.agents import find_ownership
 from authsrv.domain.writes import queries
 from authsrv.domain.writes.limit_checks import forecast_refusal, left_today
-from authsrv.domain.writes.models import Write, WriteState
+from authsrv.domain.writes.models import WriteRow, WriteState
 from authsrv.domain.writes.states import OPEN, state_of
 
 
 @dataclass(frozen=True)
 class Review:
-    write: Write
+    write: WriteRow
     state: WriteState
-    renewal: Write | None = None  # the open request that took this one's place
+    renewal: WriteRow | None = None  # the open request that took this one's place
     # The rest are given only while the request is open.
     daily_limit: Decimal | None = None
     left: Decimal | None = None  # of the daily limit, before this write
     obstacle: str | None = None  # why it would be refused if the app called now
-    earlier: Write | None = None  # the same call, which has just run
+    earlier: WriteRow | None = None  # the same call, which has just run
     rejected_at: datetime | None = None  # when the owner rejected the same call, a moment ago
 
 
-def review(db: Session, write: Write, now: datetime) -> Review:
+def review(db: Session, write: WriteRow, now: datetime) -> Review:
     state = state_of(write, now)
     if state in (WriteState.SUPERSEDED, WriteState.EXPIRED):
         others = queries.open_requests(db, write.connection_id, now)

@@ -12,7 +12,7 @@ from authsrv.domain.connections.models import Connection
 from authsrv.domain.connections.validation import (
     find_bearer,
 )
-from authsrv.domain.writes.models import Write, WriteState
+from authsrv.domain.writes.models import WriteRow, WriteState
 from authsrv.domain.writes.states import LIFETIME
 
 
@@ -36,11 +36,11 @@ def running_writes(db: Session, resource_id: str, holder: Holder, now: datetime)
     theirs = Connection.id == context.connection_id
     if context.client_id:
         theirs = Connection.client_id == context.client_id
-    running = select(Write.tool).where(
-        Write.user_id == context.user_id,
-        Write.agent_id == context.agent_id,
-        Write.state == WriteState.RUNNING,
-        Write.started_at > now - LIFETIME,
-        Write.connection.has(theirs & (Connection.resource_id == resource_id)),
+    running = select(WriteRow.tool).where(
+        WriteRow.user_id == context.user_id,
+        WriteRow.agent_id == context.agent_id,
+        WriteRow.state == WriteState.RUNNING,
+        WriteRow.started_at > now - LIFETIME,
+        WriteRow.connection.has(theirs & (Connection.resource_id == resource_id)),
     )
     return RunningWrites(tools=sorted(db.scalars(running.distinct())))

@@ -14,7 +14,7 @@ from authsrv.core.errors import Conflict
 from authsrv.core.events import Actor, EventKind, record_at_once
 from authsrv.core.money import amount_text
 from authsrv.domain.connections.models import Connection
-from authsrv.domain.writes.models import Write
+from authsrv.domain.writes.models import WriteRow
 from authsrv.domain.writes.models import WriteState as S
 
 # How long a request waits for an answer, an approval for its call, and a write for its outcome.
@@ -58,7 +58,7 @@ _TOO_LATE = {
 }
 
 
-def state_of(write: Write, now: datetime) -> S:
+def state_of(write: WriteRow, now: datetime) -> S:
     if write.state in OPEN:
         # A write that is not stored yet has no connection loaded. Its token was just validated.
         if write.connection and not write.connection.is_live(now):
@@ -73,15 +73,15 @@ def state_of(write: Write, now: datetime) -> S:
 def is_open(now: datetime) -> ColumnElement[bool]:
     """Match pending and approved requests, without checking that their connection is live."""
     return and_(
-        Write.started_at.is_(None),
-        Write.state.in_(OPEN),
-        Write.expires_at > now,
-        Write.expires_at <= now + LIFETIME + CLOCK_SKEW,
+        WriteRow.started_at.is_(None),
+        WriteRow.state.in_(OPEN),
+        WriteRow.expires_at > now,
+        WriteRow.expires_at <= now + LIFETIME + CLOCK_SKEW,
     )
 
 
 def move(
-    db: Session, write: Write, how: Move, actor: Actor, now: datetime, **detail: object
+    db: Session, write: WriteRow, how: Move, actor: Actor, now: datetime, **detail: object
 ) -> None:
     """Change the write's state and record the event. The caller has locked its connection."""
     allowed, target = MOVES[how]
@@ -118,15 +118,17 @@ class Described(NamedTuple):
 
 
 _FINISH = OneRow(
-    update(Write)
-    .where(Write.id == bindparam("write"), Write.state == S.RUNNING)  # UNKNOWN is stored as that
+    update(WriteRow)
+    .where(
+        WriteRow.id == bindparam("write"), WriteRow.state == S.RUNNING
+    )  # UNKNOWN is stored as that
     .where(
         exists().where(
-            Connection.id == Write.connection_id, Connection.resource_id == bindparam("resource")
+            Connection.id == WriteRow.connection_id, Connection.resource_id == bindparam("resource")
         )
     )
     .values(state=bindparam("outcome"), detail=bindparam("note"))
-    .returning(*(getattr(Write, name) for name in Described._fields))
+    .returning(*(getattr(WriteRow, name) for name in Described._fields))
 )
 
 
@@ -147,7 +149,7 @@ def record_write(
     db: Session,
     kind: EventKind,
     actor: Actor,
-    write: Write | Described,
+    write: WriteRow | Described,
     now: datetime,
     **detail: object,
 ) -> None:

@@ -16,7 +16,7 @@ from sqlalchemy.orm import Session
 from authsrv.core.database import OUTAGES, reason_for, statement_timeout
 from authsrv.core.node import Node
 from authsrv.domain.connections.models import live
-from authsrv.domain.writes.models import Write, WriteState
+from authsrv.domain.writes.models import WriteRow, WriteState
 from authsrv.domain.writes.states import is_open
 
 log = logging.getLogger(__name__)
@@ -68,8 +68,8 @@ class Answers:
 
 
 def _pending_among(db: Session, write_ids: Collection[str], now: datetime) -> set[str]:
-    among: ColumnElement[bool] = Write.id.in_(write_ids)
+    among: ColumnElement[bool] = WriteRow.id.in_(write_ids)
     if db.get_bind().dialect.name == "postgresql":  # one array is parsed faster than 1,000 values
-        among = Write.id == any_(literal(list(write_ids), ARRAY(Text)))
-    pending = select(Write.id).join(Write.connection).where(is_open(now), live(now))
-    return set(db.scalars(pending.where(among, Write.state == WriteState.PENDING)))
+        among = WriteRow.id == any_(literal(list(write_ids), ARRAY(Text)))
+    pending = select(WriteRow.id).join(WriteRow.connection).where(is_open(now), live(now))
+    return set(db.scalars(pending.where(among, WriteRow.state == WriteState.PENDING)))

@@ -5,14 +5,14 @@ from decimal import Decimal
 
 import sqlalchemy as sa
 
-from authsrv.domain.writes.models import Write
+from authsrv.domain.writes.models import WriteRow
 from tests.support.statements import statements_of
 from tests.support.writes import ASK, OVER, Trader
 
 
 def repeat_the_only_write(site, times):
     """Copy it over the hours before it, with a dollar each."""
-    table = Write.__table__
+    table = WriteRow.__table__
     with site.node.engine.begin() as db:
         first = db.execute(sa.select(table)).one()._asdict()
         rows = []
