@@ -60,14 +60,14 @@ def _explain(error: Exception) -> str | None:
     from sqlalchemy.exc import DBAPIError
 
     from authsrv.core.database import OUTAGES, reason_for
-    from authsrv.core.errors import Refusal
+    from authsrv.core.errors import RequestError
     from authsrv.core.settings import SettingsError
     from authsrv.domain.connections.limit_fields import InvalidLimits
 
     if isinstance(error, InvalidLimits):
         faults = (f"--{name.replace('_', '-')}: {text}" for name, text in error.errors.items())
         return " ".join(faults)
-    if isinstance(error, Refusal | SettingsError):
+    if isinstance(error, RequestError | SettingsError):
         return str(error)
     if isinstance(error, (DBAPIError, *OUTAGES)):
         return f"AUTHSRV_DATABASE_URL: {reason_for(error)}"

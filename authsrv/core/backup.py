@@ -8,7 +8,7 @@ from pathlib import Path
 
 import sqlalchemy as sa
 
-from authsrv.core.errors import Refusal
+from authsrv.core.errors import RequestError
 
 
 def sqlite_file(database_url: str) -> Path | None:
@@ -17,7 +17,7 @@ def sqlite_file(database_url: str) -> Path | None:
         return None
     file = Path(str(sa.make_url(database_url).database))
     if not (file.is_file() and file.stat().st_size):
-        raise Refusal(f"There is no database at {file}. Run this with the server's settings.")
+        raise RequestError(f"There is no database at {file}. Run this with the server's settings.")
     return file
 
 
@@ -27,7 +27,7 @@ def write_backup(source: Path, file: Path) -> None:
     The snapshot gets its name last, so an interrupted backup is never taken for a whole one.
     """
     if os.path.lexists(file):
-        raise Refusal(f"{file} already exists. Give the name of a new file.")
+        raise RequestError(f"{file} already exists. Give the name of a new file.")
     try:
         descriptor, partial = tempfile.mkstemp(".partial", f"{file.name}.", file.parent)
         try:
@@ -44,4 +44,4 @@ def write_backup(source: Path, file: Path) -> None:
             Path(partial).unlink(missing_ok=True)
     except (OSError, sqlite3.Error) as error:
         reason = error.strerror if isinstance(error, OSError) else error
-        raise Refusal(f"No backup was written to {file}: {reason}.") from None
+        raise RequestError(f"No backup was written to {file}: {reason}.") from None

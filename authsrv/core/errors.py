@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 
-class Refusal(Exception):
+class RequestError(Exception):
     """The request cannot be granted.
 
     The message is public: it is for a person, and says what to do next. The cause is private: it
@@ -21,31 +21,31 @@ class Refusal(Exception):
         self.code = code or self.code
 
 
-class InvalidToken(Refusal):
+class InvalidToken(RequestError):
     """The bearer token is missing, or is no good here (RFC 6750 §3.1)."""
 
     status = 401
     code = "invalid_token"
 
 
-class Forbidden(Refusal):
+class Forbidden(RequestError):
     status = 403
     code = "forbidden"
 
 
-class NotFound(Refusal):
+class NotFound(RequestError):
     """A record is missing or is someone else's. The caller must not be able to tell which."""
 
     status = 404
     code = "not_found"
 
 
-class Conflict(Refusal):
+class Conflict(RequestError):
     status = 409
     code = "conflict"
 
 
-class TooMany(Refusal):
+class TooMany(RequestError):
     status = 429
     code = "too_many_requests"
 
@@ -54,7 +54,7 @@ class TooMany(Refusal):
         self.retry_after = retry_after
 
 
-class Unavailable(Refusal):
+class Unavailable(RequestError):
     """Something we depend on did not answer. Nothing was decided, so trying again is safe."""
 
     status = 503
@@ -66,7 +66,7 @@ def about_field(name: str) -> Iterator[None]:
     """Begin the message of any refusal in this block with the field that caused it."""
     try:
         yield
-    except Refusal as refusal:
+    except RequestError as refusal:
         if refusal.status < 500:
             refusal.message = f"{name}: {refusal.message}"
         raise

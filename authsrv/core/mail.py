@@ -11,7 +11,7 @@ from email.utils import formatdate, parseaddr
 from urllib.parse import unquote, urlsplit
 
 from authsrv.core.bulkhead import Bulkhead
-from authsrv.core.errors import Refusal, Unavailable
+from authsrv.core.errors import RequestError, Unavailable
 from authsrv.core.logs import redact
 from authsrv.core.secrets import new_id
 from authsrv.core.text import one_line
@@ -57,7 +57,7 @@ class Mailer:
                 code, text = error.recipients[to]
                 if code >= 500 and _blames_recipient(code, text):
                     advice = "The mail server refused that address. Check it."
-                    raise Refusal(advice, cause=reason) from error
+                    raise RequestError(advice, cause=reason) from error
             advice = "We could not send the email. Try again in a moment."
             raise Unavailable(advice, cause=reason) from error
 
@@ -73,7 +73,9 @@ class Mailer:
                 code, text = smtp.rcpt(address)
                 if code < 400 or _blames_recipient(code, text):  # no-reply@ may have no mailbox
                     return
-        raise Refusal(f"It refuses mail from AUTHSRV_MAIL_FROM, {address}: {code} {_text(text)}")
+        raise RequestError(
+            f"It refuses mail from AUTHSRV_MAIL_FROM, {address}: {code} {_text(text)}"
+        )
 
     @contextmanager
     def connect(self) -> Iterator[smtplib.SMTP]:

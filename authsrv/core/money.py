@@ -5,7 +5,7 @@ import unicodedata
 from decimal import ROUND_UP, Decimal
 from typing import overload
 
-from authsrv.core.errors import Refusal
+from authsrv.core.errors import RequestError
 from authsrv.core.text import one_line
 
 MAX_AMOUNT = Decimal(10**9)
@@ -22,20 +22,20 @@ def parse_amount(text: str) -> Decimal:
     """Parse a typed amount, such as `$1,000.50` or `1 000,50`. Refuse the ambiguous `1.000`."""
     typed = _CURRENCY.sub("", unicodedata.normalize("NFKC", one_line(text)))
     if typed.startswith(("-", "\u2212")):
-        raise Refusal("An amount cannot be negative.")
+        raise RequestError("An amount cannot be negative.")
     # NFKC is for full-width forms, but would also turn 10² into 102.
     plain = all(c.isdecimal() or not c.isnumeric() for c in text)
     found = plain and _TYPED.fullmatch(typed)
     if not found or not re.search("[0-9]", typed) or (found["point"] or "") == found["group"]:
-        raise Refusal("Write the amount in dollars and cents, such as 250 or 1,000.50.")
+        raise RequestError("Write the amount in dollars and cents, such as 250 or 1,000.50.")
     whole = re.sub("[^0-9]", "", found["whole"])
     if typed.count(".") == 1 and found["group"] == "." and not found["point"]:
-        raise Refusal(
+        raise RequestError(
             f"{typed} could mean {whole} or about {typed[:-4]}. Write it without the dot."
         )
     amount = Decimal(f"0{whole}.{found['cents'] or 0}")
     if amount > MAX_AMOUNT:
-        raise Refusal(f"An amount can be at most {dollars(MAX_AMOUNT)}.")
+        raise RequestError(f"An amount can be at most {dollars(MAX_AMOUNT)}.")
     return amount
 
 

@@ -9,7 +9,7 @@ import sqlalchemy as sa
 from pydantic_core import to_json
 
 from authsrv.core.database import OUTAGES, open_engine, reason_for, statement_timeout
-from authsrv.core.errors import Refusal
+from authsrv.core.errors import RequestError
 from authsrv.core.migrations import prepare, require_current, schema_transaction
 from authsrv.core.settings import SettingsError
 
@@ -44,7 +44,7 @@ def copy_database(
                     target.execute(table.insert(), [row._asdict() for row in rows])
                     expected += _checksum(rows)
                 if sum(map(_checksum, read(target, table))) != expected:
-                    raise Refusal(f"The copy of {table.name} differs, so nothing was kept.")
+                    raise RequestError(f"The copy of {table.name} differs, so nothing was kept.")
                 _continue_sequence(source, target, table)
                 target.execute(sa.text(f'ANALYZE "{table.name}"'))
     return total
@@ -63,7 +63,7 @@ def _alone_in(url: str) -> Iterator[sa.Connection]:
             except sa.exc.OperationalError as error:
                 if "locked" not in reason_for(error):
                     raise
-                raise Refusal(
+                raise RequestError(
                     "Another process has the database open. Stop every authsrv node first: what"
                     " was revoked or spent after the copy would be forgotten."
                 ) from None
@@ -85,13 +85,15 @@ def _filling(url: str, tables: Sequence[sa.Table]) -> Iterator[sa.Connection]:
             names = ", ".join(f'"{table.name}"' for table in tables)
             target.execute(sa.text(f"LOCK TABLE {names} IN EXCLUSIVE MODE"))
             if used := [table.name for table in tables if _count(target, table)]:
-                raise Refusal(f"The new database is not empty: it has rows in {', '.join(used)}.")
+                raise RequestError(
+                    f"The new database is not empty: it has rows in {', '.join(used)}."
+                )
             yield target
     except SettingsError as error:
         reason = str(error).removeprefix("AUTHSRV_DATABASE_URL: ")
-        raise Refusal(f"The new database cannot be used: {reason}") from None
+        raise RequestError(f"The new database cannot be used: {reason}") from None
     except (sa.exc.DBAPIError, *OUTAGES) as error:
-        raise Refusal(f"The copy to the new database failed: {reason_for(error)}") from None
+        raise RequestError(f"The copy to the new database failed: {reason_for(error)}") from None
 
 
 def _count(connection: sa.Connection, table: sa.Table) -> int:

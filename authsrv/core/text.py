@@ -2,7 +2,7 @@
 
 import unicodedata
 
-from authsrv.core.errors import Refusal
+from authsrv.core.errors import RequestError
 
 _MAX_NAME = 60
 _JOINERS = "\u200c\u200d"  # invisible, but part of the spelling of Persian and of emoji
@@ -31,9 +31,9 @@ def shorten(text: str, limit: int) -> str:
 def parse_name(text: str, what: str) -> str:
     name = one_line(text)
     if not name:
-        raise Refusal(f"Enter {what}.")
+        raise RequestError(f"Enter {what}.")
     if len(name) > _MAX_NAME:
-        raise Refusal(f"Use at most {_MAX_NAME} characters for {what}.")
+        raise RequestError(f"Use at most {_MAX_NAME} characters for {what}.")
     return name
 
 

@@ -7,7 +7,7 @@ from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
-from authsrv.core.errors import Refusal
+from authsrv.core.errors import RequestError
 from authsrv.core.node import Node
 from authsrv.core.settings import Settings, load_settings
 from authsrv.core.urls import origin, split_secure_url
@@ -48,9 +48,9 @@ def _origin_of(pasted: str) -> str:
     try:
         parts = split_secure_url(url if "://" in url else f"https://{url}")
     except ValueError as error:
-        raise Refusal(f"--public-url {error}.") from None
+        raise RequestError(f"--public-url {error}.") from None
     if parts.path.strip("/") not in ("", "mcp") or parts.query:
-        raise Refusal(f"--public-url must have no path or query, such as {origin(parts)}")
+        raise RequestError(f"--public-url must have no path or query, such as {origin(parts)}")
     return origin(parts)
 
 
@@ -63,7 +63,9 @@ def sole_use(settings: Settings) -> Iterator[None]:
         try:
             lock.execute("BEGIN EXCLUSIVE")
         except sqlite3.OperationalError:
-            raise Refusal(f"Another demo is using {settings.data_dir}. Stop it first.") from None
+            raise RequestError(
+                f"Another demo is using {settings.data_dir}. Stop it first."
+            ) from None
         yield
 
 

@@ -14,7 +14,7 @@ from starlette.responses import RedirectResponse, Response
 from starlette.types import Receive, Scope, Send
 
 from authsrv.core import logs
-from authsrv.core.errors import Refusal
+from authsrv.core.errors import RequestError
 from authsrv.core.node import Node
 from authsrv.demo import terminal
 from authsrv.demo.deployment import demo_settings, register, server_url, sole_use
@@ -46,7 +46,9 @@ def _listen(port: int) -> socket.socket:
         listener = socket.create_server(("127.0.0.1", port))
     except OSError as error:
         reason = os.strerror(error.errno or 0)
-        raise Refusal(f"Cannot listen on port {port}: {reason}. Choose another --port.") from None
+        raise RequestError(
+            f"Cannot listen on port {port}: {reason}. Choose another --port."
+        ) from None
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     return listener
 

@@ -8,7 +8,7 @@ from urllib.parse import urlsplit
 
 from limits.errors import ConfigurationError
 
-from authsrv.core.errors import Refusal
+from authsrv.core.errors import RequestError
 from authsrv.core.node import Node
 from authsrv.domain.resources.resources import add_resource, canonical_url, find_resource
 from authsrv.domain.resources.scopes import DEFAULT_SCOPES
@@ -143,5 +143,5 @@ def _after_checking_input(decide: Decide, rules: FileRules) -> Decide:
 def _blaming(path: Path, *key: str) -> Iterator[None]:
     try:
         yield
-    except (ValueError, Refusal, ConfigurationError) as error:
+    except (ValueError, RequestError, ConfigurationError) as error:
         raise Mistake(path, key, str(error)) from None

@@ -9,8 +9,8 @@ from typing import Any
 from pydantic import BaseModel, ValidationError
 from sqlalchemy.orm import Session
 
-from authsrv.core import errors
 from authsrv.core.database import OUTAGES, STATEMENT_TIMEOUT, reason_for
+from authsrv.core.errors import RequestError
 from authsrv.core.node import Node
 from authsrv.core.rate_limits import relayed
 from authsrv.domain.admin import resource_calls
@@ -53,7 +53,7 @@ class LocalAuthority(Authority):
     async def authenticate(self, token: str) -> Caller | None:
         try:
             claims = await self.introspect(self.resource_id, token)
-        except errors.Refusal:
+        except RequestError:
             raise CannotCheck from None
         return caller_from(claims, token) if claims["active"] else None
 
@@ -65,7 +65,7 @@ class LocalAuthority(Authority):
                 reply = await asyncio.wrap_future(work)
         except ValidationError as error:
             raise Refusal("INVALID_REQUEST", invalid_arguments(error).message) from None
-        except errors.Refusal as error:
+        except RequestError as error:
             wait = getattr(error, "retry_after", 0)
             raise refusal_for(error.status, error.code, error.message, wait) from None
         except TimeoutError:
@@ -89,7 +89,7 @@ class LocalAuthority(Authority):
 def _perform(node: Node, resource_id: str, operation: str, body: Json) -> BaseModel | None:
     """Do one operation of /api/v1, named by its path, with no HTTP request, and commit it."""
     if len(encode(body)) > _MAX_BYTES:
-        raise errors.Refusal("The request is too large. The limit is 64 KiB.")
+        raise RequestError("The request is too large. The limit is 64 KiB.")
     reply: BaseModel | None = None
     with node.session() as db:
         match operation.split("/"):

@@ -13,7 +13,7 @@ from dotenv import dotenv_values
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError, model_validator
 from pydantic_core import ErrorDetails
 
-from authsrv.core.errors import Refusal
+from authsrv.core.errors import RequestError
 from authsrv.guard.callers import Credential
 from authsrv.guard.rules import IDEMPOTENCY_ARGUMENT, TOKEN_ARGUMENT
 
@@ -28,7 +28,7 @@ _OWN_HEADERS = re.compile(
 )
 
 
-class Mistake(Refusal):
+class Mistake(RequestError):
     def __init__(self, file: Path, key: tuple[object, ...], advice: str) -> None:
         parts = (str(p) if re.fullmatch(r"[\w-]+", str(p)) else json.dumps(p) for p in key)
         super().__init__(": ".join(filter(None, [str(file), ".".join(parts), advice])))

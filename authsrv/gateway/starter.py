@@ -5,7 +5,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator
 
-from authsrv.core.errors import Refusal
+from authsrv.core.errors import RequestError
 from authsrv.core.text import one_line, shorten
 from authsrv.gateway.file import MAX_BYTES, GatewayFile
 from authsrv.gateway.survey import arguments_of, read_lists
@@ -34,7 +34,7 @@ def starting_file(file: GatewayFile, headers: dict[str, str]) -> str:
     lists = read_lists(file.upstream, headers, LISTS)
     text = "\n".join(_lines(file, lists)) + "\n"
     if len(text.encode()) > MAX_BYTES:
-        raise Refusal("The upstream lists more tools than fit in a gateway file of 1 MiB.")
+        raise RequestError("The upstream lists more tools than fit in a gateway file of 1 MiB.")
     return text
 
 

@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Collection
 
-from authsrv.core.errors import Refusal
+from authsrv.core.errors import RequestError
 from authsrv.core.logs import collect_warnings
 from authsrv.core.text import one_line
 from authsrv.gateway.upstream import HttpUpstream
@@ -20,7 +20,7 @@ _NO_SUCH_METHOD = -32601
 def read_lists(
     url: str, headers: dict[str, str], methods: Collection[str]
 ) -> dict[str, list[Json]]:
-    """Return the entries of each list, by its method. Raise `Refusal` with the cause."""
+    """Return the entries of each list, by its method. Raise `RequestError` with the cause."""
     upstream = HttpUpstream(url, headers, timeout=None)
     with collect_warnings() as warnings:  # the relay tells only the log why an upstream failed
         try:
@@ -29,7 +29,7 @@ def read_lists(
             cause = f"{upstream.name} did not answer within {SECONDS} seconds."
         except (refusals.Refusal, refusals.RpcError) as error:
             cause = warnings[0].getMessage() if warnings else f"{upstream.name} refused: {error}"
-    raise Refusal(one_line(cause)[:300])
+    raise RequestError(one_line(cause)[:300])
 
 
 def arguments_of(tool: Json) -> list[str]:

@@ -15,7 +15,7 @@ from sqlalchemy.orm import Session
 from authsrv.core.chain import Chains
 from authsrv.core.clock import system_clock
 from authsrv.core.database import open_engine, reason_for, statement_timeout
-from authsrv.core.errors import Refusal
+from authsrv.core.errors import RequestError
 from authsrv.core.fetch import FetchError, post_json
 from authsrv.core.heartbeat import disagreements
 from authsrv.core.logs import collect_warnings
@@ -158,7 +158,7 @@ def _attempt(name: str, check: Callable[[], str | None], fix: str) -> CheckResul
     with collect_warnings() as warnings:
         try:
             return CheckResult(name, True, check() or "It answers.")
-        except (Refusal, FetchError, OSError, ValueError) as error:
+        except (RequestError, FetchError, OSError, ValueError) as error:
             reason = warnings[0].getMessage() if warnings else str(error)
             return CheckResult(name, False, one_line(reason)[:300], fix)
 
@@ -171,25 +171,25 @@ def _smtp(mailer: Mailer) -> str:
 def _openid(issuer: str, client: tuple[str, str], callback: str) -> str:
     document = _get_json(f"{issuer}/.well-known/openid-configuration")
     if str(document.get("issuer")).rstrip("/") != issuer:
-        raise Refusal(f"Its discovery document names the issuer {document.get('issuer')}.")
+        raise RequestError(f"Its discovery document names the issuer {document.get('issuer')}.")
     if endpoint := document.get("token_endpoint"):
         # The client is authenticated first, so a good secret gets as far as `invalid_grant`.
         form = {"grant_type": "authorization_code", "code": "check", "redirect_uri": callback}
         reply = requests.post(endpoint, form, auth=client, timeout=5, allow_redirects=False)
         if reply.status_code == 401 or "invalid_client" in reply.text:
-            raise Refusal("It refuses the client id or secret.")
+            raise RequestError("It refuses the client id or secret.")
     return f"Discovered. The client must allow {callback}."
 
 
 def _backend(backend: AgentsApi, agents: list[str]) -> None:
     backend.list(["email:check@example.com"])
     if agents and not backend.owners(agents):
-        raise Refusal("Its /owners answers for none of the agents that we asked about.")
+        raise RequestError("Its /owners answers for none of the agents that we asked about.")
 
 
 def _registry(registry: Erc721Registry) -> None:
     if not registry.owners([registry.listing(number).id for number in "01"]):
-        raise Refusal("Its ownerOf gives no answer that can be read.")
+        raise RequestError("Its ownerOf gives no answer that can be read.")
 
 
 def _resource(url: str, issuer: str) -> str:
@@ -197,22 +197,22 @@ def _resource(url: str, issuer: str) -> str:
     headers = {"Accept": "application/json, text/event-stream"}
     reply = post_json(url, call, headers=headers)
     if reply.status != 401:
-        raise Refusal(f"A request with no token got {reply.status}, not 401.")
+        raise RequestError(f"A request with no token got {reply.status}, not 401.")
     named = re.search(r'resource_metadata="([^"]+)"', reply.headers.get("WWW-Authenticate", ""))
     if not named:
-        raise Refusal("Its 401 has no resource_metadata in WWW-Authenticate.")
+        raise RequestError("Its 401 has no resource_metadata in WWW-Authenticate.")
     if not named[1].startswith((f"{origin(urlsplit(url))}/", f"{issuer}/")):
-        raise Refusal(f"Its 401 points at another host: {named[1]}")
+        raise RequestError(f"Its 401 points at another host: {named[1]}")
     document = _get_json(named[1])
     if str(document.get("resource")).rstrip("/") != url:
-        raise Refusal(f"Its metadata names the resource {document.get('resource')}.")
+        raise RequestError(f"Its metadata names the resource {document.get('resource')}.")
     if not isinstance(servers := document.get("authorization_servers"), list) or (
         issuer not in servers
     ):
-        raise Refusal(f"Its metadata names the authorization servers {servers}, not {issuer}.")
+        raise RequestError(f"Its metadata names the authorization servers {servers}, not {issuer}.")
     reply = post_json(url, call, headers={**headers, "Authorization": f"Bearer {new_secret('at')}"})
     if reply.status != 401:
-        raise Refusal(
+        raise RequestError(
             f"A made-up token got {reply.status}, not 401. To check tokens it needs its current"
             " secret, and a running authsrv that it can reach."
         )
@@ -224,7 +224,7 @@ def _get_json(url: str) -> dict[str, Any]:
         reply = requests.get(url, timeout=5, allow_redirects=False)
         document = reply.json() if reply.status_code == 200 else None
     except requests.RequestException as error:
-        raise Refusal(f"{url} could not be read ({type(error).__name__}).") from None
+        raise RequestError(f"{url} could not be read ({type(error).__name__}).") from None
     if not isinstance(document, dict):
-        raise Refusal(f"{url} answered {reply.status_code}, with no JSON document.")
+        raise RequestError(f"{url} answered {reply.status_code}, with no JSON document.")
     return document

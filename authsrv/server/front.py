@@ -14,7 +14,7 @@ from pydantic_core import to_json
 from werkzeug.exceptions import HTTPException, RequestEntityTooLarge, RequestTimeout
 
 from authsrv.app import MAX_BODY, create_app
-from authsrv.core.errors import Refusal
+from authsrv.core.errors import RequestError
 from authsrv.core.logs import request_id
 from authsrv.core.node import Node
 from authsrv.core.secrets import digest
@@ -98,7 +98,7 @@ class Front:
             else:
                 await self._to_flask(scope, body, receive, send)
                 return
-        except (Refusal, HTTPException) as error:
+        except (RequestError, HTTPException) as error:
             request_id.set(given := access_log.new_request_id())
             refusal = as_refusal(error)
             headers = {**error_headers(refusal), "X-Request-Id": given}

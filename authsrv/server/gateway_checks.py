@@ -6,7 +6,7 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 from authsrv.app import create_app
-from authsrv.core.errors import Refusal
+from authsrv.core.errors import RequestError
 from authsrv.core.node import Node
 from authsrv.core.settings import Settings
 from authsrv.core.text import one_line
@@ -32,7 +32,7 @@ def check_gateways(
             if has_schema:  # the resource's scopes are in the database, which `Node` would create
                 with closing(Node(settings)) as node:
                     read_gateways(create_app(node), [*sound, path])
-        except Refusal as error:
+        except RequestError as error:
             detail = str(error).removeprefix(f"{path}: ")
             fix = "Correct the file; see docs/reference/gateway.md."
             yield CheckResult(str(path), False, detail, fix)
@@ -44,7 +44,7 @@ def check_gateways(
 def _upstream(path: Path, file: GatewayFile, headers: dict[str, str]) -> Iterator[CheckResult]:
     try:
         tools = read_lists(file.upstream, headers, [_TOOLS])[_TOOLS]
-    except Refusal as error:
+    except RequestError as error:
         fix = "Check that the server is running, and the file's upstream and [headers]."
         yield CheckResult(f"{path} upstream", False, str(error), fix)
         return
@@ -82,7 +82,7 @@ def _bypass(check: str, url: str, headers: dict[str, str]) -> CheckResult:
     if headers != public:
         try:
             read_lists(url, public, [_TOOLS])
-        except Refusal:
+        except RequestError:
             return CheckResult(check, True, "The upstream refuses a request without [headers].")
     elif urlsplit(url).hostname in LOOPBACK:
         detail = (

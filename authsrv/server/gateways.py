@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from flask import Flask
 
-from authsrv.core.errors import Refusal
+from authsrv.core.errors import RequestError
 from authsrv.guard.http.asgi import AsgiMessage, Exchange, Receive, Send
 from authsrv.web import access_log
 
@@ -47,7 +47,7 @@ class Gateways:
                     if path in gateway.endpoint.views
                     else f"{gateway.endpoint.tool_prefix}<name>"
                 )
-                refusal = Refusal(refused.message, code=refused.error) if refused else None
+                refusal = RequestError(refused.message, code=refused.error) if refused else None
                 access_log.record(
                     self._app, scope["method"], route, client.status, started, refusal, routine=True
                 )

@@ -17,7 +17,7 @@ from uvicorn.protocols.http.httptools_impl import (
 )
 
 from authsrv.core import logs
-from authsrv.core.errors import Refusal
+from authsrv.core.errors import RequestError
 from authsrv.core.node import Node
 from authsrv.core.settings import load_settings
 from authsrv.guard.http.asgi import BODY_COMPLETE, STOPPING, WRITE_WHOLE, Headers
@@ -146,7 +146,7 @@ def check_port(host: str, port: int) -> None:
             probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
             probe.bind((host, port))
     except OSError as error:
-        raise Refusal(
+        raise RequestError(
             f"Cannot listen on {host}:{port}: {error.strerror}. Choose another --port or --host."
         ) from None
 

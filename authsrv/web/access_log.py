@@ -8,7 +8,7 @@ from wsgiref.types import StartResponse, WSGIEnvironment
 
 from flask import Flask, Response, current_app, g, request
 
-from authsrv.core.errors import Refusal
+from authsrv.core.errors import RequestError
 from authsrv.core.logs import redact, request_id
 
 log = logging.getLogger(__name__)
@@ -37,7 +37,7 @@ def new_request_id() -> str:
     return secrets.token_hex(8)
 
 
-def refused(refusal: Refusal) -> None:
+def refused(refusal: RequestError) -> None:
     """Put a refusal in this request's log line. A form's `g.refusal` gets there by itself."""
     g.logged_refusal = refusal
 
@@ -58,7 +58,7 @@ def record(
     route: str,
     status: int,
     started: float,
-    refusal: Refusal | None = None,
+    refusal: RequestError | None = None,
     routine: bool = False,
     **ids: str,
 ) -> None:

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 
 from flask import request
 
-from authsrv.core.errors import Refusal
+from authsrv.core.errors import RequestError
 from authsrv.domain.accounts.sessions import lock_session
 from authsrv.domain.agents.agents import parse_agent_name
 from authsrv.domain.connections.issue import ConnectionParams, limits_for_scope, lock_resource
@@ -36,7 +36,7 @@ def choose_agent(grant: Grant) -> picker.Choice:
     form, user_id = request.form, me().user_id
     match form.get("agent_id"):
         case None | "":
-            raise Refusal("Choose an agent.")
+            raise RequestError("Choose an agent.")
         case "new":
             if sources_of(node()).agents_api:  # ask now: creating an agent there cannot be undone
                 name = parse_agent_name(form.get("agent_name", ""))

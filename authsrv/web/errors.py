@@ -10,7 +10,7 @@ from sqlalchemy.exc import DataError, IntegrityError
 from werkzeug.exceptions import HTTPException, InternalServerError
 
 from authsrv.core.database import OUTAGES, reason_for
-from authsrv.core.errors import Refusal, TooMany, Unavailable
+from authsrv.core.errors import RequestError, TooMany, Unavailable
 from authsrv.domain.accounts.step_up import NeedsStepUp
 from authsrv.web import access_log, step_up
 from authsrv.web.context import for_machine
@@ -34,21 +34,21 @@ def install(app: Flask) -> None:
     app.register_error_handler(Exception, _respond)  # Flask's own would log the path
 
 
-def as_refusal(error: Exception) -> Refusal:
-    if isinstance(error, Refusal):
+def as_refusal(error: Exception) -> RequestError:
+    if isinstance(error, RequestError):
         return error
     if isinstance(error, CSRFError):
-        return Refusal(
+        return RequestError(
             "This form is out of date, or cookies are blocked. Reload the page and try again.",
             cause=error.description,
         )
     if isinstance(error, HTTPException):
         code, message = _HTTP_ERRORS.get(error.code or 0, (None, "The request could not be read."))
-        refusal = Refusal(message, code=code)
+        refusal = RequestError(message, code=code)
         refusal.status = error.code or 400
         return refusal
     if isinstance(error, DataError):  # PostgreSQL's text cannot hold a NUL
-        return Refusal("The request holds characters that are not allowed.")
+        return RequestError("The request holds characters that are not allowed.")
     if isinstance(error, (*OUTAGES, IntegrityError)):  # an IntegrityError is a lost race
         log.error("The database failed: %s", reason_for(error))
         return Unavailable("The service is briefly unavailable. Try again in a moment.")
@@ -56,13 +56,13 @@ def as_refusal(error: Exception) -> Refusal:
     return as_refusal(InternalServerError())
 
 
-def error_body(refusal: Refusal) -> dict[str, str]:
+def error_body(refusal: RequestError) -> dict[str, str]:
     # RFC 6749 §5.2 allows a description only printable ASCII, without quote or backslash.
     description = re.sub(r"[^ !#-\[\]-~]", "'", refusal.message)
     return {"error": refusal.code, "error_description": description}
 
 
-def error_headers(refusal: Refusal) -> dict[str, str]:
+def error_headers(refusal: RequestError) -> dict[str, str]:
     if isinstance(refusal, TooMany):
         return {"Retry-After": str(refusal.retry_after)}
     if isinstance(refusal, Unavailable):

@@ -9,7 +9,7 @@ from flask.typing import ResponseReturnValue
 from pydantic import BaseModel, ValidationError
 from werkzeug.datastructures import MultiDict
 
-from authsrv.core.errors import Refusal
+from authsrv.core.errors import RequestError
 from authsrv.domain.accounts.step_up import NeedsStepUp
 from authsrv.web.context import db
 from authsrv.web.errors import error_headers
@@ -34,7 +34,7 @@ def posted_from(page: View) -> Callable[[View], View]:
                 return view(**arguments)
             except NeedsStepUp:
                 raise
-            except Refusal as refusal:
+            except RequestError as refusal:
                 db().rollback()
                 g.refusal = refusal
                 response = make_response(page(**arguments))
@@ -85,7 +85,7 @@ def done(message: str, endpoint: str, **arguments: Any) -> ResponseReturnValue:
 def check_single(values: MultiDict[str, str], but: set[str] | None = None) -> None:
     """RFC 6749 §3.1: two values for one name could be read two ways."""
     if any(len(sent) > 1 and name not in (but or ()) for name, sent in values.lists()):
-        raise Refusal("A parameter was sent more than once.")
+        raise RequestError("A parameter was sent more than once.")
 
 
 def json_body(model: type[Body]) -> Body:
@@ -93,6 +93,6 @@ def json_body(model: type[Body]) -> Body:
         return model.model_validate_json(request.get_data() or b"{}")
     except ValidationError as error:
         fault = error.errors()[0]
-        raise Refusal(
+        raise RequestError(
             f"{'.'.join(map(str, fault['loc']))[:60] or 'body'}: {fault['msg']}."
         ) from None

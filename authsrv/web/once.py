@@ -8,7 +8,7 @@ from flask import g, request
 from flask.typing import ResponseReturnValue
 
 from authsrv.core.bulkhead import Bulkhead
-from authsrv.core.errors import Refusal
+from authsrv.core.errors import RequestError
 from authsrv.core.secrets import new_id
 from authsrv.domain.connections import submissions
 from authsrv.domain.ownership import picker
@@ -45,7 +45,7 @@ def create_once(
             return repeat(earlier_id)
         try:
             created_id, reply = create()
-        except Refusal:
+        except RequestError:
             db().rollback()
             submissions.release(db(), key, attempt_id)
             db().commit()

@@ -15,7 +15,7 @@ from flask.typing import ResponseReturnValue
 from flask_wtf.csrf import validate_csrf
 from werkzeug.datastructures import ImmutableMultiDict
 
-from authsrv.core.errors import Refusal
+from authsrv.core.errors import RequestError
 from authsrv.core.rate_limits import RateLimit
 from authsrv.core.secrets import digest
 from authsrv.domain.accounts import steps, webauthn_ceremonies
@@ -30,7 +30,7 @@ STEPS = RateLimit("changes that are waiting to be confirmed", 100, steps.LIFETIM
 _NOT_KEPT = {"csrf_token", "passkey", "step"}
 
 
-class StepGone(Refusal):
+class StepGone(RequestError):
     def __init__(self) -> None:
         super().__init__(
             "That change waited too long, or was begun in another browser or account, so it was not"
@@ -57,7 +57,7 @@ def spend_passkey_answer(subject: str) -> None:
         return
     try:
         passkey = webauthn_ceremonies.verify_assertion(node(), db(), binding_for(subject), answer)
-    except Refusal as refusal:
+    except RequestError as refusal:
         db().rollback()
         access_log.refused(refusal)
         g.passkey_id = None

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import sqlalchemy as sa
 
-from authsrv.core.errors import Refusal
+from authsrv.core.errors import RequestError
 from authsrv.core.group_commit import GroupCommit
 from tests.support.marks import sqlite_only
 
@@ -62,7 +62,7 @@ def test_callers_that_wait_together_share_one_transaction(site, together):
 
 
 def test_a_refusal_undoes_only_its_own_callers_work(site, together):
-    first, refused, last = together(add(1), add(2, refusal := Refusal("No.")), add(3))
+    first, refused, last = together(add(1), add(2, refusal := RequestError("No.")), add(3))
     assert refused.exception() is refusal
     assert [first.result()[0], last.result()[0]] == stored(site) == [1, 3]
 

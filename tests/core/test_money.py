@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from authsrv.core.errors import Refusal
+from authsrv.core.errors import RequestError
 from authsrv.core.money import MAX_AMOUNT, amount_text, countable, dollars, parse_amount
 
 SEEDED = settings(derandomize=True, database=None, deadline=None)
@@ -50,7 +50,7 @@ def test_an_amount_is_read_as_people_write_it(meant):
 @pytest.mark.parametrize("cause", REFUSED)
 def test_anything_else_is_refused_with_its_cause(cause):
     for typed in REFUSED[cause]:
-        with pytest.raises(Refusal, match=cause):
+        with pytest.raises(RequestError, match=cause):
             parse_amount(typed)
 
 

@@ -1,6 +1,6 @@
 import pytest
 
-from authsrv.core.errors import Refusal
+from authsrv.core.errors import RequestError
 from authsrv.core.text import compact, one_line, parse_name
 
 
@@ -24,11 +24,11 @@ def test_compact_undoes_what_pasting_adds():
 
 @pytest.mark.parametrize("typed", ["", " \n", "\u200d\u200b", "\u3164\u2800"])
 def test_a_name_must_show(typed):
-    with pytest.raises(Refusal, match="Enter a name"):
+    with pytest.raises(RequestError, match="Enter a name"):
         parse_name(typed, "a name")
 
 
 def test_a_long_name_is_refused_and_not_cut():
     assert parse_name(f" {'a' * 60} ", "a name") == "a" * 60
-    with pytest.raises(Refusal, match="at most 60"):
+    with pytest.raises(RequestError, match="at most 60"):
         parse_name("a" * 61, "a name")

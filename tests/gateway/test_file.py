@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from authsrv.core.errors import Refusal
+from authsrv.core.errors import RequestError
 from authsrv.domain.resources.resources import all_resources
 from authsrv.domain.resources.scopes import Scope, Scopes
 from authsrv.gateway.file import read_file, upstream_headers
@@ -76,20 +76,20 @@ def registered(authority):
 )
 def test_a_mistake_is_named_and_registers_nothing(start, authority, text, message):
     before = registered(authority)
-    with pytest.raises(Refusal, match=message):
+    with pytest.raises(RequestError, match=message):
         start(UPSTREAM + text)
     assert registered(authority) == before
 
 
 @pytest.mark.parametrize("url", ["127.0.0.1:3001", "http://h:port/mcp", "http://me:s3cret@h/mcp"])
 def test_an_upstream_that_is_no_plain_url_is_refused_and_not_quoted(start, url):
-    with pytest.raises(Refusal, match=r"a.toml: upstream: ") as refused:
+    with pytest.raises(RequestError, match=r"a.toml: upstream: ") as refused:
         start(f'upstream = "{url}"')
     assert "s3cret" not in refused.value.message
 
 
 def test_an_empty_file_is_told_how_to_get_one(start):
-    with pytest.raises(Refusal, match=r"It is empty\. `authsrv gateway init URL`"):
+    with pytest.raises(RequestError, match=r"It is empty\. `authsrv gateway init URL`"):
         start("\n")
 
 
@@ -98,7 +98,7 @@ def test_two_gateways_need_paths_of_their_own_and_are_registered_once(start, aut
         return f'{UPSTREAM}resource = "https://{url}"'
 
     for other in "two.example/a/mcp", "one.example/a/other":
-        with pytest.raises(Refusal, match=r"a.toml: resource: b.toml serves /a/"):
+        with pytest.raises(RequestError, match=r"a.toml: resource: b.toml serves /a/"):
             start(at("one.example/a/mcp"), at(other))
     start(at("one.example/a/mcp/"), at("one.example/b/mcp"))
     first = registered(authority)

@@ -9,7 +9,7 @@ from sqlalchemy import ColumnElement, and_, select, update
 from sqlalchemy.orm import Mapped, Session, mapped_column
 
 from authsrv.core.database import Base, changed
-from authsrv.core.errors import Refusal
+from authsrv.core.errors import RequestError
 from authsrv.core.secrets import digest, new_id
 
 LIFETIME = timedelta(minutes=10)
@@ -66,7 +66,7 @@ class Challenge(Base):
         return self.tries >= MAX_TRIES
 
 
-class InvalidChallenge(Refusal):
+class InvalidChallenge(RequestError):
     code = "invalid_challenge"
 
     def __init__(

@@ -4,7 +4,7 @@ import hmac
 import secrets
 from datetime import timedelta
 
-from authsrv.core.errors import Refusal
+from authsrv.core.errors import RequestError
 from authsrv.core.rate_limits import RateLimit
 
 # These limit the codes sent to one address, and so the guesses, from all networks together.
@@ -27,7 +27,7 @@ def parse_code(text: str, source: str = "the email") -> str:
     """Return the eight digits in typed or pasted text, ignoring everything else in it."""
     digits = "".join(filter(str.isdecimal, text))
     if len(digits) != 8:
-        raise Refusal(f"Enter the 8 digits from {source}.", code="invalid_code")
+        raise RequestError(f"Enter the 8 digits from {source}.", code="invalid_code")
     return f"{int(digits):08}"
 
 

@@ -11,7 +11,7 @@ from sqlalchemy import update
 from sqlalchemy.orm import Session
 
 from authsrv.core.database import changed
-from authsrv.core.errors import Conflict, NotFound, Refusal
+from authsrv.core.errors import Conflict, NotFound, RequestError
 from authsrv.core.secrets import digest, matches, new_secret
 from authsrv.domain.accounts.challenges import Challenge, InvalidChallenge, Method
 from authsrv.domain.accounts.identities import SUBJECT
@@ -25,9 +25,11 @@ def external_proof(
 ) -> Proof:
     """Return what the operator says of a person. The address is for notices, and joins nothing."""
     if not SUBJECT.fullmatch(subject):
-        raise Refusal("subject: It must be 1 to 255 ASCII characters, without spaces.")
+        raise RequestError("subject: It must be 1 to 255 ASCII characters, without spaces.")
     if authenticated_at and authenticated_at > now + LEEWAY:
-        raise Refusal("authenticated_at: It is in the future. Check the clock and the time zone.")
+        raise RequestError(
+            "authenticated_at: It is in the future. Check the clock and the time zone."
+        )
     age = max(now - authenticated_at, timedelta()) if authenticated_at else None
     return Proof(f"external:{subject}", notice_address=address, age=age)
 

@@ -5,7 +5,7 @@ import unicodedata
 
 from email_validator import EmailNotValidError, validate_email
 
-from authsrv.core.errors import Refusal
+from authsrv.core.errors import RequestError
 from authsrv.core.text import one_line
 
 _WALLET = re.compile(r"(?:[1-9][0-9]{0,17}:)?0x[0-9a-f]{40}")
@@ -19,7 +19,7 @@ def parse_email(text: str) -> str:
         typed = (wrapped[1] or wrapped[2] or "").strip()
     typed = re.sub(r"(?i)^mailto:", "", typed)
     if "=?" in typed:  # mail software decodes an RFC 2047 word, and would deliver elsewhere
-        raise Refusal("Check the email address. It cannot contain “=?”.")
+        raise RequestError("Check the email address. It cannot contain “=?”.")
     try:
         address = validate_email(
             typed,
@@ -28,7 +28,7 @@ def parse_email(text: str) -> str:
             test_environment=True,  # admits `.test`, for the demo or a local mail catcher
         )
     except EmailNotValidError as error:
-        raise Refusal(f"Check the email address. {error}") from None
+        raise RequestError(f"Check the email address. {error}") from None
     assert address.ascii_email
     return address.ascii_email.lower()
 
@@ -43,7 +43,7 @@ def parse_identity(text: str) -> str:
             return f"{kind.lower()}:{value}"
         case "wallet" if _WALLET.fullmatch(value.lower()):
             return f"wallet:{value.lower()}"
-    raise Refusal(
+    raise RequestError(
         "Write an identity as email:ada@example.com, google:<sub>, wallet:0x… or"
         " external:<subject>."
     )

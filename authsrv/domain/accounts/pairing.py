@@ -12,7 +12,7 @@ from sqlalchemy import ColumnElement, and_, select, update
 from sqlalchemy.orm import Session
 
 from authsrv.core.database import changed
-from authsrv.core.errors import Refusal
+from authsrv.core.errors import RequestError
 from authsrv.core.node import Node
 from authsrv.domain.accounts import challenges, email_codes, verification
 from authsrv.domain.accounts.challenges import Binding, Challenge, Method, Purpose
@@ -23,7 +23,7 @@ CODE_LIFETIME = timedelta(minutes=5)
 _UNSIGNED = ""  # a pairing's address, until a wallet has signed
 
 
-class PairingOver(Refusal):
+class PairingOver(RequestError):
     status = 410
 
     def __init__(self) -> None:
@@ -81,7 +81,7 @@ def redeem_code(node: Node, db: Session, pairing_id: str, binding: Binding, type
     """Check a code and mark it used, for the caller to commit. A wrong try is committed here."""
     pairing = challenges.find_challenge(db, pairing_id, Method.PAIRING, binding, node.clock())
     if pairing.address == _UNSIGNED:
-        raise Refusal("Sign the message in your wallet first. It then shows you the code.")
+        raise RequestError("Sign the message in your wallet first. It then shows you the code.")
     identity = pairing.context["identity"]
     verification.spend_code(node, db, Challenge.id == pairing.id, identity, typed, "your wallet")
     return Proof(identity)

@@ -10,7 +10,7 @@ from sqlalchemy.orm import Session
 
 from authsrv.core.batches import insert_rows
 from authsrv.core.database import changed, lock, upsert
-from authsrv.core.errors import Forbidden, NotFound, Refusal
+from authsrv.core.errors import Forbidden, NotFound, RequestError
 from authsrv.core.events import Actor, Event, EventKind, event_row
 from authsrv.core.revocations import lock_revoke_all
 from authsrv.core.secrets import new_id
@@ -100,11 +100,11 @@ def link(db: Session, user_id: str, proof: Proof, now: datetime) -> bool:
     if user_id_of(db, proof.identity) == user_id:
         return False
     if proof.identity.startswith("google:") and _has_google(db, user_id):
-        raise Refusal("This account has a Google sign-in already. Unlink that one first.")
+        raise RequestError("This account has a Google sign-in already. Unlink that one first.")
     if proof.vouches_for:
         _attach(db, user_id, Proof(proof.vouches_for), now)  # unless an account has it already
     if not _attach(db, user_id, proof, now):
-        raise Refusal(
+        raise RequestError(
             "That sign-in belongs to another account. Sign in with it to unlink it there."
         )
     return True
@@ -137,7 +137,9 @@ def _attach(db: Session, user_id: str, proof: Proof, now: datetime) -> bool:
     if not _store_identities(db, {user_id: proof}, now):
         return False
     if len(identities_of(db, user_id)) > MAX_IDENTITIES:
-        raise Refusal(f"An account can have {MAX_IDENTITIES} sign-in methods. Unlink one first.")
+        raise RequestError(
+            f"An account can have {MAX_IDENTITIES} sign-in methods. Unlink one first."
+        )
     return True
 
 

@@ -8,7 +8,7 @@ from typing import Any
 from sqlalchemy import ColumnElement
 from sqlalchemy.orm import Session
 
-from authsrv.core.errors import Forbidden, Refusal, Unavailable
+from authsrv.core.errors import Forbidden, RequestError, Unavailable
 from authsrv.core.node import Node
 from authsrv.core.rate_limits import RateLimit, Requester, subject_of
 from authsrv.core.settings import SignInMethod
@@ -84,7 +84,7 @@ def send_code(
     )
     try:
         node.mailer.send(address, subject, body)
-    except Refusal as refusal:
+    except RequestError as refusal:
         db.delete(challenge)
         for one, charged in charges:
             # A refused recipient still costs its caller, who could otherwise try them without end.
@@ -127,7 +127,7 @@ def spend_code(
         can_retry = challenges.has_tries_left(db, which, now)
         db.commit()
         advice = f"Check {source} and try again." if can_retry else "No tries are left for it."
-        raise Refusal(f"That code is not right. {advice}", code="invalid_code")
+        raise RequestError(f"That code is not right. {advice}", code="invalid_code")
     challenges.spend(db, which, now)
 
 

@@ -11,7 +11,7 @@ from urllib.parse import urlsplit
 
 from authsrv.core.bulkhead import Bulkhead
 from authsrv.core.chain import Chains, EthCall, Reverted
-from authsrv.core.errors import Refusal, Unavailable
+from authsrv.core.errors import RequestError, Unavailable
 from authsrv.core.text import compact
 
 log = logging.getLogger(__name__)
@@ -33,7 +33,7 @@ _CHAIN_NAMES = {
 _WRONG_SIGNATURE = "That signature does not match the wallet's address."
 
 
-class UnlistedChain(Refusal):
+class UnlistedChain(RequestError):
     """The signature is not an ordinary key's, and its chain has no RPC to ask a contract on."""
 
 
@@ -49,9 +49,9 @@ def write_message(
     """Return the text to sign. `statement` must be one line of ASCII without double quotes."""
     digits = compact(address).lower().removeprefix("0x")
     if not re.fullmatch(r"[0-9a-f]{40}", digits):
-        raise Refusal("Check the wallet address: it is 0x and 40 hexadecimal digits.")
+        raise RequestError("Check the wallet address: it is 0x and 40 hexadecimal digits.")
     if not 1 <= chain_id <= _MAX_CHAIN_ID:
-        raise Refusal(f"Check the chain id: it is a number from 1 to {_MAX_CHAIN_ID}.")
+        raise RequestError(f"Check the chain id: it is a number from 1 to {_MAX_CHAIN_ID}.")
 
     import siwe  # type: ignore[import-untyped]
     from eth_utils.address import to_checksum_address
@@ -85,7 +85,7 @@ def verify(
         # Try an ordinary key first, because an EIP-7702 account has both a key and code.
         parsed.verify("0x" + signed.hex(), timestamp=now)
     except siwe.ExpiredMessage:
-        raise Refusal("That request to sign has expired. Try again.") from None
+        raise RequestError("That request to sign has expired. Try again.") from None
     except siwe.InvalidSignature:
         with rpc_calls or nullcontext():  # only here, so that a hung RPC stops no ordinary key
             _ask_contract(message, signed, address, chain_id, chains)
@@ -97,9 +97,11 @@ def _parse_signature(signature: str) -> bytes:
     try:
         signed = bytes.fromhex(compact(signature).lower().removeprefix("0x"))
     except ValueError:
-        raise Refusal("Check the signature: it is 0x and pairs of hexadecimal digits.") from None
+        raise RequestError(
+            "Check the signature: it is 0x and pairs of hexadecimal digits."
+        ) from None
     if len(signed) > MAX_SIGNATURE_BYTES:
-        raise Refusal(f"A signature can be at most {MAX_SIGNATURE_BYTES} bytes long.")
+        raise RequestError(f"A signature can be at most {MAX_SIGNATURE_BYTES} bytes long.")
     return signed
 
 
@@ -119,7 +121,9 @@ def _ask_contract(message: str, signed: bytes, address: str, chain_id: int, chai
     if answer is None:
         raise Unavailable(f"We could not reach {_name(chain_id)} to check your wallet. Try again.")
     if isinstance(answer, Reverted) or not answer.startswith(yes):
-        raise Refusal(f"{_WRONG_SIGNATURE} Check the account chosen in your wallet and try again.")
+        raise RequestError(
+            f"{_WRONG_SIGNATURE} Check the account chosen in your wallet and try again."
+        )
 
 
 def _validation(message: str, signed: bytes, address: str) -> tuple[EthCall, bytes]:

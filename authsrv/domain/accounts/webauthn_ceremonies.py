@@ -14,7 +14,7 @@ from sqlalchemy import select, update
 from sqlalchemy.orm import Session
 
 from authsrv.core.database import changed
-from authsrv.core.errors import Refusal
+from authsrv.core.errors import RequestError
 from authsrv.core.node import Node
 from authsrv.domain.accounts import challenges, steps
 from authsrv.domain.accounts.challenges import Binding, Challenge, Method
@@ -25,7 +25,7 @@ _TIMEOUT_MS = 300_000
 _UNKNOWN = "No account here has that passkey. It may have been removed. Use another method."
 
 
-class InvalidAnswer(Refusal):
+class InvalidAnswer(RequestError):
     code = "invalid_passkey"
 
 
@@ -114,7 +114,7 @@ def verify_assertion(node: Node, db: Session, binding: Binding, answer: str) -> 
 
 def _rp_id(node: Node) -> str:
     if not node.settings.offers_passkeys:
-        raise Refusal("Passkeys do not work at this site's address.")
+        raise RequestError("Passkeys do not work at this site's address.")
     return str(urlsplit(node.settings.issuer).hostname)
 
 
@@ -150,7 +150,7 @@ def _spend_challenge(db: Session, challenge_id: str, binding: Binding, now: date
 def _reading_answer() -> Iterator[None]:
     try:
         yield
-    except Refusal:
+    except RequestError:
         raise
     except Exception as error:  # for malformed input, the library lets its parsers' errors out
         raise InvalidAnswer(

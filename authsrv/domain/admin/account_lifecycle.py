@@ -6,7 +6,7 @@ from sqlalchemy import delete, exists, select, update
 from sqlalchemy.orm import Session
 
 from authsrv.core.database import changed, lock
-from authsrv.core.errors import NotFound, Refusal
+from authsrv.core.errors import NotFound, RequestError
 from authsrv.core.events import Actor, EventKind, operator_is_acting, record
 from authsrv.core.node import Node
 from authsrv.core.revocations import Revocation, lock_revoke_all
@@ -56,7 +56,7 @@ def unlink(
     if len(leaving) < len(set(identities)):
         raise NotFound("Your account has no such sign-in method.")
     if not (remaining := ways_in_without(node, linked, identities)):
-        raise Refusal("This is your only way to sign in. Link another one first.")
+        raise RequestError("This is your only way to sign in. Link another one first.")
     _check_not_displacing(db, leaving[0], remaining[0], now)
     changes = tuple(Change("Method", _method(node, one)) for one in leaving)
     require(db, user_id, assurance, Need.ACCOUNT, Proposal("Unlink a sign-in method", changes))
@@ -94,7 +94,7 @@ def _check_not_displacing(db: Session, leaving: Identity, staying: Identity, now
     if staying.created_at <= leaving.created_at or settled_at <= now:
         return
     if all(is_provisional(passkey, now) for passkey in passkeys_of(db, leaving.user_id)):
-        raise Refusal(
+        raise RequestError(
             "Your other sign-in was linked less than a day ago. So that nobody can lock you out,"
             f" this one can be unlinked only after {settled_at:%Y-%m-%d %H:%M} UTC."
         )
@@ -226,7 +226,7 @@ def forget_agents(db: Session, user_id: str) -> None:
         elif agent.archived_at:
             agent.name = "Archived agent"
         else:
-            raise Refusal(f"Archive “{agent.name}” first, after moving any funds out of it.")
+            raise RequestError(f"Archive “{agent.name}” first, after moving any funds out of it.")
     # An outside source tells us the name again if the agent comes back with another owner.
     unowned = ~exists().where(Ownership.agent_id == Agent.id)
     changed(db, update(Agent).where(Agent.id.in_(used), unowned).values(name=Agent.id))

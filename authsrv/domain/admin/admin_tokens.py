@@ -7,7 +7,7 @@ from sqlalchemy import select, update
 from sqlalchemy.orm import Mapped, Session, mapped_column
 
 from authsrv.core.database import Base, changed, upsert
-from authsrv.core.errors import Forbidden, InvalidToken, NotFound, Refusal
+from authsrv.core.errors import Forbidden, InvalidToken, NotFound, RequestError
 from authsrv.core.events import Actor, EventKind, record
 from authsrv.core.secrets import digest, new_secret
 from authsrv.core.text import one_line, parse_name
@@ -40,7 +40,7 @@ def add_token(db: Session, name: str, access: Access, now: datetime) -> tuple[st
     name, secret = parse_name(name, "a name"), new_secret("adm")
     row = {"name": name, "digest": digest(secret), "access": access, "created_at": now}
     if not changed(db, upsert(db, AdminToken).values(row).on_conflict_do_nothing()):
-        raise Refusal(f"A token has had the name “{name}” already. Choose another.")
+        raise RequestError(f"A token has had the name “{name}” already. Choose another.")
     record(db, EventKind.ADMIN_TOKEN_ADDED, Actor.OPERATOR, now, name=name, access=access)
     return name, secret
 

@@ -10,7 +10,7 @@ from sqlalchemy import Select, select, tuple_
 from sqlalchemy.orm import Session
 
 from authsrv.core.bodies import Body
-from authsrv.core.errors import NotFound, Refusal, about_field
+from authsrv.core.errors import NotFound, RequestError, about_field
 from authsrv.domain.accounts.models import Identity, User
 from authsrv.domain.accounts.users import find_user
 from authsrv.domain.admin.records import (
@@ -164,5 +164,5 @@ def _read_page(db: Session, found: Select[Any], query: PageQuery) -> tuple[list[
     return page, str(page[-1].id) if len(rows) > len(page) else None
 
 
-def _bad_cursor() -> Refusal:
-    return Refusal("after: Send the `next` of the page before, or start again without it.")
+def _bad_cursor() -> RequestError:
+    return RequestError("after: Send the `next` of the page before, or start again without it.")

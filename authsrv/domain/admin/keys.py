@@ -8,7 +8,7 @@ from sqlalchemy.orm import Session
 
 from authsrv.core.bodies import Body
 from authsrv.core.database import changed, upsert
-from authsrv.core.errors import Conflict, NotFound, Refusal, about_field
+from authsrv.core.errors import Conflict, NotFound, RequestError, about_field
 from authsrv.core.events import Actor, as_operator
 from authsrv.core.money import dollars
 from authsrv.core.node import Node
@@ -125,7 +125,7 @@ def _lock_params(
     owner = _read_owner(request.owner)
     with about_field("resource"):
         if (resource := named_or_only_resource(db, request.resource)) is None:
-            raise Refusal("Give the URL of a server in `authsrv resource list`.")
+            raise RequestError("Give the URL of a server in `authsrv resource list`.")
     scope = read_scope(access, resource) or resource.scopes.lowest.name
     limits = read_limits(access, resource, node.clock()).over(Limits())
     limits = limits_for_scope(limits, resource, scope)
@@ -154,12 +154,12 @@ def _read_adopted(request: AdminKeyRequest) -> bytes | None:
     """Return the digest of the secret to adopt, if there is one."""
     given = list(request.model_dump(include={"prefix", "key", "key_sha256"}, exclude_none=True))
     if len(given) > 1:
-        raise Refusal(f"{given[0]}: Give this or {given[1]}, not both.")
+        raise RequestError(f"{given[0]}: Give this or {given[1]}, not both.")
     if request.key is not None:
         with about_field("key"):
             adopted = read_key(key := request.key.strip())
             if any(key in (shown or "") for shown in (request.label, request.agent_name)):
-                raise Refusal("It is also in a name, where it would be stored and shown.")
+                raise RequestError("It is also in a name, where it would be stored and shown.")
             request.key = key
         return adopted
     with about_field("key_sha256"):

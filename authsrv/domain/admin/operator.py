@@ -9,7 +9,7 @@ from sqlalchemy import select
 from sqlalchemy.orm import Session
 
 from authsrv.core.database import lock
-from authsrv.core.errors import Conflict, NotFound, Refusal, about_field
+from authsrv.core.errors import Conflict, NotFound, RequestError, about_field
 from authsrv.core.events import Actor, EventKind, as_operator, record
 from authsrv.core.node import Node
 from authsrv.core.revocations import Revocation
@@ -80,7 +80,7 @@ def unblock_client(db: Session, client_id: str, now: datetime) -> None:
 def unpin_client(db: Session, client_id: str, now: datetime) -> None:
     client = _lock_client(db, client_id)
     if client.kind is not ClientKind.PINNED:
-        raise Refusal(f"{client_id} is not pinned.")
+        raise RequestError(f"{client_id} is not pinned.")
     client.kind = ClientKind.DOCUMENT
     record(db, EventKind.CLIENT_UNPINNED, Actor.OPERATOR, now, client_id=client_id)
 
@@ -91,7 +91,7 @@ def rotate_resource(
     """Make a new secret. The old one works for `overlap`; with none, every earlier one stops."""
     resource = lock_for_change(db, url)
     if overlap and resource.old_secret_until and now < resource.old_secret_until:
-        raise Refusal(
+        raise RequestError(
             f"The last rotation's overlap lasts until {resource.old_secret_until:%Y-%m-%d %H:%M}"
             " UTC. Wait for that, or rotate with no overlap to stop both secrets now."
         )
@@ -139,7 +139,9 @@ def link_identity(node: Node, db: Session, user: User, identity: str) -> None:
         lock_user(db, user.id)
     with about_field("identity"):
         if holder:
-            with suppress(Refusal):  # its message is for the owner; the operator gets the one below
+            with suppress(
+                RequestError
+            ):  # its message is for the owner; the operator gets the one below
                 close_if_empty(db, holder, proof, Actor.OPERATOR, node.clock())
         if user_id_of(db, proof.identity) not in (None, user.id):
             raise Conflict("It belongs to another account, which is in use or disabled.")

@@ -7,7 +7,7 @@ from sqlalchemy import delete, func, select
 from sqlalchemy.orm import Session
 
 from authsrv.core.database import changed
-from authsrv.core.errors import Refusal
+from authsrv.core.errors import RequestError
 from authsrv.core.events import Actor, EventKind, record
 from authsrv.core.text import counted, parse_name
 from authsrv.domain.connections.models import Authorization, Connection, live
@@ -46,7 +46,7 @@ def _settings_of(resource: Resource) -> dict[str, object]:
 
 def _move(db: Session, resource: Resource, url: str) -> None:
     if any(other.url == url and other is not resource for other in all_resources(db)):
-        raise Refusal(
+        raise RequestError(
             f"{url} is already registered, as another server. If a gateway has just added it,"
             " remove that one with `authsrv resource remove`, edit again, and restart the gateway."
         )
@@ -58,7 +58,7 @@ def _change_scopes(db: Session, resource: Resource, scopes: Scopes, now: datetim
     old = resource.scopes
     for holder, before, after in _holders(db, resource, scopes, now):
         if fault := _change_in_meaning(old, before, scopes, after):
-            raise Refusal(
+            raise RequestError(
                 f"{before} is held by {holder}, and {fault}. Nothing was changed. You can reword a"
                 " scope that is in use, and add scopes above it."
             )

@@ -6,7 +6,7 @@ from sqlalchemy import exists, or_, select
 from sqlalchemy.orm import Session
 
 from authsrv.core.database import lock
-from authsrv.core.errors import Forbidden, Refusal
+from authsrv.core.errors import Forbidden, RequestError
 from authsrv.core.events import Actor
 from authsrv.core.node import Node
 from authsrv.core.revocations import lock_revoke_all
@@ -105,9 +105,9 @@ def close_if_empty(db: Session, holder: User, proof: Proof, actor: Actor, now: d
     if proof.identity not in methods or methods - {proof.identity, proof.vouches_for}:
         return
     if holder.disabled_at:
-        raise Refusal("That sign-in belongs to another account, which is disabled.")
+        raise RequestError("That sign-in belongs to another account, which is disabled.")
     if _holds_something(db, holder.id):
-        raise Refusal(
+        raise RequestError(
             "That sign-in belongs to another account, which is in use and has no other way in."
             " Sign in to that account, then delete it, or link another method and unlink this one."
         )

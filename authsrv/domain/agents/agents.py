@@ -12,7 +12,7 @@ from sqlalchemy.orm import Session
 
 from authsrv.core.batches import among, insert_rows
 from authsrv.core.database import lock
-from authsrv.core.errors import NotFound, Refusal
+from authsrv.core.errors import NotFound, RequestError
 from authsrv.core.events import Actor, Event, EventKind, event_row, record
 from authsrv.core.secrets import new_id
 from authsrv.core.text import parse_name
@@ -74,7 +74,7 @@ def lock_ownership(db: Session, user_id: str, agent_id: str) -> Ownership:
 def lock_local_agent(db: Session, user_id: str, agent_id: str) -> Agent:
     agent = lock_ownership(db, user_id, agent_id).agent
     if not agent.is_local:
-        raise Refusal("This agent is kept elsewhere, so it cannot be changed here.")
+        raise RequestError("This agent is kept elsewhere, so it cannot be changed here.")
     return agent
 
 
@@ -121,7 +121,7 @@ def restore_agent(db: Session, user_id: str, agent_id: str, now: datetime) -> Ag
 def check_agent_count(count: int, advice: str = "") -> None:
     """Refuse a change that would leave an account with too many unarchived agents."""
     if count > MAX_AGENTS:
-        raise Refusal(f"An account can have {MAX_AGENTS} agents. {advice}".strip())
+        raise RequestError(f"An account can have {MAX_AGENTS} agents. {advice}".strip())
 
 
 def count_agents(db: Session, user_ids: Collection[str]) -> Counter[str]:
@@ -132,7 +132,7 @@ def count_agents(db: Session, user_ids: Collection[str]) -> Counter[str]:
 
 def check_unarchived(archived_at: datetime | None) -> None:
     if archived_at:
-        raise Refusal("That agent is archived. Restore it or choose another.")
+        raise RequestError("That agent is archived. Restore it or choose another.")
 
 
 def _check_room(db: Session, user_id: str) -> None:

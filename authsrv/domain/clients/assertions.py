@@ -10,7 +10,7 @@ from pydantic import BaseModel, Field
 from sqlalchemy.orm import Session
 
 from authsrv.core.database import changed, upsert
-from authsrv.core.errors import Refusal
+from authsrv.core.errors import RequestError
 from authsrv.core.secrets import digest
 from authsrv.domain.clients.models import SpentAssertion
 
@@ -24,7 +24,7 @@ _REGISTRY = jws.JWSRegistry(algorithms=ALGORITHMS, strict_check_header=False)
 _UNREADABLE = (JoseError, ValueError, TypeError, KeyError, AttributeError, RecursionError)
 
 
-class InvalidClient(Refusal):
+class InvalidClient(RequestError):
     status = 401
     code = "invalid_client"
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from pydantic import BaseModel, Field, ValidationError, field_validator
 
-from authsrv.core.errors import Refusal
+from authsrv.core.errors import RequestError
 from authsrv.core.text import one_line
 from authsrv.core.urls import split_url
 
@@ -22,7 +22,7 @@ _MAX_STORED = 8192  # anyone may register or publish a document, so a row must s
 _DISGUISES = re.compile("[\u2611\u2705\u2713\u2714\U0001f5f8\U0001f5f9\u201c-\u201f]")
 
 
-class InvalidMetadata(Refusal):
+class InvalidMetadata(RequestError):
     code = "invalid_client_metadata"
 
 

@@ -8,7 +8,7 @@ from sqlalchemy.orm import Session
 from werkzeug.http import parse_age, parse_cache_control_header, parse_date
 
 from authsrv.core.database import upsert
-from authsrv.core.errors import Refusal
+from authsrv.core.errors import RequestError
 from authsrv.core.fetch import HttpReply
 from authsrv.core.urls import split_url
 from authsrv.domain.clients.client_metadata import InvalidMetadata, Metadata
@@ -88,7 +88,7 @@ def _usable(uris: list[str]) -> list[str]:
     """Return the URIs that we allow. The rest may be meant for other authorization servers."""
     usable = []
     for uri in uris:
-        with suppress(Refusal):
+        with suppress(RequestError):
             check_redirect_uri(uri)
             usable.append(uri)
     if not usable:

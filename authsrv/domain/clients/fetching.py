@@ -10,7 +10,7 @@ from sqlalchemy.orm import Session
 
 from authsrv.core import fetch
 from authsrv.core.database import changed
-from authsrv.core.errors import Refusal, Unavailable
+from authsrv.core.errors import RequestError, Unavailable
 from authsrv.core.node import Node
 from authsrv.core.rate_limits import RateLimit, Relayed, Requester
 from authsrv.domain.clients import documents
@@ -26,7 +26,7 @@ KEYS_FRESH_FOR = timedelta(hours=1)
 KEY_FETCHES = RateLimit("key fetches", 10, timedelta(minutes=1))
 
 
-class DocumentWithdrawn(Refusal):
+class DocumentWithdrawn(RequestError):
     """The host removed the document or made it invalid, so the stored copy must not be used."""
 
 
@@ -35,7 +35,7 @@ def fetch_client(node: Node, db: Session, client_id: str) -> Client:
     client, now = db.get(Client, client_id), node.clock()
     if client is None:
         if not documents.is_document_url(client_id):
-            raise Refusal(
+            raise RequestError(
                 "We do not know this app; its registration may have lapsed. Remove the connector"
                 " from your app, then add it again."
             )
@@ -50,7 +50,7 @@ def fetch_client(node: Node, db: Session, client_id: str) -> Client:
         client.fetched_at = None
         db.commit()
         raise
-    except Refusal:
+    except RequestError:
         if not client.fetched_at or now - client.fetched_at >= documents.USABLE_FOR:
             raise
     client.fresh_until = now + RETRY_AFTER
@@ -77,7 +77,7 @@ def verify_assertion(
         try:
             _fetch_keys(node, db, client, Relayed(f"{client.id} {user_id}", client.id))
             signed = is_signed_by(assertion, client.jwks)
-        except Refusal:
+        except RequestError:
             if not (signed and age < documents.USABLE_FOR):
                 # Not invalid_client: the key may be new, and apps answer that by signing out.
                 raise Unavailable("The client's keys cannot be read just now. Try again.") from None
@@ -89,7 +89,7 @@ def _fetch_keys(node: Node, db: Session, client: Client, requester: Requester) -
     """Bring `client.jwks` up to date, from its document or from where that says the keys are."""
     KEY_FETCHES.spend(db, requester, node.clock())
     if client.jwks_uri:
-        with suppress(Refusal):
+        with suppress(RequestError):
             fetch_client(node, db, client.id)
     else:
         _fetch_document(node, db, client.id)
@@ -111,7 +111,7 @@ def _fetch_document(node: Node, db: Session, url: str) -> Client:
     try:
         document = parse_metadata(reply.body)
     except InvalidMetadata as error:  # this may be a maintenance page, so keep the stored copy
-        raise Refusal(unusable.format(error.message)) from None
+        raise RequestError(unusable.format(error.message)) from None
     try:
         fresh_until = now + documents.fresh_for(reply, now)
         client = documents.store_document(db, url, document, now, fresh_until)

@@ -3,7 +3,7 @@
 import re
 from urllib.parse import urlsplit
 
-from authsrv.core.errors import Refusal
+from authsrv.core.errors import RequestError
 from authsrv.core.urls import is_loopback, split_url
 
 THIS_DEVICE = "localhost"
@@ -24,7 +24,7 @@ def check_redirect_uri(uri: str) -> None:
         if parts.scheme not in ("http", "https") and _NOT_AN_APP.fullmatch(parts.scheme):
             raise ValueError("has a scheme that is not allowed")
     except ValueError as error:
-        raise Refusal(f"A redirect URI {error}.", code="invalid_redirect_uri") from None
+        raise RequestError(f"A redirect URI {error}.", code="invalid_redirect_uri") from None
 
 
 def is_registered(uri: str, registered: list[str]) -> bool:

@@ -10,7 +10,7 @@ from sqlalchemy import ColumnElement, select, update
 from sqlalchemy.orm import Session
 
 from authsrv.core.database import changed, lock
-from authsrv.core.errors import Forbidden, NotFound, Refusal
+from authsrv.core.errors import Forbidden, NotFound, RequestError
 from authsrv.core.secrets import digest, matches, new_id
 from authsrv.domain.clients.models import Client, ClientKind
 from authsrv.domain.clients.redirects import destination, is_on_device, is_registered
@@ -33,7 +33,7 @@ CODE_LIFETIME = timedelta(seconds=60)
 MAX_STATE = 4096
 
 
-class AuthorizationOver(Refusal):
+class AuthorizationOver(RequestError):
     """The request has expired or was already decided. The app must start a new one."""
 
     status = 410
@@ -54,12 +54,12 @@ def check_return_address(client: Client, query: "MultiDict[str, str]") -> Return
     if not uri and len(client.redirect_uris) == 1:
         uri = client.redirect_uris[0]
     elif not uri or not is_registered(uri, client.redirect_uris):
-        raise Refusal(
+        raise RequestError(
             "This app wants its answer sent to an address that it has not registered. Remove the"
             " connector from your app, then add it again."
         )
     if state and (len(state) > MAX_STATE or not state.isprintable()):
-        raise Refusal(f"The app's state must be printable and at most {MAX_STATE} characters.")
+        raise RequestError(f"The app's state must be printable and at most {MAX_STATE} characters.")
     return ReturnAddress(client, uri, state or None)
 
 
@@ -72,12 +72,12 @@ def start_authorization(
 ) -> Authorization:
     """Store a valid request. `browser` sets a cookie, so it is called only if all checks pass."""
     if not query.get("response_type"):
-        raise Refusal("The app sent no response_type.")
+        raise RequestError("The app sent no response_type.")
     if query["response_type"] != "code":
-        raise Refusal("response_type must be code.", code="unsupported_response_type")
+        raise RequestError("response_type must be code.", code="unsupported_response_type")
     challenge, method = query.get("code_challenge", ""), query.get("code_challenge_method")
     if method != "S256" or not re.fullmatch(r"[\w-]{43}", challenge, re.ASCII):
-        raise Refusal("The app must send a PKCE code_challenge with the method S256.")
+        raise RequestError("The app must send a PKCE code_challenge with the method S256.")
     # RFC 8707 §2 lets `resource` be repeated, but a token works at one server only.
     registered, urls = all_resources(db), set(query.getlist("resource")) - {""} or {""}
     resource, *others = {resolve_resource(registered, url) for url in urls}

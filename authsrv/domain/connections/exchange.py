@@ -17,7 +17,7 @@ from sqlalchemy.orm import Session
 
 from authsrv.core.database import UtcDateTime, without_begin
 from authsrv.core.driver import Modification
-from authsrv.core.errors import Refusal
+from authsrv.core.errors import RequestError
 from authsrv.core.heartbeat import downtime
 from authsrv.core.rate_limits import RateLimit
 from authsrv.core.secrets import derived_secret, digest, new_secret
@@ -37,7 +37,7 @@ _LIFETIMES = {TokenKind.ACCESS: ACCESS_LIFETIME, TokenKind.REFRESH: REFRESH_LIFE
 _NOW = sa.bindparam("now", type_=UtcDateTime)
 
 
-class InvalidGrant(Refusal):
+class InvalidGrant(RequestError):
     code = "invalid_grant"
 
     def __init__(self, cause: str) -> None:

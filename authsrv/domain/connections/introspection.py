@@ -8,7 +8,7 @@ from urllib.parse import parse_qsl
 import sqlalchemy as sa
 
 from authsrv.core.authorization_header import read_authorization
-from authsrv.core.errors import Refusal, Unavailable
+from authsrv.core.errors import RequestError, Unavailable
 from authsrv.core.keyed_query import KeyedQuery
 from authsrv.core.node import Node
 from authsrv.domain.agents.freshness import configured_sources, why_unconfirmed
@@ -69,13 +69,13 @@ def read_query(authorization: str | None, body: bytes) -> Query:
     resource_id, secret = form.get("client_id", ""), form.get("client_secret", "")
     if (basic := read_authorization(authorization)) and basic.type == "basic":
         if secret or resource_id not in ("", basic.username):
-            raise Refusal("Use one way to authenticate.")
+            raise RequestError("Use one way to authenticate.")
         resource_id, secret = basic.username or "", basic.password or ""
     # Checked here because lookups share a query: one that the database refuses would fail them all.
     if not _RESOURCE_ID.fullmatch(resource_id):
         raise UnknownResource
     if len(form) != len(pairs) or "token" not in form:
-        raise Refusal("Send token once, in a form-encoded body.")
+        raise RequestError("Send token once, in a form-encoded body.")
     return Query(resource_id, secret, form["token"], form.get("resource"))
 
 

@@ -10,7 +10,7 @@ from sqlalchemy.orm import Session
 
 from authsrv.core.batches import insert_rows
 from authsrv.core.database import lock
-from authsrv.core.errors import Conflict, Refusal
+from authsrv.core.errors import Conflict, RequestError
 from authsrv.core.events import Actor, Event, EventKind, event_row
 from authsrv.core.secrets import new_id
 from authsrv.domain.accounts.step_up import Assurance
@@ -69,7 +69,7 @@ def lock_resource(db: Session, resource_id: str) -> Scopes:
     """
     present = select(Resource.scopes).filter_by(id=resource_id, removed_at=None)
     if (scopes := db.scalar(present.with_for_update(read=True))) is None:
-        raise Refusal("This server has been removed.", cause=f"{resource_id} was removed")
+        raise RequestError("This server has been removed.", cause=f"{resource_id} was removed")
     return scopes
 
 

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 from pydantic import BaseModel, ConfigDict, Field, PlainValidator, ValidationError
 
-from authsrv.core.errors import Refusal
+from authsrv.core.errors import RequestError
 from authsrv.core.money import dollars, parse_amount
 from authsrv.core.text import compact
 from authsrv.domain.resources.models import Confirm, Resource
@@ -33,7 +33,7 @@ class Limits:
         return replace(self, confirm=Confirm.SITE, ask_above=None)
 
 
-class InvalidLimits(Refusal):
+class InvalidLimits(RequestError):
     """`errors` has a message for each faulty field, under the field's public name."""
 
     def __init__(self, errors: Mapping[str, str], *, cause: str | None = None) -> None:
@@ -52,7 +52,7 @@ def _amount(typed: object) -> Decimal | None:
         return None
     try:
         return parse_amount(str(typed))
-    except Refusal as refusal:
+    except RequestError as refusal:
         raise ValueError(refusal.message) from None
 
 

@@ -7,7 +7,7 @@ from sqlalchemy import ColumnElement, func, select
 from sqlalchemy.orm import Session
 
 from authsrv.core.database import lock
-from authsrv.core.errors import Conflict, NotFound, Refusal
+from authsrv.core.errors import Conflict, NotFound, RequestError
 from authsrv.core.events import Actor, EventKind, record
 from authsrv.core.money import amount_text
 from authsrv.core.node import Node
@@ -167,7 +167,7 @@ def _new_label(connection: Connection, wanted: Edit, seen: Edit) -> str:
         return connection.label
     try:
         return parse_name(wanted.label, "a name")
-    except Refusal as refusal:
+    except RequestError as refusal:
         raise InvalidLimits({"label": refusal.message}) from None
 
 
@@ -179,9 +179,9 @@ def revoke(db: Session, user_id: str, now: datetime, which: ColumnElement[bool])
 
 def _lock(db: Session, connection: Connection, now: datetime) -> Ownership:
     if connection.credential is Credential.BOOTSTRAP:
-        raise Refusal("A bootstrap token cannot be changed, only revoked.")
+        raise RequestError("A bootstrap token cannot be changed, only revoked.")
     if connection.is_live(now):
         ownership = lock_ownership(db, connection.user_id, connection.agent_id)
         if lock(db, Connection, Connection.id == connection.id, live(now)):
             return ownership
-    raise Refusal("This connection has ended. Connect the app again.")
+    raise RequestError("This connection has ended. Connect the app again.")

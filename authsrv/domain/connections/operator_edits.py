@@ -9,7 +9,7 @@ from pydantic import AwareDatetime, Field, StrictFloat, StrictInt
 from sqlalchemy.orm import Session
 
 from authsrv.core.bodies import Body
-from authsrv.core.errors import Conflict, Refusal
+from authsrv.core.errors import Conflict, RequestError
 from authsrv.core.events import as_operator
 from authsrv.core.node import Node
 from authsrv.domain.accounts.step_up import OPERATOR
@@ -67,7 +67,7 @@ def naming_limits() -> Iterator[None]:
 def read_scope(fields: AccessFields, resource: Resource) -> str | None:
     if "scope" in fields.model_fields_set and fields.scope not in resource.scopes.names:
         names = ", ".join(resource.scopes.names)
-        raise Refusal(f"scope: It must be one of {names}.", code="invalid_scope")
+        raise RequestError(f"scope: It must be one of {names}.", code="invalid_scope")
     return fields.scope
 
 
@@ -76,12 +76,12 @@ def read_limits(fields: AccessFields, resource: Resource, now: datetime) -> Limi
     with naming_limits():
         limits = parse_limits(fields.model_dump(include=names, exclude_unset=True), resource)
     if unknown := set(fields.tools or ()) - set(resource.write_tools or ()):
-        raise Refusal(f"tools: The server has declared no write named “{min(unknown)[:60]}”.")
+        raise RequestError(f"tools: The server has declared no write named “{min(unknown)[:60]}”.")
     values = limits.given(Limits())
     if fields.expires_in and fields.expires_at:
-        raise Refusal("expires_in: Give this or expires_at, not both.")
+        raise RequestError("expires_in: Give this or expires_at, not both.")
     if fields.expires_at and fields.expires_at <= now:
-        raise Refusal("expires_at: It is in the past.")
+        raise RequestError("expires_at: It is in the past.")
     if fields.expires_in:
         values["expires_at"] = now + timedelta(seconds=fields.expires_in)
     elif {"expires_at", "expires_in"} & fields.model_fields_set:

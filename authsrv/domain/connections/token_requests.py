@@ -8,7 +8,7 @@ from authlib.oauth2.rfc7636.challenge import CODE_VERIFIER_PATTERN, compare_s256
 from sqlalchemy import bindparam, select
 from sqlalchemy.orm import Session
 
-from authsrv.core.errors import Refusal
+from authsrv.core.errors import RequestError
 from authsrv.core.group_commit import GroupCommit
 from authsrv.core.node import Node
 from authsrv.core.secrets import matches
@@ -80,7 +80,7 @@ def authenticate(
     elif not client.public:
         raise InvalidClient("This client must authenticate.")
     if not token:
-        raise Refusal(f"{parameter} is missing.")
+        raise RequestError(f"{parameter} is missing.")
     if (context := find_token(db, token)) is None:
         raise InvalidGrant(f"The {parameter} is unknown, or expired long ago.")
     identify(connection_id=context.connection_id)
@@ -94,7 +94,7 @@ def redeem_code(
 ) -> Tokens:
     authorization = authorization_behind(db, code)
     if not verifier:
-        raise Refusal("code_verifier is missing.")
+        raise RequestError("code_verifier is missing.")
     if not (
         CODE_VERIFIER_PATTERN.fullmatch(verifier)
         and compare_s256_code_challenge(verifier, authorization.code_challenge)

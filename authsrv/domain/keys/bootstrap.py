@@ -9,7 +9,7 @@ from sqlalchemy.orm import Session
 
 from authsrv.core.bodies import Body
 from authsrv.core.database import lock
-from authsrv.core.errors import Forbidden, InvalidToken, NotFound, Refusal
+from authsrv.core.errors import Forbidden, InvalidToken, NotFound, RequestError
 from authsrv.core.events import Actor
 from authsrv.core.node import Node
 from authsrv.core.rate_limits import RateLimit
@@ -71,7 +71,7 @@ def create_key(node: Node, db: Session, caller: TokenContext, body: NewKey) -> K
     scope, ceiling = body.scope or resource.scopes.lowest.name, resource.bootstrap_ceiling
     if scope not in resource.scopes.names:
         names = ", ".join(resource.scopes.implied_by(ceiling))
-        raise Refusal(f"The scope must be one of {names}.", code="invalid_scope")
+        raise RequestError(f"The scope must be one of {names}.", code="invalid_scope")
     if not resource.scopes.covers(ceiling, scope):
         raise Forbidden(
             f"A bootstrap token can make keys up to {ceiling}.", code="insufficient_scope"

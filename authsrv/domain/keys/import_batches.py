@@ -9,7 +9,7 @@ import sqlalchemy as sa
 from sqlalchemy.orm import Session
 
 from authsrv.core.batches import among, insert_rows, lock_rows
-from authsrv.core.errors import Refusal
+from authsrv.core.errors import RequestError
 from authsrv.core.events import as_operator
 from authsrv.core.revocations import lock_revoke_all
 from authsrv.core.secrets import neighbouring_ids
@@ -66,7 +66,7 @@ def store_keys(
     _lock_all(db, rows, params.resource_id)
     plan = Plan(db, rows, owners, params, now)
     if plan.new_users and not create_users(db, plan.new_users, now):
-        raise Refusal("One of these owners signed up meanwhile.")
+        raise RequestError("One of these owners signed up meanwhile.")
     agents.create_agents(db, plan.local_agents, now)
     if plan.adopted:
         adopt_agents(db, plan.adopted, now)
@@ -116,7 +116,7 @@ def _lock_all(db: Session, rows: Sequence[Row], resource_id: str) -> None:
     lock_rows(db, Agent.id, agent_ids)
     lock_rows(db, Ownership.agent_id, agent_ids)
     if _user_ids(db, rows) != user_ids:
-        raise Refusal("An owner's sign-in changed meanwhile.")
+        raise RequestError("An owner's sign-in changed meanwhile.")
 
 
 class Plan:
@@ -166,12 +166,12 @@ class Plan:
         if self._is_stored(row):
             return
         if row.expires_at and row.expires_at <= self.now:
-            raise Refusal("This key has expired. Remove the line.")
+            raise RequestError("This key has expired. Remove the line.")
         if (user_id := self.users.get(row.owner)) is None:
             user_id = self.users[row.owner] = next(self.new_user_ids)
             self.new_users[user_id] = Proof(row.owner)
         if user_id in self.disabled:
-            raise Refusal("The owner's account is disabled.")
+            raise RequestError("The owner's account is disabled.")
         self._add_ownership(row, user_id)
         self.key_counts[row.agent_id, user_id] += 1
         check_key_count(self.key_counts[row.agent_id, user_id])
@@ -183,14 +183,16 @@ class Plan:
             case None if row.digest not in self.ever_imported:
                 return False
             case None | (TokenKind.KEY, *_, False):
-                raise Refusal("This key was revoked or has ended here, for good. Remove the line.")
+                raise RequestError(
+                    "This key was revoked or has ended here, for good. Remove the line."
+                )
             case (TokenKind.KEY, *holder, _) if holder == [
                 self.params.resource_id,
                 row.agent_id,
                 self.users.get(row.owner),
             ]:
                 return True
-        raise Refusal(
+        raise RequestError(
             "This key is in use here already, for another agent, owner, server or purpose."
         )
 
@@ -209,4 +211,4 @@ class Plan:
             agents.check_agent_count(self.agent_counts[user_id])
             self.local_agents.append(agents.OwnedAgent(*agent))
         elif (row.agent_id, user_id) not in self.owned:
-            raise Refusal("The agent has another owner, here or on an earlier line.")
+            raise RequestError("The agent has another owner, here or on an earlier line.")

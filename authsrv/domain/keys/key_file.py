@@ -12,7 +12,7 @@ from datetime import UTC, datetime, timedelta
 from itertools import islice, zip_longest
 from typing import TypeVar
 
-from authsrv.core.errors import Refusal
+from authsrv.core.errors import RequestError
 from authsrv.core.secrets import digest
 from authsrv.domain.accounts.identities import parse_identity
 from authsrv.domain.agents.agents import parse_agent_name
@@ -62,7 +62,7 @@ Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 
-class BadLines(Refusal):
+class BadLines(RequestError):
     def __init__(self, faults: Sequence[str]) -> None:
         super().__init__("\n".join(["Nothing was imported.", *faults]))
         self.faults = faults
@@ -74,7 +74,7 @@ def each_line(items: Iterable[tuple[int, Item]], check: Callable[[Item], Result]
     for line, item in items:
         try:
             results.append(check(item))
-        except Refusal as refusal:
+        except RequestError as refusal:
             faults.append(f"Line {line}: {refusal.message}")
     if len(faults) > _FAULTS_SHOWN:
         faults[_FAULTS_SHOWN:] = [f"And {len(faults) - _FAULTS_SHOWN:,} more."]
@@ -92,7 +92,9 @@ def read_key_file(
 ) -> list[Row]:
     lines = text.split("\n", _MAX_LINES)
     if len(lines) > _MAX_LINES:
-        raise Refusal(f"The file has too many lines. Import up to {MAX_ROWS:,} rows at a time.")
+        raise RequestError(
+            f"The file has too many lines. Import up to {MAX_ROWS:,} rows at a time."
+        )
     header_line, header, records = _find_header(lines)
     columns = _read_header(header, ignored)
     first_lines: dict[bytes, int] = {}
@@ -100,28 +102,30 @@ def read_key_file(
     def read(record: tuple[int, list[str]]) -> Row:
         line, cells = record
         if len(cells) == 1:
-            raise Refusal(
+            raise RequestError(
                 "It has only one cell. Remove it, or separate its cells as in the header."
             )
         if any(cell and not name for cell, name in zip_longest(cells, header)):
-            raise Refusal("A cell has no column name above it. Quote cells that hold a separator.")
+            raise RequestError(
+                "A cell has no column name above it. Quote cells that hold a separator."
+            )
         named = {c: cell for c, cell in zip(columns, cells, strict=False) if cell not in _NULLS}
         row = _read_row(line, named, scopes, default_scope)
         if (first := first_lines.setdefault(row.digest, line)) != line:
-            raise Refusal(f"The same key is on line {first}.")
+            raise RequestError(f"The same key is on line {first}.")
         return row
 
     # Count before parsing, which is slow and takes several times the memory.
     count = sum(bool(line.strip(f'{_SEPARATORS}" \r')) for line in lines[header_line:])
     if not 0 < count <= MAX_ROWS:
-        raise Refusal(f"The file has {count:,} rows. Import 1 to {MAX_ROWS:,} at a time.")
+        raise RequestError(f"The file has {count:,} rows. Import 1 to {MAX_ROWS:,} at a time.")
     return each_line(((record[0], record) for record in records if any(record[1])), read)
 
 
 def _length_checked(lines: Sequence[str]) -> Iterator[str]:
     for number, line in enumerate(lines, 1):
         if len(line) > _MAX_LINE:
-            raise Refusal(f"Line {number}: A line can have {_MAX_LINE:,} characters.")
+            raise RequestError(f"Line {number}: A line can have {_MAX_LINE:,} characters.")
         yield line
 
 
@@ -132,11 +136,11 @@ def _records(lines: Sequence[str], separator: str) -> Iterator[tuple[int, list[s
         for cells in reader:
             # A quote left open would swallow the keys on the lines after it.
             if reader.line_num > line:
-                raise Refusal(f"Line {line}: A quoted cell does not end on this line.")
+                raise RequestError(f"Line {line}: A quoted cell does not end on this line.")
             yield line, [cell.strip() for cell in cells]
             line += 1
     except csv.Error:
-        raise Refusal(f"Line {line}: This cannot be read as CSV.") from None
+        raise RequestError(f"Line {line}: This cannot be read as CSV.") from None
 
 
 def _find_header(lines: Sequence[str]) -> tuple[int, list[str], Iterator[tuple[int, list[str]]]]:
@@ -146,7 +150,7 @@ def _find_header(lines: Sequence[str]) -> tuple[int, list[str], Iterator[tuple[i
         for line, cells in islice(records, _HEADER_WITHIN):
             if len({_COLUMNS.get(_normalize(cell)) for cell in cells} - {None}) > 1:
                 return line, cells, records
-    raise Refusal("The file needs a header line, such as: key,agent_id,owner")
+    raise RequestError("The file needs a header line, such as: key,agent_id,owner")
 
 
 def _read_header(header: list[str], ignored: Collection[str]) -> list[str]:
@@ -157,16 +161,18 @@ def _read_header(header: list[str], ignored: Collection[str]) -> list[str]:
         column = "" if _normalize(name) in skipped else _COLUMNS.get(_normalize(name))
         if column is None:
             shown = name if len(name) < MIN_KEY_LENGTH else f"number {number}"
-            raise Refusal(
+            raise RequestError(
                 f"The column {shown} is none of {', '.join(_NAMES)}. Rename it, or pass --ignore"
                 " with its name if it does not say which keys are still good."
             )
         if column and column in columns:
-            raise Refusal(f"Two columns give the {column}. Pass --ignore with the name of one.")
+            raise RequestError(
+                f"Two columns give the {column}. Pass --ignore with the name of one."
+            )
         columns.append(column)
     for needed in (["key", "key_sha256"], ["agent_id"], ["owner"]):
         if not set(needed) & set(columns):
-            raise Refusal(f"The file needs a column named {' or '.join(needed)}.")
+            raise RequestError(f"The file needs a column named {' or '.join(needed)}.")
     return columns
 
 
@@ -178,9 +184,9 @@ def _read_row(line: int, cells: Mapping[str, str], scopes: Scopes, default_scope
     key, given, name = (cells.get(column, "") for column in ("key", "key_sha256", "agent_name"))
     key_digest = read_key(key) if key else read_digest(given)
     if key and given and read_digest(given) != key_digest:
-        raise Refusal("key_sha256 is not the SHA-256 digest of the key.")
+        raise RequestError("key_sha256 is not the SHA-256 digest of the key.")
     if key and any(key in cells.get(c, "") for c in ("agent_id", "label", "agent_name")):
-        raise Refusal("The key is also in another cell, where it would be stored and shown.")
+        raise RequestError("The key is also in another cell, where it would be stored and shown.")
     return Row(
         line=line,
         digest=key_digest,
@@ -196,9 +202,11 @@ def _read_row(line: int, cells: Mapping[str, str], scopes: Scopes, default_scope
 
 def read_key(key: str) -> bytes:
     if not re.fullmatch(r"[!-~]{1,512}", key) or "***" in key or "..." in key:
-        raise Refusal("A key must be whole: up to 512 ASCII characters, with no space or mask.")
+        raise RequestError(
+            "A key must be whole: up to 512 ASCII characters, with no space or mask."
+        )
     if len(key) < MIN_KEY_LENGTH or len(set(key)) < 8:
-        raise Refusal(
+        raise RequestError(
             f"The key could be guessed: it needs {MIN_KEY_LENGTH} characters, 8 of them different."
             " Give that agent a new one."
         )
@@ -211,17 +219,17 @@ def read_digest(text: str) -> bytes:
     elif re.fullmatch(r"[A-Za-z0-9+/_-]{43}=?", text):
         read = base64.urlsafe_b64decode(text[:43] + "=")
     else:
-        raise Refusal("Give a key, or in key_sha256 its SHA-256 digest in hex or base64.")
+        raise RequestError("Give a key, or in key_sha256 its SHA-256 digest in hex or base64.")
     if read == digest(""):
-        raise Refusal("key_sha256 is the digest of an empty key.")
+        raise RequestError("key_sha256 is the digest of an empty key.")
     return read
 
 
 def _read_agent_id(text: str) -> str:
     if not text or len(text) > MAX_ID or not text.isprintable():
-        raise Refusal(f"Give an agent_id, of up to {MAX_ID} printable characters.")
+        raise RequestError(f"Give an agent_id, of up to {MAX_ID} printable characters.")
     if re.fullmatch(r"[0-9]+[.,](0+|[0-9]+[eE]\+[0-9]+)", text):
-        raise Refusal("The agent_id was rewritten as a decimal number. Export it as text.")
+        raise RequestError("The agent_id was rewritten as a decimal number. Export it as text.")
     return text
 
 
@@ -230,8 +238,8 @@ def read_owner(text: str) -> str:
         text = f"email:{text}" if "@" in text else f"wallet:{text}"
     try:
         return parse_identity(text)
-    except Refusal:
-        raise Refusal(
+    except RequestError:
+        raise RequestError(
             "Give the owner as an email or wallet address, google:<sub> or external:<subject>."
         ) from None
 
@@ -240,7 +248,7 @@ def _read_scope(text: str, scopes: Scopes) -> str:
     """Read one scope, or a list as SQL or JSON writes it, and return the highest."""
     named: set[str] = set(re.findall(r"""[^\s,;|{}\[\]"']+""", text))
     if not named or not named <= set(scopes.names):
-        raise Refusal(f"The scope must be one of {', '.join(scopes.names)}.")
+        raise RequestError(f"The scope must be one of {', '.join(scopes.names)}.")
     return max(named, key=scopes.names.index)
 
 
@@ -254,6 +262,6 @@ def _read_expiry(text: str) -> datetime | None:
         moment = moment.astimezone(UTC) if moment.tzinfo else moment.replace(tzinfo=UTC)
         return moment if len(text) > len("2030-12-31") else moment + timedelta(days=1)
     except (ValueError, OverflowError):
-        raise Refusal(
+        raise RequestError(
             "Write expires_at with the year first, such as 2030-12-31 or 2030-12-31T18:00:00Z."
         ) from None

@@ -11,7 +11,7 @@ from sqlalchemy.orm import Session
 from authsrv.core import batches
 from authsrv.core.batches import among
 from authsrv.core.database import OUTAGES, reason_for
-from authsrv.core.errors import Refusal
+from authsrv.core.errors import RequestError
 from authsrv.core.events import Actor, EventKind, record
 from authsrv.core.money import amount_text
 from authsrv.core.node import Node
@@ -50,10 +50,10 @@ def import_keys(node: Node, rows: Sequence[Row], params: ImportParams) -> Import
                     total += store_keys(db, batch, confirmed, params, node.clock())
                     if total.imported and batch[-1] is rows[-1]:
                         _record_import(node, db, params, total)
-        except (Refusal, IntegrityError, KeyboardInterrupt, *OUTAGES) as error:
-            refused = isinstance(error, Refusal | IntegrityError)
+        except (RequestError, IntegrityError, KeyboardInterrupt, *OUTAGES) as error:
+            refused = isinstance(error, RequestError | IntegrityError)
             lines = [_how_far(node, rows, start, refused=refused), *_causes(error)]
-            raise Refusal("\n".join([*lines, "It is safe to run the import again."])) from None
+            raise RequestError("\n".join([*lines, "It is safe to run the import again."])) from None
     return total
 
 
@@ -94,7 +94,7 @@ def _causes(error: BaseException) -> Sequence[str]:
     match error:
         case BadLines():
             return error.faults
-        case Refusal():
+        case RequestError():
             return [error.message]
         case IntegrityError():
             return ["One of these keys, agents or owners was added meanwhile."]
@@ -107,7 +107,7 @@ def _with_canonical_id(node: Node, row: Row) -> Row:
     if not row.agent_id.lower().startswith("eip155:"):
         return row
     if (registry := sources_of(node).registry) is None:
-        raise Refusal("The agent_id is a registry's, and AUTHSRV_AGENT_REGISTRY is not set.")
+        raise RequestError("The agent_id is a registry's, and AUTHSRV_AGENT_REGISTRY is not set.")
     listing = registry.listing(row.agent_id)
     return replace(row, agent_id=listing.id, agent_name=listing.name)
 
@@ -135,13 +135,13 @@ def _confirm_owners(node: Node, rows: Sequence[Row]) -> Confirmed:
         if (kind := kinds[row.agent_id]) is SourceKind.DATABASE:
             return
         if row.agent_id not in owners:
-            raise Refusal(
+            raise RequestError(
                 f"The {kind.label} did not say who owns this agent. Check it and try again."
             )
         if not owners[row.agent_id].current:
-            raise Refusal(f"The {kind.label} has no such agent.")
+            raise RequestError(f"The {kind.label} has no such agent.")
         if row.owner not in owners[row.agent_id].current:
-            raise Refusal(f"The {kind.label} names another owner for this agent.")
+            raise RequestError(f"The {kind.label} names another owner for this agent.")
 
     each_row(rows, check)
     return confirmed
@@ -154,5 +154,5 @@ def source_of_new(node: Node, agent_id: str) -> SourceKind:
         return SourceKind.API
     # If a registry's agent were created as a local one, it would keep its keys after a sale.
     if (registry := sources_of(node).registry) and agent_id.lstrip("#").isdecimal():
-        raise Refusal(f"Write a registry's agent in full, as {registry.name}:<number>.")
+        raise RequestError(f"Write a registry's agent in full, as {registry.name}:<number>.")
     return SourceKind.DATABASE

@@ -10,7 +10,7 @@ from sqlalchemy.orm import Session
 
 from authsrv.core.batches import among
 from authsrv.core.database import lock
-from authsrv.core.errors import Refusal
+from authsrv.core.errors import RequestError
 from authsrv.core.node import Node
 from authsrv.core.secrets import digest, new_secret
 from authsrv.core.text import parse_name
@@ -48,7 +48,7 @@ def count_keys(db: Session, agent_ids: Collection[str], now: datetime) -> Counte
 
 def check_key_count(count: int, advice: str = "") -> None:
     if count > MAX_KEYS:
-        raise Refusal(f"An agent can have {MAX_KEYS} keys. {advice}".strip())
+        raise RequestError(f"An agent can have {MAX_KEYS} keys. {advice}".strip())
 
 
 def new_key(prefix: str = KEY_PREFIX) -> str:
@@ -114,4 +114,6 @@ def lock_ceiling(db: Session, resource: Resource, shown: str) -> None:
     # With this lock, a higher ceiling is either seen below or ends the new token.
     lock(db, Resource, Resource.id == resource.id)
     if not resource.scopes.covers(shown, resource.bootstrap_ceiling):
-        raise Refusal("A bootstrap token can now do more than this page said. Check and try again.")
+        raise RequestError(
+            "A bootstrap token can now do more than this page said. Check and try again."
+        )

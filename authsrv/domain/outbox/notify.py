@@ -12,7 +12,7 @@ from sqlalchemy import ColumnElement, delete, select
 from sqlalchemy.orm import Session
 
 from authsrv.core.database import changed
-from authsrv.core.errors import Refusal, Unavailable
+from authsrv.core.errors import RequestError, Unavailable
 from authsrv.core.node import Node
 from authsrv.domain.accounts.users import identities_of
 from authsrv.domain.outbox import queue
@@ -91,7 +91,7 @@ def send_mail(node: Node, message: Message) -> None:
         node.mailer.deliver(address, **message.payload, message_id=message.id)
     except Unavailable as error:
         raise NotDelivered(error.cause) from None
-    except Refusal:
+    except RequestError:
         pass  # the mailer has logged that there is no such mailbox
 
 

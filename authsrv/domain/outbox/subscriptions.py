@@ -9,7 +9,7 @@ from sqlalchemy import ColumnElement, delete, select, update
 from sqlalchemy.orm import Session
 
 from authsrv.core.database import changed
-from authsrv.core.errors import Conflict, Refusal
+from authsrv.core.errors import Conflict, RequestError
 from authsrv.core.revocations import survives_revoke_all
 from authsrv.core.secrets import digest, new_id
 from authsrv.core.urls import split_url
@@ -90,7 +90,7 @@ def _check_endpoint(endpoint: str) -> None:
         if split_url(endpoint).scheme != "https":
             raise ValueError("must use https")
     except ValueError as error:
-        raise Refusal(f"The subscription's endpoint {error}.") from None
+        raise RequestError(f"The subscription's endpoint {error}.") from None
 
 
 def _read_keys(p256dh: str, auth: str) -> tuple[bytes, bytes]:
@@ -100,5 +100,5 @@ def _read_keys(p256dh: str, auth: str) -> tuple[bytes, bytes]:
         if (len(public_key), len(auth_secret)) != (65, 16):  # RFC 8291 §3.1 and §3.2
             raise ValueError
     except ValueError:
-        raise Refusal("The subscription's keys, p256dh and auth, are not valid.") from None
+        raise RequestError("The subscription's keys, p256dh and auth, are not valid.") from None
     return public_key, auth_secret

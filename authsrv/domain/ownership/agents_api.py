@@ -7,7 +7,7 @@ from urllib.parse import urlsplit
 
 from authsrv.core.backoff import Throttle
 from authsrv.core.clock import Clock, system_clock
-from authsrv.core.errors import Refusal, Unavailable
+from authsrv.core.errors import RequestError, Unavailable
 from authsrv.core.fetch import FetchError
 from authsrv.core.text import one_line
 from authsrv.domain.accounts.identities import parse_identity
@@ -68,7 +68,7 @@ class AgentsApi:
                 return listing
             case int(status), {"message": str(message)} if status // 100 == 4 and one_line(message):
                 cause = f"the agents API refused /create with HTTP {status}"
-                raise Refusal(_cut(message, MAX_MESSAGE), cause=cause)
+                raise RequestError(_cut(message, MAX_MESSAGE), cause=cause)
             case status, _:
                 _log_unusable("create", status)
         # The request may have been carried out although its reply was lost.
@@ -119,7 +119,7 @@ def _owners(answer: object, expected: Container[str]) -> Owners | None:
             names = map(str, answer)
             try:
                 return Owners(frozenset(n if n in expected else parse_identity(n) for n in names))
-            except Refusal:
+            except RequestError:
                 return None  # the one we cannot read may be the connection's user
     return None
 

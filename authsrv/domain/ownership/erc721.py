@@ -5,7 +5,7 @@ import re
 from collections.abc import Container, Mapping, Sequence
 
 from authsrv.core.chain import CallResult, Chains, EthCall, Reverted, Rpc
-from authsrv.core.errors import Refusal, Unavailable
+from authsrv.core.errors import RequestError, Unavailable
 from authsrv.core.text import compact
 from authsrv.domain.ownership.answers import NO_REPLY, AgentListing, Owners
 
@@ -46,10 +46,12 @@ class Erc721Registry:
         """Parse `7`, `#7` or a full id into an agent's id and name. The agent need not exist."""
         text = compact(typed).lower()
         if text.startswith("eip155:") and not text.startswith(f"{self.name}:"):
-            raise Refusal(f"That is not the id of an agent in this registry, {self.name}.")
+            raise RequestError(f"That is not the id of an agent in this registry, {self.name}.")
         token = _token(re.sub(r"^(agent)?#?", "", text.removeprefix(f"{self.name}:")))
         if token is None or re.search(r"\d\s+\d", typed):  # "7 8" is not agent 78
-            raise Refusal("Enter one agent's number in the registry, in digits only, such as 7.")
+            raise RequestError(
+                "Enter one agent's number in the registry, in digits only, such as 7."
+            )
         number = str(token)
         short = number if len(number) <= 20 else f"{number[:8]}…{number[-8:]}"
         return AgentListing(f"{self.name}:{number}", f"Agent #{short}")

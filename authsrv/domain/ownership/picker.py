@@ -8,7 +8,7 @@ from datetime import datetime
 
 from sqlalchemy.orm import Session
 
-from authsrv.core.errors import Forbidden, Refusal, Unavailable
+from authsrv.core.errors import Forbidden, RequestError, Unavailable
 from authsrv.core.node import Node
 from authsrv.domain.accounts.users import identities_of
 from authsrv.domain.agents.agents import (
@@ -123,7 +123,7 @@ def choose_from_registry(node: Node, db: Session, user_id: str, typed: str) -> C
     try:
         return _confirm_and_adopt(node, db, user_id, SourceKind.REGISTRY, listing)
     except NotYours as refusal:
-        raise Refusal(
+        raise RequestError(
             f"{listing.name} is not owned by a wallet that is linked to your account. Check the"
             " number, or link the wallet that owns it. If you have just got it, wait a moment.",
             cause=refusal.cause,
@@ -165,7 +165,7 @@ def create_at_api(
     # Some backends answer a repeat with the agent they have. Onboarding must not get a key to it.
     known = db.get(Agent, listing.id)
     if known or listing.id in before:
-        raise Refusal(
+        raise RequestError(
             "You have an agent like that already. Choose it, or use another name.",
             cause="the agents API answered /create with an id that exists",
         )

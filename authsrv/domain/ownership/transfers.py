@@ -8,7 +8,7 @@ from sqlalchemy.orm import Session
 
 from authsrv.core.batches import among
 from authsrv.core.database import changed, lock, upsert
-from authsrv.core.errors import NotFound, Refusal
+from authsrv.core.errors import NotFound, RequestError
 from authsrv.core.events import Actor, EventKind, record
 from authsrv.domain.accounts.users import identities_of, lock_user
 from authsrv.domain.agents.agents import (
@@ -55,7 +55,7 @@ def adopt_agents(db: Session, agents: Sequence[OwnedAgent], now: datetime) -> No
     for agent_id, known in among(db, select(Agent.id, Agent.source), Agent.id, sources):
         if known is not (source := sources[agent_id]):
             cause = f"the id came from the {source.label}, and is known from the {known.label}"
-            raise Refusal("Another agent here has the same id. Contact support.", cause=cause)
+            raise RequestError("Another agent here has the same id. Contact support.", cause=cause)
     unowned = update(Agent).where(~exists().where(Ownership.agent_id == Agent.id))
     changed(db, unowned.where(Agent.id.in_(sources)).values(onboarded_at=None))  # an old owner's
 
@@ -88,7 +88,7 @@ def transfer_agent(
     if agent is None:
         raise NotFound(f"No agent has the id {agent_id}. See `authsrv agent list`.")
     if not agent.is_local:
-        raise Refusal(f"Its owner is recorded in the {agent.source.label}. Transfer it there.")
+        raise RequestError(f"Its owner is recorded in the {agent.source.label}. Transfer it there.")
     owner_id = db.scalar(select(Ownership.user_id).where(Ownership.agent_id == agent_id))
     if owner_id == user_id:
         return []

@@ -6,7 +6,7 @@ from sqlalchemy import ColumnElement, delete, exists, select
 from sqlalchemy.orm import Session
 
 from authsrv.core.database import changed, upsert
-from authsrv.core.errors import NotFound, Refusal
+from authsrv.core.errors import NotFound, RequestError
 from authsrv.core.events import Actor, EventKind, record
 from authsrv.core.node import Node
 from authsrv.core.secrets import new_id
@@ -49,7 +49,7 @@ def add_passkey(
     user_id = session.user_id
     others = passkeys_of(db, user_id)
     if len(others) >= MAX_PASSKEYS:
-        raise Refusal(f"An account can have {MAX_PASSKEYS} passkeys. Remove one first.")
+        raise RequestError(f"An account can have {MAX_PASSKEYS} passkeys. Remove one first.")
     require(
         db, user_id, assurance, Need.ACCOUNT, Proposal("Add a passkey", (Change("Name", name),))
     )
@@ -64,7 +64,7 @@ def add_passkey(
         **made,
     )
     if not changed(db, row.on_conflict_do_nothing()):
-        raise Refusal("That passkey has been added already.")
+        raise RequestError("That passkey has been added already.")
     record(db, EventKind.PASSKEY_ADDED, Actor.USER, now, user_id=user_id, passkey_id=passkey_id)
     text = f'The passkey "{name}" was added to your account from {session.device}.'
     if not others:

@@ -7,7 +7,7 @@ from sqlalchemy import delete, select
 from sqlalchemy.orm import Session
 
 from authsrv.core.database import changed, lock
-from authsrv.core.errors import Refusal
+from authsrv.core.errors import RequestError
 from authsrv.core.events import Actor, EventKind, record
 from authsrv.core.node import Node
 from authsrv.domain.accounts.models import Recovery, User
@@ -25,7 +25,7 @@ def start_recovery(node: Node, db: Session, assurance: Assurance) -> None:
     lock_session(db, session)
     user_id = session.user_id
     if not has_passkey(db, user_id):
-        raise Refusal("This account has no passkey, so there is nothing to recover.")
+        raise RequestError("This account has no passkey, so there is nothing to recover.")
     if db.get(Recovery, user_id):
         return
     change = Change("Passkeys", "all removed in 24 hours, and trading paused")
@@ -45,7 +45,7 @@ def cancel_recovery(node: Node, db: Session, assurance: Assurance) -> None:
     lock_session(db, session)
     user_id = session.user_id
     if not changed(db, delete(Recovery).where(Recovery.user_id == user_id)):
-        raise Refusal("No recovery is under way.")
+        raise RequestError("No recovery is under way.")
     change = Change("Passkeys", "kept", "about to be removed")
     require(db, user_id, assurance, Need.ACCOUNT, Proposal("Cancel the recovery", (change,)))
     record(db, EventKind.RECOVERY_CANCELLED, Actor.USER, node.clock(), user_id=user_id)
@@ -73,7 +73,7 @@ def reset_passkeys(node: Node, identity: str) -> int:
         user_id = find_user(db, identity).id
         lock(db, User, User.id == user_id)
         if not has_passkey(db, user_id):
-            raise Refusal("This user has no passkey. Nothing was changed.")
+            raise RequestError("This user has no passkey. Nothing was changed.")
         end_sessions(db, user_id)
         forget_browsers(db, user_id)
         return _reset(node, db, user_id, Actor.OPERATOR)

@@ -10,7 +10,7 @@ from sqlalchemy import select
 from sqlalchemy.orm import Session
 
 from authsrv.core.database import lock
-from authsrv.core.errors import NotFound, Refusal
+from authsrv.core.errors import NotFound, RequestError
 from authsrv.core.events import Actor, EventKind, record
 from authsrv.core.secrets import digest, matches, new_id, new_secret
 from authsrv.core.text import parse_name
@@ -19,7 +19,7 @@ from authsrv.domain.resources.models import Confirm, Resource, is_paused
 from authsrv.domain.resources.scopes import DEFAULT_SCOPES, Scopes
 
 
-class InvalidTarget(Refusal):
+class InvalidTarget(RequestError):
     code = "invalid_target"  # RFC 8707 §2
 
 
@@ -62,7 +62,9 @@ def add_resource(
 ) -> tuple[Resource, str]:
     url = canonical_url(url)
     if any(resource.url == url for resource in all_resources(db)):
-        raise Refusal(f"{url} is already registered. `authsrv resource rotate` makes a new secret.")
+        raise RequestError(
+            f"{url} is already registered. `authsrv resource rotate` makes a new secret."
+        )
     resource = Resource(
         id=new_id("res"),
         url=url,

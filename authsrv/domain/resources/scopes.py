@@ -6,7 +6,7 @@ from typing import Self
 
 from pydantic import BaseModel, ConfigDict, Field, RootModel, model_validator
 
-from authsrv.core.errors import Refusal
+from authsrv.core.errors import RequestError
 
 SETUP = "setup"  # a bootstrap token's only scope; no resource may define it
 
@@ -44,7 +44,7 @@ class Scopes(RootModel[tuple[Scope, ...]]):
         for scope in self.root:
             if scope.name == name:
                 return scope
-        raise Refusal(
+        raise RequestError(
             f"Choose one level of access: {' or '.join(s.label for s in self.root)}.",
             code="invalid_scope",
         )

@@ -9,7 +9,7 @@ from sqlalchemy.orm import Session
 
 from authsrv.core.batches import batch, delete_in_batches, next_keys
 from authsrv.core.database import changed
-from authsrv.core.errors import NotFound, Refusal
+from authsrv.core.errors import NotFound, RequestError
 from authsrv.core.events import Actor, Event, EventKind, record
 from authsrv.core.heartbeat import disagreements
 from authsrv.core.node import Node
@@ -28,9 +28,9 @@ def add_webhook(node: Node, db: Session, url: str, kinds: Iterable[str]) -> tupl
     """Add a webhook for events from now on, of all kinds if none is given. Return its secret."""
     url, existing = _parse_url(url), db.scalars(select(Webhook.url)).all()
     if url in existing:
-        raise Refusal("That URL has a webhook already. To get a new secret, rotate it.")
+        raise RequestError("That URL has a webhook already. To get a new secret, rotate it.")
     if len(existing) >= MAX_WEBHOOKS:
-        raise Refusal(f"There can be {MAX_WEBHOOKS} webhooks. Remove one first.")
+        raise RequestError(f"There can be {MAX_WEBHOOKS} webhooks. Remove one first.")
     webhook = Webhook(id=new_id("whk"), url=url, kinds=_parse_kinds(kinds), created_at=node.clock())
     secret = _new_secret(node, db, webhook)
     _record(node, db, EventKind.WEBHOOK_ADDED, webhook)
@@ -111,7 +111,7 @@ def _messages_of(webhook: Webhook | None) -> ColumnElement[bool]:
 def _new_secret(node: Node, db: Session, webhook: Webhook) -> str:
     for fault in disagreements(db, node.settings, node.clock()):
         if "SECRET_KEY" in fault:  # the servers could not derive the secret that we would print
-            raise Refusal(f"{fault}. Run this with the server's settings.")
+            raise RequestError(f"{fault}. Run this with the server's settings.")
     webhook.salt = new_id("salt")
     secret = signing_secret(node, webhook.salt)
     webhook.secret_digest = digest(secret)
@@ -127,7 +127,7 @@ def _parse_url(typed: str) -> str:
     try:
         parts = split_secure_url(typed.strip())
     except ValueError as error:
-        raise Refusal(f"The URL {error}.") from None
+        raise RequestError(f"The URL {error}.") from None
     return origin(parts) + (parts.path or "/") + (f"?{parts.query}" if parts.query else "")
 
 
@@ -135,7 +135,7 @@ def _parse_kinds(typed: Iterable[str]) -> list[str]:
     patterns = [compact(word).lower() for text in typed for word in text.split(",")]
     for pattern in patterns:
         if not matching(EventKind, pattern):
-            raise Refusal(
+            raise RequestError(
                 f'No kind of event matches "{pattern}". Give a kind, such as connection.ended, or'
                 ' a pattern, such as "write.*".'
             )

@@ -14,7 +14,7 @@ from werkzeug.routing import PathConverter
 
 from authsrv.core.authorization_header import read_authorization
 from authsrv.core.bodies import Body
-from authsrv.core.errors import Refusal
+from authsrv.core.errors import RequestError
 from authsrv.core.events import as_operator
 from authsrv.domain.admin import admin_tokens
 from authsrv.domain.admin.admin_tokens import Access, AdminToken
@@ -139,12 +139,12 @@ def endpoint(
 def _read_query(model: type[BaseModel]) -> BaseModel:
     for name, values in request.args.lists():
         if len(values) > 1:
-            raise Refusal(f"{name[:60]}: Send it once.")
+            raise RequestError(f"{name[:60]}: Send it once.")
     try:
         return model.model_validate(request.args.to_dict())
     except ValidationError as error:
         fault = error.errors()[0]
-        raise Refusal(f"{str(fault['loc'][0])[:60]}: {fault['msg']}.") from None
+        raise RequestError(f"{str(fault['loc'][0])[:60]}: {fault['msg']}.") from None
 
 
 def _refuse_undeclared_input(declared: Endpoint) -> None:

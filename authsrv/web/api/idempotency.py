@@ -15,7 +15,7 @@ from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 from flask import Response, request
 from flask.typing import ResponseReturnValue
 
-from authsrv.core.errors import NotFound, Refusal
+from authsrv.core.errors import NotFound, RequestError
 from authsrv.core.secrets import digest
 from authsrv.domain.connections import submissions
 from authsrv.web.context import db
@@ -26,7 +26,7 @@ MAX_LENGTH = 255
 _NONCE_BYTES = 12
 
 
-class KeyReused(Refusal):
+class KeyReused(RequestError):
     status = 422
     code = "idempotency_key_reused"
 
@@ -35,7 +35,7 @@ def answer_once(token: str, status: int, run: Callable[[], bytes]) -> ResponseRe
     """Reply with what `run` returns, and commit. A refusal is not remembered."""
     key = request.headers[HEADER].strip()
     if not 0 < len(key) <= MAX_LENGTH:
-        raise Refusal(f"{HEADER}: Use 1 to {MAX_LENGTH} characters.")
+        raise RequestError(f"{HEADER}: Use 1 to {MAX_LENGTH} characters.")
     claim = f"request of {token} {key}"
     cipher = AESGCM(digest(f"reply to {token} {key}"))
     # The request is the cipher's associated data, so a different one cannot decrypt the reply.

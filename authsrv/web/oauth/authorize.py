@@ -8,7 +8,7 @@ from flask import Blueprint, Response, redirect, render_template, request, url_f
 from flask.typing import ResponseReturnValue
 from werkzeug.datastructures import Headers
 
-from authsrv.core.errors import Refusal
+from authsrv.core.errors import RequestError
 from authsrv.core.rate_limits import RateLimit
 from authsrv.domain.clients.fetching import fetch_client
 from authsrv.domain.clients.redirects import destination, is_on_device
@@ -43,7 +43,7 @@ def authorize() -> ResponseReturnValue:
     return_to = check_return_address(client, query)
     try:
         authorization = start_authorization(db(), return_to, query, browser, now())
-    except Refusal as refusal:
+    except RequestError as refusal:
         return _send_back(refusal, return_to)
     db().commit()
     return redirect(url_for("consent.page", authorization_id=authorization.id))
@@ -76,7 +76,7 @@ def answer_url(redirect_uri: str, state: str | None, answer: Mapping[str, str]) 
     return redirect_uri + ("&" if "?" in redirect_uri else "?") + urlencode(fields, quote_via=quote)
 
 
-def _send_back(refusal: Refusal, return_to: ReturnAddress) -> ResponseReturnValue:
+def _send_back(refusal: RequestError, return_to: ReturnAddress) -> ResponseReturnValue:
     access_log.refused(refusal)
     url = answer_url(return_to.redirect_uri, return_to.state, error_body(refusal))
     site = destination(return_to.redirect_uri)

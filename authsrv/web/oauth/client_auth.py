@@ -5,7 +5,7 @@ from urllib.parse import unquote_plus
 from flask import request
 
 from authsrv.core.authorization_header import read_authorization
-from authsrv.core.errors import Refusal
+from authsrv.core.errors import RequestError
 from authsrv.domain.clients import assertions
 from authsrv.domain.connections.token_requests import TokenRequest, authenticate
 from authsrv.domain.connections.validation import TokenContext
@@ -19,7 +19,7 @@ def authenticate_request(parameter: str) -> TokenContext:
     basic_id, basic_secret = _basic()
     assertion = form.get("client_assertion")
     if sum(map(bool, (basic_secret, form.get("client_secret"), assertion))) > 1:
-        raise Refusal("Use one way to authenticate the client.")
+        raise RequestError("Use one way to authenticate the client.")
     if assertion and form.get("client_assertion_type") != assertions.ASSERTION_TYPE:
         raise assertions.InvalidClient(
             f"client_assertion_type must be {assertions.ASSERTION_TYPE}."
@@ -28,7 +28,7 @@ def authenticate_request(parameter: str) -> TokenContext:
 
     names = {basic_id, form.get("client_id", ""), claims.sub if claims else ""} - {""}
     if len(names) > 1:
-        raise Refusal("The request names two clients.")
+        raise RequestError("The request names two clients.")
     if not names:
         raise assertions.UnknownClient("The request names no client.")
     client_id, secret = names.pop(), basic_secret or form.get("client_secret")

@@ -5,7 +5,7 @@ from functools import partial
 from flask import Blueprint, render_template, request
 from flask.typing import ResponseReturnValue
 
-from authsrv.core.errors import Refusal
+from authsrv.core.errors import RequestError
 from authsrv.core.secrets import derived_secret
 from authsrv.domain.clients.redirects import destination
 from authsrv.domain.connections import authorizations
@@ -70,7 +70,7 @@ def decide(authorization_id: str) -> ResponseReturnValue:
         case "deny":
             return cancel(authorization_id)
         case _:
-            raise Refusal("Choose Allow or Deny.")
+            raise RequestError("Choose Allow or Deny.")
 
 
 def _allow(authorization: Authorization) -> ResponseReturnValue:

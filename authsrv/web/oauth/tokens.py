@@ -8,7 +8,7 @@ from authlib.oauth2 import OAuth2Error
 from flask import Response, request
 
 from authsrv.core.database import OUTAGES
-from authsrv.core.errors import Refusal
+from authsrv.core.errors import RequestError
 from authsrv.domain.connections import introspection
 from authsrv.domain.connections.exchange import InvalidGrant
 from authsrv.domain.connections.token_requests import revoke_token
@@ -28,7 +28,7 @@ class _AuthlibServer(AuthorizationServer[Any, Any]):
     def handle_error_response(self, request: Any, error: OAuth2Error) -> NoReturn:
         """Raise Authlib's errors as ours. Their text may quote a secret: log the type."""
         message = error.get_error_description() or "The request could not be read."
-        raise Refusal(message, code=error.error, cause=type(error).__name__)
+        raise RequestError(message, code=error.error, cause=type(error).__name__)
 
 
 _server = _AuthlibServer()
@@ -77,6 +77,6 @@ def introspect() -> dict[str, Any]:
 def _check_form(required: str) -> None:
     check_single(request.form, but={"resource"})
     if request.args:
-        raise Refusal("Send parameters in the body, where they are not logged.")
+        raise RequestError("Send parameters in the body, where they are not logged.")
     if not request.form.get(required):
-        raise Refusal(f"Send {required} in a form-encoded body.")
+        raise RequestError(f"Send {required} in a form-encoded body.")

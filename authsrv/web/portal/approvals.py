@@ -6,7 +6,7 @@ An open page fetches itself again with `?live`, and static/approvals.js copies i
 from flask import Blueprint, redirect, render_template, request, url_for
 from flask.typing import ResponseReturnValue
 
-from authsrv.core.errors import NotFound, Refusal
+from authsrv.core.errors import NotFound, RequestError
 from authsrv.core.events import Actor
 from authsrv.domain.writes import approvals
 from authsrv.domain.writes.review import review
@@ -62,7 +62,7 @@ def decide(write_id: str) -> ResponseReturnValue:
         case "deny":
             approvals.reject(db(), write, Actor.USER, now())
         case _:
-            raise Refusal("Choose Approve or Reject.")
+            raise RequestError("Choose Approve or Reject.")
     db().commit()
     if "from_list" in request.form:
         return redirect(url_for(".index", keep=write.id, _anchor=write.id), 303)

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from flask import Blueprint, render_template, request
 from flask.typing import ResponseReturnValue
 
-from authsrv.core.errors import Refusal
+from authsrv.core.errors import RequestError
 from authsrv.domain.accounts.sessions import lock_session
 from authsrv.domain.connections.limit_fields import Limits
 from authsrv.domain.connections.limits import daily_limits_of, stored_limits
@@ -80,7 +80,7 @@ def _show_once(make: Callable[[Resource], tuple[Connection, str]]) -> ResponseRe
 
     def create_and_show() -> tuple[str, ResponseReturnValue]:
         if resource is None:
-            raise Refusal("Choose a server.")
+            raise RequestError("Choose a server.")
         connection, secret = make(resource)
         # Rendered before the commit: if that fails, no key exists that nobody has seen.
         return connection.id, render_template(

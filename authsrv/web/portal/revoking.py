@@ -3,7 +3,7 @@
 from flask import Blueprint, flash, redirect, render_template, request, url_for
 from flask.typing import ResponseReturnValue
 
-from authsrv.core.errors import Refusal
+from authsrv.core.errors import RequestError
 from authsrv.core.text import counted
 from authsrv.domain.admin.account_lifecycle import revoke_own_connections
 from authsrv.domain.connections import manage
@@ -61,7 +61,7 @@ def ask_many() -> ResponseReturnValue:
 def revoke_many() -> ResponseReturnValue:
     agent_id = request.form.get("agent_id")
     if not (agent_id or "all" in request.form):
-        raise Refusal("Choose an agent, or all connections.")
+        raise RequestError("Choose an agent, or all connections.")
     if request.form.get("decision") != "allow":
         return _undecided(".ask_many", agent_id=agent_id)
     if _has_grown(Filter(agent_id=agent_id)):

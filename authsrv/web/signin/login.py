@@ -16,7 +16,7 @@ from flask import (
 )
 from flask.typing import ResponseReturnValue
 
-from authsrv.core.errors import Refusal
+from authsrv.core.errors import RequestError
 from authsrv.core.rate_limits import RateLimit
 from authsrv.domain.accounts import verification
 from authsrv.domain.accounts.challenges import InvalidChallenge, Method, find_challenge
@@ -89,7 +89,7 @@ def send_code() -> ResponseReturnValue:
     shown = earlier = request.form.get("earlier", "")[:64]
     try:
         shown = verification.send_code(node(), db(), asked, typed, CODES, requester(), browser()).id
-    except Refusal as refusal:
+    except RequestError as refusal:
         if not earlier:
             raise
         access_log.refused(refusal)

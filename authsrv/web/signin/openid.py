@@ -15,7 +15,7 @@ from joserfc.errors import JoseError
 from requests import RequestException
 
 from authsrv.core.bulkhead import Bulkhead
-from authsrv.core.errors import Refusal, Unavailable
+from authsrv.core.errors import RequestError, Unavailable
 from authsrv.core.secrets import derived_secret
 from authsrv.core.settings import Settings
 from authsrv.domain.accounts.challenges import Challenge, Method
@@ -67,7 +67,7 @@ class Provider:
     def _prove(self, visit: Challenge) -> Proof:
         error = request.args.get("error")
         if error == "access_denied":
-            raise Refusal(f"{self.name} sign-in was cancelled. {_TRY_AGAIN}")
+            raise RequestError(f"{self.name} sign-in was cancelled. {_TRY_AGAIN}")
         expected = {
             "iss": {"essential": True, **({"values": self.issuers} if self.issuers else {})},
             "sub": {"essential": True},  # neither null nor empty
@@ -104,7 +104,7 @@ class Provider:
         except _INVALID_RESPONSE as error:
             kind, code = type(error).__name__, getattr(error, "error", "")
             log.warning("%s's answer was refused: %s %.40r", self.name, kind, code)
-            raise Refusal(f"{self.name} did not confirm who you are. {_TRY_AGAIN}") from None
+            raise RequestError(f"{self.name} did not confirm who you are. {_TRY_AGAIN}") from None
 
 
 def google(app: Flask, settings: Settings) -> Provider:
@@ -154,7 +154,7 @@ def _google_proof(claims: Mapping[str, Any]) -> Proof:
     claimed = str(claims.get("email"))
     try:
         address = parse_email(claimed)
-    except Refusal:
+    except RequestError:
         return Proof(identity)
     # For any other address, Google only knows that its user could read it once.
     is_authority = address.endswith("@gmail.com") or bool(claims.get("hd"))
@@ -166,7 +166,7 @@ def _google_proof(claims: Mapping[str, Any]) -> Proof:
 def _external_proof(claims: Mapping[str, Any]) -> Proof:
     address = authenticated_at = None
     if claims.get("email_verified") not in (False, "false"):
-        with suppress(Refusal):
+        with suppress(RequestError):
             address = parse_email(str(claims.get("email")))
     with suppress(KeyError, OSError, OverflowError, TypeError, ValueError):
         authenticated_at = datetime.fromtimestamp(claims["auth_time"], UTC)

@@ -7,7 +7,7 @@ from typing import Any
 from flask import Blueprint, redirect, request
 from flask.typing import ResponseReturnValue
 
-from authsrv.core.errors import Refusal
+from authsrv.core.errors import RequestError
 from authsrv.core.rate_limits import RateLimit
 from authsrv.domain.accounts import webauthn_ceremonies
 from authsrv.domain.accounts.challenges import Binding, Purpose
@@ -42,7 +42,7 @@ def verify() -> ResponseReturnValue:
     try:
         proof = redeem_passkey(node(), db(), _binding(), answer)
         return redirect(finish(intent, proof), 303)
-    except Refusal as refusal:
+    except RequestError as refusal:
         return back_to_sign_in(intent, refusal)
 
 

@@ -13,7 +13,7 @@ from authlib.common.urls import add_params_to_uri
 from flask import Blueprint, Flask, flash, redirect, request, url_for
 from flask.typing import ResponseReturnValue
 
-from authsrv.core.errors import Refusal
+from authsrv.core.errors import RequestError
 from authsrv.core.rate_limits import RateLimit
 from authsrv.core.secrets import digest
 from authsrv.domain.accounts import challenges
@@ -82,7 +82,7 @@ def begin_visit(
     challenges.commit_challenge(db(), visit, binding, now())
     try:
         return redirect(url_for_visit(visit.id), 303)
-    except Refusal as refusal:
+    except RequestError as refusal:
         return back_to_sign_in(intent, refusal)
 
 
@@ -111,15 +111,15 @@ def end_visit(
         return redirect(finish(intent, proof), 303)
     except InvalidChallenge as invalid:
         return back_to_sign_in(intent, _expired(invalid.cause))
-    except Refusal as refusal:
+    except RequestError as refusal:
         return back_to_sign_in(intent, refusal)
 
 
-def _expired(cause: str | None) -> Refusal:
-    return Refusal("That sign-in has expired, or was begun elsewhere. Try again.", cause=cause)
+def _expired(cause: str | None) -> RequestError:
+    return RequestError("That sign-in has expired, or was begun elsewhere. Try again.", cause=cause)
 
 
-def back_to_sign_in(intent: Intent, refusal: Refusal) -> ResponseReturnValue:
+def back_to_sign_in(intent: Intent, refusal: RequestError) -> ResponseReturnValue:
     db().rollback()
     access_log.refused(refusal)
     flash(refusal.message, "error")

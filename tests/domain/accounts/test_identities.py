@@ -1,6 +1,6 @@
 import pytest
 
-from authsrv.core.errors import Refusal
+from authsrv.core.errors import RequestError
 from authsrv.domain.accounts.email_codes import parse_code
 from authsrv.domain.accounts.identities import parse_email, parse_identity
 
@@ -48,7 +48,7 @@ def test_the_domain_reserved_for_trying_things_out_is_taken():
     ],
 )
 def test_anything_else_is_refused_with_a_reason(typed):
-    with pytest.raises(Refusal, match=r"Check the email address\. \w"):
+    with pytest.raises(RequestError, match=r"Check the email address\. \w"):
         parse_email(typed)
 
 
@@ -64,5 +64,5 @@ def test_identities_are_lower_case_but_for_a_sub():
     assert parse_identity("Google:AbC") == "google:AbC"
     assert parse_identity(f"wallet:8453:{WALLET}") == f"wallet:8453:{WALLET.lower()}"
     for typed in ("google:", "wallet:0x12", f"wallet:0:{WALLET}", "phone:1"):
-        with pytest.raises(Refusal, match="Write an identity as"):
+        with pytest.raises(RequestError, match="Write an identity as"):
             parse_identity(typed)

@@ -7,7 +7,7 @@ from eth_abi import encode
 from siwe import SiweMessage
 
 from authsrv.core.chain import GAS, Chains
-from authsrv.core.errors import Refusal, Unavailable
+from authsrv.core.errors import RequestError, Unavailable
 from authsrv.domain.accounts.wallet_signatures import MAX_SIGNATURE_BYTES, verify, write_message
 from tests.support.chain import CHAIN_ID, ERC_6492_SUFFIX, Key, anvil, overriding, rpc_server
 from tests.support.programs import free_port
@@ -46,7 +46,7 @@ def sign_in(wallet, chains, chain_id=CHAIN_ID):
 
 def refusal(function, *arguments):
     """The message of a final no, as opposed to an outage."""
-    with pytest.raises(Refusal) as refused:
+    with pytest.raises(RequestError) as refused:
         function(*arguments)
     assert refused.value.status == 400
     return refused.value.message

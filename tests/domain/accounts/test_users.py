@@ -6,7 +6,7 @@ from sqlalchemy import func, select
 from sqlalchemy.orm import sessionmaker
 
 from authsrv.core.database import open_engine
-from authsrv.core.errors import Forbidden, Refusal
+from authsrv.core.errors import Forbidden, RequestError
 from authsrv.domain.accounts import users
 from authsrv.domain.accounts.models import Identity, User
 from authsrv.domain.accounts.users import (
@@ -43,7 +43,7 @@ def try_link(session):
         try:
             with session.begin() as db:
                 return link(db, user_id, proof, NOW)
-        except Refusal:
+        except RequestError:
             return None
 
     return try_link
@@ -149,5 +149,5 @@ def test_google_takes_no_account_past_that_limit(reach, try_link):
         assert try_link(ada, email(f"a{n}"))
     assert try_link(ada, google("1", "work")) is None  # it brings its address too
     assert try_link(ada, email("last"))
-    with pytest.raises(Refusal, match="20 sign-in methods"):
+    with pytest.raises(RequestError, match="20 sign-in methods"):
         reach(google("1", "ada"))

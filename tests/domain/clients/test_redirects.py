@@ -1,6 +1,6 @@
 import pytest
 
-from authsrv.core.errors import Refusal
+from authsrv.core.errors import RequestError
 from authsrv.domain.clients.redirects import check_redirect_uri, destination, is_registered
 
 
@@ -37,7 +37,7 @@ def test_an_allowed_redirect_is_shown_by_who_really_gets_it(uri, shown):
     ids=lambda uri: ascii(uri[:40]),
 )
 def test_a_dangerous_or_malformed_redirect_is_refused(uri):
-    with pytest.raises(Refusal) as refused:
+    with pytest.raises(RequestError) as refused:
         check_redirect_uri(uri)
     assert refused.value.code == "invalid_redirect_uri"
 

@@ -5,7 +5,7 @@ from datetime import UTC, datetime
 
 import pytest
 
-from authsrv.core.errors import Refusal
+from authsrv.core.errors import RequestError
 from authsrv.core.secrets import digest
 from authsrv.domain.keys.key_file import MAX_ROWS, read_key_file
 from authsrv.domain.resources.scopes import DEFAULT_SCOPES
@@ -109,7 +109,7 @@ def test_owners_and_scopes_are_read_as_they_are_stored_elsewhere():
     ],
 )
 def test_a_bad_cell_is_named_by_its_line_and_never_quoted(cells, says):
-    with pytest.raises(Refusal, match=f"Line 2: .*{says}") as refused:
+    with pytest.raises(RequestError, match=f"Line 2: .*{says}") as refused:
         row_with(**cells)
     assert KEY[3:11] not in refused.value.message
 
@@ -133,13 +133,13 @@ def test_a_bad_cell_is_named_by_its_line_and_never_quoted(cells, says):
     ids=lambda value: value[:30],
 )
 def test_a_bad_file_is_refused_with_the_cause(text, says):
-    with pytest.raises(Refusal, match=says) as refused:
+    with pytest.raises(RequestError, match=says) as refused:
         read(text)
     assert KEY not in refused.value.message
 
 
 def test_a_column_that_might_mark_dead_keys_is_skipped_only_on_request():
     text = f"key,agent_id,owner,Revoked At\n{KEY},a1,ada@example.com,"
-    with pytest.raises(Refusal, match="The column Revoked At"):
+    with pytest.raises(RequestError, match="The column Revoked At"):
         read(text)
     assert len(read(text, "revoked_at")) == 1

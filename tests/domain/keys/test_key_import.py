@@ -6,7 +6,7 @@ import threading
 from sqlalchemy import func, select
 
 from authsrv.core.database import Base
-from authsrv.core.errors import Refusal
+from authsrv.core.errors import RequestError
 from authsrv.core.events import Event
 from authsrv.core.secrets import digest
 from authsrv.domain.accounts.users import find_user
@@ -240,7 +240,7 @@ def store(site, rows):
         return key_import.import_keys(
             site.node, read_key_file(text, DEFAULT_SCOPES, "mcp:read"), terms
         ).imported
-    except Refusal:
+    except RequestError:
         return 0
 
 

@@ -1,6 +1,6 @@
 import pytest
 
-from authsrv.core.errors import Refusal, Unavailable
+from authsrv.core.errors import RequestError, Unavailable
 from authsrv.domain.ownership.agents_api import AgentsApi
 from authsrv.domain.ownership.answers import GONE, AgentListing, Owners
 from tests.support.backend import ExampleBackend
@@ -130,13 +130,16 @@ def test_a_good_body_under_another_status_decides_nothing(api, source, status):
 
 
 def test_the_backends_refusal_to_create_is_passed_on(source):
-    with pytest.raises(Refusal, match=r"^You already have an agent named Atlas\.$") as caught:
+    with pytest.raises(RequestError, match=r"^You already have an agent named Atlas\.$") as caught:
         source.create([ADA], "Atlas")
     assert caught.value.status == 400
 
 
 def test_a_refusal_is_cleaned_and_cut(api, source):
-    with api.answering({"message": "No\n\u202e" + "x" * 999}, 422), pytest.raises(Refusal) as no:
+    with (
+        api.answering({"message": "No\n\u202e" + "x" * 999}, 422),
+        pytest.raises(RequestError) as no,
+    ):
         source.create([ADA], "Borealis")
     assert no.value.message == "No " + "x" * 296 + "…"
 

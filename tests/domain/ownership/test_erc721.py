@@ -1,7 +1,7 @@
 import pytest
 
 from authsrv.core.chain import Chains
-from authsrv.core.errors import Refusal
+from authsrv.core.errors import RequestError
 from authsrv.domain.ownership.answers import GONE, AgentListing, Owners
 from authsrv.domain.ownership.erc721 import DEPTH, Erc721Registry
 from tests.support.chain import CHAIN_ID, anvil, calldata, overriding, rpc_server
@@ -175,10 +175,10 @@ def test_ids_run_from_zero_to_the_largest_uint256():
     ids=lambda typed: typed[:12],
 )
 def test_anything_but_one_number_is_refused(typed):
-    with pytest.raises(Refusal, match="digits only"):
+    with pytest.raises(RequestError, match="digits only"):
         OFFLINE.listing(typed)
 
 
 def test_an_id_from_another_registry_is_refused():
-    with pytest.raises(Refusal, match="in this registry"):
+    with pytest.raises(RequestError, match="in this registry"):
         OFFLINE.listing(NAME.replace("8453", "1") + ":7")

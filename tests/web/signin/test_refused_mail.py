@@ -2,7 +2,7 @@
 
 import pytest
 
-from authsrv.core.errors import Refusal
+from authsrv.core.errors import RequestError
 from authsrv.core.mail import Mailer
 from tests.support.actors import words
 from tests.support.marks import sqlite_only
@@ -46,7 +46,7 @@ def test_a_refused_sender_is_the_operators_to_fix(make_site, caplog, command, re
 
 @pytest.mark.parametrize(("command", "reply"), OUR_FAULT)
 def test_checking_the_sender_gives_the_servers_reply(command, reply):
-    with refusing(command, reply) as server, pytest.raises(Refusal) as raised:
+    with refusing(command, reply) as server, pytest.raises(RequestError) as raised:
         check_sender(server)
     assert reply in raised.value.message
 

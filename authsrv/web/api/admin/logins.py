@@ -6,7 +6,7 @@ from flask import url_for
 from pydantic import AwareDatetime, StrictInt
 
 from authsrv.core.bodies import Body
-from authsrv.core.errors import NotFound, Refusal
+from authsrv.core.errors import NotFound, RequestError
 from authsrv.domain.accounts import external
 from authsrv.domain.accounts.identities import parse_email
 from authsrv.web.api.endpoint import Auth, endpoint
@@ -37,7 +37,7 @@ def accept_login(challenge: str, body: Login) -> AcceptedLogin:
         raise NotFound("No login is handed off here. See AUTHSRV_LOGIN_URL.")
     try:
         address = parse_email(body.email) if body.email else None
-    except Refusal:  # it is only for notices, so it must not keep its owner from signing in
+    except RequestError:  # it is only for notices, so it must not keep its owner from signing in
         log.warning("A login's email is not an address that can be mailed, and was left out.")
         address = None
     secret = external.accept_login(
