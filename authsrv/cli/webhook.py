@@ -29,11 +29,11 @@ def webhook() -> None:
 @json_option
 def add(url: str, kinds: tuple[str, ...], as_json: bool) -> None:
     """Add an endpoint and print its signing secret, once."""
-    from authsrv.domain.webhooks import manage
+    from authsrv.domain.webhooks import endpoints
 
     node = open_node()
     with node.session.begin() as db:
-        added, secret = manage.add_webhook(node, db, url, kinds)
+        added, secret = endpoints.add_webhook(node, db, url, kinds)
     _print_secret(added, secret, as_json)
 
 
@@ -41,10 +41,10 @@ def add(url: str, kinds: tuple[str, ...], as_json: bool) -> None:
 @json_option
 def list_webhooks(as_json: bool) -> None:
     """List endpoints, with how many messages each has not yet taken."""
-    from authsrv.domain.webhooks import manage
+    from authsrv.domain.webhooks import endpoints
 
     with transaction() as (db, _):
-        records = manage.list_webhooks(db)
+        records = endpoints.list_webhooks(db)
     print_records(records, as_json, "There are no webhooks. Add one with `authsrv webhook add`.")
 
 
@@ -53,12 +53,12 @@ def list_webhooks(as_json: bool) -> None:
 @json_option
 def rotate(name: str, as_json: bool) -> None:
     """Replace an endpoint's secret. Deliveries that it refuses meanwhile are retried."""
-    from authsrv.domain.webhooks import manage
+    from authsrv.domain.webhooks import endpoints
 
     node = open_node()
     with node.session.begin() as db:
-        found = manage.find_webhook(db, name)
-        secret = manage.rotate_webhook(node, db, found)
+        found = endpoints.find_webhook(db, name)
+        secret = endpoints.rotate_webhook(node, db, found)
     _print_secret(found, secret, as_json)
 
 
@@ -66,11 +66,11 @@ def rotate(name: str, as_json: bool) -> None:
 @webhook_argument
 def remove(name: str) -> None:
     """Remove an endpoint, and drop the messages that it has not taken."""
-    from authsrv.domain.webhooks import manage
+    from authsrv.domain.webhooks import endpoints
 
     node = open_node()
     with node.session() as db:
-        dropped = manage.remove_webhook(node, db, manage.find_webhook(db, name))
+        dropped = endpoints.remove_webhook(node, db, endpoints.find_webhook(db, name))
     click.echo(f"Removed. Undelivered messages dropped: {dropped}.")
 
 
@@ -86,11 +86,11 @@ def remove(name: str) -> None:
 @json_option
 def failures(name: str | None, limit: int, as_json: bool) -> None:
     """List messages whose last try failed, newest first. With no next try, we have given up."""
-    from authsrv.domain.webhooks import manage
+    from authsrv.domain.webhooks import endpoints
 
     with transaction() as (db, _):
-        only = None if name is None else manage.find_webhook(db, name)
-        records = manage.list_failures(db, only, limit)
+        only = None if name is None else endpoints.find_webhook(db, name)
+        records = endpoints.list_failures(db, only, limit)
     print_records(records, as_json, "No delivery is failing.")
 
 
@@ -98,11 +98,11 @@ def failures(name: str | None, limit: int, as_json: bool) -> None:
 @click.argument("name", metavar="[ID_OR_URL]", required=False)
 def resend(name: str | None) -> None:
     """Have the server send failed messages again: all, an endpoint's, or one by its id."""
-    from authsrv.domain.webhooks import manage
+    from authsrv.domain.webhooks import endpoints
 
     node = open_node()
     with node.session() as db:
-        count = manage.resend(node, db, name)
+        count = endpoints.resend(node, db, name)
     click.echo(f"Messages to be sent again: {count}.")
 
 

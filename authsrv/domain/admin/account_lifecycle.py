@@ -32,7 +32,7 @@ from authsrv.domain.connections.models import Connection, EndReason, live
 from authsrv.domain.connections.revoke import end_connections, revoke_in_bulk
 from authsrv.domain.connections.submissions import erase_personal
 from authsrv.domain.outbox.notify import last_mail, mail
-from authsrv.domain.passkeys.manage import WAITING_PERIOD, is_provisional
+from authsrv.domain.passkeys.enrolment import WAITING_PERIOD, is_provisional
 
 
 def sign_out_browser(db: Session, session: BrowserSession, browser: str, session_id: str) -> None:

@@ -1,4 +1,4 @@
 """Adding and removing passkeys, and recovering an account that has lost them.
 
-Start at `manage.py`. The rule for when a passkey is needed is in `accounts/step_up.py`.
+Start at `enrolment.py`. The rule for when a passkey is needed is in `accounts/step_up.py`.
 """

@@ -15,7 +15,7 @@ from authsrv.domain.accounts.sessions import end_sessions, forget_browsers, lock
 from authsrv.domain.accounts.step_up import Assurance, Change, Need, Proposal, has_passkey, require
 from authsrv.domain.accounts.users import find_user
 from authsrv.domain.agents.agents import ownerships_of
-from authsrv.domain.passkeys.manage import WAITING_PERIOD, delete_passkeys, tell_owner
+from authsrv.domain.passkeys.enrolment import WAITING_PERIOD, delete_passkeys, tell_owner
 from authsrv.domain.writes.pausing import pause_agent
 
 

@@ -1,1 +1,1 @@
-"""Posting events to the operator's backend. Start at `manage.py`, and then read `sending.py`."""
+"""Posting events to the operator's backend. Start at `endpoints.py`, and then read `sending.py`."""

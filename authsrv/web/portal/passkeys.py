@@ -9,8 +9,8 @@ from authsrv.domain.accounts import webauthn_ceremonies
 from authsrv.domain.accounts.challenges import Binding, Purpose
 from authsrv.domain.accounts.models import Recovery
 from authsrv.domain.accounts.step_up import has_passkey, passkeys_of
-from authsrv.domain.passkeys import manage, recovery
-from authsrv.domain.passkeys.manage import is_provisional
+from authsrv.domain.passkeys import enrolment, recovery
+from authsrv.domain.passkeys.enrolment import is_provisional
 from authsrv.web.context import db, for_machine, node, now
 from authsrv.web.forms import done, posted_from
 from authsrv.web.session import browser, local_path, me, signed_in
@@ -33,7 +33,7 @@ def options() -> dict[str, Any]:
 @blueprint.post("")
 def add() -> ResponseReturnValue:
     answer, name = request.form.get("new_passkey", ""), request.form.get("name", "")
-    passkey = manage.add_passkey(node(), db(), assurance(), _binding(), answer, name)
+    passkey = enrolment.add_passkey(node(), db(), assurance(), _binding(), answer, name)
     db().commit()
     flash(f"The passkey “{passkey.name}” is added. From now on, it approves whatever could spend.")
     return _to_next()
@@ -41,13 +41,13 @@ def add() -> ResponseReturnValue:
 
 @blueprint.post("/<passkey_id>/rename")
 def rename(passkey_id: str) -> ResponseReturnValue:
-    passkey = manage.rename_passkey(db(), assurance(), passkey_id, request.form.get("name", ""))
+    passkey = enrolment.rename_passkey(db(), assurance(), passkey_id, request.form.get("name", ""))
     return done(f"It is now called “{passkey.name}”.", "account.index")
 
 
 @blueprint.post("/<passkey_id>/remove")
 def remove(passkey_id: str) -> ResponseReturnValue:
-    passkey = manage.remove_passkey(node(), db(), assurance(), passkey_id)
+    passkey = enrolment.remove_passkey(node(), db(), assurance(), passkey_id)
     return done(f"“{passkey.name}” is removed. Delete it from your device too.", "account.index")
 
 
@@ -105,7 +105,7 @@ def _has_passkey() -> bool:
 def should_offer_passkey() -> bool:
     if not node().settings.offers_passkeys or "declined_passkey" in session or _has_passkey():
         return False
-    return manage.has_granted_trading(db(), me().user_id)
+    return enrolment.has_granted_trading(db(), me().user_id)
 
 
 def _binding() -> Binding:

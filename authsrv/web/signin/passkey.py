@@ -13,7 +13,7 @@ from authsrv.domain.accounts import webauthn_ceremonies
 from authsrv.domain.accounts.challenges import Binding, Purpose
 from authsrv.domain.accounts.step_up import passkeys_of
 from authsrv.domain.accounts.verification import require_method
-from authsrv.domain.passkeys.manage import redeem_passkey
+from authsrv.domain.passkeys.enrolment import redeem_passkey
 from authsrv.web.client_ip import limit
 from authsrv.web.context import db, node
 from authsrv.web.session import browser, public, signed_in
