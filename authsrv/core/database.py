@@ -115,8 +115,6 @@ def open_engine(url: str, **options: Any) -> sa.Engine:
     options = {"max_overflow": 0, "pool_size": 24, "pool_timeout": 5, **options}
     if url.startswith("sqlite"):
         _require_recent_sqlite()
-        # Each commit empties the page caches of the other connections, so use as few as we can.
-        options["pool_use_lifo"] = True
         engine = sa.create_engine(url, hide_parameters=True, connect_args={"timeout": 8}, **options)
         with suppress(OSError):  # SQLite gives its other files the permissions of this one
             Path(str(engine.url.database)).touch(0o600, exist_ok=False)

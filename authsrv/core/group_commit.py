@@ -41,7 +41,7 @@ class GroupCommit:
             result = work(db)
             db.commit()
             return result
-        db.close()  # so that the next caller gets its connection, with the pages that it has cached
+        db.close()  # or callers that wait could hold every connection, and leave none to commit on
         outcome: Future[T] = Future()
         context = copy_context()
         with self._lock:
