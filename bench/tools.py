@@ -25,4 +25,4 @@ def guarded():
 def paper_trading():
     from authsrv.demo.server import create_app
 
-    return create_app(**Config().model_dump())
+    return create_app(Config())

@@ -13,7 +13,8 @@ TITLE = "Whole tables"
 
 
 def measure(rig):
-    pairs = list(zip(*map(rig.new_stores, (rig.plan.size // 20, rig.plan.size // 2)), strict=True))
+    size = max(rig.plan.size // 20, 200)
+    pairs = list(zip(rig.new_stores(size), rig.new_stores(10 * size), strict=True))
 
     def command(*words, expect=""):
         return lambda store: rig.command(store, *words, expect=expect)
