@@ -55,9 +55,9 @@ def unlink(
     leaving = [one for one in linked if one.name in identities]
     if len(leaving) < len(set(identities)):
         raise NotFound("Your account has no such sign-in method.")
-    if not (remaining := ways_in_without(node, linked, identities)):
-        raise RequestError("This is your only way to sign in. Link another one first.")
-    _check_not_displacing(db, leaving[0], remaining[0], now)
+    remaining = ways_in_without(node, linked, identities)
+    if reason := why_it_stays(db, leaving[0], remaining, now):
+        raise RequestError(reason)
     changes = tuple(Change("Method", _method(node, one)) for one in leaving)
     require(db, user_id, assurance, Need.ACCOUNT, Proposal("Unlink a sign-in method", changes))
     # This comes first, so that an address which is being unlinked hears of it too.
@@ -84,20 +84,25 @@ def unlink(
         record(db, EventKind.IDENTITY_UNLINKED, Actor.USER, now, user_id=user_id, identity=one.name)
 
 
-def _check_not_displacing(db: Session, leaving: Identity, staying: Identity, now: datetime) -> None:
-    """Give the owner a day to remove an intruder's method, before it can replace their own.
+def why_it_stays(
+    db: Session, leaving: Identity, remaining: list[Identity], now: datetime
+) -> str | None:
+    """Say why a method cannot be unlinked now, if it cannot. `remaining` has the oldest first.
 
-    `leaving` and `staying` are the oldest of those that go and stay.
+    The owner gets a day to remove an intruder's method, before it can replace their own.
     With a passkey that is over a day old, nobody but the owner can unlink, so there is no wait.
     """
-    settled_at = staying.created_at + WAITING_PERIOD
-    if staying.created_at <= leaving.created_at or settled_at <= now:
-        return
-    if all(is_provisional(passkey, now) for passkey in passkeys_of(db, leaving.user_id)):
-        raise RequestError(
-            "Your other sign-in was linked less than a day ago. So that nobody can lock you out,"
-            f" this one can be unlinked only after {settled_at:%Y-%m-%d %H:%M} UTC."
-        )
+    if not remaining:
+        return "This is your only way to sign in. Link another one first."
+    settled_at = remaining[0].created_at + WAITING_PERIOD
+    if remaining[0].created_at <= leaving.created_at or settled_at <= now:
+        return None
+    if not all(is_provisional(passkey, now) for passkey in passkeys_of(db, leaving.user_id)):
+        return None
+    return (
+        "Your other sign-in was linked less than a day ago. So that nobody can lock you out,"
+        f" this one can be unlinked only after {settled_at:%Y-%m-%d %H:%M} UTC."
+    )
 
 
 def ways_in_without(node: Node, linked: list[Identity], leaving: list[str]) -> list[Identity]:

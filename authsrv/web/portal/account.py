@@ -51,9 +51,11 @@ def unlink_page() -> ResponseReturnValue:
     address = account_lifecycle.rejoins_by(identity, linked)
     both = [identity.name, address.name] if address else []
     can_unlink_both = both and account_lifecycle.ways_in_without(node(), linked, both)
+    remaining = account_lifecycle.ways_in_without(node(), linked, [identity.name])
     return render_template(
         "portal/unlink.html",
         identity=identity,
+        why_it_stays=account_lifecycle.why_it_stays(db(), identity, remaining, now()),
         address=address,
         lost=ask_owned_through(node(), db(), me().user_id, [identity.name]),
         lost_with_both=can_unlink_both and ask_owned_through(node(), db(), me().user_id, both),

@@ -54,6 +54,15 @@ def test_a_new_method_displaces_an_older_one_only_after_a_day(site, intruder):
     assert accounts(site) == [[NEW]]
 
 
+def test_the_page_says_how_long_a_method_stays_and_offers_no_button(intruder):
+    intruder.sign_in("new@example.com", link=1)
+    page = intruder.get("/account/unlink", identity=ADA)
+    assert "after 2026-03-11 12:01 UTC" in words(page)
+    assert 'action="/account/unlink' not in page.text
+    assert 'action="/account/unlink' in intruder.get("/account/unlink", identity=NEW).text
+    assert words(unlink(intruder, ADA)).count("less than a day ago") == 1
+
+
 def test_the_owner_unlinks_a_new_method_at_once(site, ada, intruder):
     intruder.sign_in("new@example.com", link=1)
     unlink(ada, NEW)
