@@ -230,5 +230,8 @@ class Authorization(Base):
 
 
 def approved_in_browser(browser_digest: bytes) -> ColumnElement[bool]:
+    """Match the connections that this browser approved, and whose app has redeemed its code."""
     flow = select(Authorization.id).where(Authorization.connection_id == Connection.id)
-    return flow.where(Authorization.browser_digest == browser_digest).exists()
+    tokens = select(Token.digest).where(Token.connection_id == Connection.id)
+    redeemed = tokens.where(Token.kind != TokenKind.CODE).exists()
+    return flow.where(Authorization.browser_digest == browser_digest).exists() & redeemed

@@ -1,11 +1,10 @@
 """The consent page, where a signed-in user picks an agent and allows or denies an app."""
 
-from functools import partial
-
 from flask import Blueprint, render_template, request
 from flask.typing import ResponseReturnValue
+from sqlalchemy import ColumnElement
 
-from authsrv.core.errors import RequestError
+from authsrv.core.errors import Conflict, RequestError
 from authsrv.core.secrets import derived_secret
 from authsrv.domain.clients.redirects import destination
 from authsrv.domain.connections import authorizations
@@ -22,7 +21,7 @@ from authsrv.domain.connections.step_up import Grant
 from authsrv.domain.ownership import picker
 from authsrv.web.connection_form import choose_agent, lock_params, read_new_limits
 from authsrv.web.context import db, node, now
-from authsrv.web.forms import posted_from
+from authsrv.web.forms import posted_from, typed
 from authsrv.web.oauth.authorize import ToApp, answer_url, cancel
 from authsrv.web.once import create_once, submitted
 from authsrv.web.session import browser, me, public, signed_in, to_sign_in
@@ -37,12 +36,9 @@ def page(authorization_id: str) -> ResponseReturnValue:
     authorization = authorizations.find_authorization(db(), authorization_id, browser(), now())
     if not signed_in():
         return to_sign_in(request.path)
-    find_earlier = partial(
-        authorizations.earlier_connection, db(), authorization, me().user_id, now()
-    )
-    # An app that signs in again from the same browser has almost surely dropped its old tokens.
-    approved_here = find_earlier(live(now()), approved_in_browser(authorization.browser_digest))
-    earlier = approved_here or find_earlier()
+    chosen_agent = Connection.agent_id == typed().get("agent_id", "")
+    approved_here = _approved_here(authorization, chosen_agent) or _approved_here(authorization)
+    earlier = approved_here or _earlier(authorization)
     return render_template(
         "oauth/consent.html",
         client=authorization.client,
@@ -95,10 +91,7 @@ def _allow(authorization: Authorization) -> ResponseReturnValue:
 def _approve(authorization: Authorization, code: str) -> Connection:
     resource = authorization.resource
     scope = resource.scopes.get(request.form.get("scope", ""))
-    ticked = Connection.id == request.form.get("replace", "")
-    if "same_agent_only" in request.form:
-        ticked &= Connection.agent_id == request.form.get("agent_id", "")
-    replaced = authorizations.earlier_connection(db(), authorization, me().user_id, now(), ticked)
+    replaced = _to_replace(authorization)
     limits = read_new_limits(resource, scope.name)
     label = authorization.client.name
     choice = choose_agent(Grant(Credential.APP, label, resource, scope.name, limits))
@@ -106,3 +99,27 @@ def _approve(authorization: Authorization, code: str) -> Connection:
     authorizations.lock_client(db(), authorization, now())
     params = lock_params(choice, resource, scope.name, limits, replaced)
     return connect_app(node(), db(), authorization, params, code)
+
+
+def _to_replace(authorization: Authorization) -> Connection | None:
+    """Return the connection that the owner ticked. Refuse if the page should have shown another."""
+    ticked = request.form.get("replace", "")
+    if not (ticked and "same_agent_only" in request.form):
+        return _earlier(authorization, Connection.id == ticked)
+    chosen_agent = Connection.agent_id == request.form.get("agent_id", "")
+    if (newest := _approved_here(authorization, chosen_agent)) and newest.id != ticked:
+        raise Conflict(
+            "This app is already connected to that agent. Check what it would replace and which"
+            " limits carry over, then press Allow again."
+        )
+    return _earlier(authorization, Connection.id == ticked, chosen_agent)
+
+
+def _approved_here(authorization: Authorization, *which: ColumnElement[bool]) -> Connection | None:
+    """An app that signs in again from the same browser has almost surely dropped its old tokens."""
+    here = approved_in_browser(authorization.browser_digest)
+    return _earlier(authorization, live(now()), here, *which)
+
+
+def _earlier(authorization: Authorization, *which: ColumnElement[bool]) -> Connection | None:
+    return authorizations.earlier_connection(db(), authorization, me().user_id, now(), *which)

@@ -193,6 +193,45 @@ def test_signing_in_again_replaces_nothing_for_another_agent_or_if_unticked(site
     assert (refused.status_code, chosen(refused, "replace")) == (400, [])
 
 
+@sqlite_only
+def test_signing_in_again_for_an_earlier_agent_keeps_that_connections_limits(site, ada, app):
+    site.resource.declare_writes()
+    small = app.connect(ada, scope="mcp:trade", write_limit="20")
+    site.clock.advance(minutes=1)
+    large = app.connect(ada, scope="mcp:trade", agent_id="new", agent_name="Whale")
+
+    shown = ada.form(app.authorize(ada), "Allow").submit(agent_id=small.agent_id, scope="mcp:trade")
+    assert (shown.status_code, chosen(shown, "replace")) == (409, [small.id])
+    assert "carry over: most per trade $20.00" in words(shown)
+
+    code = answer_in(ada.form(shown, "Allow").submit())["code"]
+    token = tokens_in(app.redeem(code))["access_token"]
+    assert site.resource.write(token, "21").json()["code"] == "POLICY_BLOCKED"
+    assert not site.resource.accepts(small.access)
+    assert site.resource.accepts(large.access)
+
+
+@sqlite_only
+def test_an_older_consent_tab_shows_the_limits_that_a_newer_one_set(site, ada, app):
+    site.resource.declare_writes()
+    app.connect(ada, scope="mcp:trade", write_limit="5000")
+    older_tab = ada.form(app.authorize(ada), "Allow")
+    allow_as_it_comes(ada, app, scope="mcp:trade", write_limit="7")
+
+    shown = older_tab.submit(scope="mcp:trade")
+    assert shown.status_code == 409
+    assert "carry over: most per trade $7.00" in words(shown)
+
+
+@sqlite_only
+def test_a_sign_in_that_never_finished_does_not_shield_the_old_connection(site, ada, app):
+    old = app.connect(ada)
+    site.clock.advance(minutes=1)
+    ada.form(app.authorize(ada), "Allow").submit()  # the app has stopped listening for the code
+    allow_as_it_comes(ada, app)
+    assert not site.resource.accepts(old.access)
+
+
 def test_only_the_same_apps_connection_can_be_replaced(site, ada, app, web):
     verified = web.publish(site).connect(ada)
     app.connect(ada, agent_id=verified.agent_id, replace=verified.id)
