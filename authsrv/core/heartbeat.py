@@ -21,7 +21,7 @@ KEPT = 100  # periods of uptime; they are pruned by count, because a clock can b
 
 
 class Worker(Base):
-    """A running worker. A stopped one's settings are ignored, as they may have been changed."""
+    """A worker's last heartbeat and its settings. After `SILENCE`, the row is ignored."""
 
     __tablename__ = "workers"
 

@@ -14,7 +14,7 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationErr
 from pydantic_core import ErrorDetails
 
 from authsrv.core.errors import RequestError
-from authsrv.guard.callers import Credential
+from authsrv.guard.callers import CredentialKind
 from authsrv.guard.rules import IDEMPOTENCY_ARGUMENT, TOKEN_ARGUMENT
 
 MAX_BYTES = 1024 * 1024
@@ -47,13 +47,13 @@ class ItemEntry(_Table):
 
     rule: Literal["public", "read", "setup"]
     scope: str | None = None
-    accepts: list[Credential] | None = None
+    accepts: list[CredentialKind] | None = None
 
 
 class ToolEntry(_Table):
     rule: Literal["public", "read", "setup", "write", "actions"]
     scope: str | None = None
-    accepts: list[Credential] | None = None
+    accepts: list[CredentialKind] | None = None
     summary: str | None = None
     amount: str | None = Field(None, min_length=1)
     quote: str | None = None

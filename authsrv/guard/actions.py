@@ -20,14 +20,14 @@ from authsrv.guard.rules import (
 
 # Given a write, its `spend_amount` in base units (None if unknown) and all its parameters.
 Price = Callable[[Action, int | None, Json], Decimal | Awaitable[Decimal | None] | None]
-Describe = Callable[[Action, Call, Link], Awaitable[Write]]
+DescribeAction = Callable[[Action, Call, Link], Awaitable[Write]]
 
 
 def writes_in(catalog: Catalog) -> tuple[str, ...]:
     return tuple(name for name, action in catalog.actions.items() if not action.read_only)
 
 
-def priced_by(price: Price) -> Describe:
+def priced_by(price: Price) -> DescribeAction:
     async def describe(action: Action, call: Call, link: Link) -> Write:
         params = call.arguments.get("params") or {}
         amount = await call_operator(price, action, action.spend(params), params)
@@ -36,7 +36,7 @@ def priced_by(price: Price) -> Describe:
     return describe
 
 
-def decider(catalog: Catalog, describe: Describe, write_scope: str) -> Decide:
+def decider(catalog: Catalog, describe: DescribeAction, write_scope: str) -> Decide:
     async def decide(call: Call, link: Link) -> Read | Write:
         try:
             found = catalog.action(call.arguments.get("action"))

@@ -7,7 +7,7 @@ from typing import Literal
 
 from authsrv.guard.refusals import InsufficientScope
 
-Credential = Literal["none", "app", "key", "bootstrap", "custom"]
+CredentialKind = Literal["none", "app", "key", "bootstrap", "custom"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -16,7 +16,7 @@ class Caller:
 
     agent_id: str
     scopes: Collection[str]  # with those they imply
-    credential: Credential = "custom"
+    credential: CredentialKind = "custom"
     agent_name: str = ""
     user_id: str = ""
     identity: str = ""

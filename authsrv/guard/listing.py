@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from authsrv.guard.callers import Credential
+from authsrv.guard.callers import CredentialKind
 from authsrv.guard.exact_json import Json, as_object
 from authsrv.guard.messages import CAPABILITIES_KEY
 from authsrv.guard.rules import IDEMPOTENCY_ARGUMENT, TOKEN_ARGUMENT, Rule, ScopeOrder
@@ -43,7 +43,9 @@ def needs_a_task(tool: Json) -> bool:
     return as_object(tool.get("execution")).get("taskSupport") == "required"
 
 
-def as_listed(tool: Json, rule: Rule, credential: Credential, hidden: Mapping[str, str]) -> Json:
+def as_listed(
+    tool: Json, rule: Rule, credential: CredentialKind, hidden: Mapping[str, str]
+) -> Json:
     """Return a tool with the guard's arguments, and without those that the guard fills in."""
     tool = {name: value for name, value in tool.items() if name != "execution"}
     if rule.kind == "read":

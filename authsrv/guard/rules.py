@@ -9,7 +9,7 @@ from typing import Any, Literal, Protocol, TypeVar
 
 import anyio.to_thread
 
-from authsrv.guard.callers import Caller, Credential
+from authsrv.guard.callers import Caller, CredentialKind
 from authsrv.guard.exact_json import Json
 from authsrv.guard.messages import Link
 from authsrv.guard.refusals import NoCredential, Refusal
@@ -23,11 +23,11 @@ TOKEN_ARGUMENT = "confirmationToken"
 IDEMPOTENCY_ARGUMENT = "idempotencyKey"
 
 # A write is confirmed with a connection's owner, and only these credentials have a connection.
-CAN_WRITE: tuple[Credential, ...] = ("app", "key")
-CAN_READ: tuple[Credential, ...] = ("app", "key", "custom")
-ANYONE: tuple[Credential, ...] = ("none", "app", "key", "bootstrap", "custom")
+CAN_WRITE: tuple[CredentialKind, ...] = ("app", "key")
+CAN_READ: tuple[CredentialKind, ...] = ("app", "key", "custom")
+ANYONE: tuple[CredentialKind, ...] = ("none", "app", "key", "bootstrap", "custom")
 
-_WORDS: dict[Credential, str] = {
+_WORDS: dict[CredentialKind, str] = {
     "none": "no credential",
     "app": "a signed-in app",
     "key": "an agent key",
@@ -101,7 +101,7 @@ Decide = Callable[[Call, Link], Awaitable[Read | Write]]
 @dataclass(frozen=True)
 class Rule:
     kind: Kind
-    accepts: tuple[Credential, ...]
+    accepts: tuple[CredentialKind, ...]
     scope: str | None  # the lowest scope that any call needs
     decide: Decide | None = None  # for a tool that can write
     actions: tuple[str, ...] = ()
@@ -131,7 +131,7 @@ def make_rule(
     kind: Kind,
     scopes: ScopeOrder,
     scope: str | None = None,
-    accepts: Sequence[Credential] | None = None,
+    accepts: Sequence[CredentialKind] | None = None,
     **more: Any,
 ) -> Rule:
     """Make a rule, with its kind's defaults for what the operator left out."""
@@ -191,7 +191,7 @@ class Rulebook(Protocol):
         """Describe a tool, if that can be done without asking the server."""
 
 
-def check_credential(who: Caller, accepts: tuple[Credential, ...]) -> None:
+def check_credential(who: Caller, accepts: tuple[CredentialKind, ...]) -> None:
     if who.credential in accepts:
         return
     if who.credential == "none":

@@ -15,16 +15,16 @@ from authsrv.web.context import db
 from authsrv.web.errors import error_headers
 from authsrv.web.step_up import find_step
 
-Body = TypeVar("Body", bound=BaseModel)
-View = Callable[..., ResponseReturnValue]
+Parsed = TypeVar("Parsed", bound=BaseModel)
+PageView = Callable[..., ResponseReturnValue]
 
 SEEN = "seen_"  # a hidden field with this prefix holds the value that the page showed for a field
 
 
-def posted_from(page: View) -> Callable[[View], View]:
+def posted_from(page: PageView) -> Callable[[PageView], PageView]:
     """Show this view's refusals on `page`, a view of the same blueprint."""
 
-    def decorate(view: View) -> View:
+    def decorate(view: PageView) -> PageView:
         @functools.wraps(view)
         def wrapper(**arguments: Any) -> ResponseReturnValue:
             path = url_for(f".{page.__name__}", **arguments)
@@ -88,7 +88,7 @@ def check_single(values: MultiDict[str, str], but: set[str] | None = None) -> No
         raise RequestError("A parameter was sent more than once.")
 
 
-def json_body(model: type[Body]) -> Body:
+def json_body(model: type[Parsed]) -> Parsed:
     try:
         return model.model_validate_json(request.get_data() or b"{}")
     except ValidationError as error:

@@ -21,7 +21,7 @@ from authsrv.web.context import db, for_machine, node, now
 
 HOME = "/connections"
 
-View = TypeVar("View", bound=Callable[..., object])
+MarkedView = TypeVar("MarkedView", bound=Callable[..., object])
 _csrf = CSRFProtect()
 _SIGNED_OUT_CSRF = "signed_out_csrf_token"
 
@@ -65,7 +65,7 @@ def install(app: Flask, *, https: bool, signed_out: Callable[[], ResponseReturnV
     app.after_request(_set_browser_cookie)
 
 
-def public(view: View) -> View:
+def public(view: MarkedView) -> MarkedView:
     """Open a page to people who are not signed in."""
     view.is_public = True  # type: ignore[attr-defined]
     return view

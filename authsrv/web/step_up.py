@@ -23,7 +23,7 @@ from authsrv.domain.accounts.challenges import Binding, Purpose
 from authsrv.domain.accounts.step_up import Assurance, Missing, NeedsStepUp, Proposal
 from authsrv.web import access_log
 from authsrv.web.context import db, for_machine, node, now
-from authsrv.web.session import View, browser, is_fresh, me, signed_in, this_page, to_sign_in
+from authsrv.web.session import MarkedView, browser, is_fresh, me, signed_in, this_page, to_sign_in
 
 PASSKEY_REQUESTS = RateLimit("passkey requests", 120, timedelta(minutes=1))
 STEPS = RateLimit("changes that are waiting to be confirmed", 100, steps.LIFETIME)
@@ -66,10 +66,10 @@ def spend_passkey_answer(subject: str) -> None:
         g.passkey_id = passkey.id
 
 
-def resumable(title: str | Callable[[], str]) -> Callable[[View], View]:
+def resumable(title: str | Callable[[], str]) -> Callable[[MarkedView], MarkedView]:
     """Keep this view's form if the sign-in has expired, and offer to finish it after the next."""
 
-    def mark(view: View) -> View:
+    def mark(view: MarkedView) -> MarkedView:
         view.step_title = title  # type: ignore[attr-defined]
         return view
 

@@ -29,18 +29,18 @@ from authsrv.domain.ownership.agents_api import MAX_ID
 
 _NO_BLANK_ENDS = r"^[^\x00-\x20]([^\x00-\x1f]*[^\x00-\x20])?$"
 
-Name = Annotated[str, Field(min_length=1, max_length=1000, pattern=r"^[^\x00]*$")]
+LookupText = Annotated[str, Field(min_length=1, max_length=1000, pattern=r"^[^\x00]*$")]
 AgentId = Annotated[str, Field(min_length=1, max_length=MAX_ID, pattern=_NO_BLANK_ENDS)]
 Limit = Annotated[int, Field(ge=1, le=1000)]
 
 
 class UserFilter(Body):
-    user: Name | None = None
+    user: LookupText | None = None
     """Only this user's. Give an id, an identity, or an email or wallet address."""
 
 
 class PageQuery(UserFilter):
-    after: Name | None = None
+    after: LookupText | None = None
     """The `next` of the page before."""
     limit: Limit = 100
 

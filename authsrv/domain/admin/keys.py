@@ -21,7 +21,7 @@ from authsrv.domain.accounts.users import (
     identities_of,
     lock_user,
 )
-from authsrv.domain.admin.directory import AgentId, Name, describe_connection
+from authsrv.domain.admin.directory import AgentId, LookupText, describe_connection
 from authsrv.domain.admin.records import ConnectionRecord
 from authsrv.domain.agents.agents import (
     NotYours,
@@ -54,12 +54,12 @@ from authsrv.domain.resources.scopes import SETUP
 
 
 class ForAgent(Body):
-    owner: Name
+    owner: LookupText
     """A user's id or identity. An identity that has no account gets one."""
     agent_id: AgentId
     agent_name: str | None = None
     """Names an agent that authsrv has not seen. It is needed to create a local one."""
-    resource: Name | None = None
+    resource: LookupText | None = None
     """The server's URL, if there are several."""
     label: str | None = None
 

@@ -91,7 +91,7 @@ def lock_current_limits(db: Session, params: ConnectionParams) -> tuple[Ownershi
 
 
 def limits_for_scope(limits: Limits, resource: Resource, scope: str) -> Limits:
-    """Drop what an owner typed about trading from a grant that cannot trade."""
+    """If the scope cannot write, drop the daily limit and reset how writes are confirmed."""
     if scope == SETUP or resource.scopes.get(scope).writes:
         return limits
     return replace(limits.always_asking(), daily=None)

@@ -52,7 +52,7 @@ def check_key_count(count: int, advice: str = "") -> None:
 
 
 def new_key(prefix: str = KEY_PREFIX) -> str:
-    """Return a new secret. No `-` is added to a prefix that ends in one, or in `_`."""
+    """Return `<prefix>-<random>`. The `-` is left out if the prefix ends in `-` or `_`."""
     secret = new_secret(prefix)
     return secret.replace(f"{prefix}-", prefix, 1) if prefix.endswith(("-", "_")) else secret
 

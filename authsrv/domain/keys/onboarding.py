@@ -95,6 +95,7 @@ def request_for(
 
 
 def complete(node: Node, db: Session, proof: Proof, challenge: Challenge) -> Onboarded:
+    """Create the agent, its key and its bootstrap token, and commit."""
     resource = db.get_one(Resource, challenge.context["resource_id"])
     _check_terms(node, resource, challenge)
     try:
@@ -141,7 +142,7 @@ def complete(node: Node, db: Session, proof: Proof, challenge: Challenge) -> Onb
 def _create_agent(
     node: Node, db: Session, proof: Proof, challenge: Challenge, resource: Resource
 ) -> picker.Choice:
-    """Make the account, if it is new, only once the operator's API has made the agent."""
+    """Create the agent. With an agents API this commits, and a new account is stored last."""
 
     def account() -> str:
         return get_or_create_user(db, proof, node.clock(), sign_up=node.settings.allow_signup).id

@@ -100,6 +100,7 @@ def ask_owned_through(node: Node, db: Session, user_id: str, identities: Contain
 
 
 def choose(node: Node, db: Session, user_id: str, agent_id: str) -> Choice:
+    """Choose an existing agent. If an outside source must confirm its owner, this commits."""
     agent = db.get(Agent, agent_id)
     if agent and agent.is_local and sources_of(node).agents_api:
         db.commit()
@@ -133,7 +134,7 @@ def choose_from_registry(node: Node, db: Session, user_id: str, typed: str) -> C
 def choose_new(
     node: Node, db: Session, user_id: str, name: str, form_key: str | None = None
 ) -> Choice:
-    """Choose a new agent. If the same form is sent twice, the API is asked to create only one."""
+    """Choose a new agent. An agents API creates it once for each form, and this then commits."""
     if not node.settings.allow_agent_creation:
         raise Forbidden(
             "New agents cannot be created here.", cause="AUTHSRV_ALLOW_AGENT_CREATION is off"

@@ -24,7 +24,7 @@ from authsrv.guard.manifests.findings import (
     spell,
     within,
 )
-from authsrv.guard.manifests.model import Contracts, Entry, Name, UpstreamBlock
+from authsrv.guard.manifests.model import Contracts, Entry, Identifier, UpstreamBlock
 
 _adapter = cache(TypeAdapter[Any])
 
@@ -93,7 +93,7 @@ class _Manifest:
         if type(version := self.data.get("schemaVersion")) is not int or version != 1:
             message = f"The schema version is {quote(version)}; only 1 is known."
             self.faults.append(Fault(("schemaVersion",), "version", message, "Set it to 1."))
-        self.app_id = self._field(Name, "appId")
+        self.app_id = self._field(Identifier, "appId")
         self.upstream = self._field(UpstreamBlock, "upstream")
         self.contracts = self._field(Contracts, "contracts") if "contracts" in self.data else {}
         for i, item in enumerate(self._field(list[Any], "actions") or ()):

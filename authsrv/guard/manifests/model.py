@@ -7,7 +7,7 @@ from pydantic import AliasChoices, BaseModel, ConfigDict, Field
 from pydantic.alias_generators import to_camel
 
 # Names are shown in logs and on approval pages, so they may hold no look-alike characters.
-Name = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_.-]*$", max_length=100)]
+Identifier = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_.-]*$", max_length=100)]
 Contracts = dict[str, dict[str, str]]
 
 
@@ -74,7 +74,7 @@ class WriteBlock(Payment):
 class Entry(Part):
     """One item of `actions`."""
 
-    action: Name
+    action: Identifier
     read_only: bool
     description: str = ""
     billing_tier: str | None = None

@@ -13,7 +13,7 @@ from starlette.applications import Starlette
 
 from authsrv.guard import builtin_tools
 from authsrv.guard.call_limits import RateLimiter
-from authsrv.guard.callers import Caller, Credential
+from authsrv.guard.callers import Caller, CredentialKind
 from authsrv.guard.config import Config, from_environment
 from authsrv.guard.confirmation import Confirmation
 from authsrv.guard.http.origins import Origins
@@ -48,7 +48,7 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 F = TypeVar("F", bound=Callable[..., Any])
-Accepts = Sequence[Credential] | None  # None: the default for that kind of rule
+Accepts = Sequence[CredentialKind] | None  # None: the default for that kind of rule
 
 
 class Guard:

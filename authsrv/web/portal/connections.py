@@ -35,7 +35,7 @@ ACTIVITY_SHOWN = 8
 CHANGES_SHOWN = 3
 MOST_COUNTED = 200  # where no index can count, more than this many are given as "over 200"
 
-Choice = TypeVar("Choice", bound=StrEnum)
+FilterOption = TypeVar("FilterOption", bound=StrEnum)
 
 
 @blueprint.get("/")
@@ -118,5 +118,5 @@ def _read_filter() -> Filter:
     )
 
 
-def _chosen(kind: type[Choice], name: str) -> Choice | None:
+def _chosen(kind: type[FilterOption], name: str) -> FilterOption | None:
     return next((one for one in kind if one == request.args.get(name)), None)

@@ -9,7 +9,7 @@ from authsrv.domain.accounts.models import User
 from authsrv.domain.accounts.users import find_user, lock_user
 from authsrv.domain.admin import account_lifecycle, directory, operator
 from authsrv.domain.admin.cleanup import commit_and_clean_up, count_covered
-from authsrv.domain.admin.directory import AgentPage, AgentQuery, Name, PageQuery, UserPage
+from authsrv.domain.admin.directory import AgentPage, AgentQuery, LookupText, PageQuery, UserPage
 from authsrv.domain.admin.personal_data import export_user
 from authsrv.domain.admin.records import UserRecord
 from authsrv.web.api.endpoint import Auth, endpoint
@@ -18,12 +18,12 @@ from authsrv.web.downloads import download
 
 
 class NewIdentity(Body):
-    identity: Name
+    identity: LookupText
     """Such as `external:<subject>`."""
 
 
 class NewOwner(Body):
-    to: Name
+    to: LookupText
     """A user who has an account."""
 
 
