@@ -118,11 +118,11 @@ def _onboard(node: Node, db: Session, resource: Resource, operation: str, body: 
     requester = relayed(body.get("caller_address", ""), resource.id)
     match operation:
         case "onboarding/email/start":
-            return steps.start_by_email(node, db, resource, steps.EmailStart(**body), requester)
+            return steps.start(node, db, resource, steps.EmailStart(**body), requester)
         case "onboarding/email/complete":
-            return steps.complete_by_email(node, db, steps.EmailAnswer(**body))
+            return steps.complete(node, db, steps.EmailAnswer(**body))
         case "onboarding/wallet/start":
-            return steps.start_by_wallet(node, db, resource, steps.WalletStart(**body), requester)
+            return steps.start(node, db, resource, steps.WalletStart(**body), requester)
         case "onboarding/wallet/complete":
-            return steps.complete_by_wallet(node, db, steps.WalletAnswer(**body))
+            return steps.complete(node, db, steps.WalletAnswer(**body))
     raise NotImplementedError(operation)

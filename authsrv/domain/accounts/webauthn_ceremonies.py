@@ -1,7 +1,7 @@
 """WebAuthn: asking a browser to make or use a passkey, and checking what it answers.
 
-Each challenge works once, for one binding, and every answer needs user verification. The library
-is imported on first use, because it slows the start.
+Asking commits a challenge, which works once and for one binding. Every answer needs user
+verification. The library is imported on first use, because it slows the start.
 """
 
 from collections.abc import Iterator, Sequence
@@ -128,10 +128,10 @@ def _expected(node: Node, challenge_id: str) -> dict[str, Any]:
 
 
 def _open_challenge(db: Session, binding: Binding, expires_at: datetime) -> bytes:
-    """Store a challenge. Its id is random, so the id is what the passkey signs."""
+    """Commit a challenge. Its id is random, so the id is what the passkey signs."""
     challenge = Challenge(method=Method.PASSKEY, binding=binding.digest, expires_at=expires_at)
     db.add(challenge)
-    db.flush()
+    db.commit()
     return challenge.id.encode()
 
 

@@ -57,40 +57,31 @@ class WalletAnswer(Body):
     signature: str
 
 
-def start_by_email(
-    node: Node, db: Session, caller: Resource | None, body: EmailStart, requester: Requester
+def start(
+    node: Node,
+    db: Session,
+    caller: Resource | None,
+    body: EmailStart | WalletStart,
+    requester: Requester,
 ) -> Started:
-    request, rate_limit = _begin(node, db, caller, body)
-    challenge = verification.send_code(node, db, request, body.email, rate_limit, requester)
-    return Started(challenge_id=challenge.id)
-
-
-def complete_by_email(node: Node, db: Session, body: EmailAnswer) -> Onboarded:
-    proved = verification.redeem_code(node, db, body.challenge_id, BINDING, body.code)
-    return onboarding.complete(node, db, *proved)
-
-
-def start_by_wallet(
-    node: Node, db: Session, caller: Resource | None, body: WalletStart, requester: Requester
-) -> Started:
-    request, rate_limit = _begin(node, db, caller, body)
-    rate_limit.spend(db, requester, node.clock())
-    challenge = verification.write_message(node, db, request, body.address, body.chain_id)
-    return Started(challenge_id=challenge.id, message=challenge.expected)
-
-
-def complete_by_wallet(node: Node, db: Session, body: WalletAnswer) -> Onboarded:
-    proved = verification.redeem_signature(node, db, body.challenge_id, BINDING, body.signature)
-    return onboarding.complete(node, db, *proved)
-
-
-def _begin(
-    node: Node, db: Session, caller: Resource | None, body: Start
-) -> tuple[verification.ChallengeRequest, RateLimit]:
     candidates = [caller] if caller else all_resources(db)
     offering = [resource for resource in candidates if resource.onboarding_scope]
     if not offering:
         raise Forbidden(onboarding.NOT_OFFERED)
     resource = resolve_resource(offering, body.resource)
+    request = onboarding.request_for(node, resource, body.agent_name)
     rate_limit = STARTS_BY_RESOURCE if caller else STARTS
-    return onboarding.request_for(node, resource, body.agent_name), rate_limit
+    if isinstance(body, EmailStart):
+        challenge = verification.send_code(node, db, request, body.email, rate_limit, requester)
+        return Started(challenge_id=challenge.id)
+    rate_limit.spend(db, requester, node.clock())
+    challenge = verification.write_message(node, db, request, body.address, body.chain_id)
+    return Started(challenge_id=challenge.id, message=challenge.expected)
+
+
+def complete(node: Node, db: Session, body: EmailAnswer | WalletAnswer) -> Onboarded:
+    if isinstance(body, EmailAnswer):
+        proved = verification.redeem_code(node, db, body.challenge_id, BINDING, body.code)
+    else:
+        proved = verification.redeem_signature(node, db, body.challenge_id, BINDING, body.signature)
+    return onboarding.complete(node, db, *proved)

@@ -43,7 +43,7 @@ def add_passkey(
     node: Node, db: Session, assurance: Assurance, binding: Binding, answer: str, name: str
 ) -> Passkey:
     session, now = assurance.browser_session, node.clock()
-    name = _parse_name(name.strip() or session.device)
+    name = parse_name(name.strip() or session.device, "a name for the passkey")
     made = webauthn_ceremonies.verify_creation(node, db, binding, answer)
     sessions.lock_session(db, session)
     user_id = session.user_id
@@ -75,7 +75,7 @@ def add_passkey(
 
 def rename_passkey(db: Session, assurance: Assurance, passkey_id: str, name: str) -> Passkey:
     """Rename a passkey. This needs one, since a misleading name could get the wrong one removed."""
-    name = _parse_name(name)
+    name = parse_name(name, "a name for the passkey")
     passkey = _lock_passkey(db, assurance.browser_session, passkey_id)
     if name != passkey.name:
         action = Proposal("Rename a passkey", (Change("Name", name, passkey.name),))
@@ -143,7 +143,3 @@ def _lock_passkey(db: Session, session: BrowserSession, passkey_id: str) -> Pass
         if passkey.id == passkey_id:
             return passkey
     raise NotFound("Your account has no such passkey.")
-
-
-def _parse_name(text: str) -> str:
-    return parse_name(text, "a name for the passkey")

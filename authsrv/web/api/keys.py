@@ -32,25 +32,25 @@ def revoke_key(caller: TokenContext, key_id: str) -> None:
 @endpoint("POST", "/onboarding/email/start", Auth.ANYONE)
 def start_email_onboarding(caller: Resource | None, body: steps.EmailStart) -> steps.Started:
     """Mail a code that says what it grants."""
-    return steps.start_by_email(node(), db(), caller, body, _requester(caller, body))
+    return steps.start(node(), db(), caller, body, _requester(caller, body))
 
 
 @endpoint("POST", "/onboarding/email/complete", Auth.ANYONE)
 def complete_email_onboarding(caller: Resource | None, body: steps.EmailAnswer) -> Onboarded:
     """Trade the code for a new agent, its key and a bootstrap token."""
-    return steps.complete_by_email(node(), db(), body)
+    return steps.complete(node(), db(), body)
 
 
 @endpoint("POST", "/onboarding/wallet/start", Auth.ANYONE)
 def start_wallet_onboarding(caller: Resource | None, body: steps.WalletStart) -> steps.Started:
     """Write a message that says what signing it grants."""
-    return steps.start_by_wallet(node(), db(), caller, body, _requester(caller, body))
+    return steps.start(node(), db(), caller, body, _requester(caller, body))
 
 
 @endpoint("POST", "/onboarding/wallet/complete", Auth.ANYONE)
 def complete_wallet_onboarding(caller: Resource | None, body: steps.WalletAnswer) -> Onboarded:
     """Trade the signature for a new agent, its key and a bootstrap token."""
-    return steps.complete_by_wallet(node(), db(), body)
+    return steps.complete(node(), db(), body)
 
 
 def _requester(caller: Resource | None, body: steps.Start) -> Requester:

@@ -23,11 +23,9 @@ blueprint = Blueprint("passkeys", __name__, url_prefix="/account/passkeys")
 def options() -> dict[str, Any]:
     PASSKEY_REQUESTS.spend(db(), me().id, now())
     user_id = me().user_id
-    asked = webauthn_ceremonies.creation_options(
+    return webauthn_ceremonies.creation_options(
         node(), db(), _binding(), user_id, me().method.label, passkeys_of(db(), user_id)
     )
-    db().commit()
-    return asked
 
 
 @blueprint.post("")

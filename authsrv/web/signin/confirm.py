@@ -42,9 +42,7 @@ def options(subject: str) -> dict[str, Any]:
     """Return a challenge that confirms only `subject`: a step's id or a write's."""
     PASSKEY_REQUESTS.spend(db(), me().id, now())
     mine = passkeys_of(db(), me().user_id)
-    asked = webauthn_ceremonies.request_options(node(), db(), binding_for(subject), mine)
-    db().commit()
-    return asked
+    return webauthn_ceremonies.request_options(node(), db(), binding_for(subject), mine)
 
 
 @blueprint.post("/link")

@@ -30,9 +30,7 @@ CHALLENGES = RateLimit("passkey sign-ins", 600, timedelta(minutes=1))
 def options() -> dict[str, Any]:
     limit(CHALLENGES)
     mine = passkeys_of(db(), earlier.user_id) if (earlier := signed_in()) else []
-    asked = webauthn_ceremonies.request_options(node(), db(), _binding(), mine)
-    db().commit()
-    return asked
+    return webauthn_ceremonies.request_options(node(), db(), _binding(), mine)
 
 
 @blueprint.post("")
