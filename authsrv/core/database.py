@@ -207,6 +207,15 @@ def changed(db: Session, statement: sa.Insert | sa.Update | sa.Delete) -> int:
     return cast("sa.CursorResult[Any]", db.execute(statement, execution_options=options)).rowcount
 
 
+def insert_new(db: Session, model: type[Base], **values: object) -> bool:
+    """Insert a row, unless one has the same key. Return whether it was inserted."""
+    return bool(changed(db, upsert(db, model).values(values).on_conflict_do_nothing()))
+
+
+def any_row(db: Session, *where: sa.ColumnElement[bool]) -> bool:
+    return db.execute(sa.select(sa.exists().where(*where))).scalar_one()
+
+
 def lock(db: Session, model: type[Model], *where: sa.ColumnElement[bool]) -> Model | None:
     """Lock a row until the commit, and reload it."""
     if not take_locks(db, model, *where):

@@ -8,7 +8,7 @@ from typing import Any
 from sqlalchemy import ColumnElement, and_, select, update
 from sqlalchemy.orm import Mapped, Session, mapped_column
 
-from authsrv.core.database import Base, changed
+from authsrv.core.database import Base, any_row, changed
 from authsrv.core.errors import RequestError
 from authsrv.core.secrets import digest, new_id
 
@@ -115,7 +115,7 @@ def count_try(db: Session, which: ColumnElement[bool], now: datetime) -> list[st
 
 
 def has_tries_left(db: Session, which: ColumnElement[bool], now: datetime) -> bool:
-    return db.scalar(select(Challenge.id).where(which, _answerable(now)).limit(1)) is not None
+    return any_row(db, which, _answerable(now))
 
 
 def spend(db: Session, which: ColumnElement[bool], now: datetime) -> None:

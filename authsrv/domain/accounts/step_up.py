@@ -9,9 +9,10 @@ from dataclasses import dataclass
 from datetime import datetime
 from enum import Enum, StrEnum, auto
 
-from sqlalchemy import exists, select
+from sqlalchemy import select
 from sqlalchemy.orm import Session
 
+from authsrv.core.database import any_row
 from authsrv.core.errors import Forbidden
 from authsrv.domain.accounts.models import BrowserSession, Passkey
 
@@ -108,4 +109,4 @@ def passkeys_of(db: Session, user_id: str) -> list[Passkey]:
 
 
 def has_passkey(db: Session, user_id: str) -> bool:
-    return db.execute(select(exists().where(Passkey.user_id == user_id))).scalar_one()
+    return any_row(db, Passkey.user_id == user_id)

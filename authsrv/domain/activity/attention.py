@@ -1,16 +1,17 @@
 """What an owner should see before anything else."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import datetime, timedelta
-from typing import NamedTuple
+from typing import Any
 
-from sqlalchemy import func, select, true
+from sqlalchemy import Row, func, select, true
 from sqlalchemy.orm import Session
 
 from authsrv.core.events import Actor, Event, EventKind
 from authsrv.domain.accounts.models import BrowserSession, User
 from authsrv.domain.agents.models import Ownership, OwnershipStatus
-from authsrv.domain.connections.models import Connection, Credential, EndReason, live
+from authsrv.domain.connections.models import Connection, EndReason, live
 from authsrv.domain.writes.approvals import count_waiting
 
 ENDED_SHOWN_FOR = timedelta(days=14)
@@ -23,29 +24,10 @@ _ANNOUNCED = (
 )
 
 
-class EndedGroup(NamedTuple):
-    """The connections to one agent that ended for one reason."""
-
-    agent_id: str
-    name: str
-    reason: EndReason
-    at: datetime
-    connections: int
-
-
-class OperatorChange(NamedTuple):
-    kind: str
-    at: datetime
-    agent_id: str | None
-    connection_id: str | None
-    label: str | None
-    credential: Credential | None
-
-
 @dataclass(frozen=True)
 class Attention:
     waiting: int
-    ended: list[EndedGroup]  # by a sale or a suspected theft, newest first
+    ended: list[Row[*tuple[Any, ...]]]  # by a sale or a suspected theft: a row per agent and reason
     in_doubt: list[Ownership]  # their source no longer names the user as the owner
     paused: list[Ownership]
 
@@ -56,10 +38,10 @@ def needing_attention(
     active = [one for one in owned if not one.agent.archived_at]
     ended = select(
         Connection.agent_id,
-        func.max(Connection.agent_name),
-        Connection.end_reason,
-        latest := func.max(Connection.ended_at),
-        func.count(),
+        func.max(Connection.agent_name).label("name"),
+        Connection.end_reason.label("reason"),
+        latest := func.max(Connection.ended_at).label("at"),
+        func.count().label("connections"),
     ).where(
         Connection.user_id == user_id,
         Connection.ended_at > now - ENDED_SHOWN_FOR,
@@ -71,9 +53,7 @@ def needing_attention(
     regained = {(one.agent_id, reason) for one in owned for reason in _LOST}
     return Attention(
         waiting=count_waiting(db, user_id, now),
-        ended=[
-            EndedGroup._make(row) for row in rows if (row.agent_id, row.end_reason) not in regained
-        ],
+        ended=[row for row in rows if (row.agent_id, row.reason) not in regained],
         in_doubt=[one for one in active if one.status is not OwnershipStatus.OWNER],
         paused=[one for one in active if one.paused_at],
     )
@@ -81,7 +61,7 @@ def needing_attention(
 
 def changes_by_operator(
     db: Session, session: BrowserSession, now: datetime, limit: int
-) -> list[OperatorChange]:
+) -> Sequence[Row[*tuple[Any, ...]]]:
     """Return the newest changes that the operator made to what can sign in or spend.
 
     They are those of the last two weeks, or since the sign-in before this one if that is earlier.
@@ -101,5 +81,4 @@ def changes_by_operator(
         .where((Event.kind != EventKind.IDENTITY_LINKED) | (Event.at > signed_up))
     )
     # Ordering by id alone would make SQLite read all of the user's events, trades included.
-    rows = db.execute(changes.order_by(Event.at.desc(), Event.id.desc()).limit(limit))
-    return [OperatorChange._make(row) for row in rows]
+    return db.execute(changes.order_by(Event.at.desc(), Event.id.desc()).limit(limit)).all()

@@ -6,7 +6,7 @@ from enum import StrEnum
 from sqlalchemy import select, update
 from sqlalchemy.orm import Mapped, Session, mapped_column
 
-from authsrv.core.database import Base, changed, upsert
+from authsrv.core.database import Base, changed, insert_new
 from authsrv.core.errors import Forbidden, InvalidToken, NotFound, RequestError
 from authsrv.core.events import Actor, EventKind, record
 from authsrv.core.secrets import digest, new_secret
@@ -39,7 +39,7 @@ def add_token(db: Session, name: str, access: Access, now: datetime) -> tuple[st
     """Return the new token's name and its secret."""
     name, secret = parse_name(name, "a name"), new_secret("adm")
     row = {"name": name, "digest": digest(secret), "access": access, "created_at": now}
-    if not changed(db, upsert(db, AdminToken).values(row).on_conflict_do_nothing()):
+    if not insert_new(db, AdminToken, **row):
         raise RequestError(f"A token has had the name “{name}” already. Choose another.")
     record(db, EventKind.ADMIN_TOKEN_ADDED, Actor.OPERATOR, now, name=name, access=access)
     return name, secret

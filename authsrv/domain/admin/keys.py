@@ -7,7 +7,7 @@ from pydantic import Field
 from sqlalchemy.orm import Session
 
 from authsrv.core.bodies import Body
-from authsrv.core.database import changed, upsert
+from authsrv.core.database import insert_new
 from authsrv.core.errors import Conflict, NotFound, RequestError, about_field
 from authsrv.core.events import Actor, as_operator
 from authsrv.core.money import dollars
@@ -168,8 +168,7 @@ def _read_adopted(request: AdminKeyRequest) -> bytes | None:
 
 def _reserve(db: Session, key_digest: bytes, field: str) -> None:
     """Remember an adopted key for good, so that adopting it again cannot undo a revocation."""
-    remember = upsert(db, ImportedKey).values(digest=key_digest).on_conflict_do_nothing()
-    if not changed(db, remember) or db.get(Token, key_digest) is not None:
+    if not insert_new(db, ImportedKey, digest=key_digest) or db.get(Token, key_digest) is not None:
         raise Conflict(f"{field}: This secret is in use here, or has been.")
 
 

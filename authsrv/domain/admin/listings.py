@@ -12,27 +12,19 @@ from authsrv.domain.accounts.users import find_user
 from authsrv.domain.activity.event_feed import NAMED_EVENTS
 from authsrv.domain.agents.models import Agent, Ownership
 from authsrv.domain.clients.models import Client, ClientKind
-from authsrv.domain.connections.manage import live_connections
+from authsrv.domain.connections.models import Connection, live
+from authsrv.domain.resources.models import Resource
 from authsrv.domain.resources.resources import all_resources, paused_resources
 
 Record = dict[str, object]
 
 
 def agents(db: Session, owner: str | None) -> list[Record]:
-    query = select(Ownership).join(Agent).order_by(Agent.created_at)
+    columns = Agent.name, Agent.source, Ownership.user_id, Ownership.status.label("standing")
+    query = select(Ownership.agent_id, *columns, Agent.archived_at).join_from(Ownership, Agent)
     if owner:
         query = query.where(Ownership.user_id == find_user(db, owner).id)
-    return [
-        {
-            "agent_id": one.agent_id,
-            "name": one.agent.name,
-            "source": one.agent.source,
-            "user_id": one.user_id,
-            "standing": one.status,
-            "archived_at": one.agent.archived_at,
-        }
-        for one in db.scalars(query)
-    ]
+    return [row._asdict() for row in db.execute(query.order_by(Agent.created_at))]
 
 
 def clients(db: Session, *, everything: bool) -> list[Record]:
@@ -62,19 +54,16 @@ def users(db: Session) -> list[Record]:
 
 
 def connections(db: Session, identity: str, now: datetime) -> list[Record]:
-    return [
-        {
-            "connection_id": one.id,
-            "credential": one.credential,
-            "label": one.label,
-            "site": one.site,
-            "agent_id": one.agent_id,
-            "scope": one.scope,
-            "resource": one.resource.url,
-            "last_used_at": one.last_used_at,
-        }
-        for one in live_connections(db, find_user(db, identity).id, now)
-    ]
+    """Return a user's live apps by site and then their keys, newest first within each."""
+    query = (
+        select(Connection.id.label("connection_id"), Connection.credential, Connection.label)
+        .add_columns(Connection.site, Connection.agent_id, Connection.scope)
+        .add_columns(Resource.url.label("resource"), Connection.last_used_at)
+        .join_from(Connection, Resource)
+        .where(Connection.user_id == find_user(db, identity).id, live(now))
+    )
+    order = Connection.credential, Connection.site, Connection.created_at.desc(), Connection.id
+    return [row._asdict() for row in db.execute(query.order_by(*order))]
 
 
 def resources(db: Session) -> list[Record]:

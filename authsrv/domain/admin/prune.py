@@ -7,7 +7,7 @@ from sqlalchemy import ColumnElement, exists, func, select
 from sqlalchemy.orm import Mapped, Session, mapped_column
 
 from authsrv.core.batches import batch, delete_in_batches, until_none_match
-from authsrv.core.database import Base, lock, upsert
+from authsrv.core.database import Base, insert_new, lock
 from authsrv.core.events import Event
 from authsrv.core.node import Node
 from authsrv.core.rate_limits import Counter
@@ -62,8 +62,7 @@ def confirm_time(db: Session, now: datetime) -> datetime:
     ten days or more. A clock that goes back withdraws the reading.
     """
     oldest_event = db.scalar(select(func.min(Event.at))) or now
-    first = upsert(db, ClockReading).values(id=1, confirmed=oldest_event, unconfirmed=now)
-    db.execute(first.on_conflict_do_nothing())
+    insert_new(db, ClockReading, id=1, confirmed=oldest_event, unconfirmed=now)
     clock = lock(db, ClockReading)
     assert clock
     wait = min((clock.unconfirmed - clock.confirmed) / 10, LONGEST_WAIT)

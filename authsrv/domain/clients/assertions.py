@@ -9,7 +9,7 @@ from joserfc.errors import JoseError
 from pydantic import BaseModel, Field
 from sqlalchemy.orm import Session
 
-from authsrv.core.database import changed, upsert
+from authsrv.core.database import insert_new
 from authsrv.core.errors import RequestError
 from authsrv.core.secrets import digest
 from authsrv.domain.clients.models import SpentAssertion
@@ -71,9 +71,7 @@ def spend_assertion(db: Session, claims: Claims, audiences: set[str], now: datet
         moment - _LEEWAY < claims.exp < moment + _LONGEST_LIFE and claims.nbf < moment + _LEEWAY
     ):
         raise InvalidClient("The assertion has expired, is not valid yet, or lasts over a day.")
-    spent = upsert(db, SpentAssertion).values(
-        digest=digest(f"{claims.sub} {claims.jti}"),
-        expires_at=datetime.fromtimestamp(claims.exp + _LEEWAY, UTC),
-    )
-    if not changed(db, spent.on_conflict_do_nothing()):
+    key = digest(f"{claims.sub} {claims.jti}")
+    expires_at = datetime.fromtimestamp(claims.exp + _LEEWAY, UTC)
+    if not insert_new(db, SpentAssertion, digest=key, expires_at=expires_at):
         raise InvalidClient("The assertion's jti was used before.")

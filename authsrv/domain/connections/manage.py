@@ -50,13 +50,6 @@ def get_connection(db: Session, user_id: str, connection_id: str) -> Connection:
     return connection
 
 
-def live_connections(db: Session, user_id: str, now: datetime) -> list[Connection]:
-    """Return apps by site and then keys, newest first within each."""
-    mine = select(Connection).where(Connection.user_id == user_id, live(now))
-    order = (Connection.credential, Connection.site, Connection.created_at.desc(), Connection.id)
-    return list(db.scalars(mine.order_by(*order)))
-
-
 def count_by_agent(db: Session, user_id: str, now: datetime) -> dict[str, int]:
     counts = select(Connection.agent_id, func.count()).where(
         Connection.user_id == user_id, live(now)

@@ -34,7 +34,6 @@ class EndedConnection(NamedTuple):
     user_id: str
     agent_id: str
     agent_name: str
-    label: str
     end_reason: EndReason
 
 
@@ -79,7 +78,6 @@ def end_connections(
             Connection.user_id,
             Connection.agent_id,
             Connection.agent_name,
-            Connection.label,
             Connection.end_reason,
         ),
         execution_options={"synchronize_session": False},

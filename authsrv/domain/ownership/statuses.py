@@ -15,7 +15,7 @@ from sqlalchemy import ColumnElement, Select
 from sqlalchemy.orm import Session
 
 from authsrv.core.clock import CLOCK_SKEW
-from authsrv.core.database import UtcDateTime, changed
+from authsrv.core.database import UtcDateTime, any_row, changed
 from authsrv.domain.accounts.models import Identity
 from authsrv.domain.agents.agents import was_made_here
 from authsrv.domain.agents.freshness import answered_before, is_unset
@@ -97,10 +97,7 @@ def disowned_ids(db: Session, source: SourceKind, *where: ColumnElement[bool]) -
 
 
 def is_paused(db: Session, agent_id: str) -> bool:
-    paused = sa.exists().where(
-        Ownership.agent_id == agent_id, Ownership.status != OwnershipStatus.OWNER
-    )
-    return bool(db.scalar(sa.select(paused)))
+    return any_row(db, Ownership.agent_id == agent_id, Ownership.status != OwnershipStatus.OWNER)
 
 
 def in_use(now: datetime) -> ColumnElement[bool]:

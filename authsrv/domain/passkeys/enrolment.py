@@ -2,10 +2,10 @@
 
 from datetime import datetime, timedelta
 
-from sqlalchemy import ColumnElement, delete, exists, select
+from sqlalchemy import ColumnElement, delete
 from sqlalchemy.orm import Session
 
-from authsrv.core.database import changed, upsert
+from authsrv.core.database import any_row, changed, insert_new
 from authsrv.core.errors import NotFound, RequestError
 from authsrv.core.events import Actor, EventKind, record
 from authsrv.core.node import Node
@@ -54,16 +54,10 @@ def add_passkey(
         db, user_id, assurance, Need.ACCOUNT, Proposal("Add a passkey", (Change("Name", name),))
     )
     passkey_id = new_id("pky")
-    row = upsert(db, Passkey).values(
-        id=passkey_id,
-        user_id=user_id,
-        name=name,
-        created_at=now,
-        # Otherwise an intruder could add a second passkey to outlast the owner's day to object.
-        enrolled_at=others[0].enrolled_at if others else now,
-        **made,
-    )
-    if not changed(db, row.on_conflict_do_nothing()):
+    row = {"id": passkey_id, "user_id": user_id, "name": name, "created_at": now, **made}
+    # The first one's time is kept, or an intruder could add another to outlast the day to object.
+    enrolled_at = others[0].enrolled_at if others else now
+    if not insert_new(db, Passkey, enrolled_at=enrolled_at, **row):
         raise RequestError("That passkey has been added already.")
     record(db, EventKind.PASSKEY_ADDED, Actor.USER, now, user_id=user_id, passkey_id=passkey_id)
     text = f'The passkey "{name}" was added to your account from {session.device}.'
@@ -127,8 +121,7 @@ def redeem_passkey(node: Node, db: Session, binding: Binding, answer: str) -> Pr
 
 
 def has_granted_trading(db: Session, user_id: str) -> bool:
-    granted = exists().where(Connection.user_id == user_id, can_write(all_resources(db)))
-    return db.execute(select(granted)).scalar_one()
+    return any_row(db, Connection.user_id == user_id, can_write(all_resources(db)))
 
 
 def tell_owner(node: Node, db: Session, user_id: str, subject: str, text: str) -> None:

@@ -6,7 +6,7 @@ from decimal import Decimal
 from typing import NamedTuple
 from urllib.parse import unquote, urlsplit
 
-from sqlalchemy import select
+from sqlalchemy import ColumnElement, select
 from sqlalchemy.orm import Session
 
 from authsrv.core.database import lock
@@ -46,15 +46,13 @@ def canonical_url(url: str) -> str:
     return origin(parts) + parts.path.rstrip("/")
 
 
-def all_resources(db: Session) -> list[Resource]:
-    return list(
-        db.scalars(select(Resource).where(Resource.removed_at.is_(None)).order_by(Resource.url))
-    )
+def all_resources(db: Session, *which: ColumnElement[bool]) -> list[Resource]:
+    present = select(Resource).where(Resource.removed_at.is_(None), *which)
+    return list(db.scalars(present.order_by(Resource.url)))
 
 
 def paused_resources(db: Session) -> list[Resource]:
-    paused = select(Resource).where(Resource.removed_at.is_(None), is_paused(Resource.id))
-    return list(db.scalars(paused.order_by(Resource.url)))
+    return all_resources(db, is_paused(Resource.id))
 
 
 def add_resource(

@@ -186,8 +186,7 @@ def spent_by_day(
     today = datetime.combine(now.date(), time(), UTC)
     midnights = [today - ago * DAY for ago in reversed(range(days))]
     values = {f"day_{number}": midnight for number, midnight in enumerate(midnights)}
-    whose = {"agent": ownership.agent_id, "user": ownership.user_id}
-    row = db.execute(_totals_query(days), {**values, **whose}).one()
+    row = db.execute(_totals_query(days), _named(ownership, **values)).one()
     totals = [(row[-1] or Decimal(0)) if total is None else total for total in row]
     return {day.date(): totals[at + 1] - totals[at] for at, day in enumerate(midnights)}
 
@@ -195,15 +194,9 @@ def spent_by_day(
 @cache
 def _totals_query(days: int) -> Executable:
     """Select the running total as each day began, and then the latest. Each is an index lookup."""
-    theirs = (
-        WriteRow.agent_id == bindparam("agent"),
-        WriteRow.user_id == bindparam("user"),
-        WriteRow.running_total.is_not(None),
-    )
-    before = select(type_coerce(WriteRow.running_total - WriteRow.amount, Money)).where(*theirs)
-    first = before.order_by(WriteRow.started_at, WriteRow.running_total).limit(1)
+    first = select(_TOTAL_BEFORE).where(*_THEIRS).order_by(*_OLDEST_FIRST).limit(1)
     starts = (bindparam(f"day_{number}", type_=UtcDateTime) for number in range(days))
     return select(
         *(first.where(WriteRow.started_at >= start).scalar_subquery() for start in starts),
-        select(func.max(WriteRow.running_total)).where(*theirs).scalar_subquery(),
+        select(func.max(WriteRow.running_total)).where(*_THEIRS).scalar_subquery(),
     )

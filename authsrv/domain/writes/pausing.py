@@ -6,13 +6,13 @@ from sqlalchemy import delete, select
 from sqlalchemy.orm import Session
 
 from authsrv.core.batches import batch
-from authsrv.core.database import changed, upsert
+from authsrv.core.database import changed, insert_new
 from authsrv.core.errors import NotFound
 from authsrv.core.events import Actor, EventKind, record
 from authsrv.core.node import Node
 from authsrv.domain.accounts.step_up import Assurance, Change, Need, Proposal, require
 from authsrv.domain.agents.agents import lock_ownership
-from authsrv.domain.agents.models import Ownership, Pause
+from authsrv.domain.agents.models import Pause
 from authsrv.domain.connections.models import Connection
 from authsrv.domain.outbox.notify import mail
 from authsrv.domain.resources.models import EVERY_RESOURCE, Resource, ResourcePause, is_paused
@@ -22,7 +22,7 @@ from authsrv.domain.writes.models import WriteRow
 from authsrv.domain.writes.states import OPEN, Move, is_open, move
 
 
-def pause_agent(db: Session, user_id: str, agent_id: str, actor: Actor, now: datetime) -> Ownership:
+def pause_agent(db: Session, user_id: str, agent_id: str, actor: Actor, now: datetime) -> None:
     """Refuse the agent's writes from now on. Pausing it again changes nothing.
 
     Its open requests are cancelled, so that none which was approved earlier runs on resuming.
@@ -33,16 +33,15 @@ def pause_agent(db: Session, user_id: str, agent_id: str, actor: Actor, now: dat
         record(db, EventKind.AGENT_PAUSED, actor, now, user_id=user_id, agent_id=agent_id)
         cancel_open_requests(db, agent_id, user_id, now)
         db.expire(ownership, ["paused_at"])
-    return ownership
 
 
 def resume_agent(
     node: Node, db: Session, user_id: str, agent_id: str, assurance: Assurance
-) -> Ownership:
+) -> None:
     """Let the agent's writes run again, and notify the owner. This counts as loosening."""
     ownership = lock_ownership(db, user_id, agent_id)
     if ownership.paused_at is None:
-        return ownership
+        return
     name = ownership.agent.name
     changes = Change("Agent", name), Change("Trading", "on", before="paused")
     require(db, user_id, assurance, Need.TRADING, Proposal("Resume trading", changes))
@@ -56,7 +55,6 @@ def resume_agent(
         f"\n\nYou can pause it again at any time:\n{node.url('/agents')}\n"
     )
     mail(node, db, user_id, "Trading was resumed", body)
-    return ownership
 
 
 def pause_writes(db: Session, resource: Resource | None, now: datetime) -> None:
@@ -65,7 +63,7 @@ def pause_writes(db: Session, resource: Resource | None, now: datetime) -> None:
     Open requests are then cancelled. That ends the calls which wait for them, and none that was
     approved earlier runs on resuming.
     """
-    if _store_pause(db, resource.id if resource else EVERY_RESOURCE):
+    if insert_new(db, ResourcePause, resource_id=resource.id if resource else EVERY_RESOURCE):
         record(db, EventKind.WRITES_PAUSED, Actor.OPERATOR, now, resource=resource and resource.url)
     db.commit()
     paused = select(WriteRow).join(WriteRow.connection).where(is_paused(Connection.resource_id))
@@ -85,13 +83,8 @@ def resume_writes(db: Session, resource: Resource | None, now: datetime) -> None
     if resource:
         if changed(db, lift.filter_by(resource_id=EVERY_RESOURCE)):
             for each in all_resources(db):
-                _store_pause(db, each.id)
+                insert_new(db, ResourcePause, resource_id=each.id)
         lift = lift.filter_by(resource_id=resource.id)
     if changed(db, lift):
         url = resource and resource.url
         record(db, EventKind.WRITES_RESUMED, Actor.OPERATOR, now, resource=url)
-
-
-def _store_pause(db: Session, resource_id: str) -> bool:
-    insert = upsert(db, ResourcePause).values(resource_id=resource_id)
-    return bool(changed(db, insert.on_conflict_do_nothing()))

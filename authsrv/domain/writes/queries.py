@@ -2,10 +2,11 @@
 
 from datetime import datetime
 
-from sqlalchemy import ColumnElement, and_, exists, func, select
+from sqlalchemy import ColumnElement, and_, func, select
 from sqlalchemy.orm import Session
 
 from authsrv.core.clock import CLOCK_SKEW
+from authsrv.core.database import any_row
 from authsrv.domain.writes.models import WriteRow, WriteState
 from authsrv.domain.writes.states import LIFETIME, is_open
 
@@ -34,7 +35,7 @@ def recent_twin(db: Session, write: WriteRow, now: datetime) -> WriteRow | None:
 
 def was_rejected(db: Session, write: WriteRow, which: ColumnElement[bool]) -> bool:
     """Return whether the owner rejected a request for the same call from the same connection."""
-    return bool(db.scalar(select(exists().where(_rejected_twins(write), which))))
+    return any_row(db, _rejected_twins(write), which)
 
 
 def last_rejection(db: Session, write: WriteRow, now: datetime) -> datetime | None:

@@ -8,10 +8,10 @@ request meanwhile, they are keeping up, and the next is announced at once.
 from collections.abc import Sequence
 from datetime import datetime, timedelta
 
-from sqlalchemy import exists, select, update
+from sqlalchemy import select, update
 from sqlalchemy.orm import Session, joinedload
 
-from authsrv.core.database import changed, lock
+from authsrv.core.database import any_row, changed, lock
 from authsrv.core.money import dollars, to_cents
 from authsrv.core.node import Node
 from authsrv.domain.connections.models import Connection, live
@@ -66,7 +66,7 @@ def _waiting(db: Session, user_id: str, now: datetime) -> Sequence[WriteRow]:
 def _answered_since(db: Session, user_id: str, moment: datetime) -> bool:
     recent = WriteRow.user_id == user_id, WriteRow.expires_at >= moment  # narrows it by an index
     answered = (WriteRow.approved_at >= moment) | (WriteRow.rejected_at >= moment)
-    return bool(db.scalar(select(exists().where(*recent, answered))))
+    return any_row(db, *recent, answered)
 
 
 def _content(waiting: Sequence[WriteRow]) -> dict[str, str]:
