@@ -1,16 +1,10 @@
-from __future__ import annotations
-
 from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import click
 
 from authsrv.cli.console import json_option, to_json
 from authsrv.cli.gateway import gateway_option
-
-if TYPE_CHECKING:
-    from authsrv.server.check_result import CheckResult
 
 
 @click.command()
@@ -24,15 +18,11 @@ def check(gateways: tuple[Path, ...], as_json: bool) -> None:
     for result in run_checks(gateways):
         results.append(result)
         if not as_json:
-            _print(result)
+            mark = click.style("ok  ", "green") if result.ok else click.style("FAIL", "red")
+            click.echo(f"{mark}  {result.check}: {result.detail}")
+            if result.fix:
+                click.echo(f"      {result.fix}")
     if as_json:
         click.echo(to_json([asdict(result) for result in results], 2))
     if not all(result.ok for result in results):
         raise SystemExit(1)
-
-
-def _print(result: CheckResult) -> None:
-    mark = click.style("ok  ", "green") if result.ok else click.style("FAIL", "red")
-    click.echo(f"{mark}  {result.check}: {result.detail}")
-    if result.fix:
-        click.echo(f"      {result.fix}")

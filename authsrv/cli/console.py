@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from datetime import datetime
 from decimal import Decimal
@@ -21,7 +21,6 @@ if TYPE_CHECKING:
 
     from authsrv.core.node import Node
     from authsrv.core.revocations import Revocation
-    from authsrv.domain.admin.listings import Record
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 yes_option = click.option("--yes", is_flag=True, help="Do not ask before ending connections.")
@@ -166,7 +165,7 @@ def to_json(value: object, indent: int | None = None) -> str:
     return json.dumps(value, indent=indent, default=_plain)
 
 
-def print_records(records: Sequence[Record], as_json: bool, none: str) -> None:
+def print_records(records: Sequence[Mapping[str, object]], as_json: bool, none: str) -> None:
     if as_json:
         click.echo(to_json(records, 2))
     elif not records:

@@ -1,8 +1,4 @@
-from __future__ import annotations
-
 from dataclasses import asdict
-from datetime import datetime
-from typing import TYPE_CHECKING
 
 import click
 
@@ -16,12 +12,6 @@ from authsrv.cli.console import (
     yes_option,
 )
 from authsrv.core.text import counted
-
-if TYPE_CHECKING:
-    from authsrv.core.node import Node
-    from authsrv.domain.admin.listings import Record
-    from authsrv.domain.agents.models import SourceKind
-    from authsrv.domain.connections.revoke import EndedConnection
 
 
 @click.command()
@@ -44,10 +34,10 @@ def sweep(dry_run: bool, force: bool, yes: bool, as_json: bool) -> None:
 
     node = open_node()
     if force and not dry_run:  # otherwise it ends only what the next scheduled sweep would
-        ask_before_ending(node, lambda _, now: _count_forced(node, now), yes)
+        ask_before_ending(node, lambda _, now: job.count_forced(node, now), yes)
     started_at = node.clock()
     ended: list[EndedConnection] = []
-    held: list[SourceKind] = []
+    held = []
     with progress_bar(disable=not sources_of(node)) as progress:
         task = progress.add_task("Asking sources", total=job.count_due(node, started_at))
         for step in job.sweep(node, started_at, force=force, dry_run=dry_run):
@@ -63,7 +53,7 @@ def sweep(dry_run: bool, force: bool, yes: bool, as_json: bool) -> None:
     if not dry_run:
         run_if_due(node, "prune")  # for those who run this from cron, beside a plain WSGI server
 
-    records: list[Record] = [
+    records = [
         {
             "connection_id": one.connection_id,
             "agent_id": one.agent_id,
@@ -85,11 +75,3 @@ def sweep(dry_run: bool, force: bool, yes: bool, as_json: bool) -> None:
             click.echo(advice(source))
     if totals["unknown"] or held:
         raise SystemExit(1)
-
-
-def _count_forced(node: Node, now: datetime) -> int:
-    from authsrv.domain.connections.revoke import EndedConnection
-    from authsrv.domain.ownership import sweep as job
-
-    steps = job.sweep(node, now, force=True, dry_run=True)
-    return sum(isinstance(step, EndedConnection) for step in steps)

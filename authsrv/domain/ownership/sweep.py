@@ -57,6 +57,12 @@ def count_due(node: Node, started_at: datetime) -> int:
         return sum(statuses.count_ownerships(db, kind, due, in_use(started_at)) for kind in kinds)
 
 
+def count_forced(node: Node, now: datetime) -> int:
+    """Ask the sources, and count the connections that a forced sweep would end."""
+    steps = sweep(node, now, force=True, dry_run=True)
+    return sum(isinstance(step, EndedConnection) for step in steps)
+
+
 def sweep(
     node: Node, started_at: datetime, *, force: bool = False, dry_run: bool = False
 ) -> Iterator[SweepStep]:

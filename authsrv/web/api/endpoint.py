@@ -1,6 +1,5 @@
 """Declaring an endpoint once, for both its route and its place in the OpenAPI document."""
 
-import re
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass
@@ -72,10 +71,6 @@ class Endpoint:
     query: type[BaseModel] | None
     reply: TypeAdapter[Any] | None
     headers: tuple[str, ...]  # the optional ones that it reads
-
-    @property
-    def parameters(self) -> list[str]:
-        return re.findall(r"(\w+)>", self.path)
 
 
 ENDPOINTS: list[Endpoint] = []

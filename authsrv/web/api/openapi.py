@@ -79,9 +79,8 @@ def _operation(one: Endpoint, content: dict[tuple[str, JsonSchemaMode], Any]) ->
 
 def _parameters(one: Endpoint) -> list[dict[str, Any]]:
     text = {"type": "string"}
-    found = [
-        {"name": name, "in": "path", "required": True, "schema": text} for name in one.parameters
-    ]
+    in_path = re.findall(r"(\w+)>", one.path)
+    found = [{"name": name, "in": "path", "required": True, "schema": text} for name in in_path]
     if one.query:
         query = one.query.model_json_schema()
         found += [
