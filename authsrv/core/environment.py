@@ -4,6 +4,7 @@ A line that was skipped or a name that was ignored would leave a default in forc
 sign-up, so both are refused.
 """
 
+import json
 import os
 import re
 from collections.abc import Collection, Iterator
@@ -45,6 +46,21 @@ def read_variables(known: Collection[str]) -> dict[str, str]:
                 advice = f"Did you mean AUTHSRV_{meant[0].upper()}?"
             raise SettingsError(f"{variable}: is not a setting. {advice}")
     return given
+
+
+def as_json(value: object) -> object:
+    try:
+        return json.loads(value) if isinstance(value, str) else value
+    except ValueError:
+        raise ValueError('must be JSON, such as {"8453": "https://rpc.example.com"}') from None
+
+
+def as_list(value: object) -> object:
+    return re.findall(r"[^\s,\[\]\"']+", value) if isinstance(value, str) else value
+
+
+def as_names(value: object) -> object:
+    return as_list(value.lower() if isinstance(value, str) else value)
 
 
 def _read_env_file() -> Iterator[tuple[str, str]]:

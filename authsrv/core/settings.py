@@ -3,7 +3,6 @@
 The text under each field is its entry in docs/reference/settings.md.
 """
 
-import json
 import os
 import re
 import secrets
@@ -29,7 +28,7 @@ from pydantic import (
 )
 
 from authsrv.core.environment import SettingsError as SettingsError
-from authsrv.core.environment import read_variables
+from authsrv.core.environment import as_json, as_list, as_names, read_variables
 from authsrv.core.text import one_line
 from authsrv.core.urls import is_loopback, origin, split_secure_url
 
@@ -75,21 +74,6 @@ def _sender(sender: str) -> str:
     return one_line(sender)
 
 
-def _json(value: object) -> object:
-    try:
-        return json.loads(value) if isinstance(value, str) else value
-    except ValueError:
-        raise ValueError('must be JSON, such as {"8453": "https://rpc.example.com"}') from None
-
-
-def _list(value: object) -> object:
-    return re.findall(r"[^\s,\[\]\"']+", value) if isinstance(value, str) else value
-
-
-def _names(value: object) -> object:
-    return _list(value.lower() if isinstance(value, str) else value)
-
-
 def _registry(name: str) -> str:
     if not re.fullmatch(r"eip155:[1-9][0-9]*:0x[0-9a-f]{40}", name.lower()):
         raise ValueError("must be eip155:<chain id>:<contract address>")
@@ -129,7 +113,7 @@ class Settings(BaseModel):
     """The most connections that a worker opens, beside two for introspection."""
     secret_key: str | None = Field(None, min_length=32, repr=False)
     """Signs cookies, email codes, push messages and webhooks. The same on every node."""
-    trusted_proxies: Annotated[tuple[IPvAnyNetwork, ...], BeforeValidator(_list)] = ()
+    trusted_proxies: Annotated[tuple[IPvAnyNetwork, ...], BeforeValidator(as_list)] = ()
     """Addresses or networks whose `X-Forwarded-` headers count, separated by commas."""
     metrics_token: str | None = Field(None, min_length=16, repr=False)
     """Turns on `/metrics`, and is its bearer token."""
@@ -154,9 +138,11 @@ class Settings(BaseModel):
     """authsrv's client at that provider."""
     oidc_client_secret: Secret = None
     """That client's secret."""
-    sign_in_methods: Annotated[frozenset[SignInMethod], BeforeValidator(_names)] = frozenset()
+    sign_in_methods: Annotated[frozenset[SignInMethod], BeforeValidator(as_names)] = frozenset()
     """Any of `external`, `email`, `google`, `wallet` and `passkey`, separated by commas."""
-    rpc_urls: Annotated[dict[PositiveInt, HttpUrl], BeforeValidator(_json)] = Field({}, repr=False)
+    rpc_urls: Annotated[dict[PositiveInt, HttpUrl], BeforeValidator(as_json)] = Field(
+        {}, repr=False
+    )
     """For smart wallets and the registry: JSON such as `{"8453": "https://rpc.example.com"}`."""
     allow_signup: bool = True
     """If false, only identities that have an account can sign in."""
