@@ -129,7 +129,7 @@ def test_a_new_agent_under_way_stops_a_deletion(site, ada):
     replies = race(
         lambda: ada.post("/agents", agent_name="Atlas"),
         lambda: tab.post("/account/delete"),
-        after="authsrv.domain.agents.agents.ownerships_of",
+        after="authsrv.domain.agents.agents.count_agents",
     )
     assert [reply.status_code for reply in replies] == [200, 400]
     assert accounts(site) == [[ADA]]
