@@ -181,6 +181,11 @@ def test_a_refusal_never_breaks_the_tools_output_schema(shop):
     assert "structuredContent" not in result_of(response)
 
 
+def test_a_plain_call_gets_a_refusal_as_json_whatever_the_output_schema(shop):
+    response = shop.call(shop.connect("key").token, "typed_pay", {"usd": 1}, route="/tool")
+    assert "/approvals/" in result_of(response)["structuredContent"]["approvalUrl"]
+
+
 def test_an_unattended_key_retries_safely_with_an_idempotency_key(shop):
     key = shop.connect("key", confirm="never", daily=100)
     assert [pay(shop, key, idempotencyKey="a") for _ in range(2)] == ["ok", "ALREADY_RAN"]

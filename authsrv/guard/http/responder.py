@@ -41,6 +41,8 @@ class Responder:
                 await client.send_error(refusal.as_error(_error_code(request, refusal)))
                 return
             refused = self._policy.as_result(str(request.params.get("name")), refusal)
+            if client.plain:  # no MCP client is there to check it against the output schema
+                refused["structuredContent"] = refusal.body
             if isinstance(refusal, InsufficientScope):
                 refused["_meta"] = {"mcp/www_authenticate": [self._challenge(client, refusal)]}
             await client.send_result(refused)
