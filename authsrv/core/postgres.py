@@ -49,12 +49,15 @@ class PostgresConnection(psycopg.Connection[Any]):
 
         A server that stops or ends the session says so, which makes the socket readable.
         """
-        socket = _Selector()
-        socket.register(self, selectors.EVENT_READ)
-        if time.monotonic() - self._used_at > _TRUSTED_SECONDS or socket.select(0):
+        if time.monotonic() - self._used_at > _TRUSTED_SECONDS or self.is_readable():
             with self.lock:
                 self.wait(self._exec_command(b"SELECT 1"))
         return True
+
+    def is_readable(self) -> bool:
+        socket = _Selector()
+        socket.register(self, selectors.EVENT_READ)
+        return bool(socket.select(0))
 
     def rollback(self) -> None:
         """Roll back, and keep the prepared statements unless the transaction failed.

@@ -80,15 +80,22 @@ class PostgresReader(Generic[Row]):
 
     def _receive(self) -> None:
         try:
-            self._libpq.consume_input()
-            while self._reply and not self._reply.done() and not self._libpq.is_busy():
-                if result := self._libpq.get_result():
-                    self._results.append(result)
-                else:
-                    self._reply.set_result(self._results)
-                    self._results = []
+            # uvloop calls only once for a socket that was reset, so read on until we meet its end.
+            while not self._read_reply() and self._db.is_readable():
+                pass
         except psycopg.Error as error:
             self._fail(error)
+
+    def _read_reply(self) -> bool:
+        """Read from the socket once, and return whether that completed the reply."""
+        self._libpq.consume_input()
+        while self._reply and not self._reply.done() and not self._libpq.is_busy():
+            if (result := self._libpq.get_result()) is None:
+                self._reply.set_result(self._results)
+                self._results = []
+                return True
+            self._results.append(result)
+        return False
 
     def _time_out(self) -> None:
         self._timed_out = True

@@ -3,6 +3,7 @@ from contextlib import closing
 
 import pytest
 import sqlalchemy as sa
+import uvloop
 
 from authsrv.core.errors import Unavailable
 from authsrv.core.secrets import digest
@@ -14,12 +15,12 @@ from tests.support.marks import postgres_only
 pytestmark = pytest.mark.pooled
 
 
-def run(site, scenario):
+def run(site, scenario, runner=uvloop.run):
     async def main():
         with closing(Lookups(TOKENS, site.node.database_url)) as tokens:
             return await scenario(tokens)
 
-    return asyncio.run(main())
+    return runner(main())
 
 
 def test_each_of_many_lookups_gets_the_row_that_sqlalchemy_reads(site, ada, app):
@@ -56,20 +57,17 @@ def test_a_lookup_never_joins_a_query_that_has_started(site, ada, app, monkeypat
 
 @pytest.mark.parametrize("database_url", ["postgresql"], indirect=True)
 @pytest.mark.parametrize("noticed", [False, True])
-def test_a_connection_that_was_dropped_while_idle_costs_no_lookup(site, ada, app, noticed):
+@pytest.mark.parametrize("runner", [uvloop.run, asyncio.run], ids=["uvloop", "asyncio"])
+def test_a_connection_that_was_dropped_while_idle_costs_no_lookup(site, ada, app, noticed, runner):
     wanted = digest(app.connect(ada).access)
-    drop = sa.text(
-        "SELECT pg_terminate_backend(pid, 5000) FROM pg_stat_activity"
-        " WHERE datname = current_database() AND query LIKE 'SELECT tokens.digest%'"
-    )
 
     async def around_a_drop(tokens):
         first = await tokens.find(wanted)
         with site.node.engine.connect() as db:
-            assert db.scalars(drop).all() == [True]
+            assert db.scalar(sa.func.pg_terminate_backend(tokens._reader._libpq.backend_pid, 5000))
         return first, await (tokens.find(wanted) if noticed else tokens._read([wanted]))
 
-    first, second = run(site, around_a_drop)
+    first, second = run(site, around_a_drop, runner)
     assert second == (first if noticed else {wanted: first})
 
 
