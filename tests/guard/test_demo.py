@@ -1,12 +1,14 @@
 """The paper-trading server: onboarding, orders, and actions from manifests."""
 
+import asyncio
 import re
 
 import pytest
 from eth_account import Account
 from eth_account.messages import encode_defunct
 
-from authsrv.demo.server import serves
+from authsrv.demo.server import create_app, serves
+from authsrv.guard.authority import Authority
 from tests.support.mcp import sdk_client, verdict
 from tests.support.site import eventually
 
@@ -48,6 +50,15 @@ def test_a_wallet_onboards_over_plain_http(demo):
     signature = wallet.sign_message(encode_defunct(text=started["message"])).signature.to_0x_hex()
     agent = use("completeWalletOnboarding", challengeId=started["challengeId"], signature=signature)
     assert demo.use(agent["agentApiKey"], "get_portfolio")["agent_name"] == "Scout"
+
+
+def test_onboarding_states_the_limits_although_the_declaration_is_late(authority, monkeypatch):
+    """The terms would otherwise change between the two steps, and the second would be refused."""
+    monkeypatch.setattr(Authority, "until_stored", lambda *_: asyncio.Event().wait())
+    wallet = {"address": Account.create().address, "chainId": 1}
+    with authority.deploy(create_app) as new:
+        started = new.call(None, "startWalletOnboarding", wallet, route="/tool").json()
+    assert "up to $1,000" in started["structuredContent"]["message"]
 
 
 def test_a_failed_onboarding_step_is_an_error_result_that_says_why(demo):

@@ -26,6 +26,7 @@ log = logging.getLogger(__name__)
 _SOCKETS = 100  # for introspection, and as many again for the API
 _POLL_SECONDS = 0.5  # for an authsrv that replies without waiting, as under a WSGI server
 
+_DECLARE = "writes/declaration"
 _FORM = {"content-type": "application/x-www-form-urlencoded"}
 _JSON = {"content-type": "application/json"}
 _WAIT = {"prefer": f"wait={WAIT_SECONDS}"}
@@ -66,6 +67,8 @@ class AuthsrvClient(Authority):
     # Each has its own sockets, so that reads do not wait for writes that wait for the database.
     _introspection: asyncio.Semaphore
     _api: asyncio.Semaphore
+    _declaration: Json
+    _declaring: asyncio.Task[None]
 
     def __init__(self, config: Config, verify: Callback[Caller | None] | None) -> None:
         super().__init__()
@@ -85,13 +88,13 @@ class AuthsrvClient(Authority):
         self._introspection, self._api = asyncio.Semaphore(_SOCKETS), asyncio.Semaphore(_SOCKETS)
         with closing(Pool(self._base)) as self._pool:
             async with self.running():
-                declare = asyncio.create_task(
-                    self.until_stored("writes/declaration", {"tools": writes})
-                )
+                self._declaration = {"tools": writes}
+                declare = self.until_stored(_DECLARE, self._declaration)
+                self._declaring = asyncio.create_task(declare)
                 try:
                     yield
                 finally:
-                    declare.cancel()
+                    self._declaring.cancel()
 
     async def authenticate(self, token: str) -> Caller | None:
         form = f"token={quote(token)}&{self._resource_field}".encode()
@@ -109,7 +112,10 @@ class AuthsrvClient(Authority):
         return caller_from(reply, token)
 
     async def call(self, operation: str, body: Json) -> Any:
-        method = "PUT" if operation == "writes/declaration" else "POST"
+        # The terms that onboarding states depend on the declaration, so that must come first.
+        if operation.startswith("onboarding/") and not self._declaring.done():
+            await self.call(_DECLARE, self._declaration)
+        method = "PUT" if operation == _DECLARE else "POST"
         return await self._send(self._api, method, f"/api/v1/{operation}", _JSON, encode(body))
 
     async def wait_for_answer(self, write_id: str) -> None:
