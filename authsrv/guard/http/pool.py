@@ -1,15 +1,21 @@
 """The connections to one HTTP server: a gateway's upstream, or the Python guard's authsrv."""
 
 import asyncio
+import socket
 import ssl
 import time
 from collections import deque
 from collections.abc import Mapping
+from ipaddress import ip_address
+from typing import Any
 from urllib.parse import urlsplit
+
+from aiohappyeyeballs import start_connection
 
 from authsrv.guard.http.connection import HttpConnection
 
 _CONNECT_SECONDS = 5
+_HEAD_START_SECONDS = 0.25  # for each of a name's addresses, before the next is tried (RFC 8305)
 _IDLE_SECONDS = 4  # Node and uvicorn close an idle connection after 5
 _MOST_IDLE = 128
 
@@ -19,6 +25,7 @@ class Pool:
         parts = urlsplit(url)
         self._tls = ssl.create_default_context() if parts.scheme == "https" else None
         self._host, self._port = str(parts.hostname), parts.port or (443 if self._tls else 80)
+        self._is_named = not _is_address(self._host)
         self._idle: deque[tuple[HttpConnection, float]] = deque()  # with when each expires
 
     def reuse(self) -> HttpConnection | None:
@@ -31,10 +38,14 @@ class Pool:
 
     async def connect(self) -> HttpConnection:
         """Open a new connection, or raise `OSError`."""
+        loop = asyncio.get_running_loop()
+        to: dict[str, Any] = {"host": self._host, "port": self._port}
         async with asyncio.timeout(_CONNECT_SECONDS):
-            _, connection = await asyncio.get_running_loop().create_connection(
-                HttpConnection, self._host, self._port, ssl=self._tls
-            )
+            if self._is_named:  # the loop would spend all the time on an address that is silent
+                found = await loop.getaddrinfo(**to, type=socket.SOCK_STREAM)
+                first = await start_connection(found, happy_eyeballs_delay=_HEAD_START_SECONDS)
+                to = {"sock": first, "server_hostname": self._host if self._tls else None}
+            _, connection = await loop.create_connection(HttpConnection, ssl=self._tls, **to)
         return connection
 
     def release(self, connection: HttpConnection) -> None:
@@ -58,3 +69,11 @@ def encode_request(method: str, target: str, headers: Mapping[str, str], body: b
         fields.append(f"content-length: {len(body)}")
     head = "\r\n".join([f"{method} {target} HTTP/1.1", *fields, "\r\n"])
     return head.encode("latin-1", "replace") + body
+
+
+def _is_address(host: str) -> bool:
+    try:
+        ip_address(host)
+    except ValueError:
+        return False
+    return True
