@@ -8,30 +8,36 @@ from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 from sqlalchemy.dialects import postgresql
-from sqlalchemy.engine.interfaces import DBAPICursor
 from sqlalchemy.orm import DeclarativeBase, Session
 from sqlalchemy.sql.dml import UpdateBase
 
 
+class Result(NamedTuple):
+    rows: Sequence[Sequence[Any]]
+    rowcount: int
+
+
 def execute(
-    db: sa.Connection, sql: str, values: Sequence[Any] | Mapping[str, Any]
-) -> DBAPICursor | sa.CursorResult[Any]:
+    db: sa.Connection, sql: str, values: Sequence[Any] | Mapping[str, Any], *, fetch: bool = True
+) -> Result:
     """Do as `db.exec_driver_sql` does, in the same transaction and with the same errors."""
     if db.dispatch.before_cursor_execute:  # a listener, such as a tracer, must see every statement
-        return db.exec_driver_sql(sql, values)
+        result = db.exec_driver_sql(sql, values)
+        return Result(result.all() if fetch else (), result.rowcount)
     if not db.in_transaction():
         db.begin()
     connection, failure = db.connection, db.dialect.loaded_dbapi.Error
     try:
         cursor = connection.cursor()
         cursor.execute(sql, values)
+        # SQLite reads each row only as it is fetched, so that can fail too.
+        return Result(cursor.fetchall() if fetch else (), cursor.rowcount)
     except failure as error:
         if dropped := db.dialect.is_disconnect(error, connection, None):
             db.invalidate(error)
         raise sa.exc.DBAPIError.instance(
             sql, None, error, failure, connection_invalidated=dropped, dialect=db.dialect
         ) from error
-    return cursor
 
 
 Converter = Callable[[Any], Any] | None
@@ -51,16 +57,14 @@ class _Statement:
         self._statement = statement
         self._compiled: dict[str, _Compiled] = {}
 
-    def _execute(
-        self, db: sa.Connection, values: Mapping[str, Any]
-    ) -> DBAPICursor | sa.CursorResult[Any]:
-        sql, constants, parameters, _ = self._for(db.dialect)
+    def _execute(self, db: sa.Connection, values: Mapping[str, Any]) -> Result:
+        sql, constants, parameters, columns = self._for(db.dialect)
         values = {**constants, **values} if constants else values
         sent = [convert(values[name]) if convert else values[name] for name, convert in parameters]
         if db.dialect.positional:
-            return execute(db, sql, tuple(sent))
+            return execute(db, sql, tuple(sent), fetch=bool(columns))
         named = {name: value for (name, _), value in zip(parameters, sent, strict=True)}
-        return execute(db, sql, named)
+        return execute(db, sql, named, fetch=bool(columns))
 
     def _for(self, dialect: sa.Dialect) -> _Compiled:
         if known := self._compiled.get(dialect.name):
@@ -91,7 +95,7 @@ class OneRow(_Statement):
     """A SELECT, or a change with RETURNING, that gives at most one row."""
 
     def find(self, db: sa.Connection, values: Mapping[str, Any]) -> list[Any] | None:
-        if not (rows := self._execute(db, values).fetchall()):
+        if not (rows := self._execute(db, values).rows):
             return None
         pairs = zip(self._for(db.dialect).columns, rows[0], strict=True)
         return [convert(value) if convert else value for convert, value in pairs]

@@ -31,7 +31,7 @@ class KeyedQuery(Generic[Row]):
     def find(self, db: sa.Connection, keys: Collection[Any]) -> dict[Any, Row]:
         compiled = self.compile(db.dialect, len(keys), "%s")
         with without_begin(db):
-            rows = driver.execute(db, compiled.sql, compiled.padded(keys)).fetchall()
+            rows = driver.execute(db, compiled.sql, compiled.padded(keys)).rows
         return self.by_key(compiled, rows)
 
     def compile(self, dialect: sa.Dialect, count: int, marker: str) -> Compiled:

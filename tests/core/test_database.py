@@ -17,6 +17,7 @@ from authsrv.core.database import (
     without_begin,
 )
 from authsrv.core.driver import Modification
+from authsrv.core.keyed_query import KeyedQuery
 from authsrv.domain.agents.models import Ownership
 from tests.support.marks import postgres_only, sqlite_only
 
@@ -141,3 +142,12 @@ def test_a_lone_statement_opens_no_transaction_and_stays_inside_one_that_is_open
     add(3)
     connection.rollback()
     assert connection.exec_driver_sql("SELECT n FROM t").all() == [(1,)]
+
+
+@sqlite_only
+def test_a_failure_after_the_first_row_is_an_outage_too(connection):
+    connection.exec_driver_sql("CREATE TABLE t (key, n)")
+    connection.exec_driver_sql("INSERT INTO t VALUES ('a', 1), ('b', 1), ('c', -1 << 63)")
+    overflowing = sa.select(sa.column("key"), sa.func.abs(sa.column("n")))
+    with pytest.raises(OUTAGES, match="integer overflow"):
+        KeyedQuery(tuple, overflowing.select_from(sa.table("t"))).find(connection, "abc")
