@@ -18,7 +18,7 @@ from authsrv.guard.callers import CredentialKind
 from authsrv.guard.rules import IDEMPOTENCY_ARGUMENT, TOKEN_ARGUMENT
 
 MAX_BYTES = 1024 * 1024
-FIELD = re.compile(r"\{([\w-]+)\}")  # in a summary: the name of an argument
+FIELD = re.compile(r"\{([\w.-]+)\}")  # in a summary: the name of an argument, or a dotted path
 
 _HOW_TO_START = "`authsrv gateway init URL` prints a file to start from."
 _HEADER_NAME = re.compile(r"[!#$%&'*+.^_`|~0-9A-Za-z-]+")

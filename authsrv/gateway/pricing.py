@@ -27,8 +27,8 @@ _VALUE_LENGTH = 80  # so that one long value cannot push the others out of the s
 def from_arguments(entry: ToolEntry) -> Describe:
     async def describe(call: Call, link: Link) -> Write:
         given = call.arguments
-        summary = FIELD.sub(lambda name: _shown(given.get(name[1])), entry.summary or "")
-        amount = _dollars(given.get(entry.amount)) if entry.amount else None
+        summary = FIELD.sub(lambda name: _shown(_at(given, name[1])), entry.summary or "")
+        amount = _dollars(_at(given, entry.amount)) if entry.amount else None
         return Write(summary.strip() or f"Call {call.tool}", amount, exit=entry.exit)
 
     return describe
@@ -77,6 +77,14 @@ def from_manifests(files: list[Path], quoted: Describe | None, write_scope: str)
         return await decider(catalog, describe, write_scope)(call, link)
 
     return {"decide": decide, "actions": writes_in(catalog)}
+
+
+def _at(arguments: Mapping[str, Any], path: str) -> object:
+    """Return the value that a path such as `order.usd` names, or `None` if it is missing."""
+    value: object = dict(arguments)
+    for name in path.split("."):
+        value = as_object(value).get(name)
+    return value
 
 
 def _dollars(value: object) -> Decimal:

@@ -61,7 +61,8 @@ def _rules(check: str, file: GatewayFile, tools: list[Json]) -> CheckResult:
         f"{argument} in {name}"
         for name, rule in file.tools.items()
         for argument in (rule.amount, *FIELD.findall(rule.summary or ""))
-        if argument and name in listed and not declared_only({argument: None}, listed[name])
+        if argument and name in listed
+        if not declared_only({argument.partition(".")[0]: None}, listed[name])
     }
     faults = [
         *_naming("Rules that have no tool", file.tools.keys() - listed.keys()),

@@ -51,7 +51,7 @@ def registered(authority):
         ('[tools]\nt = { rule = "write", quote = "t" }', "tools.t.quote: A quote changes nothing"),
         ('[tools]\nt = { rule = "write", quote = "q" }', 'tools.t.quote: .* q = { rule = "read" }'),
         ('[tools]\nt = { rule = "write", quote = "q", amount = "usd" }', "tools.t: A quote gives"),
-        ('[tools]\nt = { rule = "write", summary = "{to.__class__}" }', "tools.t.summary: "),
+        ('[tools]\nt = { rule = "write", summary = "{to[0]}" }', "tools.t.summary: "),
         ('[tools]\nt = { rule = "write", accepts = ["bootstrap"] }', "tools.t: Only apps and keys"),
         ('[tools]\nt = { rule = "read", scope = "mcp:trade" }', "tools.t: mcp:trade writes"),
         ('[tools]\nt = { rule = "read", scope = "plan" }', "tools.t: .*no plan. It has: mcp:read"),

@@ -254,6 +254,16 @@ def test_a_write_passes_on_an_argument_that_the_upstream_has_just_added(gateway,
     ]
 
 
+def test_a_rule_names_a_nested_argument_with_dots(authority, gateway):
+    tip = {"rule": "write", "summary": "Tip {to.name} {to.__class__}", "amount": "to.gift.usd"}
+    with authority.gateway(gateway.settings | {"tools": {"tip": tip}}) as nested:
+        app = nested.connect("app")
+        asked = nested.use(app.token, "tip", to={"name": "Bob", "gift": {"usd": 5}})
+        assert (asked["summary"], asked["amountUsd"]) == ("Tip Bob (none)", "5.00")
+        for unpriced in {"to": {"gift": [5]}}, {"to": {"gift.usd": 5}}, {"to": "Bob"}:
+            assert nested.use(app.token, "tip", **unpriced)["code"] == "INVALID_AMOUNT"
+
+
 def test_a_value_in_a_summary_stays_text_and_cannot_hide_the_rest(gateway):
     app = gateway.connect("app")
     asked = gateway.use(app.token, "tip", to="<b>{usd}\n{to.__class__}</b>", usd="2.50")
