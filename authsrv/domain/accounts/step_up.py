@@ -84,8 +84,10 @@ class NeedsStepUp(Forbidden):
         self.missing, self.action = missing, action
 
 
-def require(db: Session, user_id: str, assurance: Assurance, need: Need, action: Proposal) -> None:
-    """Raise `NeedsStepUp` unless the caller has proved enough for the action."""
+def require(
+    db: Session, user_id: str, assurance: Assurance, need: Need, title: str, *changes: Change
+) -> None:
+    """Raise `NeedsStepUp` unless the caller has proved enough to make these changes."""
     if assurance.operator:
         return
     theirs = select(Passkey.id, Passkey.enrolled_at).where(Passkey.user_id == user_id)
@@ -97,10 +99,10 @@ def require(db: Session, user_id: str, assurance: Assurance, need: Need, action:
         return
     required = assurance.passkey_required and need in (Need.TRADING, Need.APPROVAL)
     if required or (passkeys and need is not Need.FRESH):
-        raise NeedsStepUp(Missing.PASSKEY, action)
+        raise NeedsStepUp(Missing.PASSKEY, Proposal(title, changes))
     # A caller with no browser has just proved an identity, or holds a bootstrap token.
     if assurance.session and not assurance.fresh and need is not Need.APPROVAL:
-        raise NeedsStepUp(Missing.FRESH_SIGN_IN, action)
+        raise NeedsStepUp(Missing.FRESH_SIGN_IN, Proposal(title, changes))
 
 
 def passkeys_of(db: Session, user_id: str) -> list[Passkey]:

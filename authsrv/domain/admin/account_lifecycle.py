@@ -20,7 +20,7 @@ from authsrv.domain.accounts.models import (
     User,
 )
 from authsrv.domain.accounts.sessions import end_sessions, forget_browsers, lock_session
-from authsrv.domain.accounts.step_up import Assurance, Change, Need, Proposal, passkeys_of, require
+from authsrv.domain.accounts.step_up import Assurance, Change, Need, passkeys_of, require
 from authsrv.domain.accounts.steps import Step
 from authsrv.domain.accounts.users import identities_of
 from authsrv.domain.activity.event_feed import skip_lost_ids
@@ -59,7 +59,7 @@ def unlink(
     if reason := why_it_stays(db, leaving[0], remaining, now):
         raise RequestError(reason)
     changes = tuple(Change("Method", _method(node, one)) for one in leaving)
-    require(db, user_id, assurance, Need.ACCOUNT, Proposal("Unlink a sign-in method", changes))
+    require(db, user_id, assurance, Need.ACCOUNT, "Unlink a sign-in method", *changes)
     # This comes first, so that an address which is being unlinked hears of it too.
     methods = "\n".join(change.after for change in changes)
     body = (
@@ -189,7 +189,7 @@ def delete_account(node: Node, db: Session, assurance: Assurance) -> None:
     lock_session(db, session)
     forget_agents(db, user_id)
     change = Change("Sign-in methods, connections and history", "removed for good")
-    require(db, user_id, assurance, Need.ACCOUNT, Proposal("Delete your account", (change,)))
+    require(db, user_id, assurance, Need.ACCOUNT, "Delete your account", change)
     finish_deletion(node, db, user_id)
 
 

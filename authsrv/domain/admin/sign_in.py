@@ -12,7 +12,7 @@ from authsrv.core.node import Node
 from authsrv.core.revocations import lock_revoke_all
 from authsrv.domain.accounts import sessions, users
 from authsrv.domain.accounts.models import BrowserSession, Passkey, User
-from authsrv.domain.accounts.step_up import Assurance, Change, Need, Proposal, require
+from authsrv.domain.accounts.step_up import Assurance, Change, Need, require
 from authsrv.domain.accounts.users import Proof
 from authsrv.domain.admin.account_lifecycle import close_account, forget_agents
 from authsrv.domain.agents.models import DailyLimit, Ownership
@@ -30,8 +30,7 @@ def link_identity(
     sessions.lock_session(db, session)
     if users.user_id_of(db, proof.identity) != session.user_id:
         method = Change("Method", proof.shown_as)
-        action = Proposal("Link a sign-in method", (method,))
-        require(db, session.user_id, assurance, Need.ACCOUNT, action)
+        require(db, session.user_id, assurance, Need.ACCOUNT, "Link a sign-in method", method)
     if holder:
         close_if_empty(db, holder, proof, Actor.USER, node.clock())
     added = users.link(db, session.user_id, proof, node.clock())

@@ -15,7 +15,6 @@ from sqlalchemy import select
 from sqlalchemy.orm import Session
 
 from authsrv.core.database import upsert
-from authsrv.core.events import Actor, EventKind, record
 from authsrv.core.money import amount_text
 from authsrv.domain.agents.models import DailyLimit, Ownership
 from authsrv.domain.connections.limit_fields import (
@@ -94,24 +93,6 @@ def merge_limits(current: Limits, wanted: Limits, seen: LimitFields = NOTHING_SE
     return MergedLimits(current, replace(current, **accepted), stale, unseen, kept)
 
 
-def apply_limits(
-    db: Session,
-    connection: Connection,
-    ownership: Ownership,
-    merged: MergedLimits,
-    now: datetime,
-) -> None:
-    """Store the result of `merge_limits`, or refuse all of it.
-
-    The caller has held the ownership's lock since it read the current limits, and asks
-    `step_up.py` before it commits a looser one.
-    """
-    check_merged(merged, connection.credential, connection.resource, now)
-    apply_daily_limit(db, ownership, merged.limits.daily, now, but=connection.id)
-    for name, value in limit_columns(merged.limits).items():
-        setattr(connection, name, value)
-
-
 def check_merged(
     merged: MergedLimits, credential: Credential, resource: Resource, now: datetime
 ) -> None:
@@ -168,19 +149,6 @@ def daily_limits_of(db: Session, user_id: str) -> dict[str, Decimal | None]:
     """Return the daily limits that the user has set, by agent."""
     theirs = select(DailyLimit.agent_id, DailyLimit.amount).where(DailyLimit.user_id == user_id)
     return dict(db.execute(theirs.where(DailyLimit.amount.is_not(None))).all())
-
-
-def record_access(
-    db: Session,
-    kind: EventKind,
-    actor: Actor,
-    connection: Connection,
-    ownership: Ownership,
-    now: datetime,
-) -> None:
-    """Add an event that gives the connection's access and limits as they now stand."""
-    detail = access_detail(connection.scope, limits_of(connection, ownership.daily_limit))
-    record(db, kind, actor, now, **connection.event_ids, **detail)
 
 
 def access_detail(scope: str, limits: Limits) -> dict[str, Any]:

@@ -12,7 +12,7 @@ from authsrv.core.events import Actor, EventKind, record
 from authsrv.core.money import amount_text
 from authsrv.core.node import Node
 from authsrv.core.text import parse_name
-from authsrv.domain.accounts.step_up import Assurance, Change, Need, Proposal, require
+from authsrv.domain.accounts.step_up import Assurance, Change, Need, require
 from authsrv.domain.agents.agents import lock_ownership
 from authsrv.domain.agents.models import Ownership
 from authsrv.domain.connections import limit_fields, notices
@@ -22,12 +22,13 @@ from authsrv.domain.connections.limit_fields import InvalidLimits, LimitFields, 
 from authsrv.domain.connections.limits import (
     NOTHING_SEEN,
     MergedLimits,
+    access_detail,
     apply_daily_limit,
-    apply_limits,
+    check_merged,
     check_no_conflict,
+    limit_columns,
     limits_of,
     merge_limits,
-    record_access,
 )
 from authsrv.domain.connections.models import Authorization, Connection, Credential, EndReason, live
 from authsrv.domain.connections.revoke import end_connections
@@ -94,17 +95,20 @@ def change_locked(
     raised = not connection.resource.scopes.covers(connection.scope, scope)
     current = limits_of(connection, ownership.daily_limit)
     merged = merge_limits(current, wanted.limits.over(current), seen.limits)
-    apply_limits(db, connection, ownership, merged, now)
+    check_merged(merged, connection.credential, connection.resource, now)
+    apply_daily_limit(db, ownership, merged.limits.daily, now, but=connection.id)
+    for name, value in limit_columns(merged.limits).items():
+        setattr(connection, name, value)
     if raised or merged.loosened:
-        limits = (current, merged.limits) if merged.limits != current else None
-        require_for_change(db, assurance, connection, scope=scope, limits=limits)
+        require_for_change(db, assurance, connection, scope, merged)
 
+    about = connection.event_ids | access_detail(scope, merged.limits)
     if scope != connection.scope:
         connection.scope = scope
         kind = EventKind.CONNECTION_RAISED if raised else EventKind.CONNECTION_LOWERED
-        record_access(db, kind, Actor.USER, connection, ownership, now)
+        record(db, kind, Actor.USER, now, **about)
     if merged.limits != current:
-        record_access(db, EventKind.CONNECTION_LIMITED, Actor.USER, connection, ownership, now)
+        record(db, EventKind.CONNECTION_LIMITED, Actor.USER, now, **about)
     if label != connection.label:
         connection.label = label
         kind = EventKind.CONNECTION_RENAMED
@@ -136,8 +140,8 @@ def change_daily_limit(
     after, before = in_words(merged.limits, "daily"), in_words(current, "daily")
     change = Change(limit_fields.label("daily", None), after, before)
     if merged.loosened:
-        action = Proposal("Raise the daily limit", (Change("Agent", name), change))
-        require(db, user_id, assurance, Need.TRADING, action)
+        changes = Change("Agent", name), change
+        require(db, user_id, assurance, Need.TRADING, "Raise the daily limit", *changes)
     amount = amount_text(merged.limits.daily)
     about = {"user_id": user_id, "agent_id": agent_id, "daily_limit_usd": amount}
     record(db, EventKind.AGENT_LIMITED, Actor.USER, now, **about)

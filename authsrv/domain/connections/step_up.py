@@ -4,8 +4,9 @@ from dataclasses import dataclass
 
 from sqlalchemy.orm import Session
 
-from authsrv.domain.accounts.step_up import Assurance, Change, Need, Proposal, require
+from authsrv.domain.accounts.step_up import Assurance, Change, Need, require
 from authsrv.domain.connections.limit_fields import Limits, differences, in_words, label
+from authsrv.domain.connections.limits import MergedLimits
 from authsrv.domain.connections.models import Connection, Credential
 from authsrv.domain.resources.models import Resource
 from authsrv.domain.resources.scopes import SETUP
@@ -53,27 +54,21 @@ def require_for_grant(
         Change("Access", grant.resource.scopes.label(grant.scope)),
         *_limit_changes(before or Limits(), grant.limits, grant.resource, is_new=True),
     )
-    require(db, user_id, assurance, need, Proposal(title, changes))
+    require(db, user_id, assurance, need, title, *changes)
 
 
 def require_for_change(
-    db: Session,
-    assurance: Assurance,
-    connection: Connection,
-    *,
-    scope: str,
-    limits: tuple[Limits, Limits] | None = None,
+    db: Session, assurance: Assurance, connection: Connection, scope: str, merged: MergedLimits
 ) -> None:
     """Call this before raising the scope or loosening a limit, with all that is about to change."""
     resource = connection.resource
     changes = [Change("Agent", connection.agent.name)]
     if scope != connection.scope:
         changes.append(Change("Access", resource.scopes.label(scope), connection.access))
-    if limits:
-        changes += _limit_changes(*limits, resource)
-    spends = limits or resource.scopes.get(scope).writes
-    action = Proposal(f"Give “{connection.label}” more access", tuple(changes))
-    require(db, connection.user_id, assurance, Need.TRADING if spends else Need.FRESH, action)
+    changes += _limit_changes(merged.before, merged.limits, resource)
+    spends = merged.limits != merged.before or resource.scopes.get(scope).writes
+    need, title = Need.TRADING if spends else Need.FRESH, f"Give “{connection.label}” more access"
+    require(db, connection.user_id, assurance, need, title, *changes)
 
 
 def _can_spend(grant: Grant, assurance: Assurance) -> bool:

@@ -18,7 +18,6 @@ from authsrv.domain.accounts.step_up import (
     Assurance,
     Change,
     Need,
-    Proposal,
     has_passkey,
     passkeys_of,
     require,
@@ -50,9 +49,7 @@ def add_passkey(
     others = passkeys_of(db, user_id)
     if len(others) >= MAX_PASSKEYS:
         raise RequestError(f"An account can have {MAX_PASSKEYS} passkeys. Remove one first.")
-    require(
-        db, user_id, assurance, Need.ACCOUNT, Proposal("Add a passkey", (Change("Name", name),))
-    )
+    require(db, user_id, assurance, Need.ACCOUNT, "Add a passkey", Change("Name", name))
     passkey_id = new_id("pky")
     row = {"id": passkey_id, "user_id": user_id, "name": name, "created_at": now, **made}
     # The first one's time is kept, or an intruder could add another to outlast the day to object.
@@ -72,8 +69,8 @@ def rename_passkey(db: Session, assurance: Assurance, passkey_id: str, name: str
     name = parse_name(name, "a name for the passkey")
     passkey = _lock_passkey(db, assurance.browser_session, passkey_id)
     if name != passkey.name:
-        action = Proposal("Rename a passkey", (Change("Name", name, passkey.name),))
-        require(db, passkey.user_id, assurance, Need.ACCOUNT, action)
+        change = Change("Name", name, passkey.name)
+        require(db, passkey.user_id, assurance, Need.ACCOUNT, "Rename a passkey", change)
         passkey.name = name
     return passkey
 
@@ -85,7 +82,7 @@ def remove_passkey(node: Node, db: Session, assurance: Assurance, passkey_id: st
     if len(passkeys_of(db, passkey.user_id)) == 1:
         changes.append(Change("Trading is protected by", "any sign-in method", "your passkey"))
     need = Need.FRESH if is_provisional(passkey, now) else Need.ACCOUNT
-    require(db, passkey.user_id, assurance, need, Proposal("Remove a passkey", tuple(changes)))
+    require(db, passkey.user_id, assurance, need, "Remove a passkey", *changes)
     delete_passkeys(db, passkey.user_id, Actor.USER, now, Passkey.id == passkey.id, but=session.id)
     text = f'The passkey "{passkey.name}" was removed from your account.'
     tell_owner(node, db, passkey.user_id, "A passkey was removed", text)

@@ -12,7 +12,7 @@ from authsrv.core.events import Actor, EventKind, record
 from authsrv.core.node import Node
 from authsrv.domain.accounts.models import Recovery, User
 from authsrv.domain.accounts.sessions import end_sessions, forget_browsers, lock_session
-from authsrv.domain.accounts.step_up import Assurance, Change, Need, Proposal, has_passkey, require
+from authsrv.domain.accounts.step_up import Assurance, Change, Need, has_passkey, require
 from authsrv.domain.accounts.users import find_user
 from authsrv.domain.agents.agents import ownerships_of
 from authsrv.domain.passkeys.enrolment import WAITING_PERIOD, delete_passkeys, tell_owner
@@ -29,7 +29,7 @@ def start_recovery(node: Node, db: Session, assurance: Assurance) -> None:
     if db.get(Recovery, user_id):
         return
     change = Change("Passkeys", "all removed in 24 hours, and trading paused")
-    require(db, user_id, assurance, Need.FRESH, Proposal("Start recovery", (change,)))
+    require(db, user_id, assurance, Need.FRESH, "Start recovery", change)
     recovery = Recovery(user_id=user_id, device=session.device, due_at=now + WAITING_PERIOD)
     db.add(recovery)
     record(db, EventKind.RECOVERY_STARTED, Actor.USER, now, user_id=user_id, device=session.device)
@@ -47,7 +47,7 @@ def cancel_recovery(node: Node, db: Session, assurance: Assurance) -> None:
     if not changed(db, delete(Recovery).where(Recovery.user_id == user_id)):
         raise RequestError("No recovery is under way.")
     change = Change("Passkeys", "kept", "about to be removed")
-    require(db, user_id, assurance, Need.ACCOUNT, Proposal("Cancel the recovery", (change,)))
+    require(db, user_id, assurance, Need.ACCOUNT, "Cancel the recovery", change)
     record(db, EventKind.RECOVERY_CANCELLED, Actor.USER, node.clock(), user_id=user_id)
     text = "The recovery was cancelled with a passkey, so your passkeys stay."
     tell_owner(node, db, user_id, "A recovery was cancelled", text)

@@ -11,7 +11,7 @@ from authsrv.core.errors import NotFound
 from authsrv.core.events import Actor
 from authsrv.core.money import dollars
 from authsrv.domain.accounts import step_up
-from authsrv.domain.accounts.step_up import Assurance, Change, Need, Proposal
+from authsrv.domain.accounts.step_up import Assurance, Change, Need
 from authsrv.domain.connections.models import Connection, live
 from authsrv.domain.resources.models import Confirm
 from authsrv.domain.writes.models import WriteRow, WriteState
@@ -55,10 +55,8 @@ def approve(db: Session, write: WriteRow, now: datetime, assurance: Assurance) -
     lock_write(db, write)
     if state_of(write, now) is WriteState.PENDING:
         amount = "Unknown" if write.amount is None else dollars(write.amount)
-        action = Proposal(
-            "Approve this", (Change("Request", write.summary), Change("Amount", amount))
-        )
-        step_up.require(db, write.user_id, assurance, Need.APPROVAL, action)
+        changes = Change("Request", write.summary), Change("Amount", amount)
+        step_up.require(db, write.user_id, assurance, Need.APPROVAL, "Approve this", *changes)
     if not (write.started_at or write.state is WriteState.APPROVED):
         move(db, write, Move.APPROVED, Actor.USER, now, **assurance.event_detail)
 

@@ -8,7 +8,7 @@ from flask import flash, request, url_for
 from authsrv.core.errors import Forbidden
 from authsrv.domain.accounts import verification
 from authsrv.domain.accounts.challenges import Binding, Purpose
-from authsrv.domain.accounts.step_up import Need, NeedsStepUp, Proposal, require
+from authsrv.domain.accounts.step_up import Need, NeedsStepUp, require
 from authsrv.domain.accounts.users import Proof
 from authsrv.domain.admin.sign_in import link_identity, open_session
 from authsrv.web.context import db, node
@@ -40,7 +40,7 @@ class Intent:
         binding = self.binding
         if not self.linking:
             return verification.ChallengeRequest(binding, "Your sign-in code", _SIGN_IN)
-        require(db(), me().user_id, assurance(), Need.FRESH, Proposal("Link a sign-in method"))
+        require(db(), me().user_id, assurance(), Need.FRESH, "Link a sign-in method")
         return verification.ChallengeRequest(binding, "Your code to link this address", _LINK)
 
 
