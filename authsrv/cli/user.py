@@ -139,14 +139,14 @@ def delete(identity: str, yes: bool) -> None:
     """Delete an account. Its agents are archived, and can still be transferred."""
     from authsrv.domain.accounts.users import find_user
     from authsrv.domain.admin import operator
-    from authsrv.domain.connections.manage import count_by_agent
+    from authsrv.domain.connections.manage import count_live
 
-    def count_live(db: Session, now: datetime) -> int:
-        return sum(count_by_agent(db, find_user(db, identity).id, now).values())
+    def count(db: Session, now: datetime) -> int:
+        return count_live(db, now, user_id=find_user(db, identity).id)
 
     node = open_node()
-    ask_before_ending(node, count_live, yes, also="deletes the account and its history")
+    ask_before_ending(node, count, yes, also="deletes the account and its history")
     with node.session() as db:
-        count = count_live(db, node.clock())
+        ended = count(db, node.clock())
         operator.delete_user(node, db, find_user(db, identity))
-    print_ended(count, "Deleted.")
+    print_ended(ended, "Deleted.")

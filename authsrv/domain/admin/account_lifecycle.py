@@ -27,11 +27,11 @@ from authsrv.domain.activity.event_feed import skip_lost_ids
 from authsrv.domain.admin.cleanup import commit_and_clean_up
 from authsrv.domain.agents.agents import lock_ownership, ownerships_of
 from authsrv.domain.agents.models import Agent, DailyLimit, Ownership
-from authsrv.domain.connections.manage import count_by_agent, get_connection
+from authsrv.domain.connections.manage import count_live, get_connection
 from authsrv.domain.connections.models import Connection, EndReason, live
 from authsrv.domain.connections.revoke import end_connections, revoke_in_bulk
 from authsrv.domain.connections.submissions import erase_personal
-from authsrv.domain.outbox.notify import last_mail, mail
+from authsrv.domain.outbox.notify import mail
 from authsrv.domain.passkeys.enrolment import WAITING_PERIOD, is_provisional
 
 
@@ -141,7 +141,7 @@ def revoke_own_connections(db: Session, session: BrowserSession, now: datetime) 
     """End all of the signed-in user's connections, commit, and return how many were live."""
     user_id = session.user_id
     lock_session(db, session)
-    count = sum(count_by_agent(db, user_id, now).values())
+    count = count_live(db, now, user_id=user_id)
     expired = Connection.user_id == user_id, Connection.expires_at <= now
     end_connections(db, EndReason.EXPIRED, now, *expired)  # so that they keep that reason
     revoke_in_bulk(db, EndReason.REVOKED, now, user_id=user_id)
@@ -201,7 +201,7 @@ def finish_deletion(node: Node, db: Session, user_id: str) -> None:
         " key has lost its access, and your sign-in methods and history are removed.\n\n"
         f"If you did not ask for this, contact {service}'s support at once.\n"
     )
-    last_mail(node, db, user_id, "Your account was deleted", body)
+    mail(node, db, user_id, "Your account was deleted", body, is_last=True)
     close_account(db, user_id, Actor.USER, node.clock())
     commit_and_clean_up(db, user_id)
 

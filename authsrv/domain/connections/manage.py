@@ -51,11 +51,10 @@ def get_connection(db: Session, user_id: str, connection_id: str) -> Connection:
     return connection
 
 
-def count_by_agent(db: Session, user_id: str, now: datetime) -> dict[str, int]:
-    counts = select(Connection.agent_id, func.count()).where(
-        Connection.user_id == user_id, live(now)
-    )
-    return dict(db.execute(counts.group_by(Connection.agent_id)).all())
+def count_live(db: Session, now: datetime, **whose: str) -> int:
+    """Count the live connections of a `user_id`, or only those to one `agent_id` of theirs."""
+    counted = select(func.count(Connection.id)).filter_by(**whose).where(live(now))
+    return db.execute(counted).scalar_one()
 
 
 def connect_app(

@@ -27,20 +27,20 @@ EVEN_SIGNED_OUT = "even_signed_out"  # in a stored push message; it is not sent
 ANNOUNCEMENT_LIFETIME = timedelta(days=1)
 
 
-def mail(node: Node, db: Session, user_id: str, subject: str, body: str) -> None:
-    """Mail each of the user's addresses. Keep names that apps and users chose out of `subject`."""
-    for address in _addresses(node, db, user_id):
-        _enqueue_mail(node, db, address, subject, body, user_id)
+def mail(
+    node: Node, db: Session, user_id: str, subject: str, body: str, *, is_last: bool = False
+) -> None:
+    """Mail each of the user's addresses. Keep names that apps and users chose out of `subject`.
 
-
-def last_mail(node: Node, db: Session, user_id: str, subject: str, body: str) -> None:
-    """Mail a user whose account is about to be erased. Keep personal data out of the text.
-
-    The message must outlive the erasure, so it names no user, and its address is encrypted.
+    The last mail to a deleted account must outlive its erasure. It therefore names no user, its
+    address is encrypted, and its text must hold no personal data.
     """
-    for address in _addresses(node, db, user_id):
-        sealed = Sealer(node.secret_key).seal(MAIL_LANE, address)
-        _enqueue_mail(node, db, sealed, subject, body, None)
+    payload = {"subject": f"{node.settings.service_name}: {subject}", "body": body}
+    identities = identities_of(db, user_id) if node.mailer else []
+    for address in sorted({one.address for one in identities if one.address}):
+        to = Sealer(node.secret_key).seal(MAIL_LANE, address) if is_last else address
+        whose = None if is_last else user_id
+        queue.enqueue(node, db, MessageKind.MAIL, MAIL_LANE, to, payload, whose)
 
 
 def announce(
@@ -83,7 +83,7 @@ def recipients(
 def send_mail(node: Node, message: Message) -> None:
     assert node.mailer
     address = message.recipient
-    if "@" not in address:  # `last_mail` encrypted it
+    if "@" not in address:  # it is an account's last mail
         address = Sealer(node.secret_key).unseal(MAIL_LANE, address)
     if address is None:
         raise NotDelivered("its address was encrypted under another AUTHSRV_SECRET_KEY")
@@ -107,18 +107,6 @@ def forget_user(db: Session, user_id: str) -> None:
     """Erase a deleted account's subscriptions, and the messages that it has not been sent."""
     changed(db, delete(Subscription).where(Subscription.user_id == user_id))
     queue.remove(db, Message.user_id == user_id)
-
-
-def _addresses(node: Node, db: Session, user_id: str) -> list[str]:
-    identities = identities_of(db, user_id) if node.mailer else []
-    return sorted({one.address for one in identities if one.address})
-
-
-def _enqueue_mail(
-    node: Node, db: Session, to: str, subject: str, body: str, user_id: str | None
-) -> None:
-    payload = {"subject": f"{node.settings.service_name}: {subject}", "body": body}
-    queue.enqueue(node, db, MessageKind.MAIL, MAIL_LANE, to, payload, user_id)
 
 
 def _push(

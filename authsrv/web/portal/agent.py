@@ -9,7 +9,7 @@ from authsrv.domain.activity import timeline
 from authsrv.domain.agents.agents import NotYours, find_ownership
 from authsrv.domain.agents.models import Ownership
 from authsrv.domain.connections.limit_fields import LimitFields, parse_limits, sentences
-from authsrv.domain.connections.manage import change_daily_limit, count_by_agent
+from authsrv.domain.connections.manage import change_daily_limit, count_live
 from authsrv.domain.connections.search import Filter, Search
 from authsrv.domain.ownership import picker
 from authsrv.domain.ownership.sources import sources_of
@@ -48,7 +48,7 @@ def show(agent_id: str) -> ResponseReturnValue:
 @blueprint.get("/archive")
 def ask_to_archive(agent_id: str) -> ResponseReturnValue:
     agent = _find_or_adopt(agent_id).agent
-    connections = count_by_agent(db(), me().user_id, now()).get(agent_id, 0)
+    connections = count_live(db(), now(), user_id=me().user_id, agent_id=agent_id)
     return render_template("portal/archive.html", agent=agent, connections=connections)
 
 
