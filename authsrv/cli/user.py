@@ -69,7 +69,7 @@ def revoke(identity: str, connection_id: str | None, yes: bool) -> None:
     else:
         run_ending(
             "Revoked.",
-            lambda db, now: revoke_connection(db, find_user(db, identity), connection_id, now),
+            lambda db, now: revoke_connection(db, find_user(db, identity).id, connection_id, now),
             yes,
         )
 

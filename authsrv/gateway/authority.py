@@ -7,7 +7,6 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from pydantic import BaseModel, ValidationError
-from sqlalchemy.orm import Session
 
 from authsrv.core.database import OUTAGES, STATEMENT_TIMEOUT, reason_for
 from authsrv.core.errors import RequestError
@@ -108,21 +107,14 @@ def _perform(node: Node, resource_id: str, operation: str, body: Json) -> BaseMo
                 outcomes.report_outcome(db, resource_id, write_id, *ended, node.clock())
             case ["connections", "revoke"]:
                 resource_calls.revoke_token(db, resource_id, body["token"], node.clock())
+            case ["onboarding", method, "start"]:
+                start = (steps.EmailStart if method == "email" else steps.WalletStart)(**body)
+                requester = relayed(start.caller_address or "", resource_id)
+                reply = steps.start(node, db, db.get_one(Resource, resource_id), start, requester)
+            case ["onboarding", method, "complete"]:
+                answer = (steps.EmailAnswer if method == "email" else steps.WalletAnswer)(**body)
+                reply = steps.complete(node, db, answer)
             case _:
-                reply = _onboard(node, db, db.get_one(Resource, resource_id), operation, body)
+                raise NotImplementedError(operation)
         db.commit()
     return reply
-
-
-def _onboard(node: Node, db: Session, resource: Resource, operation: str, body: Json) -> BaseModel:
-    requester = relayed(body.get("caller_address", ""), resource.id)
-    match operation:
-        case "onboarding/email/start":
-            return steps.start(node, db, resource, steps.EmailStart(**body), requester)
-        case "onboarding/email/complete":
-            return steps.complete(node, db, steps.EmailAnswer(**body))
-        case "onboarding/wallet/start":
-            return steps.start(node, db, resource, steps.WalletStart(**body), requester)
-        case "onboarding/wallet/complete":
-            return steps.complete(node, db, steps.WalletAnswer(**body))
-    raise NotImplementedError(operation)

@@ -134,18 +134,18 @@ def secure_account(node: Node, db: Session, session: BrowserSession, browser: st
         f"If this was not you, sign in and secure it again:\n{node.url('/account/secure')}\n"
     )
     mail(node, db, user_id, "Your account was secured", body)
-    commit_and_clean_up(db, user_id)
+    commit_and_clean_up(node, db, user_id)
 
 
-def revoke_own_connections(db: Session, session: BrowserSession, now: datetime) -> int:
+def revoke_own_connections(node: Node, db: Session, session: BrowserSession) -> int:
     """End all of the signed-in user's connections, commit, and return how many were live."""
-    user_id = session.user_id
+    user_id, now = session.user_id, node.clock()
     lock_session(db, session)
     count = count_live(db, now, user_id=user_id)
     expired = Connection.user_id == user_id, Connection.expires_at <= now
     end_connections(db, EndReason.EXPIRED, now, *expired)  # so that they keep that reason
     revoke_in_bulk(db, EndReason.REVOKED, now, user_id=user_id)
-    commit_and_clean_up(db, user_id)
+    commit_and_clean_up(node, db, user_id)
     return count
 
 
@@ -155,9 +155,9 @@ def revoke_user(db: Session, user: User, now: datetime) -> Revocation:
     return revoke_in_bulk(db, EndReason.REVOKED_BY_OPERATOR, now, user_id=user.id)
 
 
-def revoke_connection(db: Session, user: User, connection_id: str, now: datetime) -> int:
+def revoke_connection(db: Session, user_id: str, connection_id: str, now: datetime) -> int:
     """End one of a user's connections for the operator. Return 0 if it had ended already."""
-    which = Connection.id == get_connection(db, user.id, connection_id).id
+    which = Connection.id == get_connection(db, user_id, connection_id).id
     return len(end_connections(db, EndReason.REVOKED_BY_OPERATOR, now, which, live(now)))
 
 
@@ -203,7 +203,7 @@ def finish_deletion(node: Node, db: Session, user_id: str) -> None:
     )
     mail(node, db, user_id, "Your account was deleted", body, is_last=True)
     close_account(db, user_id, Actor.USER, node.clock())
-    commit_and_clean_up(db, user_id)
+    commit_and_clean_up(node, db, user_id)
 
 
 def close_account(db: Session, user_id: str, actor: Actor, now: datetime) -> None:

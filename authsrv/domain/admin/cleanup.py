@@ -4,9 +4,8 @@ The work is committed in batches. Each generator yields the size of a batch afte
 is safe to stop anywhere or to run twice at once. Pruning finishes whatever is left.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from functools import partial
 from itertools import groupby, islice
 
 from sqlalchemy import case, delete, func, select, update
@@ -30,28 +29,22 @@ _WAIT_FOR_READERS_MS = 250
 MOST_NAMED = 30
 
 
-def commit_and_clean_up(db: Session, user_id: str) -> None:
+def commit_and_clean_up(node: Node, db: Session, user_id: str) -> None:
     """Commit, then run as many batches as fit in a request. Pruning finishes any others."""
     db.commit()
     with suppress(*OUTAGES):  # access has ended, so the person must not be told that it failed
-        for _ in islice(_finish(db, _record_revocation, user_id=user_id), BATCHES_IN_A_REQUEST):
+        for _ in islice(finish_pending(node, db, user_id=user_id), BATCHES_IN_A_REQUEST):
             pass
     db.rollback()
 
 
-def finish_pending(node: Node, db: Session) -> Iterator[int]:
-    """Finish every revocation and erasure."""
-    return _finish(db, partial(finish_revocation, node))
-
-
-def _finish(
-    db: Session, finish: Callable[[Session, Revocation], Iterator[int]], **only: str
-) -> Iterator[int]:
+def finish_pending(node: Node, db: Session, **only: str) -> Iterator[int]:
+    """Finish every revocation and erasure, or only those of a `user_id`."""
     # Erasures are read first, so that the revocation which came with each is seen and finished.
     # Ending a connection stores its agent's name, which must not happen after the erasure.
     erasures = db.scalars(select(Erasure).filter_by(**only)).all()
     for revocation in db.scalars(select(Revocation).filter_by(**only).order_by("id")).all():
-        yield from finish(db, revocation)
+        yield from finish_revocation(node, db, revocation)
     for erasure in erasures:
         yield from _erase(db, erasure.user_id, erasure.last_event_id)
 
@@ -65,10 +58,6 @@ def finish_revocation(node: Node, db: Session, revocation: Revocation) -> Iterat
         yield from _end_and_notify(node, db, revocation)
         for model in (BrowserSession, KnownBrowser):
             yield from delete_in_batches(db, model, model.made_after_revocation < revocation.id)
-    yield from _record_revocation(db, revocation)
-
-
-def _record_revocation(db: Session, revocation: Revocation) -> Iterator[int]:
     covered = select(Connection.id).where(covered_by(revocation)).order_by(Connection.id)
     last = ""
     while ids := next_keys(db, covered.where(Connection.id > last)):

@@ -68,27 +68,21 @@ def connect_app(
 
 
 def change_connection(
-    node: Node, db: Session, connection: Connection, wanted: Edit, seen: Edit, assurance: Assurance
+    node: Node,
+    db: Session,
+    connection: Connection,
+    wanted: Edit,
+    seen: Edit,
+    assurance: Assurance,
+    locked: Ownership | None = None,
 ) -> MergedLimits:
     """Make all of an edit or none of it, from the next call on, and notify the owner.
 
     `seen` is what the form showed, and `assurance` is what its sender has proved. A field that was
-    left as it was shown changes nothing, so it never undoes a change made meanwhile.
+    left as it was shown changes nothing, so it never undoes a change made meanwhile. A caller who
+    has locked the live connection, its agent and its ownership gives the last as `locked`.
     """
-    ownership = _lock(db, connection, node.clock())
-    return change_locked(node, db, connection, ownership, wanted, seen, assurance)
-
-
-def change_locked(
-    node: Node,
-    db: Session,
-    connection: Connection,
-    ownership: Ownership,
-    wanted: Edit,
-    seen: Edit,
-    assurance: Assurance,
-) -> MergedLimits:
-    """Do the same for a caller who has locked the live connection, its agent and its ownership."""
+    ownership = locked or _lock(db, connection, node.clock())
     now = node.clock()
     scope, label = _new_scope(connection, wanted, seen), _new_label(connection, wanted, seen)
     raised = not connection.resource.scopes.covers(connection.scope, scope)

@@ -14,7 +14,7 @@ from authsrv.domain.accounts.step_up import OPERATOR
 from authsrv.domain.agents.models import Agent, DailyLimit, Ownership
 from authsrv.domain.connections.limit_fields import InvalidLimits, LimitFields
 from authsrv.domain.connections.limits import check_limits, limits_of
-from authsrv.domain.connections.manage import Edit, change_locked
+from authsrv.domain.connections.manage import Edit, change_connection
 from authsrv.domain.connections.models import Connection, ImportedKey, Token, live
 from authsrv.domain.connections.operator_edits import ALL_SEEN, AccessFields, read_limits
 
@@ -62,7 +62,7 @@ def correct_keys(
             keys = _lock_live(db, these, node.clock())
             for key, ownership in keys:
                 wanted = Edit(limits=read_limits(fields, key.resource, node.clock()))
-                change_locked(node, db, key, ownership, wanted, ALL_SEEN, OPERATOR)
+                change_connection(node, db, key, wanted, ALL_SEEN, OPERATOR, locked=ownership)
         yield from (number < len(keys) for number in range(len(these)))
 
 

@@ -10,7 +10,7 @@ from authsrv.domain.connections import manage
 from authsrv.domain.connections.models import Connection
 from authsrv.domain.connections.search import Filter, Search
 from authsrv.domain.resources.resources import all_resources
-from authsrv.web.context import db, now
+from authsrv.web.context import db, node, now
 from authsrv.web.session import local_path, me
 from authsrv.web.step_up import resumable
 
@@ -70,7 +70,7 @@ def revoke_many() -> ResponseReturnValue:
     if agent_id:
         count = manage.revoke(db(), me().user_id, now(), Connection.agent_id == agent_id)
     else:
-        count = revoke_own_connections(db(), me(), now())
+        count = revoke_own_connections(node(), db(), me())
     return _go_back(f"Revoked {counted(count, 'connection')}.")
 
 

@@ -1,6 +1,5 @@
 """Users' connections, and new keys for their agents."""
 
-from authsrv.domain.accounts.models import User
 from authsrv.domain.admin import directory, keys
 from authsrv.domain.admin.account_lifecycle import revoke_connection
 from authsrv.domain.admin.directory import ConnectionPage, ConnectionQuery, UserFilter
@@ -37,7 +36,7 @@ def admin_change_connection(
 def admin_revoke_connection(connection_id: str, query: UserFilter) -> None:
     """End a connection for good. One that has ended already keeps its reason."""
     connection = directory.get_connection(db(), connection_id, query)
-    revoke_connection(db(), db().get_one(User, connection.user_id), connection_id, now())
+    revoke_connection(db(), connection.user_id, connection_id, now())
 
 
 @endpoint("POST", "/admin/keys", Auth.ADMIN, 201)

@@ -116,5 +116,5 @@ def admin_resume_agent(agent_id: str) -> None:
 
 def _finish(revocation: Revocation) -> Ended:
     ended = count_covered(db(), revocation)
-    commit_and_clean_up(db(), str(revocation.user_id))
+    commit_and_clean_up(node(), db(), str(revocation.user_id))
     return Ended(ended=ended)
