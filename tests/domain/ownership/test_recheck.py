@@ -1,5 +1,6 @@
 """Asking about one agent: when a token is stale, and when the operator reports a sale."""
 
+import asyncio
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -95,7 +96,7 @@ def test_a_worker_that_stops_drops_the_lookups_it_has_not_begun(api, make_site, 
     )
     front.start()
     *_, queued = [front.node.shared(Rechecks).start(agent_of(n)) for n in range(crowd)]
-    front.stop()
+    asyncio.run(front.stop())
     released.set()
     assert queued.cancelled()
 
