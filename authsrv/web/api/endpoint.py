@@ -20,9 +20,9 @@ from authsrv.domain.admin.admin_tokens import Access, AdminToken
 from authsrv.domain.connections.exchange import why_invalid
 from authsrv.domain.connections.introspection import (
     CONFIRMED_WITHIN,
-    SECRETS,
     Unconfirmed,
     UnknownResource,
+    find_secrets,
 )
 from authsrv.domain.connections.models import TokenKind
 from authsrv.domain.connections.validation import TokenContext, Validity
@@ -166,8 +166,7 @@ def _authenticate(auth: Auth) -> Secrets | TokenContext | AdminToken | None:
         return token
     sent = read_authorization(request.headers.get("Authorization"))
     if sent and sent.type == "basic":
-        resource_id = sent.username or ""
-        secrets = SECRETS.find(db().connection(), [resource_id]).get(resource_id)
+        secrets = find_secrets(db(), sent.username or "")
         if secrets and secrets.accept(sent.password or "", now()):
             return secrets
     elif auth is Auth.ANYONE:

@@ -11,9 +11,10 @@ from authsrv.core.database import OUTAGES
 from authsrv.core.errors import RequestError
 from authsrv.domain.connections import introspection
 from authsrv.domain.connections.exchange import InvalidGrant
+from authsrv.domain.connections.introspection import CONFIRMED_WITHIN, find_secrets
 from authsrv.domain.connections.token_requests import revoke_token
 from authsrv.domain.connections.usage import UsageTracker
-from authsrv.domain.connections.validation import BEARERS
+from authsrv.domain.connections.validation import BEARERS, find_token
 from authsrv.domain.ownership.recheck import validate_with_recheck
 from authsrv.web import access_log
 from authsrv.web.context import MachineBlueprint, db, node, now
@@ -62,12 +63,14 @@ def revoke() -> dict[str, Any]:
 def introspect() -> dict[str, Any]:
     """Answer under a plain WSGI server. Under `authsrv serve`, the ASGI front answers instead."""
     query = introspection.read_query(request.headers.get("Authorization"), request.get_data())
-    secrets = introspection.SECRETS.find(db().connection(), [query.resource_id])
-    introspection.authenticate(query, secrets.get(query.resource_id), now())
-    context, _ = validate_with_recheck(
-        node(), db(), query.token, BEARERS, introspection.CONFIRMED_WITHIN, query.resource_id
-    )
-    claims = introspection.answer(node(), query, context)
+    context = find_token(db(), query.token)
+    secrets = introspection.secrets_in(context, query) or find_secrets(db(), query.resource_id)
+    introspection.authenticate(query, secrets, now())
+    try:
+        claims = introspection.answer(node(), query, context)
+    except introspection.Unconfirmed:
+        context, _ = validate_with_recheck(node(), db(), query.token, BEARERS, CONFIRMED_WITHIN)
+        claims = introspection.answer(node(), query, context)
     db().close()  # the next step takes a connection of its own
     with suppress(*OUTAGES):  # no job runner flushes for a plain WSGI server
         node().shared(UsageTracker).commit()
