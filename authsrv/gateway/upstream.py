@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
-from functools import lru_cache, partial
+from functools import partial
 from urllib.parse import quote, urlsplit
 
 from authsrv.guard.exact_json import encode
@@ -119,7 +119,6 @@ class _Reply:
             release()
 
 
-@lru_cache(4096)
 def _escaped(text: str) -> str:
     """Percent-encode `%`, spaces, and whatever is not ASCII."""
     return quote(text, safe=_UNESCAPED.replace("%", ""))

@@ -19,8 +19,8 @@ _HEADERS = {
 
 
 def add_headers(response: Response) -> Response:
-    own = {name.title() for name, _ in response.headers}  # quicker than `setdefault` for each
-    response.headers.extend(header for header in _HEADERS.items() if header[0] not in own)
+    for name, value in _HEADERS.items():
+        response.headers.setdefault(name, value)
     if node().settings.on_https:
         response.headers["Strict-Transport-Security"] = "max-age=31536000"
     return response

@@ -7,8 +7,7 @@ from datetime import timedelta
 from functools import partial
 from typing import TypeVar, cast
 
-from flask import Flask, Request, Response, current_app, g, redirect, request, session, url_for
-from flask.sessions import SecureCookieSession, SecureCookieSessionInterface
+from flask import Flask, Response, current_app, g, redirect, request, session, url_for
 from flask.typing import ResponseReturnValue
 from flask_login import LoginManager, UserMixin, current_user, login_user
 from flask_wtf.csrf import CSRFError, CSRFProtect, validate_csrf
@@ -32,14 +31,6 @@ class _LoginUser(UserMixin):  # type: ignore[misc]
     session: BrowserSession | None = None
 
 
-class _Cookies(SecureCookieSessionInterface):
-    def open_session(self, app: Flask, request: Request) -> SecureCookieSession | None:
-        """Programs send no cookie, so spare them the setting up of its signature check."""
-        if "HTTP_COOKIE" not in request.environ:
-            return self.session_class()
-        return super().open_session(app, request)
-
-
 def install(app: Flask, *, https: bool, signed_out: Callable[[], ResponseReturnValue]) -> None:
     """`signed_out` replies to a visitor who asks for a page that needs a session."""
     # The __Host- prefix keeps a sibling subdomain from planting a cookie of its own.
@@ -58,7 +49,6 @@ def install(app: Flask, *, https: bool, signed_out: Callable[[], ResponseReturnV
         WTF_CSRF_SSL_STRICT=False,  # it refuses browsers that send no Referer
         WTF_CSRF_TIME_LIMIT=None,
     )
-    app.session_interface = _Cookies()
     LoginManager(app, add_context_processor=False).user_loader(_load)
     _csrf.init_app(app)
     app.before_request(partial(_require_session_and_csrf, signed_out))

@@ -3,7 +3,7 @@
 import asyncio
 from collections import defaultdict
 from collections.abc import Awaitable, Callable, MutableMapping
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from typing import Any
 
 from authsrv.guard.exact_json import Json, encode
@@ -143,7 +143,5 @@ class Exchange:
             await self.send_json(status, response)
 
     async def _write(self, message: AsgiMessage) -> None:
-        try:  # noqa: SIM105 (`suppress` is slower)
+        with suppress(OSError):  # some servers raise this once the client has left
             await self._send(message)
-        except OSError:  # some servers raise this once the client has left
-            pass

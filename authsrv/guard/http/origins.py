@@ -1,7 +1,6 @@
 """Where requests may come from. A web page could reach a loopback resource by DNS rebinding."""
 
 from collections.abc import Collection
-from functools import lru_cache
 from urllib.parse import urlsplit
 
 from authsrv.guard.addresses import Networks
@@ -36,7 +35,6 @@ class Origins:
             raise HttpRefusal(message, status=403)
 
 
-@lru_cache(256)
 def _hostname(text: str) -> str:
     try:
         return urlsplit(text if "//" in text else f"//{text}").hostname or ""
