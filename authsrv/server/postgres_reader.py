@@ -1,6 +1,6 @@
 """Runs a keyed query on PostgreSQL from the event loop, through libpq's asynchronous calls.
 
-A thread, or psycopg's own AsyncConnection, would cost a tool call more than the query does.
+Handing the query to a thread would add about a third of a millisecond to each tool call.
 """
 
 import asyncio

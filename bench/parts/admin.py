@@ -2,11 +2,12 @@
 
 import json
 import random
+from itertools import chain
 
 from bench import data, inputs, report
 from bench.client import Client
 from bench.parts.pages import address
-from bench.timing import by_size
+from bench.timing import by_size, settle
 
 TITLE = "The admin API"
 BASE = "/api/v1/admin"
@@ -16,7 +17,7 @@ READS = {
     "/connections": '"con_',
     "/connections?user={owner}": '"con_',
     "/connections?user={any_user}": '"con_',
-    "/connections?agent_id={busy_agent}": '"con_',
+    "/connections?agent_id={busy_agent}&limit=50": '"con_',  # a full page at both sizes
     "/connections?status=ended": '"revoked"',
     "/connections/{any_connection}": '"Atlas"',
     "/users": '"usr_',
@@ -42,7 +43,10 @@ def measure(rig):
     calls = {f"`GET {path}`": _read(path, expect) for path, expect in READS.items()}
     calls["make, change and end a key"] = _key
     calls["add, pause, resume, disable, enable and delete a user"] = _user
-    times = by_size(rig.pairs(connect), calls, 3 * rig.plan.rounds)
+    pairs = rig.pairs(connect)
+    for api in chain(*pairs):
+        settle(api.server)
+    times = by_size(pairs, calls, 3 * rig.plan.rounds)
     yield report.growth("An admin call", times, report.REQUEST_GROWTH)
 
 
