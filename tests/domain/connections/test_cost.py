@@ -17,7 +17,7 @@ def test_introspection_scans_nothing_and_reads_four_tables_from_their_indexes(si
     token = app.connect(ada).access
     with statements_of(site) as seen:
         assert site.resource.introspect(token).status_code == 200
-    lookup, parameters = seen[1]  # the first reads the secret of the resource
+    [(lookup, parameters)] = [one for one in seen if one[0].startswith("SELECT")]
     with site.node.engine.connect() as db:
         plan = [
             row.detail for row in db.exec_driver_sql(f"EXPLAIN QUERY PLAN {lookup}", parameters)

@@ -112,7 +112,8 @@ def test_a_returning_owner_sees_all_of_consent_at_once(open_page, site, ada):
     ask_consent(page, chat, scope="mcp:trade")
     allow = page.get_by_role("button", name="Allow")
     expect(allow).to_be_in_viewport(ratio=1)
-    last_choice = page.locator("label.tick").last.bounding_box()
+    expect(page.get_by_label("Replace the connection")).to_be_in_viewport(ratio=1)
+    last_choice = page.locator("form label:visible").last.bounding_box()
     assert last_choice["y"] + last_choice["height"] <= allow.bounding_box()["y"]
 
 
