@@ -9,7 +9,7 @@ import sqlalchemy as sa
 from authsrv.core import driver
 from authsrv.core.database import without_begin
 
-Row = TypeVar("Row", bound=tuple[Any, ...])
+RowT = TypeVar("RowT", bound=tuple[Any, ...])
 
 
 class Compiled(NamedTuple):
@@ -21,14 +21,14 @@ class Compiled(NamedTuple):
         return tuple(islice(cycle(keys), self.slots))
 
 
-class KeyedQuery(Generic[Row]):
+class KeyedQuery(Generic[RowT]):
     """A SELECT with no parameters, whose first column is a unique key of text or bytes."""
 
-    def __init__(self, row_type: type[Row], select: sa.Select[*tuple[Any, ...]]) -> None:
+    def __init__(self, row_type: type[RowT], select: sa.Select[*tuple[Any, ...]]) -> None:
         self._row_type, self.select = row_type, select
         self._compiled: dict[tuple[str, int], Compiled] = {}
 
-    def find(self, db: sa.Connection, keys: Collection[Any]) -> dict[Any, Row]:
+    def find(self, db: sa.Connection, keys: Collection[Any]) -> dict[Any, RowT]:
         compiled = self.compile(db.dialect, len(keys), "%s")
         with without_begin(db):
             rows = driver.execute(db, compiled.sql, compiled.padded(keys)).rows
@@ -55,7 +55,7 @@ class KeyedQuery(Generic[Row]):
         compiled = self._compiled[marker, slots] = Compiled(sql, slots, converters)
         return compiled
 
-    def by_key(self, compiled: Compiled, rows: Iterable[Sequence[Any]]) -> dict[Any, Row]:
+    def by_key(self, compiled: Compiled, rows: Iterable[Sequence[Any]]) -> dict[Any, RowT]:
         """Convert the driver's rows. Most columns are null or need nothing, and are skipped."""
         found = {}
         for values in map(list, rows):

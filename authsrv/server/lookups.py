@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Generic
 import sqlalchemy as sa
 
 from authsrv.core.database import open_engine, statement_timeout
-from authsrv.core.keyed_query import KeyedQuery, Row
+from authsrv.core.keyed_query import KeyedQuery, RowT
 from authsrv.web.errors import as_refusal
 
 if TYPE_CHECKING:
@@ -22,20 +22,20 @@ _LONG_QUEUE = 5
 _SECONDS_EACH = 0.0005  # ample for answering one caller and reading its next request
 
 
-class Lookups(Generic[Row]):
+class Lookups(Generic[RowT]):
     """A lookup never joins a query that has started, so it sees every revocation before it."""
 
-    def __init__(self, query: KeyedQuery[Row], database_url: str) -> None:
+    def __init__(self, query: KeyedQuery[RowT], database_url: str) -> None:
         self._query = query
         self._engine = open_engine(database_url, pool_size=1, pool_pre_ping=False)
-        self._reader: _SqliteReader[Row] | PostgresReader[Row] | None = None
-        self._waiting: list[tuple[Any, asyncio.Future[Row | None]]] = []
+        self._reader: _SqliteReader[RowT] | PostgresReader[RowT] | None = None
+        self._waiting: list[tuple[Any, asyncio.Future[RowT | None]]] = []
         self._draining: asyncio.Task[None] | None = None
         self.busy_until = 0.0  # if lookups keep queueing, the next batch is due by then
 
-    def find(self, key: Any) -> asyncio.Future[Row | None]:
+    def find(self, key: Any) -> asyncio.Future[RowT | None]:
         loop = asyncio.get_running_loop()
-        found: asyncio.Future[Row | None] = loop.create_future()
+        found: asyncio.Future[RowT | None] = loop.create_future()
         self._waiting.append((key, found))
         if self._draining is None:
             self._draining = loop.create_task(self._drain())
@@ -74,7 +74,7 @@ class Lookups(Generic[Row]):
                         found.set_result(rows.get(key))
         self._draining = None
 
-    async def _read(self, keys: Collection[Any]) -> dict[Any, Row]:
+    async def _read(self, keys: Collection[Any]) -> dict[Any, RowT]:
         if (reader := self._reader) and reader.is_open:
             try:
                 return await reader.find(keys)
@@ -104,15 +104,17 @@ class Lookups(Generic[Row]):
             reader.close()
 
 
-class _SqliteReader(Generic[Row]):
+class _SqliteReader(Generic[RowT]):
     """Reads on the event loop itself, because an SQLite read never waits for a writer."""
 
     is_open, was_dropped = True, False
 
-    def __init__(self, query: KeyedQuery[Row], dialect: sa.Dialect, db: sqlite3.Connection) -> None:
+    def __init__(
+        self, query: KeyedQuery[RowT], dialect: sa.Dialect, db: sqlite3.Connection
+    ) -> None:
         self._query, self._dialect, self._db = query, dialect, db
         self.close = db.close
 
-    async def find(self, keys: Collection[Any]) -> dict[Any, Row]:
+    async def find(self, keys: Collection[Any]) -> dict[Any, RowT]:
         compiled = self._query.compile(self._dialect, len(keys), "?")
         return self._query.by_key(compiled, self._db.execute(compiled.sql, compiled.padded(keys)))

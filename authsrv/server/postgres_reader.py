@@ -13,7 +13,7 @@ from psycopg.adapt import Transformer
 from psycopg.pq import ExecStatus, Format
 from psycopg.pq.abc import PGresult
 
-from authsrv.core.keyed_query import KeyedQuery, Row
+from authsrv.core.keyed_query import KeyedQuery, RowT
 from authsrv.core.postgres import PostgresConnection
 
 # Behind a pooler nothing is prepared, so each query is planned anew. Our joins are written in the
@@ -21,11 +21,11 @@ from authsrv.core.postgres import PostgresConnection
 _KEEP_JOIN_ORDER = "SET LOCAL join_collapse_limit = 1"
 
 
-class PostgresReader(Generic[Row]):
+class PostgresReader(Generic[RowT]):
     """Takes over a connection, and runs one query at a time. Close it after any error."""
 
     def __init__(
-        self, query: KeyedQuery[Row], dialect: sa.Dialect, db: PostgresConnection, seconds: float
+        self, query: KeyedQuery[RowT], dialect: sa.Dialect, db: PostgresConnection, seconds: float
     ) -> None:
         self._query, self._dialect, self._db, self._seconds = query, dialect, db, seconds
         self._libpq, self._socket, self._loader = db.pgconn, db.fileno(), Transformer(db)
@@ -40,7 +40,7 @@ class PostgresReader(Generic[Row]):
     def was_dropped(self) -> bool:
         return self._db.closed and not self._timed_out
 
-    async def find(self, keys: Collection[Any]) -> dict[Any, Row]:
+    async def find(self, keys: Collection[Any]) -> dict[Any, RowT]:
         if settings := self._db.local_settings:
             compiled = self._query.compile(self._dialect, len(keys), "%s")
             sql = psycopg.ClientCursor(self._db).mogrify(compiled.sql, compiled.padded(keys))
