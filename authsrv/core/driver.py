@@ -4,7 +4,7 @@ SQLAlchemy's own `execute` takes longer than the database does to read or write 
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, get_args, get_type_hints
 
 import sqlalchemy as sa
 from sqlalchemy.dialects import postgresql
@@ -109,6 +109,12 @@ def inserter(
     statement = postgresql.insert(model).inline().values({n: sa.bindparam(n) for n in names})
     # SQLite spells this as PostgreSQL does.
     return Modification(statement.on_conflict_do_nothing() if if_new else statement)
+
+
+def select_fields(row_type: type) -> sa.Select[*tuple[Any, ...]]:
+    """Select a named tuple's fields, each of which is `Annotated` with its column."""
+    fields = get_type_hints(row_type, include_extras=True).values()
+    return sa.select(*(get_args(field)[1] for field in fields))
 
 
 def flushed(db: Session) -> sa.Connection:

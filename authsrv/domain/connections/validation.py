@@ -3,11 +3,12 @@
 from collections.abc import Collection, Container
 from datetime import datetime, timedelta
 from enum import Enum, auto
-from typing import Annotated, NamedTuple, get_args, get_type_hints
+from typing import Annotated, NamedTuple
 
 import sqlalchemy as sa
 from sqlalchemy.orm import Session
 
+from authsrv.core.driver import select_fields
 from authsrv.core.keyed_query import KeyedQuery
 from authsrv.core.secrets import digest
 from authsrv.domain.accounts.models import User
@@ -20,10 +21,11 @@ from authsrv.domain.resources.scopes import Scopes
 
 BEARERS = frozenset({TokenKind.ACCESS, TokenKind.KEY, TokenKind.BOOTSTRAP})
 
-# A server that never asks before a write can only learn of a pause from the token's scope.
-_PAUSED = is_paused(Connection.resource_id) | sa.exists().where(
+PAUSED_BY_ITS_OWNER = sa.exists().where(
     Pause.agent_id == Connection.agent_id, Pause.user_id == Connection.user_id
 )
+# A server that never asks before a write can only learn of a pause from the token's scope.
+_PAUSED = is_paused(Connection.resource_id) | PAUSED_BY_ITS_OWNER
 _READS_ONLY = sa.case((Resource.write_tools.is_(None), _PAUSED), else_=sa.false())
 
 
@@ -87,9 +89,8 @@ class TokenContext(NamedTuple):
         return " ".join(name for name in self.scopes.split() if name not in writing)
 
 
-_FIELDS = get_type_hints(TokenContext, include_extras=True)
 _TOKENS = (
-    sa.select(*(get_args(field)[1] for field in _FIELDS.values()))
+    select_fields(TokenContext)
     .join_from(Token, Connection, Connection.id == Token.connection_id)
     .join(User, User.id == Connection.user_id)
     .join(Agent, Agent.id == Connection.agent_id)
@@ -108,13 +109,12 @@ _TOKENS = (
 TOKENS = KeyedQuery(TokenContext, _TOKENS)
 
 
-def find_tokens(db: sa.Connection, digests: Collection[bytes]) -> dict[bytes, TokenContext]:
-    return TOKENS.find(db, digests)
+def find_by_digest(db: Session, wanted: bytes) -> TokenContext | None:
+    return TOKENS.find(db.connection(), [wanted]).get(wanted)
 
 
 def find_token(db: Session, token: str) -> TokenContext | None:
-    wanted = digest(token)
-    return find_tokens(db.connection(), [wanted]).get(wanted)
+    return find_by_digest(db, digest(token))
 
 
 class Validity(Enum):

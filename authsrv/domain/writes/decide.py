@@ -24,7 +24,7 @@ from authsrv.domain.connections.validation import (
     BEARERS,
     TokenContext,
     Validity,
-    find_tokens,
+    find_by_digest,
     validate_token,
 )
 from authsrv.domain.outbox.notify import announce_request
@@ -34,8 +34,8 @@ from authsrv.domain.writes.approvals import note_refusal
 from authsrv.domain.writes.attempts import was_cancelled
 from authsrv.domain.writes.limit_checks import check_connection, check_limits
 from authsrv.domain.writes.models import WriteAttempt, WriteRow, WriteState
+from authsrv.domain.writes.permissions import WritePermissions, lock_permissions
 from authsrv.domain.writes.states import LIFETIME, OPEN, Move, move, record_write, state_of
-from authsrv.domain.writes.terms import Terms, lock_terms
 from authsrv.domain.writes.write_request import WriteRequest
 from authsrv.guard.decisions import Decision, Refused, Run
 
@@ -51,11 +51,11 @@ _BLANK = dict.fromkeys(WriteRow.__table__.columns.keys())
 
 def decide(node: Node, db: Session, context: TokenContext, call: WriteRequest) -> Decision:
     """Decide whether a write runs. The caller has checked that the token is for its resource."""
-    terms = lock_terms(db, context, call.attempt_id)
+    permissions = lock_permissions(db, context, call.attempt_id)
     sources = node.shared(configured_sources)
     now = node.clock()  # a confirmation can expire while this waits for the locks
     # Validate the token again: under these locks, no revocation can come before our commit.
-    current = find_tokens(db.connection(), [context.digest]).get(context.digest)
+    current = find_by_digest(db, context.digest)
     validity = current and validate_token(
         current,
         BEARERS,
@@ -69,12 +69,12 @@ def decide(node: Node, db: Session, context: TokenContext, call: WriteRequest) -
             "The agent's owner cannot be confirmed just now. Nothing ran.",
             cause=why_unconfirmed(current.source, current.ownership, sources),
         )
-    if validity is not Validity.VALID or terms is None:
+    if validity is not Validity.VALID or permissions is None:
         return replies.INVALID_TOKEN
     if call.waited and was_cancelled(db, context.connection_id, call.waited, now):
         return replies.CANCELLED
-    draft = _draft(terms, call, now)
-    decider = _Decider(node, db, terms, call, draft, now)
+    draft = _draft(permissions, call, now)
+    decider = _Decider(node, db, permissions, call, draft, now)
     decision = decider.decide()
     if isinstance(decision, Refused):
         why = {"code": decision.code, "reason": replies.for_owner(decision)}
@@ -87,7 +87,7 @@ def decide(node: Node, db: Session, context: TokenContext, call: WriteRequest) -
 class _Decider:
     node: Node
     db: Session
-    terms: Terms
+    permissions: WritePermissions
     call: WriteRequest
     draft: WriteRow  # the call as a new row, stored only if no open request matches it
     now: datetime
@@ -95,7 +95,7 @@ class _Decider:
 
     def decide(self) -> Decision:
         call, draft = self.call, self.draft
-        if self.terms.attempt_is_known and (attempt := self._attempt(call.attempt_id)):
+        if self.permissions.attempt_is_known and (attempt := self._attempt(call.attempt_id)):
             return self._resume(attempt, replies.WRONG_ATTEMPT)
         if call.continues:
             return self._resume(self._attempt(call.continues), replies.WRONG_CONTINUATION)
@@ -115,7 +115,7 @@ class _Decider:
         if presented and self._any_renewal_rejected(presented):
             return replies.REJECTED
 
-        allowed = check_limits(self.db, self.terms, call, self._tally.spent, self.now)
+        allowed = check_limits(self.db, self.permissions, call, self._tally.spent, self.now)
         if isinstance(allowed, Refused):
             twins = WriteRow.fingerprint == draft.fingerprint
             self.refused_id = note_refusal(self.db, draft.connection_id, allowed, self.now, twins)
@@ -129,14 +129,14 @@ class _Decider:
 
     @cached_property
     def _tally(self) -> ledger.Tally:
-        return ledger.tally(self.db, self.terms, self.now)
+        return ledger.tally(self.db, self.permissions, self.now)
 
     def _may_be_unwanted(self) -> bool:
         """Return whether this call was just rejected, or may repeat one whose reply was lost."""
         if queries.last_rejection(self.db, self.draft, self.now):
             return True
         # A program marks a new write with a new idempotency key. A model cannot be trusted to.
-        if self.draft.idempotency_key and self.terms.credential is Credential.KEY:
+        if self.draft.idempotency_key and self.permissions.credential is Credential.KEY:
             return False
         return queries.recent_twin(self.db, self.draft, self.now) is not None
 
@@ -147,7 +147,7 @@ class _Decider:
             return wrong
         if write.attempt_id != attempt.id or state_of(write, self.now) is not WriteState.RUNNING:
             return replies.already_ran(write, self.now)
-        if refused := check_connection(self.terms, self.call):
+        if refused := check_connection(self.permissions, self.call):
             return refused
         if wrong is replies.WRONG_CONTINUATION:
             if self._costs_more_than(write):
@@ -215,11 +215,11 @@ class _Decider:
 
     def _claim(self, write: WriteRow) -> bool:
         return attempts.claim(
-            self.db, write, self.terms.resource_id, self.call.attempt_id, self.now
+            self.db, write, self.permissions.resource_id, self.call.attempt_id, self.now
         )
 
     def _attempt(self, attempt_id: str | None) -> WriteAttempt | None:
-        key = attempt_id and attempts.key(self.terms.resource_id, attempt_id)
+        key = attempt_id and attempts.key(self.permissions.resource_id, attempt_id)
         return self.db.get(WriteAttempt, key) if key else None
 
     def _started_already(self) -> WriteRow | None:
@@ -246,7 +246,7 @@ class _Decider:
         return write.origin_id == self.draft.origin_id or (
             self._is_this_call(write)
             and write.idempotency_key == self.draft.idempotency_key
-            and self.terms.confirm is not Confirm.NEVER
+            and self.permissions.confirm is not Confirm.NEVER
         )
 
     def _is_covered_by(self, request: WriteRow) -> bool:
@@ -260,14 +260,14 @@ class _Decider:
         return write.amount is not None and (amount is None or amount > write.amount * DRIFT)
 
 
-def _draft(terms: Terms, call: WriteRequest, now: datetime) -> WriteRow:
+def _draft(permissions: WritePermissions, call: WriteRequest, now: datetime) -> WriteRow:
     write_id = new_id("wrt")
     return WriteRow(
         id=write_id,
         origin_id=write_id,
-        connection_id=terms.connection_id,
-        user_id=terms.user_id,
-        agent_id=terms.agent_id,
+        connection_id=permissions.connection_id,
+        user_id=permissions.user_id,
+        agent_id=permissions.agent_id,
         tool=call.action or call.tool,
         arguments=json.dumps(call.arguments),
         fingerprint=digest(json.dumps([call.tool, call.action, call.arguments], sort_keys=True)),

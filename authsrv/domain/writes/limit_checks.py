@@ -11,8 +11,8 @@ from authsrv.domain.agents.models import Ownership
 from authsrv.domain.resources.models import Confirm
 from authsrv.domain.writes.ledger import freed_by, spent_today
 from authsrv.domain.writes.models import WriteRow
+from authsrv.domain.writes.permissions import WritePermissions, read_permissions
 from authsrv.domain.writes.replies import PAUSED_BY_OPERATOR, PAUSED_BY_OWNER, Explained, for_owner
-from authsrv.domain.writes.terms import Terms, read_terms
 from authsrv.domain.writes.write_request import WriteRequest
 from authsrv.guard.decisions import Refused
 
@@ -24,16 +24,16 @@ class Allowed:
     small: bool = False  # the owner is asked only about larger amounts
 
 
-def check_connection(terms: Terms, call: WriteRequest) -> Refused | None:
+def check_connection(permissions: WritePermissions, call: WriteRequest) -> Refused | None:
     """Refuse what a pause, the scope, the list of tools or the limit for one write forbids."""
-    if terms.paused_by_owner or terms.paused_by_operator:
-        return PAUSED_BY_OWNER if terms.paused_by_owner else PAUSED_BY_OPERATOR
-    scopes, granted = terms.resource_scopes, terms.scope
+    if permissions.paused_by_owner or permissions.paused_by_operator:
+        return PAUSED_BY_OWNER if permissions.paused_by_owner else PAUSED_BY_OPERATOR
+    scopes, granted = permissions.resource_scopes, permissions.scope
     if not (scopes.writes(granted) and scopes.covers(granted, call.scope or granted)):
         return beyond_access(scopes.label(granted))
-    tool, amount, most = call.action or call.tool, call.amount_usd, terms.write_limit
-    if terms.allowed_tools is not None and tool not in terms.allowed_tools:
-        allowed = ", ".join(terms.allowed_tools) or "none"
+    tool, amount, most = call.action or call.tool, call.amount_usd, permissions.write_limit
+    if permissions.allowed_tools is not None and tool not in permissions.allowed_tools:
+        allowed = ", ".join(permissions.allowed_tools) or "none"
         message = f"The owner has not allowed {tool}. Allowed: {allowed}."
         reason = "It is not among the actions that you allow this connection."
     elif amount is not None and most is not None and amount > most:
@@ -50,21 +50,21 @@ def beyond_access(access: str) -> Refused:
 
 
 def check_limits(
-    db: Session, terms: Terms, call: WriteRequest, spent: Decimal, now: datetime
+    db: Session, permissions: WritePermissions, call: WriteRequest, spent: Decimal, now: datetime
 ) -> Allowed | Refused:
     """`spent` is what counts against the agent's daily limit."""
-    if refused := check_connection(terms, call):
+    if refused := check_connection(permissions, call):
         return refused
-    amount, limit = call.amount_usd, terms.daily_limit
+    amount, limit = call.amount_usd, permissions.daily_limit
     if amount is None or limit is None:
         return Allowed(Confirm.SITE)
     remaining = max(limit - spent, Decimal(0))
     if amount <= remaining:
-        small = terms.ask_above is not None and amount <= terms.ask_above
-        return Allowed(terms.confirm, small=small)
+        small = permissions.ask_above is not None and amount <= permissions.ask_above
+        return Allowed(permissions.confirm, small=small)
     if call.exit:  # an owner can always get out of a position
         return Allowed(Confirm.SITE, over_limit=True)
-    retry_at = freed_by(db, terms, spent + amount - limit, now) if amount <= limit else None
+    retry_at = freed_by(db, permissions, spent + amount - limit, now) if amount <= limit else None
     outlook = (
         f"It will fit by {retry_at + timedelta(minutes=1):%Y-%m-%d %H:%M} UTC."
         if retry_at
@@ -89,8 +89,8 @@ def forecast_refusal(db: Session, request: WriteRow, left: Decimal | None) -> st
     """Return, for the owner, why an open request would be refused now. This takes no lock."""
     amount = request.amount
     call = WriteRequest.model_construct(tool=request.tool, amount_usd=amount)  # type: ignore[call-arg]
-    terms = read_terms(db, request.connection_id)
-    if terms and (refused := check_connection(terms, call)):
+    permissions = read_permissions(db, request.connection_id)
+    if permissions and (refused := check_connection(permissions, call)):
         return for_owner(refused)
     if amount is None or left is None or amount <= left or request.exit or request.over_limit:
         return None

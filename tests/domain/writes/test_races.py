@@ -90,16 +90,16 @@ def test_of_two_outcomes_reported_together_one_stands(ada):
 
 
 def test_what_happens_while_a_write_waits_for_its_turn_still_stops_it(site, ada, monkeypatch):
-    key, lock = Trader.with_key(ada), decide.lock_terms
+    key, lock = Trader.with_key(ada), decide.lock_permissions
 
     def confirm_during(event):
         def held_up(*arguments):
-            monkeypatch.setattr(decide, "lock_terms", lock)
+            monkeypatch.setattr(decide, "lock_permissions", lock)
             in_parallel(event)
             return lock(*arguments)
 
         asked = key.approved()
-        monkeypatch.setattr(decide, "lock_terms", held_up)
+        monkeypatch.setattr(decide, "lock_permissions", held_up)
         return key.confirms(asked)
 
     assert confirm_during(partial(site.clock.advance, minutes=10)) == ASK

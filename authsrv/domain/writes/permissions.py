@@ -1,16 +1,16 @@
 """All that limits one connection's writes, read in one statement, and the locks that keep it so."""
 
 from decimal import Decimal
-from typing import Annotated, NamedTuple, get_args, get_type_hints
+from typing import Annotated, NamedTuple
 
 from sqlalchemy import bindparam, exists, select
 from sqlalchemy.orm import Session
 
 from authsrv.core.database import RowLock
-from authsrv.core.driver import OneRow, flushed
-from authsrv.domain.agents.models import DailyLimit, Ownership, Pause
+from authsrv.core.driver import OneRow, flushed, select_fields
+from authsrv.domain.agents.models import DailyLimit, Ownership
 from authsrv.domain.connections.models import Connection, Credential
-from authsrv.domain.connections.validation import TokenContext
+from authsrv.domain.connections.validation import PAUSED_BY_ITS_OWNER, TokenContext
 from authsrv.domain.resources.models import Confirm, Resource, is_paused
 from authsrv.domain.resources.scopes import Scopes
 from authsrv.domain.writes import attempts
@@ -19,10 +19,9 @@ from authsrv.domain.writes.models import WriteAttempt
 _DAILY_LIMIT = select(DailyLimit.amount).where(
     DailyLimit.agent_id == Connection.agent_id, DailyLimit.user_id == Connection.user_id
 )
-_PAUSED = exists().where(Pause.agent_id == Connection.agent_id, Pause.user_id == Connection.user_id)
 
 
-class Terms(NamedTuple):
+class WritePermissions(NamedTuple):
     connection_id: Annotated[str, Connection.id]
     credential: Annotated[Credential, Connection.credential]
     user_id: Annotated[str, Connection.user_id]
@@ -35,17 +34,13 @@ class Terms(NamedTuple):
     write_limit: Annotated[Decimal | None, Connection.write_limit]
     allowed_tools: Annotated[list[str] | None, Connection.allowed_tools]
     daily_limit: Annotated[Decimal | None, _DAILY_LIMIT.scalar_subquery()]
-    paused_by_owner: Annotated[bool, _PAUSED]
+    paused_by_owner: Annotated[bool, PAUSED_BY_ITS_OWNER]
     paused_by_operator: Annotated[bool, is_paused(Connection.resource_id)]
     attempt_is_known: Annotated[bool, exists().where(WriteAttempt.id == bindparam("attempt"))]
 
 
 _THIS = Connection.id == bindparam("connection")
-_TERMS = OneRow(
-    select(*(get_args(field)[1] for field in get_type_hints(Terms, include_extras=True).values()))
-    .join_from(Connection, Resource)
-    .where(_THIS)
-)
+_PERMISSIONS = OneRow(select_fields(WritePermissions).join_from(Connection, Resource).where(_THIS))
 _LOCKS = (
     RowLock(
         Ownership, Ownership.agent_id == bindparam("agent"), Ownership.user_id == bindparam("user")
@@ -54,12 +49,16 @@ _LOCKS = (
 )
 
 
-def read_terms(db: Session, connection_id: str, attempt_key: bytes | None = None) -> Terms | None:
-    row = _TERMS.find(flushed(db), {"connection": connection_id, "attempt": attempt_key})
-    return Terms(*row) if row else None
+def read_permissions(
+    db: Session, connection_id: str, attempt_key: bytes | None = None
+) -> WritePermissions | None:
+    row = _PERMISSIONS.find(flushed(db), {"connection": connection_id, "attempt": attempt_key})
+    return WritePermissions(*row) if row else None
 
 
-def lock_terms(db: Session, context: TokenContext, attempt_id: str | None) -> Terms | None:
+def lock_permissions(
+    db: Session, context: TokenContext, attempt_id: str | None
+) -> WritePermissions | None:
     """Lock the token's ownership and connection. The caller must then validate the token again."""
     whose = {
         "agent": context.agent_id,
@@ -69,4 +68,4 @@ def lock_terms(db: Session, context: TokenContext, attempt_id: str | None) -> Te
     if not all(one.take(db, **whose) for one in _LOCKS):
         return None
     attempt_key = attempts.key(context.resource_id, attempt_id) if attempt_id else None
-    return read_terms(db, context.connection_id, attempt_key)
+    return read_permissions(db, context.connection_id, attempt_key)
