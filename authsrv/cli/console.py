@@ -19,10 +19,11 @@ from sqlalchemy.orm import Session
 from authsrv.core.bodies import Body
 from authsrv.core.clock import system_clock
 from authsrv.core.db.engine import OUTAGES, reason_for, statement_timeout
+from authsrv.core.environment import SettingsError as SettingsError
 from authsrv.core.errors import RequestError
 from authsrv.core.node import Node
 from authsrv.core.revocations import Revocation
-from authsrv.core.settings import SettingsError, load_settings
+from authsrv.core.settings import load_settings
 from authsrv.core.text import amount_text, counted
 from authsrv.domain.connections.limit_fields import InvalidLimits
 from authsrv.domain.connections.models import Connection, live

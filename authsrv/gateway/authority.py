@@ -13,7 +13,7 @@ from werkzeug.routing import Map, Rule
 from authsrv.core.db.engine import DATABASE_SECONDS, OUTAGES, STATEMENT_TIMEOUT, reason_for
 from authsrv.core.errors import RequestError
 from authsrv.core.node import Node
-from authsrv.domain.resource_calls import OPERATIONS, Call
+from authsrv.domain.resource_calls import OPERATIONS, call_with
 from authsrv.domain.writes.waiting import Answers
 from authsrv.guard.http.shares import current_seat
 from authsrv.guard.policy.authority import TIMEOUT_SECONDS, Authority, caller_from, refusal_for
@@ -90,6 +90,8 @@ def _perform(node: Node, resource_id: str, operation: str, body: Json) -> BaseMo
     perform, arguments = _ROUTES.match(f"/{operation}")
     parsed = perform.__annotations__["body"].model_validate(body)
     with node.session() as db:
-        reply: BaseModel | None = perform(Call(node, db, resource_id), body=parsed, **arguments)
+        given = {"node": node, "db": db, "now": node.clock(), "body": parsed}
+        caller = {"resource_id": resource_id, "requester": resource_id}
+        reply: BaseModel | None = call_with(perform, {**given, **caller, **arguments})
         db.commit()
     return reply

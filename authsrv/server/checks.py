@@ -27,6 +27,7 @@ from authsrv.core.db.engine import (
 )
 from authsrv.core.db.migrations import require_current
 from authsrv.core.db.storage import probe_write
+from authsrv.core.environment import SettingsError as SettingsError
 from authsrv.core.errors import RequestError
 from authsrv.core.logs import collect_warnings
 from authsrv.core.node import make_mailer
@@ -34,7 +35,7 @@ from authsrv.core.outbound.chain import Chains
 from authsrv.core.outbound.fetch import FetchError, get_json, post_json
 from authsrv.core.outbound.mail import Mailer
 from authsrv.core.secrets import new_secret
-from authsrv.core.settings import Settings, SettingsError, load_settings
+from authsrv.core.settings import Settings, load_settings
 from authsrv.core.text import counted, one_line, origin
 from authsrv.domain.accounts.external import REMEDY, provider_conflict
 from authsrv.domain.accounts.sessions import login_gives_no_time

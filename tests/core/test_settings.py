@@ -8,8 +8,9 @@ import pytest
 from sqlalchemy import make_url
 
 from authsrv.core.db.engine import open_engine
+from authsrv.core.environment import SettingsError as SettingsError
 from authsrv.core.node import Node
-from authsrv.core.settings import SettingsError, load_settings
+from authsrv.core.settings import load_settings
 from authsrv.guard import Config
 from tests.support.site import in_parallel
 

@@ -5,6 +5,7 @@ import pytest
 from authsrv.core.errors import TooMany, Unavailable
 from authsrv.domain import resource_calls
 from authsrv.guard.policy import authority
+from tests.guard.harness import Holder
 from tests.support.mcp import verdict
 
 
@@ -30,8 +31,7 @@ def test_a_revoke_between_the_tokens_check_and_the_write_is_challenged(shop, mon
     validate = resource_calls.validate_with_recheck
 
     def revoke_first(node, db, token, *more):
-        call = resource_calls.Call(node, db, resource_id=more[-1])
-        resource_calls.revoke_connection(call, resource_calls.Presented(token=token))
+        resource_calls.revoke_connection(db, more[-1], Holder(token=token), node.clock())
         return validate(node, db, token, *more)
 
     monkeypatch.setattr(resource_calls, "validate_with_recheck", revoke_first)

@@ -23,8 +23,8 @@ from pydantic_core import to_json
 
 from authsrv.core.db.engine import OUTAGES, Restored, open_engine, reason_for, statement_timeout
 from authsrv.core.db.migrations import prepare, require_current, schema_transaction
+from authsrv.core.environment import SettingsError as SettingsError
 from authsrv.core.errors import RequestError
-from authsrv.core.settings import SettingsError
 
 # A callback that gets a table's name, the number of rows that are done, and the total.
 OnProgress = Callable[[str, int, int], None]

@@ -23,7 +23,7 @@ from sqlalchemy.dialects.sqlite.base import SQLiteCompiler
 from sqlalchemy.orm import DeclarativeBase, Session, class_mapper
 from sqlalchemy.pool import ConnectionPoolEntry
 
-from authsrv.core.settings import SettingsError
+from authsrv.core.environment import SettingsError as SettingsError
 
 
 class Restored(Exception):

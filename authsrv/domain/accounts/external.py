@@ -12,11 +12,12 @@ from sqlalchemy import delete, select
 from sqlalchemy.orm import Session
 
 from authsrv.core.db.engine import any_row, changed, lock, upsert
+from authsrv.core.environment import SettingsError as SettingsError
 from authsrv.core.errors import Conflict, NotFound, RequestError
 from authsrv.core.events import Actor, EventKind, record
 from authsrv.core.node import Node
 from authsrv.core.secrets import derived_secret, digest, matches
-from authsrv.core.settings import Settings, SettingsError
+from authsrv.core.settings import Settings
 from authsrv.domain.accounts.challenges import InvalidChallenge, address_of
 from authsrv.domain.accounts.models import Challenge, Identity, LoginProvider, Method, User
 from authsrv.domain.accounts.sessions import end_sessions

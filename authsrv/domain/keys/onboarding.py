@@ -15,12 +15,13 @@ from authsrv.core.db.engine import lock
 from authsrv.core.errors import Forbidden, Unavailable
 from authsrv.core.events import Actor
 from authsrv.core.node import Node
-from authsrv.core.rate_limits import RateLimit, Requester
+from authsrv.core.rate_limits import RateLimit, Requester, relayed
 from authsrv.domain.accounts import verification
 from authsrv.domain.accounts.challenges import LIFETIME, Binding, InvalidChallenge, Purpose, unspend
 from authsrv.domain.accounts.models import Challenge
 from authsrv.domain.accounts.step_up import Assurance
 from authsrv.domain.accounts.users import Proof, get_or_create_user, identity_names, lock_user
+from authsrv.domain.accounts.verification import ChallengeRequest
 from authsrv.domain.agents.agents import AgentListing, parse_agent_name
 from authsrv.domain.agents.models import Agent
 from authsrv.domain.connections import notices
@@ -89,37 +90,49 @@ class Onboarded(Body):
     bootstrap_expires_in: int = int(BOOTSTRAP_LIFETIME.total_seconds())
 
 
-def start(
-    node: Node,
-    db: Session,
-    caller: Resource | None,
-    body: EmailStart | WalletStart,
-    requester: Requester,
+def start_email_onboarding(
+    node: Node, db: Session, resource_id: str | None, requester: Requester, body: EmailStart
 ) -> Started:
-    """Begin a proof. `caller` is the resource that relays the call, if any."""
-    candidates = [caller] if caller else all_resources(db)
-    offering = [one for one in candidates if one.offers_onboarding]
-    if not offering:
-        raise Forbidden(NOT_OFFERED)
-    resource = resolve_resource(offering, body.resource)
-    request = _request_for(node, resource, body.agent_name)
-    rate_limit = STARTS_BY_RESOURCE if caller else STARTS
-    if isinstance(body, EmailStart):
-        challenge = verification.send_code(node, db, request, body.email, rate_limit, requester)
-        return Started(challenge_id=challenge.id)
+    """Mail a code that says what it grants."""
+    request = _request_for(node, db, resource_id, body)
+    limited = _rate_limit(resource_id, requester, body)
+    return Started(challenge_id=verification.send_code(node, db, request, body.email, *limited).id)
+
+
+def start_wallet_onboarding(
+    node: Node, db: Session, resource_id: str | None, requester: Requester, body: WalletStart
+) -> Started:
+    """Write a message that says what signing it grants."""
+    request = _request_for(node, db, resource_id, body)
+    rate_limit, requester = _rate_limit(resource_id, requester, body)
     rate_limit.spend(db, requester, node.clock())
     challenge = verification.write_message(node, db, request, body.address, body.chain_id)
     return Started(challenge_id=challenge.id, message=challenge.expected)
 
 
-def complete(node: Node, db: Session, body: EmailAnswer | WalletAnswer) -> Onboarded:
-    """Check the proof. Then create the agent, its key and its bootstrap token, and commit."""
-    if isinstance(body, EmailAnswer):
-        proof, challenge = verification.redeem_code(node, db, body.challenge_id, BINDING, body.code)
-    else:
-        proof, challenge = verification.redeem_signature(
-            node, db, body.challenge_id, BINDING, body.signature
-        )
+def complete_email_onboarding(node: Node, db: Session, body: EmailAnswer) -> Onboarded:
+    """Trade the code for a new agent, its key and a bootstrap token."""
+    redeemed = verification.redeem_code(node, db, body.challenge_id, BINDING, body.code)
+    return _complete(node, db, *redeemed)
+
+
+def complete_wallet_onboarding(node: Node, db: Session, body: WalletAnswer) -> Onboarded:
+    """Trade the signature for a new agent, its key and a bootstrap token."""
+    redeemed = verification.redeem_signature(node, db, body.challenge_id, BINDING, body.signature)
+    return _complete(node, db, *redeemed)
+
+
+def _rate_limit(
+    resource_id: str | None, sender: Requester, body: Start
+) -> tuple[RateLimit, Requester]:
+    """A resource calls for all of its users, so it names the one to limit."""
+    if resource_id:
+        return STARTS_BY_RESOURCE, relayed(body.caller_address or "", resource_id)
+    return STARTS, sender
+
+
+def _complete(node: Node, db: Session, proof: Proof, challenge: Challenge) -> Onboarded:
+    """Create the agent, its key and its bootstrap token, and commit."""
     resource = db.get_one(Resource, challenge.context["resource_id"])
     _check_terms(node, resource, challenge)
     try:
@@ -153,16 +166,17 @@ def complete(node: Node, db: Session, body: EmailAnswer | WalletAnswer) -> Onboa
     )
 
 
-def _request_for(
-    node: Node, resource: Resource, agent_name: str | None
-) -> verification.ChallengeRequest:
+def _request_for(node: Node, db: Session, resource_id: str | None, body: Start) -> ChallengeRequest:
+    """`resource_id` is that of the resource which relays the call, if one does."""
+    offering = [r for r in all_resources(db) if r.offers_onboarding and resource_id in (None, r.id)]
+    if not offering:
+        raise Forbidden(NOT_OFFERED)
+    resource = resolve_resource(offering, body.resource)
     # An operator's API may refuse a second agent of the same name.
-    name = parse_agent_name((agent_name or "").strip() or f"Agent {secrets.token_hex(3)}")
+    name = parse_agent_name((body.agent_name or "").strip() or f"Agent {secrets.token_hex(3)}")
     statement = _statement(node, resource)
     context = {"resource_id": resource.id, "agent_name": name, "statement": statement}
-    return verification.ChallengeRequest(
-        BINDING, "Your code to create an agent", statement, context
-    )
+    return ChallengeRequest(BINDING, "Your code to create an agent", statement, context)
 
 
 def _grant(node: Node, user_id: str, proof: Proof, agent_id: str, resource: Resource) -> Grant:

@@ -41,14 +41,11 @@ def void_if_unseen(db: Session, resource_id: str, attempt_id: str, now: datetime
     insert_new(db, WriteAttempt, id=_key(resource_id, attempt_id), created_at=now)
 
 
-def record_cancellation(db: Session, resource_id: str, call: CancelledCall, now: datetime) -> None:
-    """Store that a client cancelled a call which was waiting for the owner.
-
-    A client cancels with a second request, which may reach another node than the waiting call.
-    """
-    context = find_bearer(db, call.token, resource_id, now)
+def report_cancelled(db: Session, resource_id: str, body: CancelledCall, now: datetime) -> None:
+    """Say that the client cancelled a call, which may be waiting on another of your nodes."""
+    context = find_bearer(db, body.token, resource_id, now)
     if context and open_requests(db, context.connection_id, now):  # or no call can be waiting
-        cancelled = _cancellation_key(context.connection_id, call.call_id)
+        cancelled = _cancellation_key(context.connection_id, body.call_id)
         row = upsert(db, CallCancellation).values(id=cancelled, created_at=now)
         again = row.on_conflict_do_update(index_elements=["id"], set_={"created_at": now})
         changed(db, again)

@@ -32,7 +32,7 @@ from authsrv.domain.writes.permissions import beyond_access
 from authsrv.domain.writes.queries import recent_twin, twins_of, was_rejected
 from authsrv.domain.writes.replies import for_owner
 from authsrv.domain.writes.states import Move, can_be_settled, move, state_of
-from authsrv.domain.writes.write_request import Amount, Ending, Line, Name, Report
+from authsrv.domain.writes.write_request import Amount, AttemptId, Ending, Line, Name, Report
 from authsrv.guard.protocol.decisions import Refused
 from authsrv.guard.protocol.write_fields import dollars
 
@@ -57,6 +57,10 @@ class RefusedWrite(Body):
     """The request that the call had waited for, whose page then shows the refusal."""
 
 
+class Undispatched(Body):
+    attempt_id: AttemptId
+
+
 class Settlement(Ending):
     outcome: Literal["succeeded", "failed", "not_run"]
     """`not_run` releases the amount."""
@@ -73,30 +77,31 @@ def get_write(db: Session, resource_id: str, write_id: str) -> WriteRow:
 
 
 def report_outcome(
-    db: Session, resource_id: str, write_id: str, report: Report, now: datetime
+    db: Session, resource_id: str, write_id: str, body: Report, now: datetime
 ) -> None:
-    amount = report.amount_usd if report.ran else None
+    """Say how a write went. Until then, and after a crash, its amount stays counted."""
+    amount = body.amount_usd if body.ran else None
     write = get_write(db, resource_id, write_id)
-    if report.outcome == "declined":
+    if body.outcome == "declined":
         reject(db, write, Actor.APP, now)
         return
-    if changes_ledger := report.outcome == "not_run" or amount is not None or write.settled_by:
+    if changes_ledger := body.outcome == "not_run" or amount is not None or write.settled_by:
         ledger.lock_for(db, write)
     lock_write(db, write)
     if write.settled_by:
         if not changes_ledger:  # it is too late to lock the ledger, which comes first in the order
             raise Unavailable("This write has just been settled. Report it again.")
-        if report.outcome in ("unknown", write.settled_from):  # nothing new
+        if body.outcome in ("unknown", write.settled_from):  # nothing new
             return
         _undo_settlement(db, write)
-    if write.state == report.outcome:
+    if write.state == body.outcome:
         if amount not in (None, write.amount):
             raise Conflict("This write's outcome is already known, with another amount.")
         return
-    write.detail, write.assumed = report.detail, report.assumed and report.outcome == "succeeded"
+    write.detail, write.assumed = body.detail, body.assumed and body.outcome == "succeeded"
     if write.state in (WriteState.RUNNING, WriteState.UNKNOWN):  # or else the move is refused
-        _count_outcome(db, write, report.outcome, amount)
-    move(db, write, Move(report.outcome), Actor.APP, now)
+        _count_outcome(db, write, body.outcome, amount)
+    move(db, write, Move(body.outcome), Actor.APP, now)
 
 
 def settle(
@@ -134,10 +139,10 @@ def settle(
     move(db, write, Move.SETTLED, assurance.actor, now, **said)
 
 
-def report_undispatched(db: Session, resource_id: str, attempt_id: str, now: datetime) -> None:
-    """Void the attempt. If it had started a write, release the amount and reopen the request."""
-    attempts.void_if_unseen(db, resource_id, attempt_id, now)
-    attempt = attempts.find(db, resource_id, attempt_id)
+def report_undispatched(db: Session, resource_id: str, body: Undispatched, now: datetime) -> None:
+    """Say that the tool was not dispatched under this attempt, and never will be."""
+    attempts.void_if_unseen(db, resource_id, body.attempt_id, now)
+    attempt = attempts.find(db, resource_id, body.attempt_id)
     if not (attempt and attempt.write_id and (write := db.get(WriteRow, attempt.write_id))):
         return
     ledger.lock_for(db, write)
@@ -174,14 +179,14 @@ def report_undispatched(db: Session, resource_id: str, attempt_id: str, now: dat
         move(db, write, Move.REJECTED, Actor.SYSTEM, now)
 
 
-def record_refusal(db: Session, resource_id: str, refused: RefusedWrite, now: datetime) -> None:
-    """Add the refusal to its connection's history, unless the token is no good at this resource."""
-    if context := find_bearer(db, refused.token, resource_id, now):
-        refusal = Refused(code=refused.code, message=refused.message)
+def report_refused(db: Session, resource_id: str, body: RefusedWrite, now: datetime) -> None:
+    """Put a write that the server refused by itself in the owner's history."""
+    if context := find_bearer(db, body.token, resource_id, now):
+        refusal = Refused(code=body.code, message=body.message)
         connection = lock(db, Connection, Connection.id == context.connection_id)
-        if connection and refused.code == "INSUFFICIENT_SCOPE":
+        if connection and body.code == "INSUFFICIENT_SCOPE":
             refusal = beyond_access(connection.access)
-        request_id = note_refusal(db, context.connection_id, refusal, now, _requests_of(refused))
+        request_id = note_refusal(db, context.connection_id, refusal, now, _requests_of(body))
         record(
             db,
             EventKind.WRITE_REFUSED,
@@ -191,10 +196,10 @@ def record_refusal(db: Session, resource_id: str, refused: RefusedWrite, now: da
             agent_id=context.agent_id,
             connection_id=context.connection_id,
             step_of=request_id,
-            tool=refused.tool,
-            summary=refused.summary or refused.action or refused.tool,
-            amount_usd=amount_text(refused.amount_usd),
-            code=refused.code,
+            tool=body.tool,
+            summary=body.summary or body.action or body.tool,
+            amount_usd=amount_text(body.amount_usd),
+            code=body.code,
             reason=for_owner(refusal),
         )
 

@@ -60,7 +60,7 @@ def _is_recent(moment: Mapped[datetime | None], now: datetime) -> ColumnElement[
 
 class Holder(Body):
     token: str = Field(repr=False)
-    """The credential that the listening stream was opened with."""
+    """The credential that the call or the listening stream came with."""
 
 
 class RunningWrites(Body):
@@ -68,21 +68,17 @@ class RunningWrites(Body):
     """The name of each one's tool, or of its action."""
 
 
-def running_writes(db: Session, resource_id: str, holder: Holder, now: datetime) -> RunningWrites:
-    """Return the tools that the caller has running.
-
-    An app keeps its MCP session when it steps up, so all its connections to the agent count.
-    """
-    if (context := find_bearer(db, holder.token, resource_id, now)) is None:
+def list_running(db: Session, resource_id: str, body: Holder, now: datetime) -> RunningWrites:
+    """Name the writes that a token's holder has running, on any of your nodes."""
+    if (context := find_bearer(db, body.token, resource_id, now)) is None:
         raise NotFound("token: It is not active at this resource.")
     theirs = Connection.id == context.connection_id
-    if context.client_id:
+    if context.client_id:  # an app keeps its MCP session when it steps up to a new connection
         theirs = Connection.client_id == context.client_id
     running = select(WriteRow.tool).where(
         WriteRow.user_id == context.user_id,
         WriteRow.agent_id == context.agent_id,
-        WriteRow.state == WriteState.RUNNING,
-        WriteRow.started_at > now - LIFETIME,
+        is_in_state(WriteState.RUNNING, now),
         WriteRow.connection.has(theirs & (Connection.resource_id == resource_id)),
     )
     return RunningWrites(tools=sorted(db.scalars(running.distinct())))

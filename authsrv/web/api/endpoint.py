@@ -29,7 +29,7 @@ from authsrv.domain.keys.bootstrap import InvalidBootstrapToken
 from authsrv.domain.operator import admin_tokens
 from authsrv.domain.operator.models import Access, AdminToken
 from authsrv.domain.ownership.recheck import validate_with_recheck
-from authsrv.domain.resource_calls import AnonymousCall, Call
+from authsrv.domain.resource_calls import call_with
 from authsrv.domain.resources.resources import Secrets
 from authsrv.web import access_log
 from authsrv.web.api import idempotency
@@ -76,7 +76,6 @@ class Endpoint:
 
 
 ENDPOINTS: list[Endpoint] = []
-_CONTEXT: dict[str, Callable[[], object]] = {"node": node, "db": db, "now": now}
 
 
 def endpoint(
@@ -84,8 +83,8 @@ def endpoint(
 ) -> Callable[[Handler], Handler]:
     """Route to a handler. Its name, types and docstring go into the OpenAPI document.
 
-    It gets the path's parameters, and those of `query`, `body`, `caller`, `node`, `db` and `now`
-    that it names, so a domain function needs no view. What an MCP server calls takes a `call`.
+    It gets the path's parameters, and whichever of `query`, `body`, `node`, `db`, `now`, `caller`,
+    `resource_id` and `requester` it names, so a domain function needs no view.
     A GET may return a `Response`, to stream a JSON object that is too large to hold.
     """
     is_admin = auth is Auth.ADMIN
@@ -111,14 +110,14 @@ def endpoint(
                     arguments[part] = read(hints[part])
                 elif is_admin:  # a filter that does not exist must not seem to have worked
                     read(Body)
-            given = {"caller": lambda: caller, "call": lambda: _call_from(caller), **_CONTEXT}
-            arguments |= {part: get() for part, get in given.items() if part in hints}
+            arguments |= {"node": node(), "db": db(), "now": now(), "requester": requester()}
+            arguments |= {"caller": caller, "resource_id": getattr(caller, "resource_id", None)}
             if streams:
-                return cast("Response", handler(**arguments))
+                return cast("Response", call_with(handler, arguments))
 
             def run() -> bytes:
                 with as_operator(caller.name) if isinstance(caller, AdminToken) else nullcontext():
-                    result = handler(**arguments)
+                    result = call_with(handler, arguments)
                 return reply.dump_json(result, exclude_none=not is_admin) if reply else b""
 
             if idempotency.HEADER in headers and idempotency.HEADER in request.headers:
@@ -131,12 +130,6 @@ def endpoint(
         return handler
 
     return register
-
-
-def _call_from(caller: object) -> Call | AnonymousCall:
-    if isinstance(caller, Secrets):
-        return Call(node(), db(), caller.resource_id)
-    return AnonymousCall(node(), db(), requester())
 
 
 def _read_query(model: type[BaseModel]) -> BaseModel:

@@ -8,19 +8,24 @@ sends the reply at once, as RFC 7240 allows.
 
 import json
 from dataclasses import dataclass
+from datetime import datetime
 from functools import wraps
 from typing import Literal
 
 from flask import request
 from pydantic import Field
+from sqlalchemy.orm import Session
 
 from authsrv.core.bodies import Body
 from authsrv.core.errors import RequestError
+from authsrv.core.node import Node
 from authsrv.domain import resource_calls
 from authsrv.domain.agents.agents import is_registry_id
 from authsrv.domain.keys import bootstrap
 from authsrv.domain.ownership.recheck import report_sale
+from authsrv.domain.ownership.sources import calling_source
 from authsrv.domain.resources.models import Resource
+from authsrv.domain.writes import outcomes
 from authsrv.domain.writes.models import WriteState
 from authsrv.domain.writes.outcomes import RefusedWrite, get_write
 from authsrv.domain.writes.states import state_of
@@ -59,20 +64,20 @@ class Rechecked(Body):
 
 
 @endpoint("PUT", "/writes/declaration", Auth.RESOURCE)
-def declare_writes(call: resource_calls.Call, body: Declaration) -> None:
+def declare_writes(db: Session, resource_id: str, body: Declaration) -> None:
     """Declare that this server asks before every write. Only then do pages offer limits."""
-    call.db.get_one(Resource, call.resource_id).write_tools = sorted(set(body.tools))
+    db.get_one(Resource, resource_id).write_tools = sorted(set(body.tools))
 
 
 @endpoint("POST", "/writes", Auth.RESOURCE, headers=("Prefer",))
-def ask_to_write(call: resource_calls.Call, body: WriteRequest) -> Decision:
+def ask_to_write(node: Node, db: Session, resource_id: str, body: WriteRequest) -> Decision:
     """Decide one write. Run it only if `status` is `run`. `Prefer: wait=N` waits for the owner."""
     # Read again, because pydantic rounds, and an approval must cover every digit.
     body.arguments = json.loads(request.get_data(), parse_float=Number)["arguments"]
     body.confirmation_token = _wait().confirmation_token or body.confirmation_token
     if _seconds_to_wait():
         body.can_wait = body.can_wait or "always"
-    decision = resource_calls.ask_to_write(call, body)
+    decision = resource_calls.ask_to_write(node, db, resource_id, body)
     if isinstance(decision, ConfirmationRequired) and decision.wait:
         _offer_to_wait(decision.write_id, decision.confirmation_token)
     elif isinstance(decision, Refused):
@@ -81,11 +86,11 @@ def ask_to_write(call: resource_calls.Call, body: WriteRequest) -> Decision:
 
 
 @endpoint("GET", "/writes/<write_id>", Auth.RESOURCE, headers=("Prefer",))
-def read_write(call: resource_calls.Call, write_id: str) -> Status:
+def read_write(db: Session, resource_id: str, write_id: str, now: datetime) -> Status:
     """Give a write's state, and run nothing. `Prefer: wait=N` waits while it is `pending`."""
-    write = get_write(call.db, call.resource_id, write_id)
-    state = state_of(write, call.now())
-    if state is WriteState.PENDING and owner_was_not_told(write, call.now()):
+    write = get_write(db, resource_id, write_id)
+    state = state_of(write, now)
+    if state is WriteState.PENDING and owner_was_not_told(write, now):
         return Status(state=state, wait=False)
     if state is WriteState.PENDING:
         _offer_to_wait(write_id)
@@ -93,21 +98,20 @@ def read_write(call: resource_calls.Call, write_id: str) -> Status:
 
 
 @endpoint("POST", "/writes/refused", Auth.RESOURCE)
-@wraps(resource_calls.report_refused)
-def report_refused(call: resource_calls.Call, body: RefusedWrite) -> None:
-    resource_calls.report_refused(call, body)
+@wraps(outcomes.report_refused)
+def report_refused(db: Session, resource_id: str, body: RefusedWrite, now: datetime) -> None:
+    outcomes.report_refused(db, resource_id, body, now)
     access_log.refused(RequestError("The server refused a write.", code=body.code))
 
 
 @endpoint("POST", "/agents/<anything:agent_id>/recheck", Auth.RESOURCE)
-def recheck_agent(call: resource_calls.Call, agent_id: str) -> Rechecked:
+def recheck_agent(node: Node, db: Session, resource_id: str, agent_id: str) -> Rechecked:
     """Ask the agent's source who owns it now, so that a sale takes effect at once."""
-    url = call.db.get_one(Resource, call.resource_id).url
-    call.db.commit()  # hold no transaction while the source answers
+    url = db.get_one(Resource, resource_id).url
     # A registry's ids are stored in lower case; its contract is often written in mixed case.
     agent_id = agent_id.lower() if is_registry_id(agent_id) else agent_id
-    with call.node.source_calls:
-        return Rechecked(ended=len(report_sale(call.node, agent_id, url)))
+    with calling_source(node, db):
+        return Rechecked(ended=len(report_sale(node, agent_id, url)))
 
 
 endpoint("POST", "/keys", Auth.BOOTSTRAP, 201)(bootstrap.create_key)

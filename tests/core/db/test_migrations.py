@@ -19,7 +19,7 @@ from authsrv.cli import main
 from authsrv.core import ASSETS, logs
 from authsrv.core.db import migrations
 from authsrv.core.db.engine import Base
-from authsrv.core.settings import SettingsError
+from authsrv.core.environment import SettingsError as SettingsError
 from tests.support.marks import sqlite_only
 from tests.support.programs import free_port
 from tests.support.site import in_parallel

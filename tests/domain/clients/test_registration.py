@@ -7,8 +7,8 @@ from sqlalchemy import insert
 
 from authsrv.core.db import batches
 from authsrv.domain.clients.models import Client, ClientKind
+from authsrv.web.forms import submitted
 from authsrv.web.oauth import discovery
-from authsrv.web.oauth.authorize import submitted
 from tests.support.actors import CALLBACK, App, answer_in, words
 from tests.support.bulk import prune_up_to_now
 from tests.support.clients import DOCUMENT, error_in, tokens_in

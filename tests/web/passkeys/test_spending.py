@@ -2,7 +2,7 @@
 
 import pytest
 
-from authsrv.core.settings import SettingsError
+from authsrv.core.environment import SettingsError as SettingsError
 from tests.support.accounts import accounts, everything_stored
 from tests.support.actors import answer_in, secret_in, words
 from tests.support.backend import ExampleBackend

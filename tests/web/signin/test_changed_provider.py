@@ -5,7 +5,7 @@ from unittest import mock
 import pytest
 from sqlalchemy import delete
 
-from authsrv.core.settings import SettingsError
+from authsrv.core.environment import SettingsError as SettingsError
 from authsrv.domain.accounts.models import LoginProvider
 from tests.support.accounts import accounts
 from tests.support.google import CLIENT_ID

@@ -4,7 +4,8 @@ from datetime import timedelta
 
 import pytest
 
-from authsrv.core.settings import SettingsError, load_settings
+from authsrv.core.environment import SettingsError as SettingsError
+from authsrv.core.settings import load_settings
 from tests.support.accounts import accounts, everything_stored, is_signed_in
 from tests.support.actors import answer_in, query_of, words
 from tests.support.admin import Admin
