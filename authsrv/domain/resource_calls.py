@@ -18,11 +18,10 @@ from authsrv.domain.ownership.recheck import validate_with_recheck
 from authsrv.domain.writes import outcomes
 from authsrv.domain.writes.attempts import report_cancelled
 from authsrv.domain.writes.decide import RECHECK_AFTER, decide
-from authsrv.domain.writes.queries import list_running
+from authsrv.domain.writes.queries import Holder, list_running
 from authsrv.domain.writes.replies import INVALID_TOKEN
 from authsrv.domain.writes.write_request import WriteRequest
 from authsrv.guard.protocol.decisions import Decision
-from tests.guard.harness import Holder
 
 
 def ask_to_write(node: Node, db: Session, resource_id: str, body: WriteRequest) -> Decision:
