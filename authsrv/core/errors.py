@@ -13,12 +13,13 @@ class RequestError(Exception):
 
     status = 400
     code = "invalid_request"
+    message = ""  # a subclass that always says the same thing sets it here
+    retry_after: int | None = None  # seconds
 
-    def __init__(self, message: str, *, code: str | None = None, cause: str | None = None) -> None:
-        super().__init__(message)
-        self.message = message
-        self.cause = cause
-        self.code = code or self.code
+    def __init__(
+        self, message: str = "", *, code: str | None = None, cause: str | None = None
+    ) -> None:
+        self.message, self.code, self.cause = message or self.message, code or self.code, cause
 
     def __str__(self) -> str:
         return self.message  # which `about_field` may have changed
@@ -62,6 +63,7 @@ class Unavailable(RequestError):
 
     status = 503
     code = "temporarily_unavailable"
+    retry_after = 5
 
 
 @contextmanager

@@ -62,7 +62,7 @@ class LocalAuthority(Authority):
         except ValidationError as error:
             raise Refusal("INVALID_REQUEST", invalid_arguments(error).message) from None
         except RequestError as error:
-            wait = getattr(error, "retry_after", 0)
+            wait = error.retry_after or 0
             raise refusal_for(error.status, error.code, error.message, wait) from None
         except TimeoutError:
             log.error("The database did not answer the gateway in time.")

@@ -167,9 +167,10 @@ class Front:
             self.shares.note(Party("account", context.user_id))
         try:
             return introspection.answer(self.node, query, context)
-        except introspection.Unconfirmed as unconfirmed:
+        except introspection.Unconfirmed:
+            assert context
             # As `validate_with_recheck` does, but any number of calls can wait without a thread.
-            recheck = asyncio.wrap_future(self._rechecks.start(unconfirmed.agent_id))
+            recheck = asyncio.wrap_future(self._rechecks.start(context.agent_id))
             await asyncio.wait([recheck], timeout=Rechecks.WAIT_SECONDS)
             return introspection.answer(self.node, query, await self._tokens.find(wanted))
 

@@ -43,11 +43,10 @@ _NOT_KEPT = {"csrf_token", "passkey", "step"}
 
 
 class StepGone(RequestError):
-    def __init__(self) -> None:
-        super().__init__(
-            "That change waited too long, or was begun in another browser or account, so it was not"
-            " made. Go back and start it again."
-        )
+    message = (
+        "That change waited too long, or was begun in another browser or account, so it was not"
+        " made. Go back and start it again."
+    )
 
 
 def install(app: Flask) -> None:

@@ -10,7 +10,7 @@ from sqlalchemy.exc import DataError, IntegrityError
 from werkzeug.exceptions import HTTPException, InternalServerError
 
 from authsrv.core.db.engine import OUTAGES, reason_for
-from authsrv.core.errors import RequestError, TooMany, Unavailable
+from authsrv.core.errors import RequestError, Unavailable
 from authsrv.domain.accounts.step_up import NeedsStepUp
 from authsrv.web import access_log, confirming
 from authsrv.web.context import for_machine
@@ -63,10 +63,8 @@ def error_body(refusal: RequestError) -> dict[str, str]:
 
 
 def error_headers(refusal: RequestError) -> dict[str, str]:
-    if isinstance(refusal, TooMany):
+    if refusal.retry_after is not None:
         return {"Retry-After": str(refusal.retry_after)}
-    if isinstance(refusal, Unavailable):
-        return {"Retry-After": "5"}
     if refusal.status == 401:
         scheme = "Bearer" if refusal.code == "invalid_token" else "Basic"
         return {"WWW-Authenticate": f'{scheme} realm="authsrv"'}

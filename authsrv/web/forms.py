@@ -162,7 +162,7 @@ def _claim_or_wait(key: str, attempt_id: str) -> str | None:
         if created_id:
             return created_id
         if time.monotonic() > gives_up_at:
-            raise submissions.InProgress("an earlier post of the form has not finished")
+            raise submissions.InProgress(cause="an earlier post of the form has not finished")
         with _waiting:
             time.sleep(_POLL_SECONDS)
     return None

@@ -16,6 +16,8 @@ from authsrv.domain.accounts.models import MAX_TRIES, Challenge, Method
 LIFETIME = timedelta(minutes=10)
 _RELOAD = {"populate_existing": True}
 
+_UNANSWERABLE = "The challenge is spent, expired or out of tries."
+
 
 class Purpose(StrEnum):
     SIGN_IN = "sign_in"
@@ -40,18 +42,14 @@ class Binding:
 
 class InvalidChallenge(RequestError):
     code = "invalid_challenge"
+    message = (
+        "This request has expired, was already used, had too many wrong tries, or was begun"
+        " somewhere else. Start again."
+    )
 
-    def __init__(
-        self,
-        cause: str = "The challenge is spent, expired or out of tries.",
-        lapsed: Challenge | None = None,
-    ) -> None:
+    def __init__(self, cause: str = _UNANSWERABLE, lapsed: Challenge | None = None) -> None:
+        super().__init__(cause=cause)
         self.lapsed = lapsed  # set if it is the caller's own, but can no longer be answered
-        super().__init__(
-            "This request has expired, was already used, had too many wrong tries, or was begun"
-            " somewhere else. Start again.",
-            cause=cause,
-        )
 
 
 def commit_challenge(

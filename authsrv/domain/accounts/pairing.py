@@ -27,12 +27,10 @@ _UNSIGNED = ""  # a pairing's address, until a wallet has signed
 
 class PairingOver(RequestError):
     status = 410
-
-    def __init__(self) -> None:
-        super().__init__(
-            "This link has expired or was already used. Start again in the browser where you"
-            " want to sign in."
-        )
+    message = (
+        "This link has expired or was already used. Start again in the browser where you want to"
+        " sign in."
+    )
 
 
 def begin(db: Session, binding: Binding, device: str, now: datetime) -> Challenge:

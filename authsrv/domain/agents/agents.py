@@ -27,8 +27,7 @@ ID_PREFIX = "agt"
 
 
 class NotYours(NotFound):
-    def __init__(self, cause: str) -> None:
-        super().__init__("That agent is not one of yours. Choose another.", cause=cause)
+    message = "That agent is not one of yours. Choose another."
 
 
 class OwnedAgent(NamedTuple):
@@ -116,7 +115,7 @@ def lock_ownership(db: Session, user_id: str, agent_id: str) -> Ownership:
     lock(db, Agent, Agent.id == agent_id)
     ownership = lock(db, Ownership, Ownership.agent_id == agent_id, Ownership.user_id == user_id)
     if ownership is None:
-        raise NotYours("the user has no ownership of the agent")
+        raise NotYours(cause="the user has no ownership of the agent")
     return ownership
 
 

@@ -37,8 +37,7 @@ class InvalidClient(RequestError):
 
 
 class UnknownClient(InvalidClient):
-    def __init__(self, cause: str) -> None:
-        super().__init__("This client is not known. Register again.", cause=cause)
+    message = "This client is not known. Register again."
 
 
 class Claims(BaseModel):
@@ -73,7 +72,7 @@ def read_credentials(form: Mapping[str, str], header: str | None) -> Credentials
     if len(names) > 1:
         raise RequestError("The request names two clients.")
     if not names:
-        raise UnknownClient("The request names no client.")
+        raise UnknownClient(cause="The request names no client.")
     return Credentials(names.pop(), basic_secret or secret, assertion)
 
 
@@ -85,7 +84,7 @@ def authenticate(
     `user_id` is set if a code or token of this client came with the request.
     """
     if client.blocked_at:
-        raise UnknownClient("The client is blocked.")
+        raise UnknownClient(cause="The client is blocked.")
     if sent.assertion:
         _check_signature(node, db, client, sent.assertion, user_id)
         audiences = {node.url(path) for path in ("", "/", "/token", endpoint)}

@@ -51,10 +51,7 @@ _SPEND = sa.update(_TOKENS).where(
 
 class InvalidGrant(RequestError):
     code = "invalid_grant"
-
-    def __init__(self, cause: str) -> None:
-        message = "The grant is unknown, expired, used or revoked. Sign in again."
-        super().__init__(message, cause=cause)
+    message = "The grant is unknown, expired, used or revoked. Sign in again."
 
 
 class Replayed(InvalidGrant):
@@ -71,7 +68,7 @@ class Tokens:
 def check_grant(context: TokenContext, kind: TokenKind, resources: Iterable[str]) -> None:
     """Refuse another kind of token, or a `resource` that the grant is not for (RFC 8707 §2.2)."""
     if context.kind is not kind:
-        raise InvalidGrant(f"A token of the kind {context.kind} was sent as a {kind} token.")
+        raise InvalidGrant(cause=f"A token of the kind {context.kind} was sent as a {kind} token.")
     for resource in set(resources) - {""}:
         if not any(matches_resource(resource, url) for url in context.resource_urls):
             raise InvalidTarget("This grant is for another resource.")
@@ -105,23 +102,23 @@ def redeem_code(
     """Exchange an authorization code (OAuth 2.1 §4.1.3)."""
     authorization = db.scalar(sa.select(Authorization).filter_by(connection_id=code.connection_id))
     if authorization is None:
-        raise InvalidGrant("The code's authorization request has expired.")
+        raise InvalidGrant(cause="The code's authorization request has expired.")
     if not verifier:
         raise RequestError("code_verifier is missing.")
     if not (
         CODE_VERIFIER_PATTERN.fullmatch(verifier)
         and compare_s256_code_challenge(verifier, authorization.code_challenge)
     ):
-        raise InvalidGrant("The code_verifier does not match the code_challenge.")
+        raise InvalidGrant(cause="The code_verifier does not match the code_challenge.")
     # OAuth 2.1 lets the client leave redirect_uri out, since PKCE binds the code.
     if redirect_uri and redirect_uri != authorization.redirect_uri:
-        raise InvalidGrant("The redirect_uri is not the one that was sent to /authorize.")
+        raise InvalidGrant(cause="The redirect_uri is not the one that was sent to /authorize.")
     if code.spent_at and now - code.spent_at > CODE_GRACE:
         raise _replayed(db, code, EndReason.CODE_REPLAYED, now)
     _check(code, now)
     tokens = Tokens(new_secret("at"), new_secret("rt"), now)
     if code.spent_at or not _trade(db, code, now, tokens.access, tokens.refresh):
-        raise InvalidGrant("Another request has just redeemed the code.")
+        raise InvalidGrant(cause="Another request has just redeemed the code.")
     if authorization.replaces_id:  # revoked only now, so that a failed flow leaves it working
         end_connections(db, EndReason.REPLACED, now, Connection.id == authorization.replaces_id)
     return tokens
@@ -179,7 +176,7 @@ def _newest(db: Session, token: str, now: datetime) -> Tokens:
         tokens = _traded_for(token, link.salt, link.spent_at)
         last, token = (token, link), tokens.refresh
     if link is None or last is None:
-        raise InvalidGrant("The tokens that the refresh token was traded for are gone.")
+        raise InvalidGrant(cause="The tokens that the refresh token was traded for are gone.")
     if now - tokens.issued_at > ACCESS_LIFETIME - REFRESH_GRACE:  # it ran out during an outage
         _reopen(db, *last, now)
         return _newest(db, last[0], now)
@@ -194,7 +191,7 @@ def _traded_for(token: str, salt: bytes, spent_at: datetime) -> Tokens:
 def _check(context: TokenContext, now: datetime) -> None:
     kinds = {TokenKind.CODE, TokenKind.REFRESH}
     if validate_token(context, kinds, context.resource_id, now) is Validity.INVALID:
-        raise InvalidGrant(why_invalid(context, now))
+        raise InvalidGrant(cause=why_invalid(context, now))
 
 
 def _trade(
@@ -220,4 +217,4 @@ def _trade(
 
 def _replayed(db: Session, context: TokenContext, reason: EndReason, now: datetime) -> Replayed:
     end_connections(db, reason, now, Connection.id == context.connection_id)
-    return Replayed(f"A spent {context.kind} token was used again, so the connection was ended.")
+    return Replayed(cause=f"A spent {context.kind} token was reused, so the connection was ended.")

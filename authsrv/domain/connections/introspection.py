@@ -43,11 +43,7 @@ class UnknownResource(InvalidClient):
 
 
 class Unconfirmed(Unavailable):
-    def __init__(self, agent_id: str, cause: str | None = None) -> None:
-        super().__init__(
-            "The agent's owner cannot be confirmed just now. Try again soon.", cause=cause
-        )
-        self.agent_id = agent_id
+    message = "The agent's owner cannot be confirmed just now. Try again soon."
 
 
 class Query(NamedTuple):
@@ -117,8 +113,7 @@ def answer(node: Node, query: Query, context: TokenContext | None) -> dict[str, 
         return {"active": False}
     node.shared(UsageTracker).note(context, now)
     if validity is Validity.UNCONFIRMED:
-        cause = why_unconfirmed(context.source, context.ownership, sources)
-        raise Unconfirmed(context.agent_id, cause)
+        raise Unconfirmed(cause=why_unconfirmed(context.source, context.ownership, sources))
     claims = {
         "active": True,
         "scope": context.usable_scopes,

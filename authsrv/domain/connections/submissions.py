@@ -21,8 +21,7 @@ ERASED = "erased"
 
 
 class InProgress(Unavailable):
-    def __init__(self, cause: str) -> None:
-        super().__init__("This form is still being handled. Reload in a moment.", cause=cause)
+    message = "This form is still being handled. Reload in a moment."
 
 
 def claim(db: Session, key: str, attempt_id: str, now: datetime) -> bool:
@@ -44,7 +43,7 @@ def finish(db: Session, key: str, attempt_id: str, created_id: str, now: datetim
     """Store the id that the form created, for as long as the sender's session can last."""
     claimed = update(Submission).filter_by(digest=digest(key), attempt_id=attempt_id)
     if not changed(db, claimed.values(created_id=created_id, expires_at=now + sessions.LIFETIME)):
-        raise InProgress("the claim on the form lapsed, and a repeat took it")
+        raise InProgress(cause="the claim on the form lapsed, and a repeat took it")
 
 
 def release(db: Session, key: str, attempt_id: str) -> None:

@@ -31,9 +31,7 @@ MINTS = RateLimit("keys from this bootstrap token", 20, BOOTSTRAP_LIFETIME)
 
 
 class InvalidBootstrapToken(InvalidToken):
-    def __init__(self, cause: str = "The bootstrap token has just ended.") -> None:
-        message = "Send a live bootstrap token as the bearer. No other token works here."
-        super().__init__(message, cause=cause)
+    message = "Send a live bootstrap token as the bearer. No other token works here."
 
 
 class NewKey(Body):
@@ -67,7 +65,7 @@ def create_key(node: Node, db: Session, caller: TokenContext, body: NewKey) -> K
     now = node.clock()
     bootstrap = lock(db, Connection, Connection.id == caller.connection_id, live(now))
     if bootstrap is None:
-        raise InvalidBootstrapToken
+        raise InvalidBootstrapToken(cause="The bootstrap token has just ended.")
     MINTS.spend(db, bootstrap.id, now)
     resource = bootstrap.resource
     scope, ceiling = body.scope or resource.scopes.lowest.name, resource.bootstrap_ceiling

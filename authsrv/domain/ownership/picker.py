@@ -136,12 +136,12 @@ def choose(node: Node, db: Session, user_id: str, agent_id: str) -> Choice:
     for listing in list_at_api(node, db, identity_names(db, user_id)):
         if listing.id == agent_id:
             return _confirm_and_adopt(node, db, user_id, SourceKind.API, listing)
-    raise NotYours("the agent is not local, and no agents API lists it for the user")
+    raise NotYours(cause="the agent is not local, and no agents API lists it for the user")
 
 
 def choose_from_registry(node: Node, db: Session, user_id: str, typed: str) -> Choice:
     if (registry := sources_of(node).registry) is None:
-        raise NotYours("no registry is configured")
+        raise NotYours(cause="no registry is configured")
     listing = registry.listing(typed)
     try:
         return _confirm_and_adopt(node, db, user_id, SourceKind.REGISTRY, listing)

@@ -49,7 +49,7 @@ def adopt_agent(
     lock_user(db, user_id)
     identity = next((i.name for i in identities_of(db, user_id) if i.name in owners.current), None)
     if identity is None:
-        raise NotYours(f"the {source.label} names none of the user's identities as the owner")
+        raise NotYours(cause=f"the {source.label} names none of the user's identities as the owner")
     agent = OwnedAgent(listing.id, listing.name, user_id, identity, source, asked_at, owners.block)
     known = find_ownership(db, user_id, listing.id)
     adopt_agents(db, [agent], now)
@@ -87,7 +87,7 @@ def adopt_agents(db: Session, agents: Sequence[OwnedAgent], now: datetime) -> No
     statuses = select(Ownership.agent_id, Ownership.user_id, Ownership.status)
     for agent_id, user_id, status in among(db, statuses, Ownership.agent_id, sources):
         if status is not OwnershipStatus.OWNER and (agent_id, user_id) in answers:
-            raise NotYours(f"a newer answer of the {sources[agent_id].label} was: {status}")
+            raise NotYours(cause=f"a newer answer of the {sources[agent_id].label} was: {status}")
 
 
 def _answer_row(agent: OwnedAgent) -> dict[str, object]:

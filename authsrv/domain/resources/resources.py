@@ -19,10 +19,9 @@ KEY_PREFIX_PATTERN = r"^[A-Za-z0-9][A-Za-z0-9_-]{0,31}$"
 
 
 class NotListed(Forbidden):
-    def __init__(self) -> None:
-        super().__init__(
-            "This server is only for the agents that its operator has listed, each with its owner."
-        )
+    message = (
+        "This server is only for the agents that its operator has listed, each with its owner."
+    )
 
 
 class InvalidTarget(RequestError):

@@ -172,12 +172,12 @@ def _validate_bootstrap_token(token: str) -> TokenContext:
     kinds = {TokenKind.BOOTSTRAP}
     context, validity = validate_with_recheck(node(), db(), token, kinds, CONFIRMED_WITHIN)
     if context is None:
-        raise InvalidBootstrapToken("The bearer token is missing or unknown.")
+        raise InvalidBootstrapToken(cause="The bearer token is missing or unknown.")
     access_log.identify(connection_id=context.connection_id)
     if validity is Validity.INVALID:
-        raise InvalidBootstrapToken(why_invalid(context, now()))
+        raise InvalidBootstrapToken(cause=why_invalid(context, now()))
     if validity is Validity.UNCONFIRMED:
-        raise Unconfirmed(context.agent_id)
+        raise Unconfirmed
     return context
 
 

@@ -85,7 +85,7 @@ def _authenticate_holder(parameter: str) -> TokenContext:
     needs_none = own and own.client_is_public and not own.client_blocked_at
     if sent.secret or sent.assertion or not needs_none:
         if (client := db().get(Client, sent.client_id)) is None:
-            raise UnknownClient("No client has the client_id that was sent.")
+            raise UnknownClient(cause="No client has the client_id that was sent.")
         access_log.identify(client_id=client.id)  # an unknown one might be a misplaced secret
         authenticate(node(), db(), client, sent, request.path, own.user_id if own else None)
     if not token:
@@ -93,10 +93,12 @@ def _authenticate_holder(parameter: str) -> TokenContext:
     if sent.assertion:  # the token may have been revoked while the client's keys were fetched
         context = find_token(db(), token)
     if context is None:
-        raise InvalidGrant(f"The {parameter} is unknown, or expired long ago.")
+        raise InvalidGrant(cause=f"The {parameter} is unknown, or expired long ago.")
     access_log.identify(client_id=sent.client_id, connection_id=context.connection_id)
     if context.client_id != sent.client_id:  # the reply is the same as for an unknown token
-        raise InvalidGrant(f"The {parameter} was issued to {context.client_id or 'no client'}.")
+        raise InvalidGrant(
+            cause=f"The {parameter} was issued to {context.client_id or 'no client'}."
+        )
     return context
 
 

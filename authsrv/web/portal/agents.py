@@ -171,7 +171,7 @@ def find_or_adopt(agent_id: str) -> Ownership:
         picker.choose(node(), db(), user_id, agent_id)
         ownership = find_ownership(db(), user_id, agent_id)
     if ownership is None:
-        raise NotYours("the user has no ownership of the agent")
+        raise NotYours(cause="the user has no ownership of the agent")
     return ownership
 
 
