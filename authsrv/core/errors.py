@@ -14,7 +14,7 @@ class RequestError(Exception):
     status = 400
     code = "invalid_request"
     message = ""  # a subclass that always says the same thing sets it here
-    retry_after: int | None = None  # seconds
+    retry_after = 5  # seconds, for a 429 or a 503
 
     def __init__(
         self, message: str = "", *, code: str | None = None, cause: str | None = None
@@ -63,7 +63,6 @@ class Unavailable(RequestError):
 
     status = 503
     code = "temporarily_unavailable"
-    retry_after = 5
 
 
 @contextmanager

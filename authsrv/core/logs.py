@@ -11,6 +11,8 @@ from contextvars import ContextVar
 from datetime import UTC, datetime
 from logging.handlers import BufferingHandler
 
+from authsrv.core.db.engine import OUTAGES, reason_for
+
 request_id: ContextVar[str | None] = ContextVar("request_id", default=None)
 
 _EXPLAINING = ("error", "cause", "client_id", "connection_id")  # the fields that a plain line shows
@@ -35,6 +37,19 @@ def collect_warnings() -> Iterator[list[logging.LogRecord]]:
         yield handler.buffer
     finally:
         log.removeHandler(handler)
+
+
+@contextmanager
+def logging_failure(work: str, *, quiet: bool = False) -> Iterator[None]:
+    """Log why background work failed, and go on. With `quiet`, an outage is not logged."""
+    log = logging.getLogger(__name__)
+    try:
+        yield
+    except OUTAGES as error:
+        if not quiet:
+            log.warning("The %s will be tried again: %s", work, reason_for(error))
+    except Exception:
+        log.exception("The %s failed", work)
 
 
 def redact(text: str) -> str:

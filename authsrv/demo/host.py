@@ -5,7 +5,6 @@ The demo has its own settings, data folder and resource, and shares none with a 
 
 import asyncio
 import logging
-import os
 import socket
 import sqlite3
 import threading
@@ -34,7 +33,7 @@ from authsrv.domain.resources import resources
 from authsrv.domain.resources.models import Confirm
 from authsrv.guard import Config
 from authsrv.server.front import Front
-from authsrv.server.http import UVICORN
+from authsrv.server.http import UVICORN, check_port
 
 FOLDER = "authsrv-demo"
 NAME = "Paper trading"
@@ -53,7 +52,8 @@ _IGNORED: dict[str, Any] = {
 
 def run(port: int, public_url: str | None, *, with_tour: bool) -> None:
     settings = demo_settings(port, public_url)
-    with _listen(port) as listener, sole_use(settings), suppress(KeyboardInterrupt):
+    check_port("127.0.0.1", port)
+    with sole_use(settings), suppress(KeyboardInterrupt):
         logs.configure(logging.WARNING)  # a printed sign-in code must be easy to see
         node = Node(settings, demo=True)
         client_id, client_secret = register(node)
@@ -64,19 +64,7 @@ def run(port: int, public_url: str | None, *, with_tour: bool) -> None:
             client_secret=client_secret,
             internal_url=f"http://127.0.0.1:{port}",
         )
-        _DemoServer(Front(node), create_app(config), port, with_tour).run([listener])
-
-
-def _listen(port: int) -> socket.socket:
-    try:
-        listener = socket.create_server(("127.0.0.1", port))
-    except OSError as error:
-        reason = os.strerror(error.errno or 0)
-        raise RequestError(
-            f"Cannot listen on port {port}: {reason}. Choose another --port."
-        ) from None
-    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    return listener
+        _DemoServer(Front(node), create_app(config), port, with_tour).run()
 
 
 def _to_localhost(node: Node, scope: Scope) -> Response | None:

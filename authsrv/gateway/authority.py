@@ -62,8 +62,7 @@ class LocalAuthority(Authority):
         except ValidationError as error:
             raise Refusal("INVALID_REQUEST", invalid_arguments(error).message) from None
         except RequestError as error:
-            wait = error.retry_after or 0
-            raise refusal_for(error.status, error.code, error.message, wait) from None
+            raise refusal_for(error.status, error.code, error.message, error.retry_after) from None
         except TimeoutError:
             log.error("The database did not answer the gateway in time.")
         except OUTAGES as error:

@@ -13,10 +13,9 @@ from pathlib import Path
 from typing import Any
 
 from pydantic_core import to_json
-from werkzeug.exceptions import HTTPException, RequestEntityTooLarge, RequestTimeout
 
 from authsrv.app import create_app
-from authsrv.core.errors import RequestError, TooMany, Unavailable
+from authsrv.core.errors import RequestError
 from authsrv.core.logs import request_id
 from authsrv.core.node import Node
 from authsrv.core.secrets import digest
@@ -25,12 +24,12 @@ from authsrv.domain.connections.validation import TOKENS
 from authsrv.domain.ownership.recheck import Rechecks
 from authsrv.domain.writes.waiting import Answers
 from authsrv.guard.http.asgi import (
-    BODY_COMPLETE,
     AsgiMessage,
     Exchange,
     Headers,
     Receive,
     Send,
+    read_body,
     send_whole,
 )
 from authsrv.guard.http.shares import Party, Seat, Shares
@@ -97,10 +96,7 @@ class Front:
     async def _serve(self, scope: AsgiMessage, receive: Receive, send: Send) -> None:
         started, method, path = time.perf_counter(), scope["method"], scope["path"]
         try:
-            # A timer adds 5% to an introspection, so skip it if the body has already arrived.
-            body = await (_read_body if BODY_COMPLETE in scope else _read_body_in_time)(receive)
-            if body is None:
-                return
+            body = await read_body(scope, receive, MAX_REQUEST_BYTES, BODY_SECONDS)
             if path == "/introspect" and method == "POST":
                 content = await self._introspect(scope, body, receive, send)
             elif path == "/healthz" and method == "GET":  # works even if all threads are busy
@@ -110,11 +106,13 @@ class Front:
                 async with self._seated(client.seat, await self._parties.of(client, body), body):
                     await self._to_flask(client, body, receive, send)
                 return
-        except (RequestError, HTTPException) as error:
+        except Detached:
+            return
+        except (RequestError, HttpRefusal) as error:
             request_id.set(given := access_log.new_request_id())
             refusal = as_refusal(error)
             headers = {**error_headers(refusal), "X-Request-Id": given}
-            if isinstance(error, HTTPException):  # the rest of the body is still on its way
+            if refusal.status in (408, 413):  # the rest of the body is still on its way
                 headers["Connection"] = "close"
             route = path if path == "/introspect" else "unrouted"
             access_log.record(self.app, method, route, refusal.status, started, refusal)
@@ -129,10 +127,6 @@ class Front:
         try:
             await seat.enter(self.shares, party, len(body))
             yield
-        except HttpRefusal as refusal:
-            if refusal.status == TooMany.status:
-                raise TooMany(refusal.message, refusal.retry_after) from None
-            raise Unavailable(refusal.message) from None
         finally:
             seat.leave()
 
@@ -180,11 +174,8 @@ class Front:
         status, fields, content = await run_view()
         if wait.seconds and status == 200:
             answer = self.node.shared(Answers).wait(wait.write_id)
-            try:
-                if await wait_with(client, answer, wait.seconds):
-                    status, fields, content = await run_view()
-            except Detached:
-                return
+            if await wait_with(client, answer, wait.seconds):
+                status, fields, content = await run_view()
         if isinstance(content, bytes):
             await send_whole(scope, send, status, _encoded(fields), content)
         else:
@@ -192,26 +183,6 @@ class Front:
                 {"type": "http.response.start", "status": status, "headers": _encoded(fields)}
             )
             await self._downloads.send(content, receive, send, seat)
-
-
-async def _read_body(receive: Receive) -> bytes | None:
-    """Return the request's body, or None if the caller disconnected."""
-    body = bytearray()
-    while (message := await receive())["type"] == "http.request":
-        body += message.get("body", b"")
-        if len(body) > MAX_REQUEST_BYTES:
-            raise RequestEntityTooLarge
-        if not message.get("more_body"):
-            return bytes(body)
-    return None
-
-
-async def _read_body_in_time(receive: Receive) -> bytes | None:
-    try:
-        async with asyncio.timeout(BODY_SECONDS):
-            return await _read_body(receive)
-    except TimeoutError:
-        raise RequestTimeout from None
 
 
 async def _reply(

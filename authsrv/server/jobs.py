@@ -8,7 +8,8 @@ from datetime import datetime, timedelta
 from functools import partial
 
 from authsrv.core.cluster import LEASE, Heartbeat, take_lease
-from authsrv.core.db.engine import OUTAGES, reason_for, statement_timeout
+from authsrv.core.db.engine import statement_timeout
+from authsrv.core.logs import logging_failure
 from authsrv.core.node import Node
 from authsrv.domain.connections.introspection import UsageTracker
 from authsrv.domain.delivery import courier
@@ -80,23 +81,15 @@ class Scheduler:
         deadline = time.monotonic() + STOP_SECONDS
         for thread in self._threads:
             thread.join(deadline - time.monotonic())
-        with statement_timeout(2):
-            _attempt("usage", self._node.shared(UsageTracker).commit)
-            _attempt("presence", self._heartbeat.withdraw)
+        for last in self._node.shared(UsageTracker).commit, self._heartbeat.withdraw:
+            with statement_timeout(2), logging_failure("clean-up"):
+                last()
 
     def _thread(self, name: str, work: Callable[[], object], seconds: float) -> threading.Thread:
         def repeat() -> None:
-            _attempt(name, work)
-            while not self._stopping.wait(seconds):
-                _attempt(name, work)
+            while not self._stopping.is_set():
+                with logging_failure(f"{name} job"):
+                    work()
+                self._stopping.wait(seconds)
 
         return threading.Thread(target=repeat, name=name, daemon=True)
-
-
-def _attempt(name: str, work: Callable[[], object]) -> None:
-    try:
-        work()
-    except OUTAGES as error:
-        log.warning("The %s job will be tried again: %s", name, reason_for(error))
-    except Exception:
-        log.exception("The %s job failed", name)

@@ -12,6 +12,7 @@ from werkzeug.exceptions import HTTPException, InternalServerError
 from authsrv.core.db.engine import OUTAGES, reason_for
 from authsrv.core.errors import RequestError, Unavailable
 from authsrv.domain.accounts.step_up import NeedsStepUp
+from authsrv.guard.policy.refusals import HttpRefusal
 from authsrv.web import access_log, confirming
 from authsrv.web.context import for_machine
 from authsrv.web.session import this_page
@@ -24,7 +25,6 @@ _HTTP_ERRORS = {
         "invalid_request",
         "This address does not take that kind of request. Go back and try again.",
     ),
-    408: ("invalid_request", "The request took too long to arrive. Try again."),
     413: ("invalid_request", "The request is too large. The limit is 64 KiB."),
     500: ("server_error", "Something went wrong on our side. Try again."),
 }
@@ -47,6 +47,10 @@ def as_refusal(error: Exception) -> RequestError:
         refusal = RequestError(message, code=code)
         refusal.status = error.code or 400
         return refusal
+    if isinstance(error, HttpRefusal):  # from the HTTP layer that the front shares with the guard
+        refusal = RequestError(error.message, code=error.error)
+        refusal.status, refusal.retry_after = error.status, error.retry_after
+        return refusal
     if isinstance(error, DataError):  # PostgreSQL's text cannot hold a NUL
         return RequestError("The request holds characters that are not allowed.")
     if isinstance(error, (*OUTAGES, IntegrityError)):  # an IntegrityError is a lost race
@@ -63,7 +67,7 @@ def error_body(refusal: RequestError) -> dict[str, str]:
 
 
 def error_headers(refusal: RequestError) -> dict[str, str]:
-    if refusal.retry_after is not None:
+    if refusal.status in (429, 503):
         return {"Retry-After": str(refusal.retry_after)}
     if refusal.status == 401:
         scheme = "Bearer" if refusal.code == "invalid_token" else "Basic"

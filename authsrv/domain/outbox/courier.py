@@ -16,7 +16,14 @@ from functools import partial
 
 from sqlalchemy.orm import Session
 
-from authsrv.core.db.engine import DATABASE_SECONDS, OUTAGES, queue_to_write, statement_timeout
+from authsrv.core.db.engine import (
+    DATABASE_SECONDS,
+    OUTAGES,
+    STATEMENT_TIMEOUT,
+    queue_to_write,
+    statement_timeout,
+)
+from authsrv.core.logs import logging_failure
 from authsrv.core.node import Node
 from authsrv.domain.outbox import queue
 from authsrv.domain.outbox.models import Message, MessageKind
@@ -61,7 +68,7 @@ class Courier:
     def flush(self, lanes: Collection[str] | None = None) -> None:
         """Try what is due, and wait a few seconds at most. A command calls this as it ends."""
         deadline = time.monotonic() + FLUSH_SECONDS
-        with _logging_errors():
+        with statement_timeout(DATABASE_SECONDS), logging_failure("outbox"):
             while self._dispatch(lanes) or not self._is_idle():
                 if not self._wait_until_idle(deadline):
                     return
@@ -86,11 +93,12 @@ class Courier:
             return not self._threads.total()
 
     def _watch(self) -> None:
+        STATEMENT_TIMEOUT.set(DATABASE_SECONDS)
         answering = True
         while not self._stopping:
             self._bell.clear()
             # An outage is logged when it begins, and not again each second.
-            with _logging_errors(quiet=not answering):
+            with logging_failure("outbox", quiet=not answering):
                 answering = False
                 self._dispatch()
                 if self._collect(self._node):
@@ -122,7 +130,7 @@ class Courier:
 
     def _work(self, lane: str) -> None:
         """Deliver a lane's messages until none is due. One commit ends a try and starts another."""
-        with _logging_errors():
+        with statement_timeout(DATABASE_SECONDS), logging_failure("outbox"):
             with self._transaction() as db:
                 message = self._claim(db, lane)
             while message:
@@ -170,16 +178,3 @@ class Courier:
         with self._node.session.begin() as db:
             queue_to_write(db)
             yield db
-
-
-@contextmanager
-def _logging_errors(*, quiet: bool = False) -> Iterator[None]:
-    """Log an error and go on. The messages are still stored, so a later round finds them."""
-    try:
-        with statement_timeout(DATABASE_SECONDS):
-            yield
-    except OUTAGES:
-        if not quiet:
-            log.warning("The outbox will be tried again: the database did not answer")
-    except Exception:
-        log.exception("The outbox failed")

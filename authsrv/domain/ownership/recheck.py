@@ -15,6 +15,7 @@ from sqlalchemy.orm import Session
 from authsrv.core.db.batches import chunks
 from authsrv.core.errors import Unavailable
 from authsrv.core.events import Actor, EventKind, record
+from authsrv.core.logs import logging_failure
 from authsrv.core.node import Node
 from authsrv.core.outbound.resilience import Backoff, Bulkhead
 from authsrv.domain.agents.agents import NO_REPLY, Owners, was_made_here
@@ -246,13 +247,10 @@ class Rechecks:
         return self._local if was_made_here(agent_id) else self._outside
 
     def _run(self, agent_id: str) -> None:
-        try:
+        with logging_failure("recheck of an owner"):
             self._recheck(agent_id)
-        except Exception:
-            log.exception("An owner could not be rechecked")
-        finally:
-            with self._lock:
-                del self._lane(agent_id).running[agent_id]
+        with self._lock:
+            del self._lane(agent_id).running[agent_id]
 
     def _recheck(self, agent_id: str) -> None:
         node, of_agent = self._node, self._agent_backoff(agent_id)

@@ -17,6 +17,7 @@ Receive = Callable[[], Awaitable[AsgiMessage]]
 Send = Callable[[AsgiMessage], Awaitable[None]]
 AsgiApp = Callable[[AsgiMessage, Receive, Send], Awaitable[None]]
 Headers = list[tuple[bytes, bytes]]
+Hold = Callable[[int], None]
 
 MAX_BODY_BYTES = 4 * 1024 * 1024
 BODY_SECONDS = 30
@@ -49,6 +50,28 @@ async def send_whole(
     if not (write and write(status, headers, body)):
         await send({"type": "http.response.start", "status": status, "headers": headers})
         await send({"type": "http.response.body", "body": body})
+
+
+async def read_body(
+    scope: AsgiMessage, receive: Receive, limit: int, seconds: float, hold: Hold | None = None
+) -> bytes:
+    """Read a request's body, telling `hold` its size so far. Raise `Detached` if the client left."""
+    size, parts = 0, []
+    try:
+        # A timer adds 5% to an introspection, so skip it if the body has already arrived.
+        async with _NO_TIMER if BODY_COMPLETE in scope else asyncio.timeout(seconds):
+            while (message := await receive())["type"] == "http.request":
+                parts.append(message.get("body", b""))
+                if (size := size + len(parts[-1])) > limit:
+                    refusal = f"The request is too large. The limit is {limit // 1024} KiB."
+                    raise HttpRefusal(refusal, status=413)
+                if hold:
+                    hold(size)
+                if not message.get("more_body"):
+                    return b"".join(parts)
+    except TimeoutError:
+        raise HttpRefusal("The request took too long to arrive. Try again.", status=408) from None
+    raise Detached
 
 
 def declared_length(header: str) -> int:
@@ -86,20 +109,11 @@ class Exchange:
     def takes_stream(self) -> bool:
         return b"text/event-stream" in self._accept and not self.plain
 
-    async def body(self, limit: int) -> bytes:
-        size, parts, expected = 0, [], min(self.declared_bytes, limit)
-        try:
-            async with _NO_TIMER if BODY_COMPLETE in self.scope else asyncio.timeout(BODY_SECONDS):
-                while (message := await self._receive())["type"] == "http.request":
-                    parts.append(message.get("body", b""))
-                    if (size := size + len(parts[-1])) > limit:
-                        raise HttpRefusal(f"The body is over {limit // 1024} KiB.", status=413)
-                    self.seat.hold_bytes(Scarce.REQUEST_BYTES, max(size, expected))
-                    if not message.get("more_body"):
-                        return b"".join(parts)
-        except TimeoutError:
-            raise HttpRefusal("The request took too long to arrive.", status=408) from None
-        raise Detached
+    def body(self, limit: int) -> Awaitable[bytes]:
+        def hold(size: int) -> None:
+            self.seat.hold_bytes(Scarce.REQUEST_BYTES, max(size, min(self.declared_bytes, limit)))
+
+        return read_body(self.scope, self._receive, limit, BODY_SECONDS, hold)
 
     async def hangs_up_within(self, seconds: float) -> bool:
         if self._dropped:
