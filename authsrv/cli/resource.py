@@ -4,10 +4,10 @@ from datetime import timedelta
 from typing import TextIO
 
 import click
-from pydantic import ValidationError
 
 from authsrv.cli import console
 from authsrv.core.cluster import current_issuer
+from authsrv.core.errors import about_field, refusing_invalid
 from authsrv.core.settings import load_settings
 from authsrv.domain.connections.limit_fields import Limits, parse_limits
 from authsrv.domain.connections.models import Connection
@@ -137,12 +137,8 @@ def remove(url: str, yes: bool) -> None:
 
 
 def _read_scopes(file: TextIO) -> Scopes:
-    try:
+    with about_field(file.name), refusing_invalid("the list"):
         return Scopes.model_validate_json(console.read_text(file))
-    except ValidationError as error:
-        fault = error.errors()[0]
-        place = "".join(f"{part}: " for part in fault["loc"])
-        raise click.ClickException(f"{file.name}: {place}{fault['msg']}") from None
 
 
 def _print_credentials(issuer: str, registered: Resource, secret: str) -> None:

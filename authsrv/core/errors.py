@@ -3,6 +3,8 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from pydantic import ValidationError
+
 
 class RequestError(Exception):
     """The request cannot be granted.
@@ -74,3 +76,14 @@ def about_field(name: str) -> Iterator[None]:
         if refusal.status < 500:
             refusal.message = f"{name}: {refusal.message}"
         raise
+
+
+@contextmanager
+def refusing_invalid(whole: str = "body") -> Iterator[None]:
+    """Refuse what fails pydantic's validation in this block, naming the field or the `whole`."""
+    try:
+        yield
+    except ValidationError as error:
+        fault = error.errors()[0]
+        field = ".".join(map(str, fault["loc"]))[:60]
+        raise RequestError(f"{field or whole}: {fault['msg']}.") from None

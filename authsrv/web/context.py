@@ -1,9 +1,10 @@
 """What every request has: the node, a database session, the time, a caller and safe headers."""
 
-from collections.abc import Iterator
+import functools
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from datetime import datetime
-from typing import cast
+from typing import TypeVar, cast
 
 from flask import Blueprint, Flask, Response, current_app, g, request
 from sqlalchemy.orm import Session
@@ -28,6 +29,8 @@ _HEADERS = {
     "Cache-Control": "no-store",
 }
 
+T = TypeVar("T")
+
 
 class MachineBlueprint(Blueprint):
     """Endpoints for programs: no cookie is read, so there is no CSRF, and errors are JSON."""
@@ -49,12 +52,23 @@ def now() -> datetime:
     return node().clock()
 
 
+def per_request(compute: Callable[[], T]) -> Callable[[], T]:
+    """Call a function once in a request, and keep its result in `g` under the function's name."""
+
+    @functools.wraps(compute)
+    def kept() -> T:
+        if compute.__name__ not in g:
+            setattr(g, compute.__name__, compute())
+        return cast("T", g.get(compute.__name__))
+
+    return kept
+
+
+@per_request
 def db() -> Session:
     """Return this request's session. Whatever the view does not commit is rolled back."""
-    if "db" not in g:
-        node().require_trusted_database()
-        g.db = node().session()
-    return cast("Session", g.db)
+    node().require_trusted_database()
+    return node().session()
 
 
 def for_machine() -> bool:

@@ -7,21 +7,21 @@ import functools
 import json
 import time
 from collections.abc import Callable
-from typing import Any, TypeVar, cast
+from typing import Any, TypeVar
 
 from flask import flash, g, make_response, redirect, request, url_for
 from flask.typing import ResponseReturnValue
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel
 from werkzeug.datastructures import MultiDict
 
-from authsrv.core.errors import RequestError
+from authsrv.core.errors import RequestError, refusing_invalid
 from authsrv.core.outbound.resilience import Bulkhead
 from authsrv.core.secrets import new_id
 from authsrv.domain.accounts.step_up import NeedsStepUp
 from authsrv.domain.connections import submissions
 from authsrv.domain.ownership import picker
 from authsrv.web.confirming import find_step
-from authsrv.web.context import db, node, now
+from authsrv.web.context import db, node, now, per_request
 from authsrv.web.errors import error_headers
 from authsrv.web.session import me
 
@@ -62,16 +62,14 @@ def posted_from(page: PageView) -> Callable[[PageView], PageView]:
     return decorate
 
 
+@per_request
 def typed() -> MultiDict[str, str]:
     """Return what the person changed in this page's form. Other fields show current values."""
-    if "typed" not in g:
-        if "refusal" in g:
-            g.typed = _edits(request.form)
-        else:
-            step = find_step(request.args.get("resume"))
-            is_ours = step and step.page.partition("?")[0] == request.path
-            g.typed = _edits(MultiDict(step.form if step and is_ours else {}))
-    return cast("MultiDict[str, str]", g.typed)
+    if "refusal" in g:
+        return _edits(request.form)
+    step = find_step(request.args.get("resume"))
+    is_ours = step and step.page.partition("?")[0] == request.path
+    return _edits(MultiDict(step.form if step and is_ours else {}))
 
 
 def _edits(form: MultiDict[str, str]) -> MultiDict[str, str]:
@@ -90,10 +88,11 @@ def _edits(form: MultiDict[str, str]) -> MultiDict[str, str]:
     )
 
 
-def done(message: str, endpoint: str, **arguments: Any) -> ResponseReturnValue:
+def done(message: str, to: str, **arguments: Any) -> ResponseReturnValue:
+    """Commit, and show a message on the next page. `to` is its path, or else its endpoint."""
     db().commit()
     flash(message)
-    return redirect(url_for(endpoint, **arguments), 303)
+    return redirect(to if to.startswith("/") else url_for(to, **arguments), 303)
 
 
 def check_single(values: MultiDict[str, str], but: set[str] | None = None) -> None:
@@ -103,13 +102,8 @@ def check_single(values: MultiDict[str, str], but: set[str] | None = None) -> No
 
 
 def json_body(model: type[Parsed]) -> Parsed:
-    try:
+    with refusing_invalid():
         return model.model_validate_json(request.get_data() or b"{}")
-    except ValidationError as error:
-        fault = error.errors()[0]
-        raise RequestError(
-            f"{'.'.join(map(str, fault['loc']))[:60] or 'body'}: {fault['msg']}."
-        ) from None
 
 
 def submitted() -> str:

@@ -18,7 +18,7 @@ from authsrv.core.secrets import derived_secret, new_secret
 from authsrv.domain.accounts import sessions
 from authsrv.domain.accounts.challenges import Binding, Purpose
 from authsrv.domain.accounts.models import BrowserSession
-from authsrv.web.context import db, for_machine, node, now
+from authsrv.web.context import db, for_machine, node, now, per_request
 
 HOME = "/connections"
 
@@ -122,12 +122,11 @@ def forget_sign_in() -> None:
         session[_SIGNED_OUT_CSRF] = token
 
 
+@per_request
 def browser() -> str:
     """Return this browser's secret. It outlives sessions, and flows and codes are bound to it."""
-    if "browser" not in g:
-        sent = request.cookies.get(current_app.config["BROWSER_COOKIE_NAME"], "")
-        g.browser = sent if re.fullmatch(r"br-[\w-]{43}", sent, re.ASCII) else new_secret("br")
-    return cast("str", g.browser)
+    sent = request.cookies.get(current_app.config["BROWSER_COOKIE_NAME"], "")
+    return sent if re.fullmatch(r"br-[\w-]{43}", sent, re.ASCII) else new_secret("br")
 
 
 def session_binding(purpose: Purpose, *subject: str) -> Binding:

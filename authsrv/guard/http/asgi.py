@@ -55,7 +55,7 @@ async def send_whole(
 async def read_body(
     scope: AsgiMessage, receive: Receive, limit: int, seconds: float, hold: Hold | None = None
 ) -> bytes:
-    """Read a request's body, telling `hold` its size so far. Raise `Detached` if the client left."""
+    """Read a body, telling `hold` its size so far. Raise `Detached` if the client leaves."""
     size, parts = 0, []
     try:
         # A timer adds 5% to an introspection, so skip it if the body has already arrived.

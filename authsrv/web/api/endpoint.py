@@ -9,12 +9,12 @@ from typing import Any, TypeVar, cast, get_type_hints
 
 from flask import Response, request
 from flask.typing import ResponseReturnValue
-from pydantic import BaseModel, TypeAdapter, ValidationError
+from pydantic import BaseModel, TypeAdapter
 from pydantic.json_schema import GenerateJsonSchema, JsonSchemaMode
 from werkzeug.routing import PathConverter
 
 from authsrv.core.bodies import Body
-from authsrv.core.errors import RequestError
+from authsrv.core.errors import RequestError, refusing_invalid
 from authsrv.core.events import as_operator
 from authsrv.core.secrets import read_authorization
 from authsrv.domain.connections.introspection import (
@@ -136,11 +136,8 @@ def _read_query(model: type[BaseModel]) -> BaseModel:
     for name, values in request.args.lists():
         if len(values) > 1:
             raise RequestError(f"{name[:60]}: Send it once.")
-    try:
+    with refusing_invalid():
         return model.model_validate(request.args.to_dict())
-    except ValidationError as error:
-        fault = error.errors()[0]
-        raise RequestError(f"{str(fault['loc'][0])[:60]}: {fault['msg']}.") from None
 
 
 def _bearer() -> str:

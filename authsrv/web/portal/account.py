@@ -95,8 +95,7 @@ def secure() -> ResponseReturnValue:
             again = Change("Other browsers, apps and keys", "any new ones lose their access too")
             needed.action = Proposal(needed.action.title, (*needed.action.changes, again))
             raise
-        db().commit()
-        flash(say_removed(removed) if removed else "Recovery has started.")
+        return done(say_removed(removed) if removed else "Recovery has started.", g.form_page)
     return redirect(g.form_page, 303)
 
 

@@ -2,16 +2,14 @@
 
 from collections import defaultdict
 from collections.abc import Iterable
-from typing import cast
 
-from flask import g
 from werkzeug.routing import BaseConverter, ValidationError
 
 from authsrv.domain.activity.timeline import former_agents
 from authsrv.domain.agents.agents import id_in_path, ownerships_of
 from authsrv.domain.agents.models import Agent, Ownership
 from authsrv.domain.ownership.picker import Option
-from authsrv.web.context import db
+from authsrv.web.context import db, per_request
 from authsrv.web.session import me
 
 _TAG_LENGTH = 6
@@ -28,11 +26,9 @@ class AgentIdConverter(BaseConverter):
             raise ValidationError from None
 
 
+@per_request
 def my_ownerships() -> list[Ownership]:
-    """Return the signed-in user's agents. They are read once for each page."""
-    if "ownerships" not in g:
-        g.ownerships = ownerships_of(db(), me().user_id)
-    return cast("list[Ownership]", g.ownerships)
+    return ownerships_of(db(), me().user_id)
 
 
 def namesake_tags(agents: Iterable[Agent | Option]) -> dict[str, str]:
@@ -61,15 +57,13 @@ def agent_choices() -> list[tuple[str, str]]:
     return sorted(labels.items(), key=lambda choice: choice[1].casefold())
 
 
+@per_request
 def _own_labels() -> dict[str, str]:
-    if "own_labels" not in g:
-        agents = [one.agent for one in my_ownerships()]
-        tags = {key: f" ({tag})" for key, tag in namesake_tags(agents).items()}
-        g.own_labels = {agent.id: agent.name + tags.get(agent.id, "") for agent in agents}
-    return cast("dict[str, str]", g.own_labels)
+    agents = [one.agent for one in my_ownerships()]
+    tags = {key: f" ({tag})" for key, tag in namesake_tags(agents).items()}
+    return {agent.id: agent.name + tags.get(agent.id, "") for agent in agents}
 
 
+@per_request
 def _former_names() -> dict[str, str]:
-    if "former_names" not in g:
-        g.former_names = former_agents(db(), me().user_id)
-    return cast("dict[str, str]", g.former_names)
+    return former_agents(db(), me().user_id)

@@ -101,7 +101,7 @@ def save(connection_id: str) -> ResponseReturnValue:
 def ask_to_revoke(connection_id: str) -> ResponseReturnValue:
     connection = manage.get_connection(db(), me().user_id, connection_id)
     if not connection.is_live(now()):
-        return _go_back(f"“{connection.label}” has already ended.")
+        return done(f"“{connection.label}” has already ended.", next_page())
     return render_template("portal/revoke.html", connection=connection, back=next_page())
 
 
@@ -112,7 +112,7 @@ def revoke(connection_id: str) -> ResponseReturnValue:
     if request.form.get("decision") != "allow":
         return _undecided(".ask_to_revoke", connection_id=connection_id)
     manage.revoke(db(), me().user_id, now(), Connection.id == connection.id)
-    return _go_back(f"“{connection.label}” no longer has access.")
+    return done(f"“{connection.label}” no longer has access.", next_page())
 
 
 @blueprint.get("/connections/revoke")
@@ -120,7 +120,7 @@ def ask_to_revoke_many() -> ResponseReturnValue:
     search = Search(db(), me().user_id, now())
     which = Filter(agent_id=request.args.get("agent_id") or None)
     if not (named := search.find(which, 0, NAMED)):
-        return _go_back("There is nothing to revoke.")
+        return done("There is nothing to revoke.", next_page())
     return render_template(
         "portal/revoke_many.html",
         agent_id=which.agent_id,
@@ -149,7 +149,7 @@ def revoke_many() -> ResponseReturnValue:
         count = manage.revoke(db(), me().user_id, now(), Connection.agent_id == agent_id)
     else:
         count = revoke_own_connections(node(), db(), me())
-    return _go_back(f"Revoked {counted(count, 'connection')}.")
+    return done(f"Revoked {counted(count, 'connection')}.", next_page())
 
 
 def _read_filter() -> Filter:
@@ -179,11 +179,5 @@ def _title(action: str) -> str:
 
 def _undecided(question: str, **arguments: str | None) -> ResponseReturnValue:
     if request.form.get("decision") == "deny":
-        return _go_back("Nothing was revoked.")
+        return done("Nothing was revoked.", next_page())
     return redirect(url_for(question, next=request.form.get("next"), **arguments), 303)  # type: ignore[arg-type]
-
-
-def _go_back(message: str) -> ResponseReturnValue:
-    db().commit()
-    flash(message)
-    return redirect(next_page(), 303)

@@ -4,7 +4,7 @@ from contextlib import suppress
 from datetime import datetime
 from typing import Any
 
-from flask import Blueprint, flash, g, redirect, render_template, request, session, url_for
+from flask import Blueprint, g, redirect, render_template, request, session, url_for
 from flask.typing import ResponseReturnValue
 from sqlalchemy import select
 
@@ -15,7 +15,7 @@ from authsrv.domain.accounts.challenges import InvalidChallenge, Purpose, find_c
 from authsrv.domain.accounts.models import Challenge, Method, Passkey, Recovery, User
 from authsrv.domain.accounts.step_up import has_passkey, passkeys_of
 from authsrv.web.confirming import PASSKEY_REQUESTS, assurance, spend_passkey_answer
-from authsrv.web.context import db, for_machine, node, now
+from authsrv.web.context import db, for_machine, node, now, per_request
 from authsrv.web.forms import done, posted_from
 from authsrv.web.session import me, next_page, session_binding, signed_in
 
@@ -42,9 +42,8 @@ def add() -> ResponseReturnValue:
         return redirect(url_for(".new_page", challenge_id=_begin_adding(), next=_next()), 303)
     binding, name = session_binding(Purpose.ENROL), request.form.get("name", "")
     passkey = passkeys.add_passkey(node(), db(), assurance(), binding, answer, name)
-    db().commit()
-    flash(f"The passkey “{passkey.name}” is added. From now on, approving a trade takes it.")
-    return redirect(_next(), 303)
+    message = f"The passkey “{passkey.name}” is added. From now on, approving a trade takes it."
+    return done(message, _next())
 
 
 @blueprint.get("/new/<challenge_id>")
@@ -99,9 +98,7 @@ def recover_page() -> ResponseReturnValue:
 @posted_from(recover_page)
 def recover() -> ResponseReturnValue:
     passkeys.start_recovery(node(), db(), assurance())
-    db().commit()
-    flash("Recovery has started.")
-    return redirect(_next(), 303)
+    return done("Recovery has started.", _next())
 
 
 @blueprint.post("/recover/cancel")
@@ -151,10 +148,9 @@ def has_unapproved_trading() -> bool:
 
 
 @blueprint.app_template_global("has_passkey")
+@per_request
 def _has_passkey() -> bool:
-    if "has_passkey" not in g:
-        g.has_passkey = has_passkey(db(), me().user_id)
-    return bool(g.has_passkey)
+    return has_passkey(db(), me().user_id)
 
 
 @blueprint.app_template_global()

@@ -3,7 +3,7 @@
 from typing import Any
 from urllib.parse import parse_qsl, urlencode
 
-from flask import Blueprint, flash, g, redirect, render_template, request, session
+from flask import Blueprint, g, redirect, render_template, request, session
 from flask.typing import ResponseReturnValue
 
 from authsrv.domain.accounts import step_up, webauthn_ceremonies
@@ -13,6 +13,7 @@ from authsrv.domain.accounts.step_up import has_passkey, passkeys_of
 from authsrv.domain.accounts.users import Proof
 from authsrv.web.confirming import PASSKEY_REQUESTS, StepGone, assurance, find_step, page_of
 from authsrv.web.context import db, node, now
+from authsrv.web.forms import done
 from authsrv.web.session import HOME, browser, cancels, is_fresh, me, session_binding, to_sign_in
 from authsrv.web.signin.intent import SIGNED_IN_FOR, link, read_intent
 
@@ -48,8 +49,7 @@ def cancel(step_id: str) -> ResponseReturnValue:
     db().commit()
     if step.sent_at:
         return redirect(page_of(step), 303)
-    flash("Cancelled, so it was not done.")
-    return redirect(back_from(step), 303)
+    return done("Cancelled, so it was not done.", back_from(step))
 
 
 @blueprint.post("/options/<subject>")
