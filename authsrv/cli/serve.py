@@ -13,6 +13,7 @@ import click
 from authsrv.app import create_app
 from authsrv.cli import console
 from authsrv.core import logs
+from authsrv.core.errors import RequestError, about_field
 from authsrv.core.node import Node
 from authsrv.core.settings import load_settings
 from authsrv.guard.protocol.pinned import pinning
@@ -28,7 +29,7 @@ _OPEN_TO_ALL = (
     " It runs on loopback only"
 )
 _ONE_WORKER = (
-    "{} has a command, so it needs one worker: each would start its own copy of the server, and the"
+    "It has a command, so it needs one worker: each would start its own copy of the server, and the"
     " copies would not share their state. Leave out --workers, and serve this file on one node."
 )
 
@@ -75,9 +76,10 @@ def serve(
         app = create_app(node)
         guarded = Gateways(app, gateways).all if gateways else []
     for gateway in guarded:
-        gateway.check_reachable_at(host)
-        if gateway.file.command and workers > 1:
-            raise click.ClickException(_ONE_WORKER.format(gateway.path))
+        with about_field(str(gateway.path)):
+            gateway.check_reachable_at(host)
+            if gateway.file.command and workers > 1:
+                raise RequestError(_ONE_WORKER)
 
     if settings.metrics_token and workers > 1:
         counts = context.with_resource(tempfile.TemporaryDirectory(prefix="authsrv-metrics-"))

@@ -7,7 +7,6 @@ import os
 import re
 from dataclasses import dataclass, field
 from itertools import combinations
-from pathlib import Path
 from typing import Any
 
 from authsrv.core.errors import RequestError
@@ -61,20 +60,20 @@ class Account:
         return [each.text for each in values if isinstance(each, Secret)]
 
 
-def read_accounts(path: Path, file: GatewayFile) -> dict[str, Account]:
+def read_accounts(file: GatewayFile) -> dict[str, Account]:
     """Return the accounts by agent id. `SHARED` is among them if anyone unlisted may be served."""
-    _check_whose_money(path, file)
-    accounts = {name: _account(path, file, name, entry) for name, entry in file.agents.items()}
-    owners = {name: _owner(path, file, name) for name in file.agents}
+    _check_whose_money(file)
+    accounts = {name: _account(file, name, entry) for name, entry in file.agents.items()}
+    owners = {name: _owner(file, name) for name in file.agents}
     for one, other in combinations(file.agents, 2):
         if owners[one] != owners[other] and accounts[one] == accounts[other]:
             advice = (
                 f"It has another owner than {one}, but would spend the same money. Give each its"
                 " own upstream, headers, env or arguments."
             )
-            raise Mistake(path, ("agents", other), advice)
+            raise Mistake(("agents", other), advice)
     if not file.agents or file.serves_strangers:
-        accounts[SHARED] = _account(path, file, SHARED, AgentEntry(owner="nobody"))
+        accounts[SHARED] = _account(file, SHARED, AgentEntry(owner="nobody"))
     return accounts
 
 
@@ -87,55 +86,55 @@ def naming_the_caller(file: GatewayFile) -> set[str]:
     }
 
 
-def _check_whose_money(path: Path, file: GatewayFile) -> None:
+def _check_whose_money(file: GatewayFile) -> None:
     if file.agents and file.multi_tenant:
-        raise Mistake(path, ("multi_tenant",), f"Remove this, or [agents]. {WHOSE_MONEY}")
+        raise Mistake(("multi_tenant",), f"Remove this, or [agents]. {WHOSE_MONEY}")
     if file.agents and file.onboarding_tools:
         advice = "Onboarding makes new agents, and only those under [agents] may use this server."
-        raise Mistake(path, ("onboarding_tools",), advice)
+        raise Mistake(("onboarding_tools",), advice)
     if file.command and file.is_open_to_all:
-        raise Mistake(path, (), WHOSE_MONEY)
+        raise Mistake((), WHOSE_MONEY)
     if file.command and file.multi_tenant and not naming_the_caller(file):
         advice = (
             "A command gets no headers, so it must be told who is calling by an argument, such as"
             ' account = "agent_id" under [arguments]. Otherwise list its agents under [agents].'
         )
-        raise Mistake(path, ("multi_tenant",), advice)
+        raise Mistake(("multi_tenant",), advice)
 
 
-def _owner(path: Path, file: GatewayFile, agent_id: str) -> str:
+def _owner(file: GatewayFile, agent_id: str) -> str:
     owner = file.agents[agent_id].owner
     try:
         return read_owner_or_user(owner)
     except RequestError as error:
-        raise Mistake(path, ("agents", agent_id, "owner"), error.message) from None
+        raise Mistake(("agents", agent_id, "owner"), error.message) from None
 
 
-def _account(path: Path, file: GatewayFile, agent_id: str, own: AgentEntry) -> Account:
+def _account(file: GatewayFile, agent_id: str, own: AgentEntry) -> Account:
     def table(name: str) -> dict[str, Any]:
         values = {}
         for where, entry in ((), file), (("agents", agent_id), own):
             for key, given in getattr(entry, name).items():
-                value = _looked_up(path, (*where, name, key), given)
+                value = _looked_up((*where, name, key), given)
                 if fault := _fault(file, name, key, value):
-                    raise Mistake(path, (*where, name, key), fault)
+                    raise Mistake((*where, name, key), fault)
                 values[key.lower() if name == "headers" else key] = value
         return values
 
     where = ("agents", agent_id, "upstream") if agent_id else ("upstream",)
     if not (upstream := own.upstream or file.upstream) and not file.command:
-        raise Mistake(path, where, "This key is missing. Add the server's URL, or else a command.")
+        raise Mistake(where, "This key is missing. Add the server's URL, or else a command.")
     if upstream and file.command:
-        raise Mistake(path, where, "Remove this, or the command.")
+        raise Mistake(where, "Remove this, or the command.")
     return Account(upstream, table("headers"), table("env"), table("arguments"))
 
 
-def _looked_up(path: Path, key: tuple[str, ...], given: object) -> object:
+def _looked_up(key: tuple[str, ...], given: object) -> object:
     """Return a value of the file, as a `Secret` if it is one."""
     table, name = key[-2:]
     if isinstance(given, FromEnvironment):
         if not (value := (os.environ.get(given.env) or read_dotenv().get(given.env) or "").strip()):
-            raise Mistake(path, key, f"Set {given.env} in the environment or .env.")
+            raise Mistake(key, f"Set {given.env} in the environment or .env.")
         return Secret(value)
     if table == "arguments":
         text = given.value if isinstance(given, Constant) else None

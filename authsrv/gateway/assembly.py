@@ -5,6 +5,7 @@ from contextlib import AsyncExitStack, asynccontextmanager
 from pathlib import Path
 from urllib.parse import urlsplit
 
+from authsrv.core.errors import RequestError, about_field
 from authsrv.core.node import Node
 from authsrv.domain.operator.servers import list_agents
 from authsrv.domain.ownership.sources import source_of_new
@@ -40,17 +41,17 @@ class Gateway:
     def __init__(self, node: Node, path: Path) -> None:
         self._node, self.path, self.file = node, path, (file := read_file(path))
         self.check_reachable_at(urlsplit(node.settings.issuer).hostname)
-        with blaming(path, "resource"):
+        with blaming("resource"):
             self.resource = canonical_url(file.resource or node.url("/mcp"))
         with node.session() as db:
             known = find_resource(db, self.resource)
         scopes = (known.scopes if known else DEFAULT_SCOPES).root
         order = ScopeOrder(*(tuple(s.name for s in scopes if s.writes is w) for w in (False, True)))
         for agent_id in file.agents:
-            with blaming(path, "agents", agent_id):
+            with blaming("agents", agent_id):
                 source_of_new(node, agent_id)  # refuses the bare number of a registry's agent
-        self.backends, self.code = backends_of(path, file)
-        self.rules = rules_in(path, file, self.code, order)
+        self.backends, self.code = backends_of(path.parent, file)
+        self.rules = rules_in(file, self.code, order)
         verify = self.code.function(file.verify, "verify", takes=1) if file.verify else None
         self._authority = LocalAuthority(node, verify)
         self._owners: dict[str, str] = {}  # the user id that each listed agent must have
@@ -71,20 +72,20 @@ class Gateway:
     def check_reachable_at(self, host: str | None) -> None:
         """Refuse to be reached from other machines, unless the file says whose money it guards."""
         if self.file.is_open_to_all and host not in LOOPBACK_HOSTS:
-            raise Mistake(self.path, (), WHOSE_MONEY)
+            raise Mistake((), WHOSE_MONEY)
 
     def register(self) -> None:
         """Add the resource if it is new, and commit its agents and the names of its writes."""
-        path, file, now = self.path, self.file, self._node.clock()
-        with self._node.session.begin() as db:
+        file, now = self.file, self._node.clock()
+        with about_field(str(self.path)), self._node.session.begin() as db:
             if (resource := find_resource(db, self.resource)) is None:
-                with blaming(path, "name"):
+                with blaming("name"):
                     resource, _ = add_resource(db, self.resource, now, name=file.name)
-            with blaming(path, "agents"):
+            with blaming("agents"):
                 owners = {agent_id: entry.owner for agent_id, entry in file.agents.items()}
                 self._owners = list_agents(db, resource, owners or None, now)
             if file.key_prefix is not None:
-                with blaming(path, "key_prefix"):
+                with blaming("key_prefix"):
                     set_key_prefix(resource, file.key_prefix)
             resource.write_tools = write_names(self.rules.tools())
             writes = {name: tool for name, tool in file.tools.items() if tool.rule == "write"}
@@ -113,20 +114,19 @@ class Gateway:
         return self._servers[who.agent_id]
 
     def _guarded_servers(self, responder: Responder) -> dict[str, GuardedServer]:
-        path, file, scopes, authority = self.path, self.file, responder.scopes, self._authority
+        file, scopes, authority = self.file, responder.scopes, self._authority
         builtins = onboarding_tools(authority, scopes) if file.onboarding_tools else {}
         if file.revoke_tool:
-            with blaming(path, "revoke_tool"):
+            with blaming("revoke_tool"):
                 builtins |= revoke_tool(authority, scopes)
-        with blaming(path, "rate_limit"):
+        with blaming("rate_limit"):
             RateLimiter(file.rate_limit, "memory://", self.resource)
-        with blaming(path, "rate_store"):
+        with blaming("rate_store"):
             limiter = RateLimiter(file.rate_limit, file.rate_store, self.resource)
         writes = Confirmation(authority, Sealer(f"{self._node.secret_key} {self.resource}"))
         checks, servers = checks_in(file, self.code), {}
         for agent_id, backend in self.backends.items():
-            backend.rules.adopt(self.rules)
-            offered = Offerings(backend.rules, scopes, builtins, backend.arguments)
+            offered = Offerings(self.rules, backend.lists, scopes, backend.arguments, builtins)
             policy = Policy(offered, limiter, writes, checks)
             servers[agent_id] = GuardedServer(policy, backend, responder)
         return servers
@@ -142,4 +142,4 @@ def check_paths(gateways: Sequence[Gateway], is_authsrvs: Callable[[str], bool])
                 others.append("authsrv")
             if others:
                 advice = "Give the resource a folder of its own, such as /trading/mcp."
-                raise Mistake(gateway.path, ("resource",), f"{others[0]} serves {path}. {advice}")
+                raise RequestError(f"{gateway.path}: resource: {others[0]} serves {path}. {advice}")

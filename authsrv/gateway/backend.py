@@ -16,8 +16,8 @@ from authsrv.gateway.accounts import Account, Secret, naming_the_caller, read_ac
 from authsrv.gateway.file import Constant, FromCode, GatewayFile
 from authsrv.gateway.masking import HIDDEN, Mask, secrets_among
 from authsrv.gateway.operator_code import OperatorCode
-from authsrv.gateway.rulebook import FileRules
 from authsrv.gateway.stdio import StdioUpstream
+from authsrv.gateway.tool_lists import ToolLists
 from authsrv.gateway.upstream import HttpUpstream
 from authsrv.guard.http.asgi import Exchange
 from authsrv.guard.http.parser import routing_headers
@@ -44,36 +44,28 @@ class _Supplied:
 
 
 class Backend:
-    def __init__(
-        self,
-        path: Path,
-        file: GatewayFile,
-        label: str,
-        account: Account,
-        code: OperatorCode,
-        mask: Mask,
-    ) -> None:
+    def __init__(self, file: GatewayFile, label: str, account: Account, code: OperatorCode) -> None:
         self._functions = {
             (table, name): code.function(given.code, table, name)
             for table in ("headers", "arguments")
             for name, given in _of_type(FromCode, getattr(account, table)).items()
         }
-        self.account, self.rules = account, FileRules(one_credential=not self._functions)
+        self.account, self.lists = account, ToolLists(file.tools, shared=not self._functions)
         self.arguments = _argument_rules(file, account)
-        self._mask, self._file = mask, file
+        self._mask, self._file = code.mask, file
         self._given: set[str] = set()  # what functions have supplied, which a command may print
         self.transport: HttpUpstream | StdioUpstream
         if account.upstream:
             self.transport = HttpUpstream(account.upstream, texts(account.headers), file.timeout)
-            self.transport.on_unwatched = self.rules.expire_lists_for_writes
+            self.transport.on_unwatched = self.lists.expire_for_writes
         else:
-            program = file.command, texts(account.env), path.parent
+            program = file.command, texts(account.env), code.folder
             self.transport = StdioUpstream(*program, file.timeout, self._for_the_log, label)
-        self.transport.on_change = self.rules.expire_lists
+        self.transport.on_change = self.lists.expire
         self.name, self.timeout = self.transport.name, self.transport.timeout
         self.sessionless = self.transport.sessionless
         secrets = {name: v.text for name, v in _of_type(Secret, account.arguments).items()}
-        self._fixed = _Supplied({}, secrets, mask)
+        self._fixed = _Supplied({}, secrets, code.mask)
         # One request of a client's may take several of ours, and the functions are called once.
         self._supplied: WeakKeyDictionary[Exchange, _Supplied] = WeakKeyDictionary()
 
@@ -87,7 +79,7 @@ class Backend:
         delivery.parse = partial(self._parse, supplied.mask)
         method = delivery.message and delivery.message.get("method")
         if method == "tools/list":  # an app's calls must not go by an older list than it has seen
-            self.rules.expire_list_of(delivery.caller)
+            self.lists.expire_for(delivery.caller)
         if supplied.arguments and method == "tools/call":
             self._fill_in(delivery, supplied.arguments)
         if delivery.caller.write_id and delivery.message:
@@ -104,7 +96,7 @@ class Backend:
     def _parse(self, mask: Mask, data: bytes) -> Any:
         message = mask.parse(data)
         if as_object(message).get("method") == TOOLS_CHANGED:
-            self.rules.expire_lists()
+            self.lists.expire()
         return message
 
     def _for_the_log(self, text: str) -> str:
@@ -115,7 +107,7 @@ class Backend:
     def _fill_in(self, delivery: Delivery, values: Json) -> None:
         assert delivery.message
         params = delivery.message["params"]
-        spec = self.rules.known_tool(params["name"], delivery.caller)
+        spec = self.lists.known_tool(params["name"], delivery.caller)
         schema = spec.input_schema if spec else {}
         params = params | {"arguments": params["arguments"] | fitting(values, schema)}
         delivery.message = delivery.message | {"params": params}
@@ -152,13 +144,12 @@ class Backend:
         return _Supplied(headers, arguments, Mask(secrets))
 
 
-def backends_of(path: Path, file: GatewayFile) -> tuple[dict[str, Backend], OperatorCode]:
+def backends_of(folder: Path, file: GatewayFile) -> tuple[dict[str, Backend], OperatorCode]:
     """Return the backends by agent id or `SHARED`, and the file's code. No server is started."""
-    accounts = read_accounts(path, file)
+    accounts = read_accounts(file)
     mask = Mask(secret for account in accounts.values() for secret in account.secrets)
-    code = OperatorCode(path, file, mask)
-    backends = {name: Backend(path, file, name, one, code, mask) for name, one in accounts.items()}
-    return backends, code
+    code = OperatorCode(folder, file, mask)
+    return {name: Backend(file, name, one, code) for name, one in accounts.items()}, code
 
 
 def texts(values: Mapping[str, object]) -> dict[str, str]:

@@ -44,9 +44,11 @@ _VALUES = {
 
 
 class Mistake(RequestError):
-    def __init__(self, file: Path, key: tuple[object, ...], advice: str) -> None:
+    """Whoever reads a file adds its path to the message, with `about_field`."""
+
+    def __init__(self, key: tuple[object, ...], advice: str) -> None:
         parts = (str(p) if re.fullmatch(r"[\w-]+", str(p)) else json.dumps(p) for p in key)
-        super().__init__(": ".join(filter(None, [str(file), ".".join(parts), advice])))
+        super().__init__(f"{'.'.join(parts)}: {advice}" if key else advice)
 
 
 class _Table(BaseModel):
@@ -201,54 +203,54 @@ def read_file(path: Path) -> GatewayFile:
     try:
         data = read_pinned(path, MAX_BYTES + 1)
         if len(data) > MAX_BYTES:
-            raise Mistake(path, (), "It is over 1 MiB. Check that this is the right file.")
+            raise Mistake((), "It is over 1 MiB. Check that this is the right file.")
         # PowerShell's `>` writes UTF-16.
         text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
         if not text.strip():
-            raise Mistake(path, (), f"It is empty. {_HOW_TO_START}")
+            raise Mistake((), f"It is empty. {_HOW_TO_START}")
         file = GatewayFile.model_validate(tomllib.loads(text))
     except OSError as error:
-        raise Mistake(path, (), f"{error.strerror}. {_HOW_TO_START}") from None
+        raise Mistake((), f"{error.strerror}. {_HOW_TO_START}") from None
     except ValidationError as error:
         faults = sorted(error.errors(), key=lambda fault: fault["type"] != "extra_forbidden")
-        raise Mistake(path, *_explain(faults[0])) from None
+        raise Mistake(*_explain(faults[0])) from None
     except ValueError as error:
         pasted = " It holds a no-break space: type a plain one." if b"\xc2\xa0" in data else ""
-        raise Mistake(path, (), f"It is not valid TOML in UTF-8: {error}.{pasted}") from None
-    _cross_check(path, file)
+        raise Mistake((), f"It is not valid TOML in UTF-8: {error}.{pasted}") from None
+    _cross_check(file)
     return file
 
 
 @contextmanager
-def blaming(path: Path, *key: str) -> Iterator[None]:
+def blaming(*key: str) -> Iterator[None]:
     """Report what goes wrong in this block as a mistake at this key."""
     try:
         yield
     except (ValueError, RequestError, ConfigurationError) as error:
-        raise Mistake(path, key, str(error)) from None
+        raise Mistake(key, str(error)) from None
 
 
-def _cross_check(path: Path, file: GatewayFile) -> None:
+def _cross_check(file: GatewayFile) -> None:
     for name, tool in file.tools.items():
         if "*" in name:
-            raise Mistake(path, ("tools", name), "Tools take no wildcard. Give each its own rule.")
+            raise Mistake(("tools", name), "Tools take no wildcard. Give each its own rule.")
         try:
             for written in (name, *tool.actions) if tool.can_write else ():
                 check_name(written)
         except ValueError as error:
-            raise Mistake(path, ("tools", name), f"Rename it: {error}.") from None
+            raise Mistake(("tools", name), f"Rename it: {error}.") from None
         if tool.quote is not None and getattr(file.tools.get(tool.quote), "rule", None) != "read":
             advice = f'A quote changes nothing, so give it {tool.quote} = {{ rule = "read" }}.'
-            raise Mistake(path, ("tools", name, "quote"), advice)
+            raise Mistake(("tools", name, "quote"), advice)
         if tool.summary is not None and re.search(r"[{}]|^$", FIELD.sub("x", tool.summary)):
             advice = 'Write a line with only arguments\' names in braces, such as "Tip {to}".'
-            raise Mistake(path, ("tools", name, "summary"), advice)
+            raise Mistake(("tools", name, "summary"), advice)
     if "" in file.agents:
-        raise Mistake(path, ("agents", ""), "Give the agent an id.")
+        raise Mistake(("agents", ""), "Give the agent an id.")
     for table, entries in ("resources", file.resources), ("prompts", file.prompts):
         for name in entries:
             if "*" in name[:-1] and "{" not in name:
-                raise Mistake(path, (table, name), "Put * only at the end.")
+                raise Mistake((table, name), "Put * only at the end.")
 
 
 def _explain(fault: ErrorDetails) -> tuple[tuple[Any, ...], str]:

@@ -32,10 +32,11 @@ _MOST_RUNNING = 4 * MOST_OPEN_EACH
 
 
 class OperatorCode:
-    def __init__(self, path: Path, file: GatewayFile, mask: Mask) -> None:
-        self._path, self._name, self._mask = path, file.code, mask
+    def __init__(self, folder: Path, file: GatewayFile, mask: Mask) -> None:
+        """`folder` is the gateway file's, and so the one that its paths are relative to."""
+        self.folder, self.mask, self._name = folder, mask, file.code
         self._seconds = min(SECONDS, file.timeout)
-        self._module = self._load(path.parent / file.code) if file.code else None
+        self._module = self._load(folder / file.code) if file.code else None
 
     def function(self, name: str, *key: str, takes: int | None = None) -> Callable[..., Any]:
         """Return the function that the file names at `key`, which `takes` so many values."""
@@ -43,14 +44,14 @@ class OperatorCode:
             advice = (
                 f'Add code = "FILE.py" above the first [table], and define {name} in that file.'
             )
-            raise Mistake(self._path, key, advice)
+            raise Mistake(key, advice)
         if not callable(function := vars(self._module).get(name)):
-            raise Mistake(self._path, key, f"{self._name} has no function named {name}.")
+            raise Mistake(key, f"{self._name} has no function named {name}.")
         try:
             if takes is not None:
                 inspect.signature(function).bind(*range(takes))
         except TypeError:
-            raise Mistake(self._path, key, f"{name} must take exactly {takes} argument.") from None
+            raise Mistake(key, f"{name} must take exactly {takes} argument.") from None
         return self._isolated(function)
 
     def _load(self, source: Path) -> ModuleType:
@@ -65,7 +66,7 @@ class OperatorCode:
             frames = traceback.extract_tb(error.__traceback__)
             lines = [f", line {each.lineno}" for each in frames if each.filename == str(source)]
             cause = f"{self._name}{''.join(lines[-1:])}: {type(error).__name__}: {error}"
-            raise Mistake(self._path, ("code",), self._mask.text(cause)) from None
+            raise Mistake(("code",), self.mask.text(cause)) from None
         return module
 
     def _isolated(self, function: Callable[..., Any]) -> Callable[..., Any]:
@@ -82,7 +83,7 @@ class OperatorCode:
             except (Refusal, RpcError, Detached):
                 raise
             except BaseException:  # `sys.exit()` too, which would stop the worker
-                raise RuntimeError(self._mask.text(traceback.format_exc())) from None
+                raise RuntimeError(self.mask.text(traceback.format_exc())) from None
             finally:
                 places.release()
 

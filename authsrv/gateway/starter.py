@@ -106,7 +106,7 @@ class Starter:
         # A command's file must say whose money it is. No tool is called, so any answer will do.
         answer = {"multi_tenant": True, "arguments": {"agent_id": "agent_id"}}
         file = self.file.model_copy(update=answer | {"timeout": _START_SECONDS})
-        backends, _ = backends_of(Path("gateway init"), file)
+        backends, _ = backends_of(Path(), file)
         return read_lists(backends[SHARED], LISTS)
 
 

@@ -30,16 +30,16 @@ log = logging.getLogger(__name__)
 _VALUE_LENGTH = 80  # so that one long value cannot push the others out of the summary
 
 
-def rules_in(path: Path, file: GatewayFile, code: OperatorCode, scopes: ScopeOrder) -> FileRules:
-    rules = FileRules()
+def rules_in(file: GatewayFile, code: OperatorCode, scopes: ScopeOrder) -> FileRules:
+    rules = FileRules({}, {}, {})
     for name, tool in file.tools.items():
-        writing = _writing(path, name, tool, code, scopes) if tool.can_write else {}
-        with blaming(path, "tools", name):
+        writing = _writing(name, tool, code, scopes) if tool.can_write else {}
+        with blaming("tools", name):
             kind = "depends" if tool.rule == "actions" else tool.rule
             rules.tool_rules[name] = make_rule(kind, scopes, tool.scope, tool.accepts, **writing)
     for table in "resources", "prompts":
         for name, item in getattr(file, table).items():
-            with blaming(path, table, name):
+            with blaming(table, name):
                 getattr(rules, table)[name] = make_rule(item.rule, scopes, item.scope, item.accepts)
     return rules
 
@@ -55,9 +55,7 @@ def checks_in(file: GatewayFile, code: OperatorCode) -> list[Callback[object]]:
     return [check]
 
 
-def _writing(
-    path: Path, name: str, tool: ToolEntry, code: OperatorCode, scopes: ScopeOrder
-) -> dict[str, Any]:
+def _writing(name: str, tool: ToolEntry, code: OperatorCode, scopes: ScopeOrder) -> dict[str, Any]:
     """Return the fields that a rule has only if its tool can write."""
     fields: dict[str, Any] = {"may_ask": tool.may_ask, "actions": tuple(tool.actions)}
     fields["result_is_proof"] = False
@@ -68,8 +66,8 @@ def _writing(
     if tool.outcome:
         fields["outcome"] = code.function(tool.outcome, "tools", name, "outcome", takes=1)
     if tool.rule == "actions":
-        with blaming(path, "tools", name):
-            manifests = [path.parent / each for each in tool.manifests]
+        with blaming("tools", name):
+            manifests = [code.folder / each for each in tool.manifests]
             priced, writes = _from_manifests(manifests, tool.actions, priced, scopes)
             fields["actions"] += writes
     decide = priced or _from_arguments(tool)

@@ -16,7 +16,6 @@ from authsrv.core.text import one_line
 from authsrv.domain.operator.servers import why_refused
 from authsrv.gateway.backend import Backend, backends_of
 from authsrv.gateway.file import FIELD, FromCode, GatewayFile, ToolEntry, blaming, read_file
-from authsrv.gateway.masking import Mask
 from authsrv.gateway.operator_code import OperatorCode
 from authsrv.gateway.payees import paths_in
 from authsrv.gateway.survey import (
@@ -67,7 +66,7 @@ def check_gateways(
     for path in paths:
         try:
             file = read_file(path)
-            backends, code = backends_of(path, file)
+            backends, code = backends_of(path.parent, file)
             if has_schema:  # the resource's scopes are in the database, which `Node` would create
                 with closing(Node(settings)) as node:
                     read_gateways(create_app(node), [*sound, path])
@@ -83,7 +82,7 @@ def check_gateways(
 
 def _agent(node: Node, path: Path, file: GatewayFile, agent_id: str) -> CheckResult:
     check, owner = f"{path} {agent_id}", file.agents[agent_id].owner
-    with node.session() as db, blaming(path, "agents", agent_id):
+    with node.session() as db, blaming("agents", agent_id):
         if reason := why_refused(db, agent_id, owner):
             return CheckResult(check, False, reason, "Until that changes, this agent is refused.")
     return CheckResult(check, True, f"Only {owner} may use it here.")
@@ -112,7 +111,7 @@ def _upstreams(
         yield CheckResult(f"{path} secrets", True, detail)
     for backend in listed:
         if backend.account.upstream:
-            yield _bypass(f"{labels[backend]} bypass", path, file, backend, code)
+            yield _bypass(f"{labels[backend]} bypass", file, backend, code)
 
 
 def _unanswered(check: str, backend: Backend, error: RequestError) -> CheckResult:
@@ -141,14 +140,12 @@ def _rules(
     return CheckResult(check, False, detail, fix)
 
 
-def _bypass(
-    check: str, path: Path, file: GatewayFile, backend: Backend, code: OperatorCode
-) -> CheckResult:
+def _bypass(check: str, file: GatewayFile, backend: Backend, code: OperatorCode) -> CheckResult:
     """Check that callers cannot reach the upstream directly, with no token and no approval."""
     account = backend.account
     public = {name: value for name, value in account.headers.items() if name == "host"}
     if account.headers != public:
-        stranger = Backend(path, file, "", replace(account, headers=public), code, Mask([]))
+        stranger = Backend(file, "", replace(account, headers=public), code)
         try:
             read_lists(stranger, [TOOLS])
         except RequestError:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from flask import Flask
 
-from authsrv.core.errors import RequestError
+from authsrv.core.errors import RequestError, about_field
 from authsrv.core.logs import request_id
 from authsrv.domain.connections.validation import TokenContext, why_invalid
 from authsrv.guard.http.asgi import AsgiMessage, Exchange, Receive, Send
@@ -86,6 +86,9 @@ def read_gateways(app: Flask, files: Sequence[Path]) -> list["Gateway"]:
         return []
     from authsrv.gateway.assembly import Gateway, check_paths  # its libraries slow the start
 
-    gateways, routes = [Gateway(app.extensions["node"], f) for f in files], app.url_map.bind("")
+    gateways, routes = [], app.url_map.bind("")
+    for file in files:
+        with about_field(str(file)):
+            gateways.append(Gateway(app.extensions["node"], file))
     check_paths(gateways, lambda path: bool(routes.allowed_methods(path)))
     return gateways

@@ -147,7 +147,7 @@ def test_a_file_and_its_secret_are_read_as_editors_save_them(start, encoding):
     path = Path("saved.toml")
     path.write_bytes(f'{UPSTREAM}[headers]\r\nX-Key = {{ env = "KEY" }}\r\n'.encode(encoding))
     Path(".env").write_text("KEY=a${b}\n")
-    assert read_accounts(path, read_file(path))[SHARED].secrets == ["a${b}"]
+    assert read_accounts(read_file(path))[SHARED].secrets == ["a${b}"]
 
 
 def test_serve_stops_with_one_line_for_a_missing_file(authority):

@@ -6,7 +6,7 @@ import anyio
 import pytest
 from starlette.responses import JSONResponse, Response, StreamingResponse
 
-from authsrv.gateway import rulebook
+from authsrv.gateway import tool_lists
 from tests.gateway.conftest import Script, answer, text
 from tests.gateway.test_rulebook import failing
 from tests.support.mcp import listen, serving, verdict
@@ -34,7 +34,7 @@ def test_writes_share_a_list_for_a_minute(gateway, upstream, key, monkeypatch):
     assert [tip(gateway, key, fee=n, idempotencyKey=f"k{n}") for n in range(3)] == ["ok"] * 3
     assert len(upstream.calls("tools/list")) == 1
     upstream.offers(*taking("max_fee"))
-    monkeypatch.setattr(rulebook, "LIST_SECONDS", 0)
+    monkeypatch.setattr(tool_lists, "LIST_SECONDS", 0)
     assert tip(gateway, key, fee=1) == "INVALID_ARGUMENTS"
 
 
@@ -101,7 +101,7 @@ def test_a_write_does_not_go_by_an_old_schema_when_the_tools_cannot_be_listed(
 ):
     assert tip(gateway, key) == "ok"
     upstream.replies["tools/list"] = failing(-32603)
-    monkeypatch.setattr(rulebook, "LIST_SECONDS", 0)
+    monkeypatch.setattr(tool_lists, "LIST_SECONDS", 0)
     assert tip(gateway, key, to="Bob") == 503
     assert len(upstream.calls("tip")) == 1
     assert verdict(gateway.call(key.token, "look")) == "ok"
@@ -128,7 +128,7 @@ def test_the_oldest_list_goes_when_those_that_differ_take_too_much_memory(
         own = upstream.got[-1].headers["authsrv-agent-id"] if differ else ""
         return answer(message, {"tools": taking(own, "x" * 2000)})
 
-    monkeypatch.setattr(rulebook, "MOST_BYTES", 10_000)
+    monkeypatch.setattr(tool_lists, "MOST_BYTES", 10_000)
     gateway, upstream.replies["tools/list"] = start_gateway(tools=TOOLS, multi_tenant=True), reply
     ada, bob, eve = (trader(gateway) for _ in range(3))
     assert [tip(gateway, key) for key in (ada, bob, eve, bob, ada)] == ["ok"] * 5

@@ -108,9 +108,9 @@ class Responder:
 class GuardedServer:
     def __init__(self, policy: Policy, upstream: Upstream, responder: Responder) -> None:
         self._policy, self._responder = policy, responder
-        self._authority, rules = policy.writes.authority, policy.offered.rules
-        self._streams = Streams(self._authority, rules)
-        self._route = Route(upstream, policy.writes.sealer, rules.known_tool, self._streams)
+        self._authority, offered = policy.writes.authority, policy.offered
+        streams = Streams(self._authority, offered.rules)
+        self._route = Route(upstream, policy.writes.sealer, offered.schemas.known_tool, streams)
 
     async def serve_mcp(self, client: Exchange, who: Caller) -> None:
         if not _VERSION.fullmatch(client.version):

@@ -131,7 +131,7 @@ class Policy:
     async def _admit_to_resource(self, who: Caller, uri: object, link: Link) -> None:
         _admit(who, self.offered.rules.rules_for_reading(_text(uri)))
         self.offered.arguments.check_identity(
-            who, await self.offered.rules.variables_in(_text(uri), link)
+            who, await self.offered.schemas.variables_in(_text(uri), link)
         )
 
     async def _call_tool(self, request: McpRequest, link: Link) -> Json:
@@ -266,7 +266,7 @@ class Policy:
             raise TypeError(f"read() calls only a tool whose rule is read, and {name} has none.")
         if who.credential == "none":
             rule.admit(who)
-        schema = (await self.offered.rules.tool(name, who, given, link)).input_schema
+        schema = (await self.offered.schemas.tool(name, who, given, link)).input_schema
         arguments = self.offered.arguments.filled_in(given, schema, who)
         try:
             return await link.ask("tools/call", {"name": name, "arguments": arguments})

@@ -11,7 +11,7 @@ from authsrv.guard.policy.arguments import (
 )
 from authsrv.guard.policy.builtin_tools import BuiltinTool
 from authsrv.guard.policy.calls import CAPABILITIES_KEY, Caller, CredentialKind, Link, McpRequest
-from authsrv.guard.policy.rules import Rule, Rulebook, ScopeOrder, ToolSpec
+from authsrv.guard.policy.rules import Rule, Rulebook, Schemas, ScopeOrder, ToolSpec
 from authsrv.guard.protocol.exact_json import Json, as_object
 
 LISTS = {  # the field of each list's result, and the field that names one of its entries
@@ -37,9 +37,10 @@ _IDEMPOTENCY_KEY = {
 @dataclass(frozen=True)
 class Offerings:
     rules: Rulebook
+    schemas: Schemas
     scopes: ScopeOrder
+    arguments: ArgumentRules
     builtins: dict[str, BuiltinTool] = field(default_factory=dict)
-    arguments: ArgumentRules = field(default_factory=ArgumentRules)
 
     def tool_rule(self, name: str) -> Rule | None:
         return self.builtins[name].rule if name in self.builtins else self.rules.tool_rule(name)
@@ -47,10 +48,10 @@ class Offerings:
     async def tool(self, name: str, who: Caller, arguments: Json, link: Link) -> ToolSpec:
         if name in self.builtins:
             return self.builtins[name].spec
-        return await self.rules.tool(name, who, arguments.keys() - self.arguments.ours, link)
+        return await self.schemas.tool(name, who, arguments.keys() - self.arguments.ours, link)
 
     def output_schema(self, tool: str, who: Caller) -> Json | None:
-        return spec.output_schema if (spec := self.rules.known_tool(tool, who)) else None
+        return spec.output_schema if (spec := self.schemas.known_tool(tool, who)) else None
 
     def filtered(self, request: McpRequest, method: str, page: Json) -> Json:
         """Leave out what this kind of credential can never use. Keep what more scope would open."""

@@ -175,7 +175,7 @@ class ToolSpec:
 
 
 class Rulebook(Protocol):
-    """How a host finds the rule and the shape of whatever a request names."""
+    """How a host finds the rule of whatever a request names."""
 
     def tools(self) -> Mapping[str, Rule | None]: ...
 
@@ -188,6 +188,10 @@ class Rulebook(Protocol):
 
     def rules_for_reading(self, uri: str) -> list[Rule | None]:
         """Return the rules of all that might serve a URI, so that no spelling avoids one."""
+
+
+class Schemas(Protocol):
+    """How a host finds which arguments the server's tools and templates take."""
 
     async def variables_in(self, uri: str, link: Link) -> list[object]:
         """Return what each of the server's templates would take from a URI as its arguments."""

@@ -83,7 +83,7 @@ class Guard:
         self._rules, self._authsrv = Declarations(server), AuthsrvClient(config, verify)
         self._origins = Origins(config.resource, allowed_hosts, allowed_origins)
         self._policy = Policy(
-            Offerings(self._rules, self._scopes, arguments=ArgumentRules(identity_arguments)),
+            Offerings(self._rules, self._rules, self._scopes, ArgumentRules(identity_arguments)),
             RateLimiter(rate_limit, rate_store, config.resource),
             Confirmation(self._authsrv, Sealer(config.client_secret)),
         )
