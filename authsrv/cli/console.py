@@ -5,7 +5,6 @@ import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from datetime import datetime
-from decimal import Decimal
 from typing import TextIO
 
 import click
@@ -24,7 +23,7 @@ from authsrv.core.errors import RequestError
 from authsrv.core.node import Node
 from authsrv.core.revocations import Revocation
 from authsrv.core.settings import load_settings
-from authsrv.core.text import amount_text, counted
+from authsrv.core.text import counted
 from authsrv.domain.connections.limit_fields import InvalidLimits
 from authsrv.domain.connections.models import Connection, live
 from authsrv.domain.delivery import courier
@@ -204,8 +203,6 @@ def print_ended(count: int, summary: str) -> None:
 
 
 def _plain(value: object) -> str:
-    if isinstance(value, Decimal):
-        return amount_text(value)
     return value.isoformat(timespec="seconds") if isinstance(value, datetime) else str(value)
 
 

@@ -9,12 +9,13 @@ import logging
 import socket
 from dataclasses import dataclass
 from datetime import datetime, timedelta
+from typing import Any
 
 from sqlalchemy import case, delete, false, literal, select, update
 from sqlalchemy.orm import Mapped, Session, mapped_column
 
 from authsrv.core.clock import is_recent, latest_stamp
-from authsrv.core.db.engine import Base, Serial, UtcDateTime, changed, upsert
+from authsrv.core.db.engine import Base, Serial, UtcDateTime, changed, insert_or_update
 from authsrv.core.node import Node
 from authsrv.core.secrets import new_id
 from authsrv.core.settings import Settings
@@ -64,15 +65,11 @@ class Heartbeat:
 
     def announce(self) -> None:
         settings, now = self._node.settings, self._node.clock()
-        mine = {
-            "host": socket.gethostname(),
-            "issuer": settings.issuer,
-            "key_mark": _key_mark(settings),
-            "seen_at": now,
-        }
+        mine: dict[str, Any] = {"issuer": settings.issuer, "key_mark": _key_mark(settings)}
         with self._node.session.begin() as db:
-            row = upsert(db, Worker).values(id=self._id, **mine)
-            db.execute(row.on_conflict_do_update(index_elements=[Worker.id], set_=mine))
+            insert_or_update(
+                db, Worker, id=self._id, host=socket.gethostname(), seen_at=now, **mine
+            )
             _extend_uptime(db, now)
             found = disagreements(db, settings, now)
         if found != self._logged:
@@ -176,8 +173,7 @@ def take_lease(node: Node, name: str, every: timedelta) -> Lease | None:
         unfinished = job.started_at if job and job.holder else None
         started_at = unfinished if unfinished and is_recent(unfinished, now, every) else now
         mine = {"holder": holder, "started_at": started_at, "due_at": now + LEASE}
-        claim = upsert(db, Job).values(name=name, **mine)
         # Of several nodes that read the same row, the first to change it wins.
         unchanged = (Job.due_at == job.due_at) & (Job.holder == job.holder) if job else false()
-        claim = claim.on_conflict_do_update(index_elements=[Job.name], set_=mine, where=unchanged)
-        return Lease(node, holder, started_at) if changed(db, claim) else None
+        is_won = insert_or_update(db, Job, unchanged, name=name, **mine)
+        return Lease(node, holder, started_at) if is_won else None

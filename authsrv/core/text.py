@@ -4,7 +4,6 @@ import re
 import unicodedata
 from datetime import datetime
 from decimal import ROUND_UP, Decimal
-from typing import overload
 from urllib.parse import SplitResult, urlsplit
 
 from authsrv.core.errors import RequestError
@@ -131,10 +130,6 @@ def countable(amount: Decimal) -> Decimal:
     return amount.quantize(_SMALLEST, ROUND_UP).copy_abs()
 
 
-@overload
-def amount_text(amount: Decimal) -> str: ...
-@overload
-def amount_text(amount: Decimal | None) -> str | None: ...
 def amount_text(amount: Decimal | None) -> str | None:
     """Format an amount for JSON and form fields, as in `1000.50`."""
     return None if amount is None else f"{trimmed(amount):f}"

@@ -233,6 +233,17 @@ def insert_new(db: Session, model: type[Base], **values: object) -> bool:
     return bool(changed(db, _insert_new(db.get_bind().dialect.name, model.__table__), **values))
 
 
+def insert_or_update(
+    db: Session, model: type[Base], only_if: sa.ColumnElement[bool] | None = None, **values: object
+) -> bool:
+    """Insert a row, or else update the one with the same key. Return whether either was done."""
+    row, key = upsert(db, model).values(values), sa.inspect(model).primary_key
+    changes = {name: row.excluded[name] for name in values.keys() - {one.name for one in key}}
+    return bool(
+        changed(db, row.on_conflict_do_update(index_elements=key, set_=changes, where=only_if))
+    )
+
+
 @cache
 def _insert_new(database: str, table: sa.Table) -> sa.Insert:
     return (sqlite if database == "sqlite" else postgresql).insert(table).on_conflict_do_nothing()  # type: ignore[no-any-return]

@@ -11,7 +11,7 @@ from datetime import datetime, timedelta
 from sqlalchemy import delete, select
 from sqlalchemy.orm import Session
 
-from authsrv.core.db.engine import any_row, changed, lock, upsert
+from authsrv.core.db.engine import any_row, changed, insert_or_update, lock
 from authsrv.core.environment import SettingsError as SettingsError
 from authsrv.core.errors import Conflict, NotFound, RequestError
 from authsrv.core.events import Actor, EventKind, record
@@ -131,16 +131,11 @@ def check_provider(node: Node) -> None:
             raise SettingsError(f"{conflict} {REMEDY}")
         if db.scalar(_STORED_PROVIDER) != configured:
             log.info("External identities are now taken to come from %s", configured)
-            _store(db, configured)
+            insert_or_update(db, LoginProvider, id=1, name=configured)
 
 
 def trust_provider(db: Session, settings: Settings, now: datetime) -> None:
     if (configured := configured_provider(settings)) is None:
         raise RequestError("Set AUTHSRV_OIDC_ISSUER or AUTHSRV_LOGIN_URL to the new one first.")
     record(db, EventKind.PROVIDER_TRUSTED, Actor.OPERATOR, now, provider=configured)
-    _store(db, configured)
-
-
-def _store(db: Session, name: str) -> None:
-    row = upsert(db, LoginProvider).values(id=1, name=name)
-    db.execute(row.on_conflict_do_update(index_elements=[LoginProvider.id], set_={"name": name}))
+    insert_or_update(db, LoginProvider, id=1, name=configured)

@@ -114,10 +114,9 @@ def trade_entry(
         else:
             steps.append(step)
     exact, connection = state_of(write, now), write.connection
-    if exact is WriteState.ENDED:
-        ended_at = min(filter(None, [connection.closed_at, connection.expires_at]))
-        kind = "write.ended" if ended_at < write.expires_at else "write.expired"
-        steps.append(EntryStep(kind, min(ended_at, write.expires_at), Actor.SYSTEM, {}))
+    if exact is WriteState.ENDED and (ended := connection.ending(now)):
+        kind = "write.ended" if ended.at < write.expires_at else "write.expired"
+        steps.append(EntryStep(kind, min(ended.at, write.expires_at), Actor.SYSTEM, {}))
         # Show it as expired once its time is up, because the filter by state does so.
         exact = exact if now < write.expires_at else WriteState.EXPIRED
     elif exact is WriteState.EXPIRED:

@@ -2,7 +2,7 @@ from collections.abc import Iterable
 from datetime import datetime
 from decimal import Decimal
 from enum import StrEnum
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from sqlalchemy import (
     CheckConstraint,
@@ -59,6 +59,11 @@ class EndReason(StrEnum):
     RESOURCE_REMOVED = "resource_removed"
 
 
+class Ending(NamedTuple):
+    at: datetime
+    reason: EndReason | None
+
+
 class Connection(Revocable, Base):
     """The access that one consent or one key gives to an agent. Once ended, it never reopens."""
 
@@ -108,8 +113,9 @@ class Connection(Revocable, Base):
     expires_at: Mapped[datetime | None]
     keys_expire_at: Mapped[datetime | None]  # for a bootstrap token, the latest end of its keys
 
-    created_at: Mapped[datetime]
-    last_used_at: Mapped[datetime | None]
+    created_at: Mapped[datetime] = mapped_column()
+    last_used_at: Mapped[datetime | None] = mapped_column()
+    active_at: Mapped[datetime] = column_property(func.coalesce(last_used_at, created_at))
     used_generation: Mapped[int] = mapped_column(default=0)  # of the newest access token seen
     ended_at: Mapped[datetime | None]
     end_reason: Mapped[EndReason | None] = mapped_column("ending")
@@ -140,8 +146,15 @@ class Connection(Revocable, Base):
         """Return the ids that an event about this connection is filed under."""
         return {"user_id": self.user_id, "agent_id": self.agent_id, "connection_id": self.id}
 
+    def ending(self, now: datetime) -> Ending | None:
+        """Return when and why it ended, if it has. Pruning stores an expiry only later."""
+        if self.expires_at and self.expires_at <= (self.closed_at or now):
+            return Ending(self.expires_at, EndReason.EXPIRED)
+        return Ending(self.closed_at, self.closed_because) if self.closed_at else None
+
     def is_live(self, now: datetime) -> bool:
-        return self.closed_at is None and (self.expires_at is None or self.expires_at > now)
+        """As `live` does for a query."""
+        return self.ending(now) is None
 
 
 def covered_by(revocation: Revocation | type[Revocation]) -> ColumnElement[bool]:

@@ -18,8 +18,6 @@ from authsrv.domain.resources.resources import all_resources
 
 UNUSED_AFTER = timedelta(days=30)
 
-_LAST_ACTIVE = func.coalesce(Connection.last_used_at, Connection.created_at)
-
 
 class AccessFilter(StrEnum):
     TRADE = "trade"
@@ -49,8 +47,9 @@ class Counts:
     writing: Counter[str]
 
 
-def is_unused(connection: Connection, now: datetime) -> bool:
-    return (connection.last_used_at or connection.created_at) <= now - UNUSED_AFTER
+def is_unused(connection: Connection | type[Connection], now: datetime) -> Any:
+    """Return whether a connection is unused or, given the class, the condition for that."""
+    return connection.active_at <= now - UNUSED_AFTER
 
 
 @dataclass(frozen=True)
@@ -93,7 +92,7 @@ class Search:
         where = [Connection.user_id == self.user_id, *map(self._mentions, which.words)]
         where.append(~live(self.now) if which.status is StatusFilter.ENDED else live(self.now))
         if which.status is StatusFilter.UNUSED:
-            where.append(self.now - UNUSED_AFTER >= _LAST_ACTIVE)
+            where.append(is_unused(Connection, self.now))
         if which.agent_id:
             where.append(Connection.agent_id == which.agent_id)
         if which.access:

@@ -10,7 +10,7 @@ from datetime import datetime, timedelta
 from sqlalchemy import delete, select, update
 from sqlalchemy.orm import Session
 
-from authsrv.core.db.engine import changed, upsert
+from authsrv.core.db.engine import changed, insert_or_update
 from authsrv.core.errors import Unavailable
 from authsrv.core.secrets import digest
 from authsrv.domain.accounts import sessions
@@ -27,12 +27,8 @@ class InProgress(Unavailable):
 def claim(db: Session, key: str, attempt_id: str, now: datetime) -> bool:
     """Claim the form for this request. Return False if another request already has the claim."""
     values = {"attempt_id": attempt_id, "created_id": None, "expires_at": now + CLAIM_LIFETIME}
-    insert = upsert(db, Submission).values(digest=digest(key), **values)
     lapsed = Submission.created_id.is_(None) & (Submission.expires_at <= now)
-    take = insert.on_conflict_do_update(
-        index_elements=[Submission.digest], set_=values, where=lapsed
-    )
-    return bool(changed(db, take))
+    return insert_or_update(db, Submission, lapsed, digest=digest(key), **values)
 
 
 def created_by(db: Session, key: str) -> str | None:

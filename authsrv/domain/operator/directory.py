@@ -3,6 +3,7 @@
 The admin API routes each `list_` function directly, and publishes its name and docstring.
 """
 
+import re
 from collections.abc import Iterator
 from datetime import datetime
 from typing import Annotated, Any, TypeVar
@@ -41,6 +42,10 @@ Row = TypeVar("Row", Connection, Payee, WriteRow)
 _NOUNS = {Connection: "connection", Payee: "payee", WriteRow: "write"}
 
 Limit = Annotated[int, Field(ge=1, le=1000)]
+
+
+class BadCursor(RequestError):
+    message = "after: Send the `next` of the page before, or start again without it."
 
 
 class UserFilter(Body):
@@ -116,12 +121,10 @@ def list_connections(db: Session, query: ConnectionQuery, now: datetime) -> Conn
     if query.status:
         found = found.where(live(now) if query.status == "live" else _has_ended(db, now))
     if query.after:
-        last = db.get(Connection, query.after)
-        if last is None:
-            raise _bad_cursor()
-        found = found.where(
-            tuple_(Connection.created_at, Connection.id) < (last.created_at, last.id)
-        )
+        if (last := db.get(Connection, query.after)) is None:
+            raise BadCursor
+        place = tuple_(Connection.created_at, Connection.id)
+        found = found.where(place < (last.created_at, last.id))
     newest_first = found.order_by(Connection.created_at.desc(), Connection.id.desc())
     page, after = _read_page(db, newest_first, query)
     return ConnectionPage(connections=describe_connections(db, page, now), next=after)
@@ -130,29 +133,19 @@ def list_connections(db: Session, query: ConnectionQuery, now: datetime) -> Conn
 def list_users(db: Session, query: PageQuery) -> UserPage:
     """List users."""
     found = select(User).where(User.deleted_at.is_(None), _of_user(db, query, User.id))
-    if query.after:
-        if not query.after.startswith("usr_"):
-            raise _bad_cursor()
-        found = found.where(User.id > query.after)
-    page, after = _read_page(db, found.order_by(User.id), query)
+    page, after = _page_by_id(db, found, User, query, r"usr_.*")
     return UserPage(users=describe_users(db, page), next=after)
 
 
 def list_agents(db: Session, query: AgentQuery) -> AgentPage:
     """List agents with their owners."""
-    found = _select(db, Ownership, query).order_by(Ownership.id)
-    if query.after:
-        if not query.after.isdecimal() or len(query.after) > 18:
-            raise _bad_cursor()
-        found = found.where(Ownership.id > int(query.after))
-    page, after = _read_page(db, found, query)
+    page, after = _page_by_id(db, _select(db, Ownership, query), Ownership, query, r"[0-9]{1,18}")
     return AgentPage(agents=[agent_record(one) for one in page], next=after)
 
 
 def list_payees(db: Session, query: AgentQuery) -> PayeePage:
     """List the payees that owners trust. Only an owner can add one."""
-    found = _select(db, Payee, query).order_by(Payee.id)
-    page, after = _read_page(db, found.where(Payee.id > (query.after or "")), query)
+    page, after = _page_by_id(db, _select(db, Payee, query), Payee, query, r"pay_.*")
     payees = [PayeeRecord.from_row(one, resource=one.resource.url) for one in page]
     return PayeePage(payees=payees, next=after)
 
@@ -171,8 +164,14 @@ def _read_page(db: Session, found: Select[Any], query: PageQuery) -> tuple[list[
     return page, str(page[-1].id) if len(rows) > len(page) else None
 
 
-def _bad_cursor() -> RequestError:
-    return RequestError("after: Send the `next` of the page before, or start again without it.")
+def _page_by_id(
+    db: Session, found: Select[Any], model: Any, query: PageQuery, id_pattern: str
+) -> tuple[list[Any], str | None]:
+    if query.after:
+        if not re.fullmatch(id_pattern, query.after):
+            raise BadCursor
+        found = found.where(model.id > model.id.type.python_type(query.after))
+    return _read_page(db, found.order_by(model.id), query)
 
 
 # A write's state after each kind of event. A release or a settlement can lead to several.

@@ -3,8 +3,9 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from datetime import datetime
-from typing import Literal
+from typing import Annotated, Literal
 
+from pydantic import BeforeValidator
 from sqlalchemy import select
 from sqlalchemy.orm import Session
 
@@ -15,13 +16,15 @@ from authsrv.core.text import amount_text
 from authsrv.domain.accounts.models import Identity, User
 from authsrv.domain.agents.models import Ownership, OwnershipStatus, SourceKind
 from authsrv.domain.connections.limit_fields import Limits
-from authsrv.domain.connections.limits import find_agent_limits, limits_of
+from authsrv.domain.connections.limits import find_agent_limits
 from authsrv.domain.connections.models import Connection, Credential, EndReason
 from authsrv.domain.resources.models import Confirm
 from authsrv.domain.writes.models import WriteRow, WriteState
 from authsrv.domain.writes.states import state_of
 
 ConnectionStatus = Literal["live", "ended"]
+
+Dollars = Annotated[str, BeforeValidator(amount_text)]  # made from a `Decimal`
 
 
 class ConnectionRecord(Body):
@@ -40,11 +43,11 @@ class ConnectionRecord(Body):
     resource: str
     scope: str
     confirm: Confirm
-    ask_above: str | None
-    write_limit: str | None
-    daily_limit: str | None
+    ask_above: Dollars | None
+    write_limit: Dollars | None
+    daily_limit: Dollars | None
     """The agent's, shared by all its connections."""
-    monthly_limit: str | None
+    monthly_limit: Dollars | None
     """The agent's too, for any 30 days."""
     tools: list[str] | None
     created_at: datetime
@@ -69,8 +72,8 @@ class AgentRecord(Body):
     user_id: str
     standing: OwnershipStatus
     """What its source last said of this owner. Anything but `owner` pauses access."""
-    daily_limit: str | None
-    monthly_limit: str | None
+    daily_limit: Dollars | None
+    monthly_limit: Dollars | None
     paused_at: datetime | None
     archived_at: datetime | None
 
@@ -97,9 +100,9 @@ class WriteRecord(Body):
     payees: list[str] | None
     arguments: str
     """As JSON text, so that no number loses digits."""
-    amount_usd: str | None
+    amount_usd: Dollars | None
     """The real amount if that is known, or else the one that was asked for."""
-    counted_usd: str
+    counted_usd: Dollars
     """What it adds to the agent's spending, as of `started_at`."""
     confirm: Confirm
     created_at: datetime
@@ -118,26 +121,18 @@ def describe_connections(
     db: Session, connections: Sequence[Connection], now: datetime
 ) -> list[ConnectionRecord]:
     of_agents = find_agent_limits(db, {one.agent_id for one in connections})
-    return [
-        _connection_record(one, limits_of(one, of_agents[one.agent_id, one.user_id]), now)
-        for one in connections
-    ]
+    return [_connection_record(c, of_agents[c.agent_id, c.user_id], now) for c in connections]
 
 
-def _connection_record(one: Connection, limits: Limits, now: datetime) -> ConnectionRecord:
-    ended_at, reason = one.closed_at, one.closed_because
-    if one.expires_at and one.expires_at <= (ended_at or now):  # pruning records this only later
-        ended_at, reason = one.expires_at, EndReason.EXPIRED
+def _connection_record(one: Connection, of_agent: Limits, now: datetime) -> ConnectionRecord:
+    ended_at, reason = one.ending(now) or (None, None)
     return ConnectionRecord.from_row(
         one,
         ends_with=one.hint,
         agent_name=one.agent.name if one.agent_name is None else one.agent_name,
         resource=one.resource.url,
-        confirm=limits.confirm,
-        ask_above=amount_text(limits.ask_above),
-        write_limit=amount_text(limits.per_write),
-        daily_limit=amount_text(limits.daily),
-        monthly_limit=amount_text(limits.monthly),
+        daily_limit=of_agent.daily,
+        monthly_limit=of_agent.monthly,
         tools=one.allowed_tools,
         status="ended" if ended_at else "live",
         ended_at=ended_at,
@@ -160,8 +155,6 @@ def agent_record(one: Ownership) -> AgentRecord:
         standing=one.status,
         name=one.agent.name,
         source=one.agent.source,
-        daily_limit=amount_text(one.daily_limit),
-        monthly_limit=amount_text(one.monthly_limit),
         archived_at=one.agent.archived_at,
     )
 
@@ -174,8 +167,8 @@ def describe_writes(db: Session, writes: Sequence[WriteRow], now: datetime) -> l
         WriteRecord.from_row(
             write,
             state=state_of(write, now),
-            amount_usd=amount_text(write.amount),
-            counted_usd=amount_text(write.counted),
+            amount_usd=write.amount,
+            counted_usd=write.counted,
             approved_by=approvers.get(write.id),
             note=write.detail,
             assumed=bool(write.assumed),

@@ -15,7 +15,8 @@ from sqlalchemy import ColumnElement, Select
 from sqlalchemy.orm import Session
 
 from authsrv.core.clock import LAST_SETTLED
-from authsrv.core.db.engine import UtcDateTime, any_row, changed, locking
+from authsrv.core.db.batches import lock_rows
+from authsrv.core.db.engine import UtcDateTime, any_row, changed
 from authsrv.core.events import Actor, EventKind, record
 from authsrv.domain.accounts.models import Identity
 from authsrv.domain.agents.agents import Owners, was_made_here
@@ -174,7 +175,7 @@ def note_answers(
             block = owners.block if status is OwnershipStatus.OWNER else None
             alike[status, new_identity, block].append(ownership.id)
 
-    _lock(db, [ownership.id for ownership in asked])
+    lock_rows(db, Ownership.id, [ownership.id for ownership in asked])
     # A slow reply to an old request must not overwrite the reply to a newer one.
     stamp = sa.update(Ownership).where(answered_before(asked_at, now))
     stamp = stamp.values(asked_at=asked_at, answered_at=asked_at)
@@ -207,7 +208,7 @@ def _gone_until(db: Session, asked_at: datetime) -> ColumnElement[datetime | Non
 
 def note_unanswered(db: Session, ids: Sequence[int], started_at: datetime, now: datetime) -> None:
     """Skip these ownerships for the rest of this sweep, and put them first in the next one."""
-    _lock(db, ids)
+    lock_rows(db, Ownership.id, ids)
     # An answer that is dated in the future must not count once that time comes.
     last = sa.case((is_unset(Ownership.answered_at, now), None), else_=Ownership.answered_at)
     rows = sa.update(Ownership).where(Ownership.id.in_(ids), is_due(started_at, now))
@@ -236,7 +237,7 @@ def settle(
     db: Session, ids: Sequence[int], still_lost: ColumnElement[bool], now: datetime
 ) -> list[EndedConnection]:
     """End these ownerships and their connections, except any that was confirmed meanwhile."""
-    _lock(db, ids)
+    lock_rows(db, Ownership.id, ids)
     still = sa.delete(Ownership).where(Ownership.id.in_(ids), still_lost)
     lost = db.execute(
         still.returning(Ownership.agent_id, Ownership.user_id, Ownership.status),
@@ -255,11 +256,6 @@ def settle(
             narrowed = Connection.agent_id.in_([agent_id for agent_id, _ in pairs])
             ended += end_connections(db, reason, now, narrowed, theirs)
     return ended
-
-
-def _lock(db: Session, ids: Sequence[int]) -> None:
-    """Lock in one order, so that two sweeps cannot deadlock on PostgreSQL."""
-    db.execute(locking(Ownership, Ownership.id.in_(ids))).all()
 
 
 def _select(source: SourceKind, *columns: Any) -> Select[*tuple[Any, ...]]:

@@ -10,7 +10,7 @@ from datetime import datetime, timedelta
 from sqlalchemy import bindparam, select
 from sqlalchemy.orm import Session
 
-from authsrv.core.db.engine import changed, insert_new, upsert
+from authsrv.core.db.engine import insert_new, insert_or_update
 from authsrv.core.secrets import digest
 from authsrv.domain.connections.validation import find_bearer
 from authsrv.domain.writes.models import CallCancellation, WriteAttempt, WriteRow
@@ -46,9 +46,7 @@ def report_cancelled(db: Session, resource_id: str, body: CancelledCall, now: da
     context = find_bearer(db, body.token, resource_id, now)
     if context and open_requests(db, context.connection_id, now):  # or no call can be waiting
         cancelled = _cancellation_key(context.connection_id, body.call_id)
-        row = upsert(db, CallCancellation).values(id=cancelled, created_at=now)
-        again = row.on_conflict_do_update(index_elements=["id"], set_={"created_at": now})
-        changed(db, again)
+        insert_or_update(db, CallCancellation, id=cancelled, created_at=now)
 
 
 def was_cancelled(db: Session, connection_id: str, waited: Waited, now: datetime) -> bool:
