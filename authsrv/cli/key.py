@@ -9,7 +9,8 @@ import click
 
 from authsrv.cli import console
 from authsrv.domain.accounts.users import find_user
-from authsrv.domain.connections.limit_fields import LimitFields, Limits, parse_limits
+from authsrv.domain.connections.limit_fields import LimitFields, parse_limits
+from authsrv.domain.connections.limits import NO_LIMITS
 from authsrv.domain.connections.operator_edits import AccessFields, correct_keys, plan_corrections
 from authsrv.domain.keys.key_file import MAX_MEGABYTES, read_key_file
 from authsrv.domain.keys.key_import import ImportParams, import_keys
@@ -56,7 +57,7 @@ def import_file(
 
     rows = read_key_file(text, scopes, scope or scopes.lowest.name, ignore)
     _stop_as_for_ctrl_c(signal.SIGTERM)
-    _print_counts(import_keys(node, rows, ImportParams(server.id, limits.over(Limits()))))
+    _print_counts(import_keys(node, rows, ImportParams(server.id, NO_LIMITS.updated(limits))))
 
 
 @key.command()

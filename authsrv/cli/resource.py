@@ -9,7 +9,8 @@ from authsrv.cli import console
 from authsrv.core.cluster import current_issuer
 from authsrv.core.errors import about_field, refusing_invalid
 from authsrv.core.settings import load_settings
-from authsrv.domain.connections.limit_fields import Limits, parse_limits
+from authsrv.domain.connections.limit_fields import parse_limits
+from authsrv.domain.connections.limits import NO_LIMITS
 from authsrv.domain.connections.models import Connection
 from authsrv.domain.operator import directory, servers
 from authsrv.domain.resources import resources
@@ -112,7 +113,7 @@ def onboarding(url: str, scope: str | None, off: bool, yes: bool, **typed: str |
             servers.disable_onboarding(db, url, now)
         click.echo("Onboarding is off.")
         return
-    limits = parse_limits(typed).over(Limits())
+    limits = NO_LIMITS.updated(parse_limits(typed))
     with console.reading() as db:
         outdated = servers.bootstrap_tokens_below(resources.get_resource(db, url), scope)
     console.ask_before_ending(yes, outdated)

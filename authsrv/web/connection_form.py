@@ -25,7 +25,7 @@ from authsrv.domain.connections.limit_fields import (
     Limits,
     parse_limits,
 )
-from authsrv.domain.connections.limits import check_limits
+from authsrv.domain.connections.limits import NO_LIMITS, check_limits
 from authsrv.domain.connections.models import Connection
 from authsrv.domain.ownership import picker
 from authsrv.domain.ownership.sources import sources_of
@@ -94,7 +94,7 @@ def read_seen(resource: Resource) -> LimitFields:
 
 def read_grant(resource: Resource, scope: str, label: str, client_id: str | None = None) -> Grant:
     """Return a new connection with the limits that were typed for it. It has no agent yet."""
-    limits = read_limits(resource).over(Limits())
+    limits = NO_LIMITS.updated(read_limits(resource))
     if request.form.get("agent_id") == "new":  # check now: creating the agent cannot be undone
         check_limits(limits_for_scope(limits, resource, scope), now())
     who = me().user_id, me().identity, ""
@@ -118,7 +118,7 @@ def _seen_for_new(grant: Grant) -> LimitFields:
         if period.field in fields:  # the page listed the limit of each agent that has one
             shown = {period.field: request.form.get(f"{SEEN}{period.field}:{agent_id}")}
             # The field starts blank. Typing the amount that was shown is a choice, not "no change".
-            if getattr(parse_limits(shown, resource), period.name) != getattr(typed, period.name):
+            if parse_limits(shown, resource)[period.name] != getattr(typed, period.name):
                 seen |= shown
     return parse_limits(seen, resource)
 

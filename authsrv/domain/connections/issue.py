@@ -1,7 +1,7 @@
 """Opening a connection for an app, a key or a bootstrap token, and what its owner must prove."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from datetime import datetime, timedelta
 
 from sqlalchemy import select
@@ -18,7 +18,6 @@ from authsrv.domain.agents.agents import check_unarchived, lock_ownership
 from authsrv.domain.agents.models import Ownership
 from authsrv.domain.connections.limit_fields import LimitFields, Limits, limit_changes
 from authsrv.domain.connections.limits import (
-    NOTHING_SEEN,
     MergedLimits,
     access_detail,
     agent_limits,
@@ -47,7 +46,7 @@ class Grant:
     limits: Limits
     actor: Actor = Actor.USER
     assurance: Assurance = Assurance()  # noqa: RUF009 (frozen)
-    seen: LimitFields = NOTHING_SEEN  # the limits that the owner was shown
+    seen: LimitFields = field(default_factory=dict)  # the limits that the owner was shown
     replaces_id: str | None = None  # the connection whose limits carry over
     hint: str | None = None
     client_id: str | None = None

@@ -1,12 +1,11 @@
 """Limits as values, as people type them, and in words. Nothing here reads a request or a table."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import UTC, date, datetime, time, timedelta
 from decimal import Decimal
-from typing import Annotated, Any
-
-from pydantic import BaseModel, ConfigDict, Field, PlainValidator, ValidationError
+from typing import Any
 
 from authsrv.core.errors import RequestError
 from authsrv.core.text import compact, parse_amount
@@ -17,6 +16,10 @@ from authsrv.guard.protocol.write_fields import dollars
 
 _CONFIRM_WORDS = {Confirm.SITE: "on this site", Confirm.CHAT: "in the chat", Confirm.NEVER: "never"}
 _UNSET_WORDS = {"tools": "all", "expires_at": "none", "ask_above": "always ask"}
+
+# Some of the limits, by their names in `Limits`. None lifts a limit, and one that is left out is
+# not set. A person gives `expires_at` as a `date`, the last day, and a program to the second.
+LimitFields = Mapping[str, Any]
 
 
 @dataclass(frozen=True)
@@ -42,6 +45,14 @@ class Limits:
         amounts = {period: getattr(self, period.name) for period in PERIODS}
         return {period: amount for period, amount in amounts.items() if amount is not None}
 
+    def updated(self, fields: LimitFields) -> "Limits":
+        """Return these limits with some replaced. Typing the present last day keeps its time."""
+        if type(day := fields.get("expires_at")) is date:
+            end = datetime.combine(day, time(), UTC) + timedelta(days=1)
+            is_same = last_day(end) == last_day(self.expires_at)
+            fields = {**fields, "expires_at": self.expires_at if is_same else end}
+        return replace(self, **fields)
+
     def or_else(self, other: "Limits") -> "Limits":
         """Return these limits, with the agent's from `other` where these set none."""
         amounts = other.by_period | self.by_period
@@ -62,78 +73,47 @@ class InvalidLimits(RequestError):
 
 def _confirm(text: str) -> Confirm:
     if text not in list(Confirm):
-        raise ValueError("Choose a way to confirm.")
+        raise RequestError("Choose a way to confirm.")
     return Confirm(text)
 
 
 def _amount(typed: object) -> Decimal | None:
-    if typed is None or not str(typed).strip():
+    return None if typed is None or not str(typed).strip() else parse_amount(str(typed))
+
+
+def _day(typed: str) -> date | None:
+    if not (text := compact(typed)):
         return None
-    try:
-        return parse_amount(str(typed))
-    except RequestError as refusal:
-        raise ValueError(refusal.message) from None
+    with suppress(ValueError):
+        if (day := date.fromisoformat(text)) < date.max:  # the last of all days has no end
+            return day
+    raise RequestError("Write it as year-month-day, such as 2030-12-31.")
 
 
-def _end_of_day(typed: object) -> datetime | None:
-    if typed is None or not (day := compact(str(typed))):
-        return None
-    try:
-        return datetime.combine(date.fromisoformat(day), time(), UTC) + timedelta(days=1)
-    except (ValueError, OverflowError):
-        raise ValueError("Write it as year-month-day, such as 2030-12-31.") from None
-
-
-_Amount = Annotated[Decimal | None, PlainValidator(_amount)]
-
-
-class LimitFields(BaseModel):
-    """Some of the limits. A field that is blank or None means "no limit"; one left out is not set.
-
-    Attributes are named as in `Limits`. Input uses the public names, which are the aliases.
-    """
-
-    model_config = ConfigDict(frozen=True)
-
-    confirm: Annotated[Confirm, PlainValidator(_confirm)] = Confirm.SITE
-    per_write: _Amount = Field(None, alias="write_limit")
-    tools: frozenset[str] | None = None
-    expires_at: Annotated[datetime | None, PlainValidator(_end_of_day)] = Field(
-        None, alias="end_date"
-    )
-    daily: _Amount = Field(None, alias="daily_limit")
-    monthly: _Amount = Field(None, alias="monthly_limit")
-    ask_above: Annotated[Decimal | None, PlainValidator(lambda typed: _amount(typed) or None)] = (
-        None
-    )
-
-    def given(self, current: Limits) -> dict[str, Any]:
-        """Return the fields that are set. Typing the present last day keeps its exact time."""
-        values = {name: getattr(self, name) for name in self.model_fields_set}
-        if self.expires_at and last_day(self.expires_at) == last_day(current.expires_at):
-            values["expires_at"] = current.expires_at
-        return values
-
-    def over(self, current: Limits) -> Limits:
-        return replace(current, **self.given(current))
-
-
-PUBLIC_NAMES = {name: field.alias or name for name, field in LimitFields.model_fields.items()}
+# For each limit: its public name, which forms, JSON and commands use, and how it is read.
+_FIELDS: dict[str, tuple[str, Callable[[Any], object]]] = {
+    "confirm": ("confirm", _confirm),
+    "per_write": ("write_limit", _amount),
+    "tools": ("tools", lambda names: None if names is None else frozenset(names)),
+    "expires_at": ("end_date", _day),
+    **{period.name: (period.field, _amount) for period in PERIODS},
+    "ask_above": ("ask_above", lambda typed: _amount(typed) or None),
+}
+PUBLIC_NAMES = {name: public for name, (public, _) in _FIELDS.items()}
 
 
 def parse_limits(typed: Mapping[str, object], resource: Resource | None = None) -> LimitFields:
     """Validate limits from a form, a JSON body or a command. `resource` only words the errors."""
-    try:
-        return LimitFields.model_validate(typed)
-    except ValidationError as error:
-        labels = {public: label(name, resource) for name, public in PUBLIC_NAMES.items()}
-        faults = {str(fault["loc"][0]): fault["msg"] for fault in error.errors()}
-        raise InvalidLimits(
-            {
-                field: f"{labels[field]}: {message.removeprefix('Value error, ')}"
-                for field, message in faults.items()
-            }
-        ) from None
+    fields, errors = {}, {}
+    for name, (public, parse) in _FIELDS.items():
+        try:
+            if public in typed:
+                fields[name] = parse(typed[public])
+        except RequestError as refusal:
+            errors[public] = f"{label(name, resource)}: {refusal.message}"
+    if errors:
+        raise InvalidLimits(errors)
+    return fields
 
 
 def last_day(expires_at: datetime | None) -> str:

@@ -31,7 +31,6 @@ from authsrv.domain.connections.models import WRITES_WITHOUT_APPROVAL, Connectio
 from authsrv.domain.resources.models import Confirm, Resource
 
 NO_LIMITS = Limits()
-NOTHING_SEEN = LimitFields.model_validate({})
 
 
 class LimitsConflict(InvalidLimits):
@@ -99,19 +98,19 @@ def carried_limits(replaced: Connection, of_agent: Limits = NO_LIMITS) -> Limits
     return limits_of(replaced, of_agent).always_asking()
 
 
-def merge_limits(current: Limits, wanted: Limits, seen: LimitFields = NOTHING_SEEN) -> MergedLimits:
-    shown = seen.given(current)
+def merge_limits(current: Limits, wanted: Limits, seen: LimitFields) -> MergedLimits:
+    shown = current.updated(seen)
     accepted = {}
     stale: list[str] = []
     unseen: list[str] = []
     kept: list[str] = []
     for name in differences(wanted, current):
-        value = getattr(wanted, name)
-        if name not in shown and _is_looser(name, wanted, current):
+        value, was_shown = getattr(wanted, name), getattr(shown, name)
+        if name not in seen and _is_looser(name, wanted, current):
             (kept if value is None else unseen).append(name)
-        elif name not in shown or shown[name] == getattr(current, name):
+        elif was_shown == getattr(current, name):
             accepted[name] = value
-        elif shown[name] != value:
+        elif was_shown != value:
             stale.append(name)
     return MergedLimits(current, replace(current, **accepted), stale, unseen, kept)
 

@@ -1,6 +1,6 @@
 """What an owner sees of their connections, and the changes they can make to one."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import datetime
 
 from sqlalchemy import ColumnElement
@@ -18,7 +18,6 @@ from authsrv.domain.connections import notices
 from authsrv.domain.connections.issue import require_for_change
 from authsrv.domain.connections.limit_fields import InvalidLimits, LimitFields, limit_changes
 from authsrv.domain.connections.limits import (
-    NOTHING_SEEN,
     MergedLimits,
     access_detail,
     agent_limits,
@@ -40,7 +39,7 @@ class Edit:
 
     scope: str | None = None
     label: str | None = None
-    limits: LimitFields = NOTHING_SEEN
+    limits: LimitFields = field(default_factory=dict)
 
 
 def get_connection(db: Session, user_id: str, connection_id: str) -> Connection:
@@ -55,22 +54,22 @@ def change_connection(
     db: Session,
     connection: Connection,
     wanted: Edit,
-    seen: Edit,
+    seen: Edit | None,
     assurance: Assurance,
     locked: Ownership | None = None,
 ) -> MergedLimits:
     """Make all of an edit or none of it, from the next call on, and notify the owner.
 
-    `seen` is what the form showed, and `assurance` is what its sender has proved. A field that was
-    left as it was shown changes nothing, so it never undoes a change made meanwhile. A caller who
-    has locked the live connection, its agent and its ownership gives the last as `locked`.
+    `seen` is what the form showed. A field that was left as it was shown changes nothing, so it
+    never undoes a change made meanwhile. The operator gives None, and may replace any value. A
+    caller who has locked the connection, its agent and its ownership gives the last as `locked`.
     """
     ownership = locked or _lock(db, connection, node.clock())
-    now = node.clock()
+    now, current = node.clock(), limits_of(connection, agent_limits(ownership))
+    seen = seen or Edit(limits=vars(current))
     scope, label = _new_scope(connection, wanted, seen), _new_label(connection, wanted, seen)
     raised = not connection.resource.scopes.covers(connection.scope, scope)
-    current = limits_of(connection, agent_limits(ownership))
-    merged = merge_limits(current, wanted.limits.over(current), seen.limits)
+    merged = merge_limits(current, current.updated(wanted.limits), seen.limits)
     check_merged(merged, connection.credential, connection.resource, now)
     apply_agent_limits(db, ownership, merged.limits, now, but=connection.id)
     for name, value in limit_columns(merged.limits).items():
@@ -107,7 +106,7 @@ def change_agent_limits(
     """Change an agent's limits and notify the owner. `seen` is what the form showed."""
     ownership, now = lock_ownership(db, user_id, agent_id), node.clock()
     current = agent_limits(ownership)
-    merged = merge_limits(current, typed.over(current).of_agent, seen)
+    merged = merge_limits(current, current.updated(typed).of_agent, seen)
     check_no_conflict(merged, None)
     if not (changed := merged.changed_periods):
         return merged

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from datetime import UTC, datetime, timedelta
-from typing import Annotated, Any
+from typing import Annotated
 
 from pydantic import AwareDatetime, Field, StrictFloat, StrictInt
 from sqlalchemy import select
@@ -16,7 +16,7 @@ from authsrv.core.events import as_operator
 from authsrv.core.node import Node
 from authsrv.domain.accounts.step_up import OPERATOR
 from authsrv.domain.agents.models import Agent, Ownership
-from authsrv.domain.connections.limit_fields import InvalidLimits, LimitFields, Limits, parse_limits
+from authsrv.domain.connections.limit_fields import InvalidLimits, LimitFields, parse_limits
 from authsrv.domain.connections.limits import check_limits, find_agent_limits, limits_of
 from authsrv.domain.connections.manage import Edit, change_connection
 from authsrv.domain.connections.models import (
@@ -52,23 +52,6 @@ class AccessFields(Body):
     """Seconds from now, in place of `expires_at`."""
 
 
-class _ExactFields(LimitFields):
-    """Limits from a program, which gives an end to the second where a person gives a day."""
-
-    def given(self, current: Limits) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in self.model_fields_set}
-
-
-class _AllSeen(LimitFields):
-    """The operator may replace whatever value is there, and the owner is then told."""
-
-    def given(self, current: Limits) -> dict[str, Any]:
-        return vars(current)
-
-
-ALL_SEEN = Edit(limits=_AllSeen.model_construct())
-
-
 @contextmanager
 def naming_limits() -> Iterator[None]:
     try:
@@ -87,12 +70,10 @@ def read_scope(fields: AccessFields, resource: Resource) -> str | None:
 
 
 def read_limits(fields: AccessFields, resource: Resource, now: datetime) -> LimitFields:
-    names = {"confirm", "ask_above", "write_limit", "daily_limit", "monthly_limit", "tools"}
     with naming_limits():
-        limits = parse_limits(fields.model_dump(include=names, exclude_unset=True), resource)
+        values = dict(parse_limits(fields.model_dump(exclude_unset=True), resource))
     if unknown := set(fields.tools or ()) - set(resource.write_tools or ()):
         raise RequestError(f"tools: The server has declared no write named “{min(unknown)[:60]}”.")
-    values = limits.given(Limits())
     if fields.expires_in and fields.expires_at:
         raise RequestError("expires_in: Give this or expires_at, not both.")
     if fields.expires_at and fields.expires_at <= now:
@@ -101,7 +82,7 @@ def read_limits(fields: AccessFields, resource: Resource, now: datetime) -> Limi
         values["expires_at"] = now + timedelta(seconds=fields.expires_in)
     elif {"expires_at", "expires_in"} & fields.model_fields_set:
         values["expires_at"] = fields.expires_at and fields.expires_at.astimezone(UTC)
-    return _ExactFields.model_construct(**values)
+    return values
 
 
 @as_operator()
@@ -114,7 +95,7 @@ def change_access(node: Node, db: Session, connection: Connection, fields: Acces
     if connection.credential is Credential.BOOTSTRAP:
         raise Conflict("connection_id: A bootstrap token cannot be changed, only revoked.")
     with naming_limits():
-        change_connection(node, db, connection, Edit(scope, limits=limits), ALL_SEEN, OPERATOR)
+        change_connection(node, db, connection, Edit(scope, limits=limits), None, OPERATOR)
 
 
 def plan_corrections(
@@ -135,7 +116,7 @@ def plan_corrections(
     for key in db.scalars(keys.execution_options(yield_per=batches.SIZE)):
         current = limits_of(key, of_agents[key.agent_id, key.user_id])
         try:
-            check_limits(wanted := fields.over(current), now)
+            check_limits(wanted := current.updated(fields), now)
         except InvalidLimits as error:
             about = f"Agent {key.agent_id} cannot be changed, so none was."
             raise InvalidLimits({n: f"{about} {why}" for n, why in error.errors.items()}) from None
@@ -153,7 +134,7 @@ def correct_keys(
             keys = _lock_live(db, these, node.clock())
             for key, ownership in keys:
                 wanted = Edit(limits=read_limits(fields, key.resource, node.clock()))
-                change_connection(node, db, key, wanted, ALL_SEEN, OPERATOR, locked=ownership)
+                change_connection(node, db, key, wanted, None, OPERATOR, locked=ownership)
         yield from (number < len(keys) for number in range(len(these)))
 
 

@@ -31,8 +31,7 @@ from authsrv.domain.agents.agents import (
 )
 from authsrv.domain.agents.models import Agent, Ownership, SourceKind
 from authsrv.domain.connections.issue import Grant, limits_for_scope, lock_resource
-from authsrv.domain.connections.limit_fields import Limits
-from authsrv.domain.connections.limits import agent_limits
+from authsrv.domain.connections.limits import NO_LIMITS, agent_limits
 from authsrv.domain.connections.models import Connection, ImportedKey, Token
 from authsrv.domain.connections.operator_edits import (
     AccessFields,
@@ -112,7 +111,7 @@ def _lock_grant(
         if (resource := named_or_only_resource(db, request.resource)) is None:
             raise RequestError("Give the URL of a server in `authsrv resource list`.")
     scope = read_scope(access, resource) or resource.scopes.lowest.name
-    limits = read_limits(access, resource, node.clock()).over(Limits())
+    limits = NO_LIMITS.updated(read_limits(access, resource, node.clock()))
     limits = limits_for_scope(limits, resource, scope)
     agent, source = _read_agent(node, db, request.agent_id, request.agent_name)
     answer = (

@@ -195,7 +195,7 @@ def _apply_agent_limits(
 ) -> dict[tuple[str, str], Limits]:
     """Give each agent and owner the operator's limits, unless theirs are lower. Return them."""
     before = find_agent_limits(db, {agent_id for agent_id, _ in pairs})
-    merged = {old: merge_limits(old, wanted).limits for old in {before[pair] for pair in pairs}}
+    merged = {old: merge_limits(old, wanted, {}).limits for old in {before[pair] for pair in pairs}}
     after = {pair: merged[before[pair]] for pair in pairs}
     if changes := {pair: limits for pair, limits in after.items() if limits != before[pair]}:
         store_agent_limits(db, changes)

@@ -131,7 +131,7 @@ def limit(agent_id: str) -> ResponseReturnValue:
     merged = change_agent_limits(node(), db(), me().user_id, agent_id, typed, seen, assurance())
     changed = differences(merged.before, merged.limits)
     text = "{label} is now {value}." if changed else "{label} stays {value}."
-    said = sentences(text, changed or sorted(typed.model_fields_set), merged.limits, None)
+    said = sentences(text, changed or sorted(typed), merged.limits, None)
     return done(" ".join(said) or "Nothing was changed.", ".show", agent_id=agent_id)
 
 

@@ -8,8 +8,7 @@ from flask.typing import ResponseReturnValue
 from authsrv.core.errors import RequestError
 from authsrv.domain.accounts.sessions import lock_session
 from authsrv.domain.accounts.step_up import Title
-from authsrv.domain.connections.limit_fields import Limits
-from authsrv.domain.connections.limits import stored_limits
+from authsrv.domain.connections.limits import NO_LIMITS, stored_limits
 from authsrv.domain.connections.manage import get_connection
 from authsrv.domain.connections.models import Connection
 from authsrv.domain.keys.minting import BOOTSTRAP_LABEL, lock_ceiling, mint_for_owner, parse_label
@@ -85,7 +84,7 @@ def _show_once(make: Callable[[Resource], tuple[Connection, str]]) -> ResponseRe
             connection=connection,
             secret=secret,
             limits=stored_limits(db(), connection),
-            wanted=read_limits(resource).over(Limits()),
+            wanted=NO_LIMITS.updated(read_limits(resource)),
         )
 
     return create_once(create_and_show, _already_made)
