@@ -1,15 +1,13 @@
 """`authsrv sweep`: the ownership sweep, run by hand."""
 
-from dataclasses import asdict
-
 import click
 
 from authsrv.cli import console
 from authsrv.core.text import counted
-from authsrv.domain.connections.revoke import EndedConnection
-from authsrv.domain.ownership import sweep as job
+from authsrv.domain.agents.models import OwnershipStatus
 from authsrv.domain.ownership.recheck import advice
 from authsrv.domain.ownership.sources import sources_of
+from authsrv.domain.ownership.sweep import Sweep
 from authsrv.server.jobs import run_if_due
 
 
@@ -28,24 +26,19 @@ def sweep(dry_run: bool, force: bool, yes: bool) -> None:
     node = console.open_node()
     # Without --force, it ends only what the next scheduled sweep would.
     if force and not dry_run and console.should_ask(yes):
-        console.confirm_ending(job.count_forced(node, node.clock()))
-    started_at = node.clock()
-    ended, held = [], []
-    with console.progress_bar(disable=not sources_of(node)) as progress:
-        task = progress.add_task("Asking sources", total=job.count_due(node, started_at))
-        for step in job.sweep(node, started_at, force=force, dry_run=dry_run):
-            match step:
-                case job.Checked(count):
-                    progress.advance(task, count)
-                case job.SuspectSource(source):
-                    held.append(source)
-                case job.Totals():
-                    totals = asdict(step)
-                case EndedConnection():
-                    whose = {"agent_id": step.agent_id, "user_id": step.user_id}
-                    ended.append(
-                        {"connection_id": step.connection_id, **whose, "reason": step.end_reason}
-                    )
+        console.confirm_ending(len(_run(Sweep(node, node.clock(), force, dry_run=True)).ended))
+    done = _run(Sweep(node, node.clock(), force, dry_run))
+    held, counts = done.held, done.counts
+    totals = {
+        "confirmed": counts[OwnershipStatus.OWNER],
+        "changing_hands": counts[OwnershipStatus.OUTGOING],
+        "paused": counts[OwnershipStatus.DISOWNED] + counts[OwnershipStatus.GONE],
+        "unknown": counts[None],
+    }
+    ended = [
+        {"connection_id": connection, "agent_id": agent, "user_id": user, "reason": reason}
+        for connection, user, agent, _, reason in done.ended
+    ]
     if not dry_run:
         run_if_due(node, "prune")  # for those who run this from cron, beside a plain WSGI server
 
@@ -56,9 +49,17 @@ def sweep(dry_run: bool, force: bool, yes: bool) -> None:
         if ended:
             console.print_records(ended)
         if sources_of(node) or any(totals.values()):
-            counts = (f"{count} {name.replace('_', ' ')}" for name, count in totals.items())
-            click.echo(f"Owners: {', '.join(counts)}.")
+            said = (f"{count} {name.replace('_', ' ')}" for name, count in totals.items())
+            click.echo(f"Owners: {', '.join(said)}.")
         for source in held:
             click.echo(advice(source))
     if totals["unknown"] or held:
         raise SystemExit(1)
+
+
+def _run(job: Sweep) -> Sweep:
+    with console.progress_bar(disable=not sources_of(job.node)) as progress:
+        task = progress.add_task("Asking sources", total=job.count_due())
+        for count in job:
+            progress.advance(task, count)
+    return job

@@ -14,7 +14,7 @@ from authsrv.core.node import Node
 from authsrv.domain.connections.introspection import UsageTracker
 from authsrv.domain.delivery import courier
 from authsrv.domain.ownership.recheck import advice
-from authsrv.domain.ownership.sweep import SuspectSource, Totals, sweep
+from authsrv.domain.ownership.sweep import Sweep
 from authsrv.domain.upkeep import prune
 
 log = logging.getLogger(__name__)
@@ -25,12 +25,11 @@ STOP_SECONDS = 5  # a job that is cut short is resumed when its lease ends
 
 
 def _sweep(node: Node, started_at: datetime) -> Iterator[object]:
-    for step in sweep(node, started_at):
-        if isinstance(step, SuspectSource):
-            log.error("%s", advice(step.source))
-        elif isinstance(step, Totals) and step.unknown:
-            log.warning("The sweep could not confirm the owners of %d agents", step.unknown)
-        yield step
+    yield from (sweep := Sweep(node, started_at))
+    for source in sweep.held:
+        log.error("%s", advice(source))
+    if unknown := sweep.counts[None]:
+        log.warning("The sweep could not confirm the owners of %d agents", unknown)
 
 
 # Three sweeps an hour: an owner stays confirmed even if one of them fails and the next is slow.

@@ -1,8 +1,8 @@
 """The ownership sweep: confirm the owner of every agent that has a live connection."""
 
 from collections import Counter
-from collections.abc import Generator, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, field
 from datetime import datetime
 
 from sqlalchemy import ColumnElement, tuple_
@@ -19,7 +19,6 @@ from authsrv.domain.agents.models import (
     who_answers_for,
 )
 from authsrv.domain.connections import notices
-from authsrv.domain.connections.models import EndReason
 from authsrv.domain.connections.revoke import EndedConnection
 from authsrv.domain.ownership import recheck, statuses
 from authsrv.domain.ownership.sources import ask_in_batches, sources_of
@@ -30,152 +29,106 @@ OUTSIDE = (SourceKind.API, SourceKind.REGISTRY)
 REVOKE_BATCH = 200
 
 
-@dataclass(frozen=True)
-class Checked:
-    """A progress report: this many more ownerships have been checked."""
+@dataclass
+class Sweep:
+    """One run, and its results. It skips what was asked about since `started_at`, and so resumes.
 
-    count: int
-
-
-@dataclass(frozen=True)
-class SuspectSource:
-    """A source may be broken, so the agents that it disowns were paused instead of ended."""
-
-    source: SourceKind
-
-
-@dataclass(frozen=True)
-class Totals:
-    """The last step, which counts the ownerships that are in use."""
-
-    confirmed: int
-    changing_hands: int
-    paused: int
-    unknown: int
-
-
-SweepStep = Checked | SuspectSource | EndedConnection | Totals
-
-
-def count_due(node: Node, started_at: datetime) -> int:
-    kinds = [kind for source in OUTSIDE for kind in _kinds(node, source)]
-    due = statuses.is_due(started_at, node.clock())
-    with node.session() as db:
-        return sum(statuses.count_ownerships(db, kind, due, in_use(started_at)) for kind in kinds)
-
-
-def count_forced(node: Node, now: datetime) -> int:
-    """Ask the sources, and count the connections that a forced sweep would end."""
-    steps = sweep(node, now, force=True, dry_run=True)
-    return sum(isinstance(step, EndedConnection) for step in steps)
-
-
-def sweep(
-    node: Node, started_at: datetime, *, force: bool = False, dry_run: bool = False
-) -> Iterator[SweepStep]:
-    """Check whatever has not been asked about since `started_at`, so that a run can be resumed.
-
-    Yields after each commit. A dry run stores nothing.
+    A dry run checks in the same way, but settles each batch at once and then rolls it back.
     """
-    with node.session() as db:
-        settled_time(db, node.clock())  # `is_final` goes by it
-        ended = end_unowned(db, node.clock())
-        notices.ownership_ended(node, db, ended)
-        if not dry_run:
-            db.commit()
-    yield from ended
 
-    counts: Counter[OwnershipStatus | None] = Counter()
-    for source in OUTSIDE:
-        if source in sources_of(node):
-            if dry_run:
-                counts += yield from _rehearse(node, source, started_at, force)
-                continue
-            for kind in _kinds(node, source):
-                yield from map(Checked, _check(node, kind, started_at, in_use(started_at)))
-            yield from _settle(node, source, started_at, force)
-        # The totals come from the database, as another sweep may have done part of the work.
+    node: Node
+    started_at: datetime
+    force: bool = False
+    dry_run: bool = False
+    ended: list[EndedConnection] = field(default_factory=list)
+    held: list[SourceKind] = field(default_factory=list)  # they seem broken, so they end nothing
+    counts: Counter[OwnershipStatus | None] = field(default_factory=Counter)  # None is unknown
+    # What a dry run has rolled back, for the source that it is checking.
+    _noted: dict[OwnershipRow, OwnershipStatus | None] = field(default_factory=dict)
+    _would_end: list[EndedConnection] = field(default_factory=list)
+
+    def count_due(self) -> int:
+        kinds = [kind for source in OUTSIDE for kind in _kinds(self.node, source)]
+        due = statuses.is_due(self.started_at, self.node.clock()), in_use(self.started_at)
+        with self.node.session() as db:
+            return sum(statuses.count_ownerships(db, kind, *due) for kind in kinds)
+
+    def __iter__(self) -> Iterator[int]:
+        """Run it. After each transaction, yield how many more ownerships have been checked."""
+        node, started_at = self.node, self.started_at
         with node.session() as db:
-            for kind in _kinds(node, source):
-                counts += statuses.count_by_status(db, kind, started_at, node.clock())
-    paused = counts[OwnershipStatus.DISOWNED] + counts[OwnershipStatus.GONE]
-    yield Totals(
-        counts[OwnershipStatus.OWNER], counts[OwnershipStatus.OUTGOING], paused, counts[None]
-    )
+            settled_time(db, node.clock())  # `is_final` goes by it
+            self.ended += end_unowned(db, node.clock())
+            notices.ownership_ended(node, db, self.ended)
+            if not self.dry_run:
+                db.commit()
+        for source in OUTSIDE:
+            if source in sources_of(node):
+                for kind in _kinds(node, source):
+                    yield from self._check(kind, started_at, in_use(started_at))
+                if self.dry_run:
+                    self._add_rolled_back(source)
+                else:
+                    yield from self._settle(source)
+            # The totals come from the database, as another sweep may have done part of the work.
+            with node.session() as db:
+                for kind in _kinds(node, source):
+                    self.counts.update(statuses.count_by_status(db, kind, started_at, node.clock()))
+
+    def _check(
+        self, kind: SourceKind, since: datetime, which: ColumnElement[bool]
+    ) -> Iterator[int]:
+        node, due = self.node, _due(self.node, kind, since, which)
+        for batch, answers, asked_at in ask_in_batches(node, kind, due, lambda one: one.identity):
+            if batch:
+                with node.session() as db:
+                    now = node.clock()
+                    noted = statuses.note_answers(db, kind, batch, answers, asked_at, now)
+                    if unknown := [one.id for one, status in noted.items() if status is None]:
+                        statuses.note_unanswered(db, unknown, min(since, now), now)
+                    if self.dry_run:
+                        ids, is_final = [one.id for one in batch], statuses.is_final(asked_at)
+                        self._would_end += statuses.settle(db, ids, is_final, now)
+                        self._noted |= noted
+                    else:
+                        db.commit()
+            yield len(batch)
+
+    def _settle(self, source: SourceKind) -> Iterator[int]:
+        """Ask again about disowned users, in case the source erred, and revoke those still so."""
+        node, again_at = self.node, self.node.clock()
+        yield from (0 for _ in self._check(source, again_at, statuses.is_disowned()))
+        # List these before testing the source, so that no answer given after the test can revoke.
+        with node.session() as db:
+            disowned = statuses.count_ownerships(db, source, statuses.is_disowned())
+            final = statuses.disowned_ids(db, source, statuses.is_final(again_at))
+        if disowned and not self.force and recheck.probe_is_broken(node, source, self.started_at):
+            self.held.append(source)
+            return
+        if self.force and final:
+            with node.session.begin() as db:
+                detail = {"source": source, "ownerships": len(final)}
+                record(db, EventKind.SWEEP_FORCED, Actor.OPERATOR, node.clock(), **detail)
+        for some in chunks(final, REVOKE_BATCH):
+            self.ended += recheck.end(node, some, again_at)
+            yield 0
+
+    def _add_rolled_back(self, source: SourceKind) -> None:
+        """Add a dry run's results to the totals. The database counts all of these as unknown."""
+        noted, ended, self._noted, self._would_end = self._noted, self._would_end, {}, []
+        if statuses.is_suspect(Counter(noted.values())) and not self.force:
+            self.held.append(source)
+            ended = []
+        self.ended += ended
+        lost = {(one.agent_id, one.user_id) for one in ended}
+        self.counts.update(noted[one] for one in noted if (one.agent_id, one.user_id) not in lost)
+        self.counts[None] -= len(noted)
 
 
 def _kinds(node: Node, source: SourceKind) -> list[SourceKind]:
     """Return the kinds of agent that a source is asked about."""
     with_local = source is SourceKind.API and sources_of(node).agents_api
     return [source, SourceKind.DATABASE] if with_local else [source]
-
-
-def _check(
-    node: Node, kind: SourceKind, started_at: datetime, which: ColumnElement[bool]
-) -> Iterator[int]:
-    due = _due(node, kind, started_at, which)
-    for batch, answers, asked_at in ask_in_batches(node, kind, due, lambda one: one.identity):
-        if batch:
-            with node.session.begin() as db:
-                now = node.clock()
-                noted = statuses.note_answers(db, kind, batch, answers, asked_at, now)
-                if unknown := [one.id for one, status in noted.items() if status is None]:
-                    statuses.note_unanswered(db, unknown, min(started_at, now), now)
-        yield len(batch)
-
-
-def _settle(
-    node: Node, source: SourceKind, started_at: datetime, force: bool
-) -> Iterator[SweepStep]:
-    """Ask again about disowned users, in case the source erred, and revoke those still disowned."""
-    again_at = node.clock()
-    for _ in _check(node, source, again_at, statuses.is_disowned()):
-        yield Checked(0)
-    # List these before testing the source, so that no answer given after the test can revoke.
-    with node.session() as db:
-        disowned = statuses.count_ownerships(db, source, statuses.is_disowned())
-        final = statuses.disowned_ids(db, source, statuses.is_final(again_at))
-    if disowned and not force and recheck.probe_is_broken(node, source, started_at):
-        yield SuspectSource(source)
-        return
-    if force and final:
-        with node.session.begin() as db:
-            detail = {"source": source, "ownerships": len(final)}
-            record(db, EventKind.SWEEP_FORCED, Actor.OPERATOR, node.clock(), **detail)
-    for some in chunks(final, REVOKE_BATCH):
-        yield from recheck.end(node, some, again_at)
-
-
-def _rehearse(
-    node: Node, source: SourceKind, started_at: datetime, force: bool
-) -> Generator[SweepStep, None, Counter[OwnershipStatus | None]]:
-    """Do a dry run: check and settle each batch in a transaction that is rolled back."""
-    counts: Counter[OwnershipStatus | None] = Counter()
-    would_end: list[EndedConnection] = []
-    for kind in _kinds(node, source):
-        due = _due(node, kind, started_at, in_use(started_at))
-        with node.session() as db:
-            counts[None] += statuses.count_ownerships(db, kind, in_use(started_at))
-        for batch, answers, asked_at in ask_in_batches(node, kind, due, lambda one: one.identity):
-            with node.session() as db:
-                noted = statuses.note_answers(db, kind, batch, answers, asked_at, node.clock())
-                ids = [one.id for one in batch]
-                would_end += statuses.settle(db, ids, statuses.is_final(asked_at), asked_at)
-            counts[None] -= len(noted)
-            counts.update(noted.values())
-            yield Checked(len(noted))
-    if statuses.is_suspect(counts) and not force:
-        yield SuspectSource(source)
-    else:
-        yield from would_end
-        gone = {
-            (one.agent_id, one.user_id)
-            for one in would_end
-            if one.end_reason is EndReason.AGENT_GONE
-        }
-        counts[OwnershipStatus.GONE] -= len(gone)
-        del counts[OwnershipStatus.DISOWNED]
-    return counts
 
 
 def _due(

@@ -5,7 +5,7 @@ from collections import Counter
 from authsrv.domain.agents.models import OwnershipStatus
 from authsrv.domain.ownership.agents_api import AgentsApi
 from authsrv.domain.ownership.statuses import is_suspect
-from authsrv.domain.ownership.sweep import Checked, SuspectSource, sweep
+from authsrv.domain.ownership.sweep import Sweep
 from authsrv.server.jobs import run_if_due
 from tests.support.crowd import agent_of, key_of
 from tests.support.markets import endings, state
@@ -106,14 +106,15 @@ def test_a_source_that_is_broken_for_part_of_a_sweep_ends_nothing(api, make_site
 
     def run(broken):
         """`broken` says, from the number of batches done, whether the source gives all away."""
-        steps, done = sweep(site.node, site.clock()), []
+        sweep, done = Sweep(site.node, site.clock()), 0
+        steps = iter(sweep)
         while True:
             api.agents.update(backup)
-            if broken(sum(isinstance(step, Checked) for step in done)):
+            if broken(done):
                 api.sell_to_stranger(*backup)
-            if (step := next(steps, None)) is None:
-                return any(isinstance(step, SuspectSource) for step in done)
-            done.append(step)
+            if next(steps, None) is None:
+                return bool(sweep.held)
+            done += 1
 
     # Each time it disowns a sixth of all, which alone is not a large share.
     assert not run(broken=lambda batches: batches == 0)

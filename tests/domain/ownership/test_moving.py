@@ -4,7 +4,7 @@ from functools import partial
 
 import pytest
 
-from authsrv.domain.ownership.sweep import sweep
+from authsrv.domain.ownership.sweep import Sweep
 from authsrv.server.jobs import run_if_due
 from tests.support.keys import import_keys, old_key
 from tests.support.markets import endings, events, restart, state
@@ -68,7 +68,7 @@ def test_whatever_first_meets_an_agent_that_the_api_gives_to_bob_ends_adas_key(
 @pooled_too
 def test_checks_that_race_move_an_agent_once(api, site, key):
     api.put("1042", BOB)
-    sweeps = [partial(list, sweep(site.node, site.clock())) for _ in range(2)]
+    sweeps = [partial(list, Sweep(site.node, site.clock())) for _ in range(2)]
     *_, seen = in_parallel(*sweeps, api.report_sale, partial(state, site, key))
     assert seen != "active"
     assert endings(site) == {"owner_changed": 1}

@@ -8,7 +8,7 @@ from authsrv.core.events import Event
 from authsrv.domain.agents.models import Ownership
 from authsrv.domain.connections.models import Connection
 from authsrv.domain.ownership.agents_api import AgentsApi
-from authsrv.domain.ownership.sweep import Totals, sweep
+from authsrv.domain.ownership.sweep import Sweep
 from authsrv.server.jobs import run_if_due
 from tests.support.crowd import agent_of, key_of
 from tests.support.markets import endings, state
@@ -73,8 +73,8 @@ def test_a_dry_run_leaves_a_source_that_hangs_too(api, make_site, asked, monkeyp
     site.clock.advance(minutes=1)
     hanging = Mock(side_effect=lambda *_: site.clock.advance(seconds=40) or {})
     monkeypatch.setattr(AgentsApi, "owners", hanging)
-    *_, totals = sweep(site.node, site.clock(), dry_run=True)
-    assert (hanging.call_count, totals) == (2, Totals(0, 0, 0, unknown=40))
+    list(sweep := Sweep(site.node, site.clock(), dry_run=True))
+    assert (hanging.call_count, +sweep.counts) == (2, {None: 40})
 
 
 def test_a_crashed_sweep_is_resumed_by_another_node(api, make_site, asked):
@@ -100,9 +100,10 @@ def test_sweeps_at_once_end_and_announce_each_connection_once(api, make_site, as
     for number in range(0, 100, 10):
         api.put(agent_of(number), "email:buyer@example.com")
     nodes = [make_site(clock=site.clock, **api.settings).node for _ in range(3)]
-    runs = in_parallel(*(partial(list, sweep(node, site.clock())) for node in nodes))
+    sweeps = [Sweep(node, site.clock()) for node in nodes]
+    in_parallel(*(partial(list, sweep) for sweep in sweeps))
 
-    assert all(run[-1].confirmed == 90 for run in runs)
+    assert all(sweep.counts["owner"] == 90 for sweep in sweeps)
     assert endings(site) == {"owner_changed": 10}
     with site.node.session() as db:
         assert len(db.scalars(select(Event).filter_by(kind="connection.ended")).all()) == 10
@@ -115,7 +116,8 @@ def test_a_sweep_reports_what_stayed_unknown_in_the_part_that_another_did(api, m
     started_at = site.clock()
     with api.down():
         assert run_if_due(site.node, "sweep")
-    assert list(sweep(site.node, started_at))[-1] == Totals(0, 0, 0, unknown=3)
+    list(sweep := Sweep(site.node, started_at))
+    assert sweep.counts == {None: 3}
 
 
 def test_it_ends_connections_whose_owner_was_changed_by_sql(site, ada, app):
