@@ -26,7 +26,7 @@ from authsrv.guard.protocol.exact_json import (
     parse_strictly,
     with_floats,
 )
-from authsrv.guard.protocol.meaning import alternatives
+from authsrv.guard.protocol.meaning import Shape
 from authsrv.guard.protocol.write_fields import MAX_REQUEST_BYTES
 
 _WORDS = {"true": "boolean", "false": "boolean", "null": "null"}
@@ -75,10 +75,8 @@ def with_numbers(schema: Json, sent: Json) -> Json:
 
 def _must_be(schema: Json, name: str, *types: str) -> bool:
     """Return whether an argument may have one of these types, and may not be a text."""
-    allowed: list[object] = []
-    for each in alternatives([as_object(declared_in(schema).get(name))], schema):
-        allowed += kind if isinstance(kind := each.get("type"), list) else [kind]
-    return "string" not in allowed and any(each in allowed for each in types)
+    allowed = Shape(schema).field(name).types
+    return "string" not in allowed and not allowed.isdisjoint(types)
 
 
 def check_arguments(arguments: Json, schema: Json) -> None:
@@ -101,10 +99,12 @@ def _faults(arguments: Json, schema: Json) -> list[ValidationError]:
 
 @cache  # making the class takes longer than the rest of a call
 def _lenient(dialect: Any) -> Any:
-    strict = dialect.VALIDATORS
+    strict, required = dialect.VALIDATORS, dialect.VALIDATORS["required"]
     keywords: dict[str, Any] = dict.fromkeys(_SKIPPED, lambda *_: ())
     keywords |= {k: _in_any_spelling(strict[k]) for k in ("type", "enum", "const") if k in strict}
-    keywords["required"] = _unless_defaulted(strict["required"])
+    keywords["required"] = lambda it, _, value, part: required(
+        it, sorted(needed_by(part)), value, part
+    )
     return validators.extend(dialect, keywords)  # type: ignore[no-untyped-call]
 
 
@@ -122,9 +122,7 @@ def _in_any_spelling(keyword: Keyword) -> Keyword:
     return check
 
 
-def _unless_defaulted(required: Keyword) -> Keyword:
-    def check(validator: Any, names: Any, value: Any, schema: Json) -> Iterator[ValidationError]:
-        needed = [n for n in names if "default" not in as_object(declared_in(schema).get(n))]
-        return required(validator, needed, value, schema)
-
-    return check
+def needed_by(schema: Json) -> set[str]:
+    """Return the arguments that are required and have no default."""
+    required = schema["required"] if isinstance(schema.get("required"), list) else []
+    return {n for n in map(str, required) if "default" not in as_object(declared_in(schema).get(n))}

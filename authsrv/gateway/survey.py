@@ -91,16 +91,8 @@ class _Surveyed:
         return reply
 
     async def read_lists(self, methods: Collection[str]) -> dict[str, list[Json]]:
-        lists = {}
         async with self._backend.transport.running(), own_session(self) as session:
-            for method in methods:
-                try:
-                    lists[method] = await list_all(session, method)
-                except refusals.RpcError as error:
-                    if not error.is_unknown_method:
-                        raise
-                    lists[method] = []
-        return lists
+            return {method: await list_all(session, method) for method in methods}
 
 
 def _slash_form(url: str, location: str) -> str | None:

@@ -127,12 +127,10 @@ def _spec(schemas: bytes) -> ToolSpec:
 
 
 async def _list(link: Link, method: str, *, needed: bool = True) -> list[Json] | None:
-    """A server that lacks the method has nothing to list. After another error, nobody can tell."""
+    """Return a list or, if it is not `needed`, None after an error."""
     try:
         return await list_all(link, method)
     except RpcError as error:
-        if error.is_unknown_method:
-            return []
         if error.status != 200:  # such as a session's end
             raise
         log.error("An upstream answered %s with the error %s.", method, error.error.get("code"))

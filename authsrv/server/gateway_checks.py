@@ -18,20 +18,12 @@ from authsrv.gateway.backend import Backend, backends_of
 from authsrv.gateway.file import FIELD, FromCode, GatewayFile, ToolEntry, blaming, read_file
 from authsrv.gateway.operator_code import OperatorCode
 from authsrv.gateway.payees import paths_in
-from authsrv.gateway.survey import (
-    TOOLS,
-    Unauthorized,
-    arguments_of,
-    hint_of,
-    read_lists,
-    schema_of,
-    secret_arguments,
-)
-from authsrv.guard.policy.arguments import declared_in
+from authsrv.gateway.schemas import needed_by
+from authsrv.gateway.survey import TOOLS, Unauthorized, arguments_of, hint_of, read_lists, schema_of
 from authsrv.guard.policy.functions import named_parameters
 from authsrv.guard.protocol.addresses import LOOPBACK_HOSTS
-from authsrv.guard.protocol.exact_json import Json, as_object
-from authsrv.guard.protocol.meaning import alternatives
+from authsrv.guard.protocol.exact_json import Json
+from authsrv.guard.protocol.meaning import Shape
 from authsrv.server.checks import CheckResult
 from authsrv.server.gateways import read_gateways
 
@@ -185,8 +177,7 @@ def _compare(
 def _hidden_secrets(file: GatewayFile, backend: Backend, tools: list[Json]) -> set[str]:
     """Return the arguments that apps cannot send because of their names, and nothing fills."""
     schemas = [schema_of(tool) for tool in tools if tool["name"] in file.tools]
-    names = {name for name, _ in secret_arguments(schemas)}
-    return names - {*file.shown_arguments, *backend.account.arguments}
+    return backend.arguments.secrets_in(schemas) - backend.account.arguments.keys()
 
 
 def _about_tool(
@@ -207,7 +198,7 @@ def _about_tool(
 
     filled, secrets = backend.account.arguments, _hidden_secrets(file, backend, [tool])
     yield from ((Fault.LOST_FILL, f"{each} in {name}") for each in lost & filled.keys())
-    yield from ((Fault.NEEDED_SECRET, f"{each} in {name}") for each in secrets & _needed(schema))
+    yield from ((Fault.NEEDED_SECRET, f"{each} in {name}") for each in secrets & needed_by(schema))
     if rule.can_write and backend.cannot_tell_whose(arguments):
         yield Fault.NO_CALLER, name
 
@@ -223,7 +214,7 @@ def _about_tool(
             yield Fault.PARAMETER, f"{parameter} of {rule.describe}() in {name}"
     if quote := tools.get(rule.quote or ""):
         priced_by = set(arguments_of(quote))
-        for each in _needed(schema_of(quote)) - arguments - filled.keys():
+        for each in needed_by(schema_of(quote)) - arguments - filled.keys():
             yield Fault.QUOTE, f"{each} of {rule.quote} in {name}"
     # An argument such as `leverage` would let a call move more than it counts for.
     if rule.is_priced:
@@ -239,27 +230,13 @@ def _paths_in(rule: ToolEntry) -> list[str]:
     return amount + FIELD.findall(rule.summary or "") + payees
 
 
-def _needed(schema: Json) -> set[str]:
-    """Return the arguments that are required and have no default."""
-    required = schema["required"] if isinstance(schema.get("required"), list) else []
-    declared = declared_in(schema).items()
-    return {
-        name for name, each in declared if name in required and "default" not in as_object(each)
-    }
-
-
 def _has_path(schema: Json, path: str) -> bool:
     """Return whether a call could have a value at a path such as `order.usd`."""
-    parts = [schema]
+    shape = Shape(schema)
     for name in path.split("."):
-        shapes = alternatives(parts, schema)
-        items = [as_object(each["items"]) for each in shapes if "items" in each]
-        shapes += alternatives(items, schema)  # a payee's path passes through a batch
-        parts = [as_object(declared_in(each)[name]) for each in shapes if name in declared_in(each)]
-        if not parts:
-            if any(each.get("additionalProperties", False) is not False for each in shapes):
-                return True
-            types = str([each["type"] for each in shapes if "type" in each])
-            says_nothing = not any("properties" in each for each in shapes)
-            return says_nothing and (types in ("[]", "['array']") or "object" in types)
+        if "array" in shape.types and name not in shape.properties:
+            shape = shape.item(0)  # a payee's path passes through a batch
+        if not shape.may_have(name):
+            return False
+        shape = shape.field(name)
     return True

@@ -15,6 +15,7 @@ from authsrv.domain.connections.models import Connection
 from authsrv.domain.connections.validation import find_bearer
 from authsrv.domain.writes.models import WITHOUT_OUTCOME, WriteRow, WriteState
 from authsrv.domain.writes.states import LIFETIME, is_in_state, is_open
+from authsrv.guard.protocol.decisions import RunningWrites
 
 RECENT = timedelta(minutes=5)
 _REJECTED = WriteRow.started_at.is_(None) & (WriteRow.state == WriteState.REJECTED)
@@ -61,11 +62,6 @@ def _is_recent(moment: Mapped[datetime | None], now: datetime) -> ColumnElement[
 class Holder(Body):
     token: str = Field(repr=False)
     """The credential that the call or the listening stream came with."""
-
-
-class RunningWrites(Body):
-    tools: list[str]
-    """The name of each one's tool, or of its action."""
 
 
 def list_running(db: Session, resource_id: str, body: Holder, now: datetime) -> RunningWrites:

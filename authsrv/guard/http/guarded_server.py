@@ -142,8 +142,11 @@ class GuardedServer:
         await self._policy.rate_limiter.count(who, client.peer, is_call=False)
         relay, method = Relay(self._route, client, who), message.get("method")
         if method == "notifications/cancelled" and who.credential in CAN_WRITE:
-            cancelled = call_id(client, message.get("params", {}).get("requestId"))
-            await self._authority.report_cancellation(who.token, cancelled)
+            # This keeps a call that is waiting, on any node, from running its write.
+            call = call_id(client, message.get("params", {}).get("requestId"))
+            await self._authority.tell(
+                "writes/cancelled", {"token": who.token, "call_id": call}, call
+            )
         # Outside a session, an id could name a request of another connection's.
         names_a_request = method in (None, "notifications/cancelled", "notifications/progress")
         if relay.in_session if names_a_request else str(method).startswith("notifications/"):

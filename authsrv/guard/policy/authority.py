@@ -10,30 +10,23 @@ from dataclasses import replace
 from typing import Annotated, Any, TypeVar
 from urllib.parse import quote
 
-from pydantic import BaseModel, Field, TypeAdapter, ValidationError
+from pydantic import BaseModel, Field, RootModel, ValidationError
 
 from authsrv.guard.policy.calls import Caller
 from authsrv.guard.policy.functions import call_operator
 from authsrv.guard.policy.refusals import CannotCheck, RateLimited, Refusal
 from authsrv.guard.policy.rules import Callback
-from authsrv.guard.protocol.decisions import Decision, ReportedOutcome, Run
+from authsrv.guard.protocol.decisions import Decision, ReportedOutcome, Run, RunningWrites
 from authsrv.guard.protocol.exact_json import Json
 
 log = logging.getLogger(__name__)
-T = TypeVar("T")
+T = TypeVar("T", bound=BaseModel)
 
 TIMEOUT_SECONDS = 10
 
 _ASK_PAUSES = (0.1, 0.4)  # seconds before each repeat of a request for a decision
 _REPORT_SECONDS = 1  # how long a report may hold up the tool's reply
-_DECISION: TypeAdapter[Decision] = TypeAdapter(Annotated[Decision, Field(discriminator="status")])
-
-
-class _Running(BaseModel):
-    tools: list[str]
-
-
-_RUNNING = TypeAdapter(_Running)
+_Decision = RootModel[Annotated[Decision, Field(discriminator="status")]]
 
 
 class Authority(ABC):
@@ -89,7 +82,8 @@ class Authority(ABC):
         try:
             while True:
                 try:
-                    return (decision := understand(_DECISION, await self.call("writes", write)))
+                    decision = understand(_Decision, await self.call("writes", write)).root
+                    return decision
                 except (CannotCheck, asyncio.CancelledError) as error:
                     maybe_reserved = True
                     if not (isinstance(error, Refusal) and pauses and time.monotonic() < deadline):
@@ -101,27 +95,19 @@ class Authority(ABC):
 
     async def running_writes(self, token: str) -> list[str]:
         """Return the tools and actions of the writes that this caller has running, on any node."""
-        return understand(_RUNNING, await self.call("writes/running", {"token": token})).tools
+        return understand(RunningWrites, await self.call("writes/running", {"token": token})).tools
 
     async def withdraw(self, attempt_id: str, token: str) -> None:
         """Say that the tool was never dispatched, which releases the amount and the approval."""
         await asyncio.wait([self._withdraw(attempt_id, token)], timeout=_REPORT_SECONDS)
 
+    async def tell(self, operation: str, body: Json, label: str) -> None:
+        """Report until authsrv has stored it, but wait only a moment. `label` is for the log."""
+        await asyncio.wait([self._in_background(operation, body, label)], timeout=_REPORT_SECONDS)
+
     async def report(self, write_id: str, outcome: ReportedOutcome, **more: object) -> None:
         operation = f"writes/{quote(write_id, safe='')}/outcome"
-        report = self._in_background(operation, {"outcome": outcome, **more}, outcome)
-        await asyncio.wait([report], timeout=_REPORT_SECONDS)
-
-    async def report_refusal(self, refused: Json) -> None:
-        """Put a write that the guard refused by itself in the owner's history."""
-        report = self._in_background("writes/refused", refused, refused["code"])
-        await asyncio.wait([report], timeout=_REPORT_SECONDS)
-
-    async def report_cancellation(self, token: str, call_id: str) -> None:
-        """Keep a call that is waiting, on any node, from running its write."""
-        cancelled = {"token": token, "call_id": call_id}
-        report = self._in_background("writes/cancelled", cancelled, call_id)
-        await asyncio.wait([report], timeout=_REPORT_SECONDS)
+        await self.tell(operation, {"outcome": outcome, **more}, outcome)
 
     def _withdraw(self, attempt_id: str, token: str) -> asyncio.Task[None]:
         self._withdrawn[attempt_id] = token
@@ -164,9 +150,9 @@ def caller_from(claims: Json, token: str) -> Caller:
     )
 
 
-def understand(shape: TypeAdapter[T], reply: object) -> T:
+def understand(shape: type[T], reply: object) -> T:
     try:
-        return shape.validate_python(reply)
+        return shape.model_validate(reply)
     except ValidationError as error:
         # Log only where the reply is wrong, because it may hold a secret.
         log.error("authsrv's reply was not understood, at %s.", error.errors()[0]["loc"])

@@ -296,7 +296,7 @@ class Policy:
                 refused |= summarize(who, name, need) if isinstance(need, Write) else {}
             code = clipped(str(refusal.body["code"]))
             reason = {"code": code, "message": clipped(refusal.message) or code}
-            await self.writes.authority.report_refusal(refused | reason)
+            await self.writes.authority.tell("writes/refused", refused | reason, code)
 
 
 def _remove_our_keys(meta: Json) -> None:

@@ -11,6 +11,7 @@ from authsrv.guard.policy.arguments import (
 )
 from authsrv.guard.policy.builtin_tools import BuiltinTool
 from authsrv.guard.policy.calls import CAPABILITIES_KEY, Caller, CredentialKind, Link, McpRequest
+from authsrv.guard.policy.refusals import RpcError
 from authsrv.guard.policy.rules import Rule, Rulebook, Schemas, ScopeOrder, ToolSpec
 from authsrv.guard.protocol.exact_json import Json, as_object
 
@@ -106,11 +107,16 @@ def entries_of(page: Json, method: str) -> list[Json]:
 
 
 async def list_all(link: Link, method: str) -> list[Json]:
-    """Ask the server for every page of one of its lists."""
+    """Ask for every page of one of the server's lists. If it lacks the method, it has none."""
     entries: list[Json] = []
     params: Json = {}
     for _ in range(100):  # a faulty server's pages may never end
-        page = await link.ask(method, params)
+        try:
+            page = await link.ask(method, params)
+        except RpcError as error:
+            if error.is_unknown_method:
+                return []
+            raise
         entries += entries_of(page, method)
         if page.get("nextCursor") is None:
             break

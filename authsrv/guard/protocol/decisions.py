@@ -1,4 +1,4 @@
-"""The four decisions that a write can get. authsrv builds them, and the guard reads them."""
+"""What authsrv answers and the guard reads: above all, the four decisions on a write."""
 
 from datetime import datetime
 from typing import Literal
@@ -78,6 +78,16 @@ class AlreadyRan(_Message):
 
 
 Decision = Run | ConfirmationRequired | Refused | AlreadyRan
+
+
+class RunningWrites(_Message):
+    tools: list[str]
+    """The name of each one's tool, or of its action."""
+
+
+class Error(_Message):
+    error: str
+    error_description: str
 
 
 def how_to_confirm(

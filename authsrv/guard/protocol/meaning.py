@@ -21,16 +21,16 @@ _ANY_NUMBER = re.compile(r"\s*[-+]?([0-9]+(\.[0-9]*)?|\.[0-9]+)([eE][-+]?[0-9]+)
 
 def meaning_of(arguments: Json, schema: Json | None) -> str:
     """Return a digest that calls share if they mean the same. With no schema, text stays text."""
-    shape = _Shape([schema or {}], schema or {}, lenient=schema is not None)
+    shape = Shape(schema or {}, lenient=schema is not None)
     return hashlib.sha256(_canonical(arguments, shape).encode()).hexdigest()
 
 
 def declared_keys(arguments: Json, schema: Json) -> list[KeyPath]:
     """Return the paths of the keys that the schema names. A path passes through lists."""
-    return list(dict.fromkeys(_declared(arguments, _Shape([schema], schema, lenient=True), ())))
+    return list(dict.fromkeys(_declared(arguments, Shape(schema), ())))
 
 
-def alternatives(parts: list[Json], root: Json) -> list[Json]:
+def _alternatives(parts: list[Json], root: Json) -> list[Json]:
     """Return these schemas, and those that they refer to or combine."""
     found = list(parts)
     for each in found:  # it grows as it is read
@@ -47,13 +47,16 @@ def alternatives(parts: list[Json], root: Json) -> list[Json]:
     return found
 
 
-class _Shape:
+class Shape:
     """All that a schema says about one place in the arguments."""
 
-    def __init__(self, parts: list[Json], root: Json, *, lenient: bool) -> None:
-        self._parts, self._root, self.lenient = parts, root, lenient
-        self._schemas = alternatives(parts, root)
-        self._children: dict[str | int | None, _Shape] = {}  # a batch's items share their shape
+    def __init__(
+        self, root: Json, parts: list[Json] | None = None, *, lenient: bool = True
+    ) -> None:
+        """`parts` are the schemas of this place. By default, it is the whole of `root`."""
+        self._parts, self._root, self.lenient = [root] if parts is None else parts, root, lenient
+        self._schemas = _alternatives(self._parts, root)
+        self._children: dict[str | int | None, Shape] = {}  # a batch's items share their shape
 
     @cached_property
     def types(self) -> set[str]:
@@ -78,30 +81,40 @@ class _Shape:
         agreed = {_canonical(each, self) for each in defaults}
         return agreed.pop() if len(agreed) == 1 else None
 
-    def field(self, name: str) -> "_Shape":
+    def field(self, name: str) -> "Shape":
         if name in self.properties:
             return self._child(name, self.properties[name])
         others = [each.get("additionalProperties") for each in self._schemas]
         others += (p for s in self._schemas for p in as_object(s.get("patternProperties")).values())
         return self._child(None, [each for each in others if isinstance(each, dict)])
 
-    def item(self, index: int) -> "_Shape":
+    def item(self, index: int) -> "Shape":
         fixed = [each[index] for each in self._tuples if index < len(each)]
         rest = [each["items"] for each in self._schemas if isinstance(each.get("items"), dict)]
         return self._child(index if fixed else -1, list(map(as_object, fixed)) or rest)
+
+    def may_have(self, name: str) -> bool:
+        """Whether a call could have a value under this name, in an object that is at this place."""
+        others = (each.get("additionalProperties", False) is not False for each in self._schemas)
+        is_open = not any("properties" in each for each in self._schemas)
+        return (
+            name in self.properties
+            or any(others)
+            or (is_open and "object" in (self.types or {"object"}))
+        )
 
     @cached_property
     def _tuples(self) -> list[list[object]]:
         given = (each.get("prefixItems", each.get("items")) for each in self._schemas)
         return [each for each in given if isinstance(each, list)]
 
-    def _child(self, key: str | int | None, parts: list[Json]) -> "_Shape":
+    def _child(self, key: str | int | None, parts: list[Json]) -> "Shape":
         if key not in self._children:
-            self._children[key] = _Shape(parts, self._root, lenient=self.lenient)
+            self._children[key] = Shape(self._root, parts, lenient=self.lenient)
         return self._children[key]
 
 
-def _canonical(value: object, shape: _Shape) -> str:
+def _canonical(value: object, shape: Shape) -> str:
     """Write a value in the one spelling that stands for all its others."""
     if isinstance(value, dict):
         fields = []
@@ -138,7 +151,7 @@ def _by_value(number: str) -> str:
     return f"{'-' * sign}{kept}e{exponent + len(digits) - len(kept)}" if kept else "0"
 
 
-def _declared(value: object, shape: _Shape, path: KeyPath) -> Iterator[KeyPath]:
+def _declared(value: object, shape: Shape, path: KeyPath) -> Iterator[KeyPath]:
     if isinstance(value, list):
         for index, item in enumerate(value):
             yield from _declared(item, shape.item(index), path)

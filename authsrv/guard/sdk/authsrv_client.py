@@ -9,7 +9,7 @@ from contextlib import AbstractAsyncContextManager, asynccontextmanager, closing
 from typing import Any, Literal
 from urllib.parse import quote, urlsplit
 
-from pydantic import BaseModel, Field, StrictBool, TypeAdapter
+from pydantic import BaseModel, Field, StrictBool
 
 from authsrv.guard.config import Config
 from authsrv.guard.http.connection import Pool, encode_request
@@ -23,7 +23,7 @@ from authsrv.guard.policy.authority import (
 from authsrv.guard.policy.calls import Caller
 from authsrv.guard.policy.refusals import CannotCheck, Refusal
 from authsrv.guard.policy.rules import Callback
-from authsrv.guard.protocol.decisions import WAIT_SECONDS
+from authsrv.guard.protocol.decisions import WAIT_SECONDS, Error
 from authsrv.guard.protocol.exact_json import Json, encode
 
 log = logging.getLogger(__name__)
@@ -57,15 +57,6 @@ class _Active(BaseModel):
 class _State(BaseModel):
     state: str
     wait: bool = True
-
-
-class _Error(BaseModel):
-    error: str
-    error_description: str = ""
-
-
-_LIVENESS, _ACTIVE, _ERROR = TypeAdapter(_Liveness), TypeAdapter(_Active), TypeAdapter(_Error)
-_STATE = TypeAdapter(_State)
 
 
 class AuthsrvClient(Authority):
@@ -108,9 +99,9 @@ class AuthsrvClient(Authority):
             reply = await self._send(self._introspection, "POST", "/introspect", _FORM, form)
         except Refusal:  # a 4xx says nothing about the token
             raise CannotCheck from None
-        if not understand(_LIVENESS, reply).active:
+        if not understand(_Liveness, reply).active:
             return await self.ask_verifier(token)
-        found = understand(_ACTIVE, reply)
+        found = understand(_Active, reply)
         if (found.iss, found.aud) != (self._config.issuer, self._config.resource):
             advice = "Check AUTHSRV_ISSUER and AUTHSRV_RESOURCE."
             log.error("A token is from %r for %r. %s", found.iss, found.aud, advice)
@@ -130,7 +121,7 @@ class AuthsrvClient(Authority):
         while True:
             try:
                 reply = await self._send(nullcontext(), "GET", path, _WAIT, seconds=seconds)
-                status = understand(_STATE, reply)
+                status = understand(_State, reply)
                 if status.state != "pending" or not status.wait:
                     return
             except CannotCheck:
@@ -157,7 +148,7 @@ class AuthsrvClient(Authority):
             elif status in (200, 201, 204):
                 return None if status == 204 else json.loads(content)
             elif 400 <= status < 500:
-                fault = understand(_ERROR, json.loads(content))
+                fault = understand(Error, json.loads(content))
                 retry_after = int(wait) if wait.isdecimal() else 60
                 raise refusal_for(status, fault.error, fault.error_description, retry_after)
             else:

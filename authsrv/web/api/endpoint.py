@@ -31,6 +31,7 @@ from authsrv.domain.operator.models import Access, AdminToken
 from authsrv.domain.ownership.recheck import validate_with_recheck
 from authsrv.domain.resource_calls import call_with
 from authsrv.domain.resources.resources import Secrets
+from authsrv.guard.protocol.decisions import Error
 from authsrv.web import access_log
 from authsrv.web.api import idempotency
 from authsrv.web.context import MachineBlueprint, db, node, now, requester
@@ -176,11 +177,6 @@ def _validate_bootstrap_token(token: str) -> TokenContext:
     if validity is Validity.UNCONFIRMED:
         raise Unconfirmed
     return context
-
-
-class Error(BaseModel):
-    error: str
-    error_description: str
 
 
 class _Schemas(GenerateJsonSchema):

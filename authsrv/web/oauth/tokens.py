@@ -19,7 +19,7 @@ from authsrv.core.errors import RequestError
 from authsrv.domain.clients.authentication import UnknownClient, authenticate, read_credentials
 from authsrv.domain.clients.models import Client
 from authsrv.domain.connections import exchange, introspection
-from authsrv.domain.connections.exchange import InvalidGrant, Tokens
+from authsrv.domain.connections.exchange import InvalidGrant
 from authsrv.domain.connections.introspection import CONFIRMED_WITHIN, UsageTracker, find_secrets
 from authsrv.domain.connections.models import TokenKind
 from authsrv.domain.connections.validation import BEARERS, TokenContext, find_token
@@ -40,7 +40,7 @@ class _Grant(BaseGrant[Any, Any], TokenEndpointMixin[Any, Any]):
         exchange.check_grant(self.context, self.KIND, request.form.getlist("resource"))
 
     def create_token_response(self) -> JsonResponse:
-        tokens = exchange.commit_exchange(node(), db(), self.issue_tokens)
+        tokens = exchange.commit_exchange(node(), db(), self._exchange)
         expires_at = tokens.issued_at + exchange.ACCESS_LIFETIME
         lifetime = min(expires_at, self.context.ends_at or expires_at) - now()
         body = {
@@ -52,8 +52,12 @@ class _Grant(BaseGrant[Any, Any], TokenEndpointMixin[Any, Any]):
         }
         return JsonResponse(body, headers=self.TOKEN_RESPONSE_HEADER)
 
-    def issue_tokens(self, session: Session) -> Tokens:
-        raise NotImplementedError
+    def _exchange(self, session: Session) -> exchange.Tokens:
+        form = request.form
+        if self.KIND is TokenKind.REFRESH:
+            return exchange.refresh(session, form[self.PARAMETER], self.context, now())
+        verifier, redirect_uri = form.get("code_verifier"), form.get("redirect_uri")
+        return exchange.redeem_code(session, self.context, verifier, redirect_uri, now())
 
 
 class CodeGrant(_Grant):
@@ -61,18 +65,11 @@ class CodeGrant(_Grant):
     PARAMETER = "code"
     KIND = TokenKind.CODE
 
-    def issue_tokens(self, session: Session) -> Tokens:
-        verifier, redirect_uri = request.form.get("code_verifier"), request.form.get("redirect_uri")
-        return exchange.redeem_code(session, self.context, verifier, redirect_uri, now())
-
 
 class RefreshGrant(_Grant):
     GRANT_TYPE = "refresh_token"
     PARAMETER = "refresh_token"
     KIND = TokenKind.REFRESH
-
-    def issue_tokens(self, session: Session) -> Tokens:
-        return exchange.refresh(session, request.form[self.PARAMETER], self.context, now())
 
 
 def _authenticate_holder(parameter: str) -> TokenContext:
