@@ -5,6 +5,7 @@ from datetime import UTC, datetime
 import click
 
 from authsrv.cli import console
+from authsrv.cli.console import db, done, node, now
 from authsrv.domain import webhooks
 from authsrv.domain.operator import admin_tokens, directory
 from authsrv.domain.operator.models import Access
@@ -26,8 +27,7 @@ def add_token(name: str, read_only: bool, login: bool) -> None:
     if read_only and login:
         raise click.UsageError("Give --read-only or --login, not both.")
     access = Access.LOGIN if login else Access.READ if read_only else Access.WRITE
-    with console.transaction() as (db, now):
-        name, secret = admin_tokens.add_token(db, name, access, now)
+    name, secret = admin_tokens.add_token(db(), name, access, now())
     lines = [f"Added the {access} token “{name}”. It is shown only once:", "", secret]
     if access is not Access.READ:
         power = "sign in as any of your users" if login else "make keys that spend users' money"
@@ -39,8 +39,7 @@ def add_token(name: str, read_only: bool, login: bool) -> None:
 @console.json_option
 def list_tokens() -> None:
     """List tokens, with when each was last used, to the hour."""
-    with console.reading() as db:
-        records = admin_tokens.list_tokens(db)
+    records = admin_tokens.list_tokens(db())
     console.print_records(records, "There are no admin tokens. See `authsrv admin-token add`.")
 
 
@@ -48,9 +47,8 @@ def list_tokens() -> None:
 @click.argument("name")
 def revoke(name: str) -> None:
     """End a token, from its next call on. Keys that it made keep working."""
-    with console.transaction() as (db, now):
-        admin_tokens.revoke_token(db, name, now)
-    click.echo("Revoked. Keys that it made keep working: `authsrv events` shows them.")
+    admin_tokens.revoke_token(db(), name, now())
+    done("Revoked. Keys that it made keep working: `authsrv events` shows them.")
 
 
 @click.group()
@@ -70,17 +68,14 @@ def webhook() -> None:
 @console.json_option
 def add_webhook(url: str, kinds: tuple[str, ...]) -> None:
     """Add an endpoint and print its signing secret, once."""
-    with console.transaction() as (db, _):
-        added, secret = webhooks.add_webhook(console.open_node(), db, url, kinds)
-    _print_secret(added, secret)
+    _print_secret(*webhooks.add_webhook(node(), db(), url, kinds))
 
 
 @webhook.command("list")
 @console.json_option
 def list_webhooks() -> None:
     """List endpoints, with how many messages each has not yet taken."""
-    with console.reading() as db:
-        records = webhooks.list_webhooks(db)
+    records = webhooks.list_webhooks(db())
     console.print_records(records, "There are no webhooks. Add one with `authsrv webhook add`.")
 
 
@@ -89,20 +84,16 @@ def list_webhooks() -> None:
 @console.json_option
 def rotate(name: str) -> None:
     """Replace an endpoint's secret. For a day, messages are signed with the old one too."""
-    with console.transaction() as (db, _):
-        found = webhooks.find_webhook(db, name)
-        secret = webhooks.rotate_webhook(console.open_node(), db, found)
-    _print_secret(found, secret)
+    found = webhooks.find_webhook(db(), name)
+    _print_secret(found, webhooks.rotate_webhook(node(), db(), found))
 
 
 @webhook.command()
 @click.argument("name", metavar="ID_OR_URL")
 def remove(name: str) -> None:
     """Remove an endpoint, and drop the messages that it has not taken."""
-    node = console.open_node()
-    with node.session() as db:
-        dropped = webhooks.remove_webhook(node, db, webhooks.find_webhook(db, name))
-    click.echo(f"Removed. Undelivered messages dropped: {dropped}.")
+    dropped = webhooks.remove_webhook(node(), db(), webhooks.find_webhook(db(), name))
+    done(f"Removed. Undelivered messages dropped: {dropped}.")
 
 
 @webhook.command()
@@ -117,9 +108,8 @@ def remove(name: str) -> None:
 @console.json_option
 def failures(name: str | None, limit: int) -> None:
     """List messages whose last try failed, newest first. With no next try, we have given up."""
-    with console.reading() as db:
-        only = None if name is None else webhooks.find_webhook(db, name)
-        records = webhooks.list_failures(db, only, limit)
+    only = None if name is None else webhooks.find_webhook(db(), name)
+    records = webhooks.list_failures(db(), only, limit)
     console.print_records(records, "No delivery is failing.")
 
 
@@ -130,10 +120,8 @@ def resend(name: str | None) -> None:
 
     This also enables an endpoint that answered 410.
     """
-    node = console.open_node()
-    with node.session() as db:
-        count = webhooks.resend(node, db, name)
-    click.echo(f"Messages to be sent again: {count}.")
+    count = webhooks.resend(node(), db(), name)
+    done(f"Messages to be sent again: {count}.")
 
 
 def _print_secret(found: Webhook, secret: str) -> None:
@@ -155,6 +143,5 @@ def _moment(text: str) -> datetime:
 @click.option("--json", is_flag=True, hidden=True, expose_value=False)
 def events(since: datetime | None, identity: str | None) -> None:
     """Print the record of who did what as JSON Lines, oldest first."""
-    with console.reading() as db:
-        for event in directory.all_events(db, since, identity):
-            click.echo(console.to_json(event))
+    for event in directory.all_events(db(), since, identity):
+        click.echo(console.to_json(event))

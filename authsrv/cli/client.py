@@ -5,6 +5,7 @@ from typing import TextIO
 import click
 
 from authsrv.cli import console
+from authsrv.cli.console import db, done, now
 from authsrv.domain.connections.models import Connection
 from authsrv.domain.operator import actions, directory
 
@@ -36,11 +37,10 @@ def add(
     by_document = bool(document) and not (name or redirect_uris or public)
     if not (by_hand or by_document):
         raise click.UsageError("Give --name and --redirect-uri, or --document alone.")
-    with console.transaction() as (db, now):
-        if document:
-            added, secret = actions.pin_client(db, console.read_text(document), now), None
-        else:
-            added, secret = actions.add_client(db, name or "", redirect_uris, now, public=public)
+    if document:
+        added, secret = actions.pin_client(db(), console.read_text(document), now()), None
+    else:
+        added, secret = actions.add_client(db(), name or "", redirect_uris, now(), public=public)
     credentials = {"client_id": added.id, **({"client_secret": secret} if secret else {})}
     console.show(credentials, *(f"{field}: {value}" for field, value in credentials.items()))
 
@@ -52,8 +52,7 @@ def add(
 @console.json_option
 def list_clients(everything: bool) -> None:
     """List apps, newest first."""
-    with console.reading() as db:
-        records = directory.all_clients(db, everything=everything)
+    records = directory.all_clients(db(), everything=everything)
     console.print_records(records, "No app has been approved or added.")
 
 
@@ -63,22 +62,20 @@ def list_clients(everything: bool) -> None:
 def block(client_id: str, yes: bool) -> None:
     """Refuse an app and end its connections."""
     console.ask_before_ending(yes, Connection.client_id == client_id)
-    console.end_in_bulk("Blocked.", lambda db, now: actions.block_client(db, client_id, now))
+    console.end_in_bulk("Blocked.", actions.block_client(db(), client_id, now()))
 
 
 @client.command()
 @click.argument("client_id")
 def unblock(client_id: str) -> None:
     """Let an app connect again. Its old connections stay ended."""
-    with console.transaction() as (db, now):
-        actions.unblock_client(db, client_id, now)
-    click.echo("Unblocked.")
+    actions.unblock_client(db(), client_id, now())
+    done("Unblocked.")
 
 
 @client.command()
 @click.argument("client_id")
 def unpin(client_id: str) -> None:
     """Go back to fetching an app's document. Its connections are kept."""
-    with console.transaction() as (db, now):
-        actions.unpin_client(db, client_id, now)
-    click.echo("Unpinned.")
+    actions.unpin_client(db(), client_id, now())
+    done("Unpinned.")

@@ -2,10 +2,10 @@
 
 import json
 import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import closing
 from datetime import datetime
-from typing import TextIO
+from typing import TextIO, cast
 
 import click
 from rich.cells import cell_len
@@ -70,7 +70,7 @@ def read_text(file: TextIO, *, megabytes: int = 1) -> str:
     return text
 
 
-def open_node(*, migrate: bool = False) -> Node:
+def node(*, migrate: bool = False) -> Node:
     """Return the command's node. When the command ends, it sends its own messages and closes.
 
     A program that runs a command may pass it a clock, as the context's `obj`.
@@ -82,26 +82,31 @@ def open_node(*, migrate: bool = False) -> Node:
         opened = Node(load_settings(), context.obj or system_clock, migrate=migrate)
         context.meta["node"] = context.with_resource(closing(opened))
         context.call_on_close(lambda: _send_own_messages(opened))
-    node: Node = context.meta["node"]
-    return node
+    return cast("Node", context.meta["node"])
 
 
-def _send_own_messages(node: Node) -> None:
+def _send_own_messages(opened: Node) -> None:
     """Try what a command has queued, since no server may be running. A server retries the rest."""
-    if lanes := node.shared(Doorbell).lanes:
-        courier(node).flush(lanes)
+    if lanes := opened.shared(Doorbell).lanes:
+        courier(opened).flush(lanes)
 
 
-def reading() -> Session:
-    """Return a session for a `with` block that changes nothing."""
-    return open_node().session()
+def db() -> Session:
+    """Return the command's session. `done` and `show` commit it, or else it is rolled back."""
+    context = click.get_current_context()
+    if "db" not in context.meta:
+        context.meta["db"] = context.with_resource(node().session())
+    return cast("Session", context.meta["db"])
 
 
-@contextmanager
-def transaction() -> Iterator[tuple[Session, datetime]]:
-    node = open_node()
-    with node.session.begin() as db:
-        yield db, node.clock()
+def now() -> datetime:
+    return node().clock()
+
+
+def done(*lines: str) -> None:
+    """Commit, and only then say so."""
+    db().commit()
+    click.echo("\n".join(lines))
 
 
 def explain(error: Exception) -> str | None:
@@ -121,9 +126,8 @@ def should_ask(yes: bool) -> bool:
 
 
 def count_connections(*which: ColumnElement[bool]) -> int:
-    query = select(func.count(Connection.id)).where(live(open_node().clock()), *which)
-    with reading() as db:
-        return db.execute(query).scalar_one()
+    query = select(func.count(Connection.id)).where(live(now()), *which)
+    return db().execute(query).scalar_one()
 
 
 def ask_before_ending(yes: bool, *which: ColumnElement[bool]) -> None:
@@ -139,16 +143,13 @@ def confirm_ending(count: int, also: str = "") -> None:
         click.confirm(f"{warning}. Go on?", abort=True, err=True)
 
 
-def end_in_bulk(summary: str, revoke: Callable[[Session, datetime], Revocation]) -> None:
+def end_in_bulk(summary: str, revocation: Revocation) -> None:
     """Commit a revocation, say what it has ended, and then record it on each connection."""
-    with transaction() as (db, now):
-        revocation = revoke(db, now)
-    node = open_node()
+    db().commit()
     try:
-        with node.session() as db:
-            print_ended(count_covered(db, revocation), summary)
-            for _ in finish_revocation(node, db, revocation):
-                pass
+        print_ended(count_covered(db(), revocation), summary)
+        for _ in finish_revocation(node(), db(), revocation):
+            pass
     except OUTAGES as error:
         click.echo(
             f"Access has ended. The database then failed ({reason_for(error)}), so the next"
@@ -171,8 +172,8 @@ def wants_json() -> bool:
 
 
 def show(result: object, *lines: str) -> None:
-    """Print the result with `--json`, and otherwise the lines."""
-    click.echo(to_json(result, 2) if wants_json() else "\n".join(lines))
+    """Commit. Print the result with `--json`, and otherwise the lines."""
+    done(*[to_json(result, 2)] if wants_json() else lines)
 
 
 def print_records(records: Sequence[Mapping[str, object]], none: str = "") -> None:
@@ -199,7 +200,7 @@ def _aligned(rows: Sequence[Sequence[str]]) -> Iterator[str]:
 
 
 def print_ended(count: int, summary: str) -> None:
-    click.echo(f"{summary} Ended {counted(count, 'connection')}.")
+    done(f"{summary} Ended {counted(count, 'connection')}.")
 
 
 def _plain(value: object) -> str:

@@ -22,7 +22,7 @@ def db() -> None:
 @db.command()
 def upgrade() -> None:
     """Bring the schema up to this release, as `serve` does when it starts."""
-    click.echo(f"The database is at revision {console.open_node(migrate=True).revision}.")
+    click.echo(f"The database is at revision {console.node(migrate=True).revision}.")
 
 
 @db.command()
@@ -43,10 +43,9 @@ def trust(yes: bool) -> None:
     if console.should_ask(yes):
         question = "Whatever was revoked after the backup will work again. Go on?"
         click.confirm(question, abort=True, err=True)
-    with console.transaction() as (session, now):
-        mark_trusted(session.connection(), now)
-        record(session, EventKind.DATABASE_TRUSTED, Actor.OPERATOR, now)
-    click.echo("Trusted. Nodes serve from this database, and nobody was disconnected.")
+    mark_trusted(console.db().connection(), console.now())
+    record(console.db(), EventKind.DATABASE_TRUSTED, Actor.OPERATOR, console.now())
+    console.done("Trusted. Nodes serve from this database, and nobody was disconnected.")
 
 
 @db.command()

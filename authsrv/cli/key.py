@@ -8,10 +8,11 @@ from typing import TextIO
 import click
 
 from authsrv.cli import console
+from authsrv.cli.console import db, node, now
 from authsrv.domain.accounts.users import find_user
 from authsrv.domain.connections.limit_fields import LimitFields, parse_limits
 from authsrv.domain.connections.limits import NO_LIMITS
-from authsrv.domain.connections.operator_edits import AccessFields, correct_keys, plan_corrections
+from authsrv.domain.connections.operator_edits import correct_keys, plan_corrections
 from authsrv.domain.keys.key_file import MAX_MEGABYTES, read_key_file
 from authsrv.domain.keys.key_import import ImportParams, import_keys
 from authsrv.domain.resources.resources import get_resource, named_or_only_resource
@@ -45,9 +46,7 @@ def import_file(
     Optional: label, scope, expires_at, agent_name
     """
     text = console.read_text(file, megabytes=MAX_MEGABYTES)
-    node = console.open_node()
-    with node.session() as db:
-        server = named_or_only_resource(db, resource)
+    server = named_or_only_resource(db(), resource)
     if server is None:
         raise click.UsageError("Name a server with --resource. See `authsrv resource list`.")
     scopes = server.scopes
@@ -57,7 +56,7 @@ def import_file(
 
     rows = read_key_file(text, scopes, scope or scopes.lowest.name, ignore)
     _stop_as_for_ctrl_c(signal.SIGTERM)
-    _print_counts(import_keys(node, rows, ImportParams(server.id, NO_LIMITS.updated(limits))))
+    _print_counts(import_keys(node(), rows, ImportParams(server.id, NO_LIMITS.updated(limits))))
 
 
 @key.command()
@@ -78,16 +77,14 @@ def edit(resource: str | None, owner: str | None, agent: str | None, **typed: st
         raise click.UsageError(
             "Give --confirm, --daily-limit, --monthly-limit, --write-limit or --ask-above."
         )
-    node = console.open_node()
-    with node.session() as db:
-        only = {
-            "resource_id": resource and get_resource(db, resource).id,
-            "user_id": owner and find_user(db, owner).id,
-        }
-        planned, found = plan_corrections(db, limits, node.clock(), agent_id=agent, **only)
-        with console.progress_bar() as progress:
-            steps = correct_keys(node, db, planned, AccessFields.model_validate(given))
-            changed = sum(progress.track(steps, len(planned), description="Changing keys"))
+    only = {
+        "resource_id": resource and get_resource(db(), resource).id,
+        "user_id": owner and find_user(db(), owner).id,
+    }
+    planned, found = plan_corrections(db(), limits, now(), agent_id=agent, **only)
+    with console.progress_bar() as progress:
+        steps = correct_keys(node(), db(), planned, limits)
+        changed = sum(progress.track(steps, len(planned), description="Changing keys"))
     _print_counts({"changed": changed, "unchanged": found - changed})
 
 

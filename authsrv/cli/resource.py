@@ -6,9 +6,9 @@ from typing import TextIO
 import click
 
 from authsrv.cli import console
+from authsrv.cli.console import db, done, node, now
 from authsrv.core.cluster import current_issuer
 from authsrv.core.errors import about_field, refusing_invalid
-from authsrv.core.settings import load_settings
 from authsrv.domain.connections.limit_fields import parse_limits
 from authsrv.domain.connections.limits import NO_LIMITS
 from authsrv.domain.connections.models import Connection
@@ -44,11 +44,9 @@ def resource() -> None:
 def add(url: str, name: str | None, scopes: TextIO | None, key_prefix: str | None) -> None:
     """Register an MCP server and print its credentials, once."""
     own_scopes = _read_scopes(scopes) if scopes else None
-    with console.transaction() as (db, now):
-        added, secret = resources.add_resource(db, url, now, name=name, scopes=own_scopes)
-        resources.set_key_prefix(added, key_prefix)
-        issuer = current_issuer(db, load_settings(), now)
-    _print_credentials(issuer, added, secret)
+    added, secret = resources.add_resource(db(), url, now(), name=name, scopes=own_scopes)
+    resources.set_key_prefix(added, key_prefix)
+    _print_credentials(added, secret)
 
 
 @resource.command()
@@ -64,13 +62,12 @@ def edit(
     if (new_url, name, scopes, key_prefix) == (None, None, None, None):
         raise click.UsageError("Give --url, --name, --scopes or --key-prefix.")
     own_scopes = _read_scopes(scopes) if scopes else None
-    with console.transaction() as (db, now):
-        edited = servers.edit_resource(
-            db, url, now, new_url=new_url, name=name, scopes=own_scopes, key_prefix=key_prefix
-        )
-    click.echo("Saved. Connections are kept.")
+    edited = servers.edit_resource(
+        db(), url, now(), new_url=new_url, name=name, scopes=own_scopes, key_prefix=key_prefix
+    )
+    done("Saved. Connections are kept.")
     if new_url:
-        click.echo(f"Now restart the server, or its gateway, with {edited.url} as its resource.")
+        done(f"Now restart the server, or its gateway, with {edited.url} as its resource.")
 
 
 @resource.command()
@@ -83,18 +80,14 @@ def rotate(url: str, overlap: float) -> None:
     """Replace a server's secret, and keep its connections. By default the old one stops at once."""
     if not 0 <= overlap <= MAX_OVERLAP_HOURS:
         raise click.UsageError(f"--overlap must be from 0 to {MAX_OVERLAP_HOURS} hours.")
-    with console.transaction() as (db, now):
-        found, secret = servers.rotate_resource(db, url, timedelta(hours=overlap), now)
-        issuer = current_issuer(db, load_settings(), now)
-    _print_credentials(issuer, found, secret)
+    _print_credentials(*servers.rotate_resource(db(), url, timedelta(hours=overlap), now()))
 
 
 @resource.command("list")
 @console.json_option
 def list_resources() -> None:
     """List the registered servers."""
-    with console.reading() as db:
-        records = directory.all_servers(db)
+    records = directory.all_servers(db())
     console.print_records(records, "No server is registered. Run `authsrv resource add URL`.")
 
 
@@ -109,21 +102,18 @@ def list_resources() -> None:
 def onboarding(url: str, scope: str | None, off: bool, yes: bool, **typed: str | None) -> None:
     """Let agents get a key for this server without a browser."""
     if off:
-        with console.transaction() as (db, now):
-            servers.disable_onboarding(db, url, now)
-        click.echo("Onboarding is off.")
+        servers.disable_onboarding(db(), url, now())
+        done("Onboarding is off.")
         return
     limits = NO_LIMITS.updated(parse_limits(typed))
-    with console.reading() as db:
-        outdated = servers.bootstrap_tokens_below(resources.get_resource(db, url), scope)
-    console.ask_before_ending(yes, outdated)
-    with console.transaction() as (db, now):
-        ended = servers.enable_onboarding(db, url, scope, limits, now)
-        summary = f"Onboarding is on, with {resources.get_resource(db, url).onboarding_scope}."
+    found = resources.get_resource(db(), url)
+    console.ask_before_ending(yes, servers.bootstrap_tokens_below(found, scope))
+    ended = servers.enable_onboarding(db(), url, scope, limits, now())
+    summary = f"Onboarding is on, with {found.onboarding_scope}."
     if ended:
         console.print_ended(ended, summary)
     else:
-        click.echo(summary)
+        done(summary)
 
 
 @resource.command()
@@ -131,10 +121,9 @@ def onboarding(url: str, scope: str | None, off: bool, yes: bool, **typed: str |
 @console.yes_option
 def remove(url: str, yes: bool) -> None:
     """Remove a server and end its connections."""
-    with console.reading() as db:
-        found = resources.get_resource(db, url)
+    found = resources.get_resource(db(), url)
     console.ask_before_ending(yes, Connection.resource_id == found.id)
-    console.end_in_bulk("Removed.", lambda db, now: servers.remove_resource(db, url, now))
+    console.end_in_bulk("Removed.", servers.remove_resource(db(), url, now()))
 
 
 def _read_scopes(file: TextIO) -> Scopes:
@@ -142,9 +131,9 @@ def _read_scopes(file: TextIO) -> Scopes:
         return Scopes.model_validate_json(console.read_text(file))
 
 
-def _print_credentials(issuer: str, registered: Resource, secret: str) -> None:
+def _print_credentials(registered: Resource, secret: str) -> None:
     credentials = {
-        "issuer": issuer,
+        "issuer": current_issuer(db(), node().settings, now()),
         "resource": registered.url,
         "client_id": registered.id,
         "client_secret": secret,
@@ -158,21 +147,17 @@ def _print_credentials(issuer: str, registered: Resource, secret: str) -> None:
 @_resource_option
 def pause(url: str | None) -> None:
     """Refuse every write, from the next call on. Reads go on, and nobody is disconnected."""
-    _switch(url, "Paused. `authsrv resume` lets writes run again.", paused=True)
+    pause_writes(db(), None if url is None else resources.get_resource(db(), url), now())
+    _list_paused("Paused. `authsrv resume` lets writes run again.")
 
 
 @click.command()
 @_resource_option
 def resume(url: str | None) -> None:
     """Let writes run again after `authsrv pause`."""
-    _switch(url, "Resumed.", paused=False)
+    resume_writes(db(), None if url is None else resources.get_resource(db(), url), now())
+    _list_paused("Resumed.")
 
 
-def _switch(url: str | None, summary: str, *, paused: bool) -> None:
-    node, change = console.open_node(), pause_writes if paused else resume_writes
-    with node.session() as db:
-        change(db, None if url is None else resources.get_resource(db, url), node.clock())
-        db.commit()
-        click.echo(summary)
-        for resource in resources.paused_resources(db):
-            click.echo(f"Writes are paused at {resource.url}")
+def _list_paused(summary: str) -> None:
+    done(summary, *(f"Writes are paused at {one.url}" for one in resources.paused_resources(db())))

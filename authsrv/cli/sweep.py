@@ -3,6 +3,7 @@
 import click
 
 from authsrv.cli import console
+from authsrv.cli.console import node, now
 from authsrv.core.text import counted
 from authsrv.domain.agents.models import OwnershipStatus
 from authsrv.domain.ownership.recheck import advice
@@ -23,12 +24,11 @@ from authsrv.server.jobs import run_if_due
 @console.json_option
 def sweep(dry_run: bool, force: bool, yes: bool) -> None:
     """Check now who owns every connected agent. Exits 1 if a source fails or seems broken."""
-    node = console.open_node()
     # Without --force, it ends only what the next scheduled sweep would.
     if force and not dry_run and console.should_ask(yes):
-        console.confirm_ending(len(_run(Sweep(node, node.clock(), force, dry_run=True)).ended))
-    done = _run(Sweep(node, node.clock(), force, dry_run))
-    held, counts = done.held, done.counts
+        console.confirm_ending(len(_run(Sweep(node(), now(), force, dry_run=True)).ended))
+    job = _run(Sweep(node(), now(), force, dry_run))
+    held, counts = job.held, job.counts
     totals = {
         "confirmed": counts[OwnershipStatus.OWNER],
         "changing_hands": counts[OwnershipStatus.OUTGOING],
@@ -37,10 +37,10 @@ def sweep(dry_run: bool, force: bool, yes: bool) -> None:
     }
     ended = [
         {"connection_id": connection, "agent_id": agent, "user_id": user, "reason": reason}
-        for connection, user, agent, _, reason in done.ended
+        for connection, user, agent, _, reason in job.ended
     ]
     if not dry_run:
-        run_if_due(node, "prune")  # for those who run this from cron, beside a plain WSGI server
+        run_if_due(node(), "prune")  # for those who run this from cron, beside a plain WSGI server
 
     if console.wants_json():
         console.show({**totals, "held": held, "dry_run": dry_run, "ended": ended})
@@ -48,7 +48,7 @@ def sweep(dry_run: bool, force: bool, yes: bool) -> None:
         click.echo(f"{'Would end' if dry_run else 'Ended'} {counted(len(ended), 'connection')}.")
         if ended:
             console.print_records(ended)
-        if sources_of(node) or any(totals.values()):
+        if sources_of(node()) or any(totals.values()):
             said = (f"{count} {name.replace('_', ' ')}" for name, count in totals.items())
             click.echo(f"Owners: {', '.join(said)}.")
         for source in held:

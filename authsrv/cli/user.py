@@ -3,10 +3,10 @@
 import click
 
 from authsrv.cli import console
+from authsrv.cli.console import db, done, node, now
 from authsrv.core.text import counted
 from authsrv.domain import passkeys
 from authsrv.domain.accounts import external
-from authsrv.domain.accounts.models import User
 from authsrv.domain.accounts.users import find_user
 from authsrv.domain.connections.models import Connection
 from authsrv.domain.lifecycle.account_lifecycle import (
@@ -35,8 +35,7 @@ def user() -> None:
 @console.json_option
 def list_users() -> None:
     """List users with their identities."""
-    with console.reading() as db:
-        found = directory.all_users(db)
+    found = directory.all_users(db())
     rows = console.columns(found, "user_id", "identities", "created_at", "disabled_at")
     console.print_records(rows, "Nobody has signed in yet.")
 
@@ -46,8 +45,7 @@ def list_users() -> None:
 @console.json_option
 def connections(identity: str) -> None:
     """List a user's live connections."""
-    with console.transaction() as (db, now):
-        found = directory.live_connections(db, find_user(db, identity).id, now)
+    found = directory.live_connections(db(), find_user(db(), identity).id, now())
     names = "credential", "label", "site", "agent_id", "scope", "resource", "last_used_at"
     rows = console.columns(found, "connection_id", *names)
     console.print_records(rows, "This user has no live connection.")
@@ -59,17 +57,14 @@ def connections(identity: str) -> None:
 @console.yes_option
 def revoke(identity: str, connection_id: str | None, yes: bool) -> None:
     """End a user's connections."""
-    found = _find_user(identity)
+    found = find_user(db(), identity)
+    theirs = Connection.user_id == found.id
     if connection_id is None:
-        console.ask_before_ending(yes, Connection.user_id == found.id)
-        console.end_in_bulk("Revoked.", lambda db, now: revoke_user(db, found, now))
+        console.ask_before_ending(yes, theirs)
+        console.end_in_bulk("Revoked.", revoke_user(db(), found, now()))
     else:
-        console.ask_before_ending(
-            yes, Connection.user_id == found.id, Connection.id == connection_id
-        )
-        with console.transaction() as (db, now):
-            ended = revoke_connection(db, found.id, connection_id, now)
-        console.print_ended(ended, "Revoked.")
+        console.ask_before_ending(yes, theirs, Connection.id == connection_id)
+        console.print_ended(revoke_connection(db(), found.id, connection_id, now()), "Revoked.")
 
 
 @user.command("revoke-all")
@@ -80,9 +75,9 @@ def revoke_all(yes: bool) -> None:
         also = "signs everyone out, and removes every trusted payee."
         also += " Keys end too, and cannot be imported again"
         console.confirm_ending(console.count_connections(), also)
-    with console.reading() as db:
-        names = [str(token["name"]) for token in list_tokens(db) if not token["revoked_at"]]
-    console.end_in_bulk("Signed everyone out, and removed every trusted payee.", revoke_everyone)
+    names = [str(token["name"]) for token in list_tokens(db()) if not token["revoked_at"]]
+    summary = "Signed everyone out, and removed every trusted payee."
+    console.end_in_bulk(summary, revoke_everyone(db(), now()))
     if names:
         click.echo(f"These admin tokens still work: {', '.join(names)}. Revoke any that must not.")
 
@@ -92,27 +87,26 @@ def revoke_all(yes: bool) -> None:
 @console.yes_option
 def disable(identity: str, yes: bool) -> None:
     """Stop a user from signing in, and end their sessions and connections."""
-    found = _find_user(identity)
+    found = find_user(db(), identity)
     console.ask_before_ending(yes, Connection.user_id == found.id)
-    console.end_in_bulk("Disabled.", lambda db, now: disable_user(db, found, now))
+    console.end_in_bulk("Disabled.", disable_user(db(), found, now()))
 
 
 @user.command()
 @click.argument("identity")
 def enable(identity: str) -> None:
     """Let a user sign in again. Their old connections stay ended."""
-    with console.transaction() as (db, now):
-        enable_user(db, find_user(db, identity), now)
-    click.echo("Enabled.")
+    enable_user(db(), find_user(db(), identity), now())
+    done("Enabled.")
 
 
 @user.command("reset-passkeys")
 @click.argument("identity")
 def reset_passkeys(identity: str) -> None:
     """Remove a user's passkeys and hold, sign them out and pause trading. Check who is asking."""
-    count = passkeys.reset_passkeys(console.open_node(), identity)
+    count = passkeys.reset_passkeys(node(), db(), find_user(db(), identity).id)
     removed = f"Removed {counted(count, 'passkey')}."
-    click.echo(f"{removed} The user is signed out everywhere, and trading is paused.")
+    done(f"{removed} The user is signed out everywhere, and trading is paused.")
 
 
 @user.command()
@@ -120,23 +114,19 @@ def reset_passkeys(identity: str) -> None:
 @click.argument("new_identity")
 def link(identity: str, new_identity: str) -> None:
     """Let NEW_IDENTITY, such as external:<subject>, sign in to a user's account. They are told."""
-    with console.transaction() as (db, _):
-        link_for_operator(console.open_node(), db, find_user(db, identity), new_identity)
-    click.echo("Linked.")
+    link_for_operator(node(), db(), find_user(db(), identity), new_identity)
+    done("Linked.")
 
 
 @user.command("trust-provider")
 @click.option("--yes", is_flag=True, help="Do not ask first.")
 def trust_provider(yes: bool) -> None:
     """After changing your login's provider, say that each subject is still the same person."""
-    node = console.open_node()
-    with node.session() as db:
-        conflict = external.provider_conflict(db, node.settings)
+    conflict = external.provider_conflict(db(), node().settings)
     if conflict and not yes:
         click.confirm(f"{conflict} Is each subject the same person at both?", abort=True, err=True)
-    with node.session.begin() as db:
-        external.trust_provider(db, node.settings, node.clock())
-    click.echo("Trusted. authsrv now starts with these settings.")
+    external.trust_provider(db(), node().settings, now())
+    done("Trusted. authsrv now starts with these settings.")
 
 
 @user.command()
@@ -144,14 +134,13 @@ def trust_provider(yes: bool) -> None:
 @console.yes_option
 def delete(identity: str, yes: bool) -> None:
     """Delete an account. Its agents are archived, and can still be transferred."""
-    theirs = Connection.user_id == _find_user(identity).id
+    found = find_user(db(), identity)
+    theirs = Connection.user_id == found.id
     if not yes:  # even a script is asked
-        console.confirm_ending(
-            console.count_connections(theirs), "deletes the account and its history"
-        )
-    ended, node = console.count_connections(theirs), console.open_node()
-    with node.session() as db:
-        delete_user(node, db, find_user(db, identity))
+        also = "deletes the account and its history"
+        console.confirm_ending(console.count_connections(theirs), also)
+    ended = console.count_connections(theirs)
+    delete_user(node(), db(), found)
     console.print_ended(ended, "Deleted.")
 
 
@@ -165,8 +154,7 @@ def agent() -> None:
 @console.json_option
 def list_agents(owner: str | None) -> None:
     """List agents with their owners."""
-    with console.reading() as db:
-        found = directory.all_agents(db, owner and find_user(db, owner).id)
+    found = directory.all_agents(db(), owner and find_user(db(), owner).id)
     rows = console.columns(
         found, "agent_id", "name", "source", "user_id", "standing", "archived_at"
     )
@@ -179,11 +167,6 @@ def list_agents(owner: str | None) -> None:
 @console.yes_option
 def transfer(agent_id: str, to: str, yes: bool) -> None:
     """Give an agent to an existing user, and end the old owner's connections."""
-    of_others = Connection.user_id != _find_user(to).id
-    console.ask_before_ending(yes, Connection.agent_id == agent_id, of_others)
-    console.print_ended(actions.transfer(console.open_node(), agent_id, to), "Transferred.")
-
-
-def _find_user(identity: str) -> User:
-    with console.reading() as db:
-        return find_user(db, identity)
+    buyer = find_user(db(), to).id
+    console.ask_before_ending(yes, Connection.agent_id == agent_id, Connection.user_id != buyer)
+    console.print_ended(actions.transfer(node(), db(), agent_id, buyer), "Transferred.")

@@ -33,7 +33,7 @@ from authsrv.domain.accounts.step_up import (
     passkeys_of,
     require,
 )
-from authsrv.domain.accounts.users import Proof, find_user, identities_of
+from authsrv.domain.accounts.users import Proof, identities_of
 from authsrv.domain.agents.agents import ownerships_of
 from authsrv.domain.agents.models import Agent
 from authsrv.domain.connections.models import WRITES_WITHOUT_APPROVAL, Connection, can_write, live
@@ -202,16 +202,14 @@ def finish_due_recoveries(node: Node, db: Session, now: datetime) -> Iterator[in
         yield 1
 
 
-def reset_passkeys(node: Node, identity: str) -> int:
-    """Remove a user's passkeys and hold for the operator, sign them out everywhere, and commit."""
-    with node.session.begin() as db:
-        user_id = find_user(db, identity).id
-        lock(db, User, User.id == user_id)
-        if not (has_passkey(db, user_id) or hold_of(db, user_id, node.clock())):
-            raise RequestError("This user has no passkey. Nothing was changed.")
-        end_sessions(db, user_id)
-        forget_browsers(db, user_id)
-        return _reset(node, db, user_id, Actor.OPERATOR)
+def reset_passkeys(node: Node, db: Session, user_id: str) -> int:
+    """Remove a user's passkeys and hold for the operator, and sign them out everywhere."""
+    lock(db, User, User.id == user_id)
+    if not (has_passkey(db, user_id) or hold_of(db, user_id, node.clock())):
+        raise RequestError("This user has no passkey. Nothing was changed.")
+    end_sessions(db, user_id)
+    forget_browsers(db, user_id)
+    return _reset(node, db, user_id, Actor.OPERATOR)
 
 
 def still_paused(db: Session, user_id: str, held_until: datetime, now: datetime) -> list[Agent]:

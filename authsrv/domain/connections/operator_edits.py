@@ -126,15 +126,14 @@ def plan_corrections(
 
 
 def correct_keys(
-    node: Node, db: Session, ids: Sequence[str], fields: AccessFields
+    node: Node, db: Session, ids: Sequence[str], limits: LimitFields
 ) -> Iterator[bool]:
     """Change and commit the keys in batches. Yield for each whether it was still live."""
     for these in batches.chunks(ids, CORRECTIONS_AT_ONCE):
         with batches.batch(db), as_operator():
             keys = _lock_live(db, these, node.clock())
             for key, ownership in keys:
-                wanted = Edit(limits=read_limits(fields, key.resource, node.clock()))
-                change_connection(node, db, key, wanted, None, OPERATOR, locked=ownership)
+                change_connection(node, db, key, Edit(limits=limits), None, OPERATOR, ownership)
         yield from (number < len(keys) for number in range(len(these)))
 
 

@@ -14,18 +14,14 @@ from authsrv.core.node import Node
 from authsrv.core.revocations import Revocation
 from authsrv.core.text import parse_name
 from authsrv.domain.accounts.step_up import OPERATOR
-from authsrv.domain.accounts.users import (
-    find_user,
-    lock_user,
-)
-from authsrv.domain.agents.models import Agent, Ownership
+from authsrv.domain.agents.models import Ownership
 from authsrv.domain.clients.documents import store_document
 from authsrv.domain.clients.models import Client, ClientKind
 from authsrv.domain.clients.registration import parse_metadata, register
 from authsrv.domain.connections.models import EndReason
 from authsrv.domain.connections.revoke import revoke_in_bulk
-from authsrv.domain.outbox.notify import Reach, notify
 from authsrv.domain.ownership import recheck
+from authsrv.domain.ownership.sources import calling_source
 from authsrv.domain.ownership.transfers import transfer_agent
 from authsrv.domain.writes.pausing import pause_agent, resume_agent
 
@@ -79,18 +75,11 @@ def _lock_client(db: Session, client_id: str) -> Client:
     return client
 
 
-def transfer(node: Node, agent_id: str, to: str) -> int:
-    """Give an agent to a user, notify its old owner, and commit. Count the ended connections."""
-    recheck.move_claimed(node, [agent_id])
-    with node.session.begin() as db:
-        new_owner = lock_user(db, find_user(db, to).id)
-        lock(db, Agent, Agent.id == agent_id)
-        holders = select(Ownership.user_id, Agent.name).join(Agent).where(Agent.id == agent_id)
-        losing = db.execute(holders.where(Ownership.user_id != new_owner.id)).all()
-        ended = transfer_agent(db, agent_id, new_owner.id, node.clock())
-        for user_id, name in losing:  # even one with no connection, since the agent may hold funds
-            notify(node, db, user_id, "transferred", Reach.PUSH, "/connections", agent=name)
-    return len(ended)
+def transfer(node: Node, db: Session, agent_id: str, user_id: str) -> int:
+    """Commit, and give an agent to a user. Return the number of connections that this ends."""
+    with calling_source(node, db):
+        recheck.move_claimed(node, [agent_id])
+    return len(transfer_agent(node, db, agent_id, user_id))
 
 
 def set_agent_paused(node: Node, db: Session, agent_id: str, *, paused: bool) -> None:

@@ -10,6 +10,7 @@ from authsrv.core.db.batches import among
 from authsrv.core.db.engine import changed, lock, locking, upsert
 from authsrv.core.errors import NotFound, RequestError
 from authsrv.core.events import Actor, EventKind, record
+from authsrv.core.node import Node
 from authsrv.domain.accounts.users import identities_of, lock_user
 from authsrv.domain.agents.agents import (
     AgentListing,
@@ -30,6 +31,7 @@ from authsrv.domain.agents.models import (
 )
 from authsrv.domain.connections.models import ITS_OWNERSHIP, Connection, EndReason
 from authsrv.domain.connections.revoke import EndedConnection, end_connections
+from authsrv.domain.outbox.notify import Reach, notify
 
 
 def adopt_agent(
@@ -97,10 +99,10 @@ def _answer_row(agent: OwnedAgent) -> dict[str, object]:
 
 
 def transfer_agent(
-    db: Session, agent_id: str, user_id: str, now: datetime
+    node: Node, db: Session, agent_id: str, user_id: str
 ) -> Sequence[EndedConnection]:
     lock_user(db, user_id)
-    agent = lock(db, Agent, Agent.id == agent_id)
+    agent, now = lock(db, Agent, Agent.id == agent_id), node.clock()
     if agent is None:
         raise NotFound(f"No agent has the id {agent_id}. See `authsrv agent list`.")
     if not agent.is_local:
@@ -113,6 +115,8 @@ def transfer_agent(
     agent.archived_at = agent.onboarded_at = None  # the old owner's history
     about = {"user_id": owner_id, "agent_id": agent_id, "to": user_id, "name": agent.name}
     record(db, EventKind.AGENT_TRANSFERRED, Actor.OPERATOR, now, **about)
+    if owner_id:  # even one with no connection is told, since the agent may hold funds
+        notify(node, db, owner_id, "transferred", Reach.PUSH, "/connections", agent=agent.name)
     return end_connections(db, EndReason.OWNER_CHANGED, now, Connection.agent_id == agent_id)
 
 

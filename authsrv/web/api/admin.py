@@ -14,12 +14,7 @@ from authsrv.core.revocations import Revocation
 from authsrv.domain.accounts import external
 from authsrv.domain.accounts.models import User
 from authsrv.domain.accounts.step_up import OPERATOR
-from authsrv.domain.accounts.users import (
-    UNMAILABLE,
-    find_user,
-    lock_user,
-    parse_notice_address,
-)
+from authsrv.domain.accounts.users import UNMAILABLE, find_user, lock_user, parse_notice_address
 from authsrv.domain.connections.models import Connection
 from authsrv.domain.connections.operator_edits import AccessFields, change_access
 from authsrv.domain.keys import for_operator
@@ -176,9 +171,8 @@ def transfer_agent(agent_id: str, body: NewOwner) -> Ended:
     """Give a local agent to another user, and end its old owner's connections."""
     with about_field("to"):
         new_owner = lock_user(db(), find_user(db(), body.to).id)
-    db().commit()  # hold no transaction while the agents API is asked
-    with about_field("agent_id"), node().source_calls:
-        return Ended(ended=actions.transfer(node(), agent_id, new_owner.id))
+    with about_field("agent_id"):
+        return Ended(ended=actions.transfer(node(), db(), agent_id, new_owner.id))
 
 
 @endpoint("POST", "/admin/agents/<anything:agent_id>/pause", Auth.ADMIN)

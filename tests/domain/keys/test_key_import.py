@@ -271,7 +271,7 @@ def test_a_transfer_during_an_import_ends_the_imported_key(site, ada, monkeypatc
     def transfer_meanwhile():
         assert planned.wait(10)
         with site.node.session.begin() as db:
-            transfer_agent(db, agent_id, find_user(db, f"email:{BOB}").id, site.clock())
+            transfer_agent(site.node, db, agent_id, find_user(db, f"email:{BOB}").id)
         transferred.set()
 
     monkeypatch.setattr("authsrv.domain.keys.key_import.Plan", then_pause)

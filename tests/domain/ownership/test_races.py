@@ -32,7 +32,7 @@ def test_a_transfer_racing_with_consent_leaves_the_old_owner_nothing(ours, make_
         for _ in range(after):  # so that it lands at a different point of the consent each time
             live_connections(site)
         with site.node.session.begin() as db:
-            transfer_agent(db, ours.agent_id, user_id_of(db, f"email:{to.email}"), site.clock())
+            transfer_agent(site.node, db, ours.agent_id, user_id_of(db, f"email:{to.email}"))
 
     for turn in range(12):
         seller, buyer = people[turn % 2], people[1 - turn % 2]
@@ -48,7 +48,7 @@ def test_transfers_at_once_leave_one_owner(ours, make_site):
 
     def transfer(to):
         with site.node.session.begin() as db:
-            transfer_agent(db, ours.agent_id, user_id_of(db, f"email:{to.email}"), site.clock())
+            transfer_agent(site.node, db, ours.agent_id, user_id_of(db, f"email:{to.email}"))
 
     in_parallel(*(partial(transfer, buyer) for buyer in buyers))
     with site.node.session() as db:
