@@ -4,7 +4,6 @@ import logging
 import os
 import tempfile
 from contextlib import closing
-from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 
@@ -105,16 +104,14 @@ def serve(
 def check(gateways: tuple[Path, ...]) -> None:
     """Try the settings and every service they name. Exits 1 if any fails."""
     results = []
-    for result in run_checks(gateways):
-        results.append(result)
+    for name, detail, fix in run_checks(gateways):
+        results.append({"check": name, "ok": not fix, "detail": detail, "fix": fix})
         if not console.wants_json():
-            mark = click.style("ok  ", "green") if result.ok else click.style("FAIL", "red")
-            click.echo(f"{mark}  {result.check}: {result.detail}")
-            if result.fix:
-                click.echo(f"      {result.fix}")
+            mark = click.style("FAIL", "red") if fix else click.style("ok  ", "green")
+            click.echo(f"{mark}  {name}: {detail}" + (f"\n      {fix}" if fix else ""))
     if console.wants_json():
-        console.show([asdict(result) for result in results])
-    if not all(result.ok for result in results):
+        click.echo(console.to_json(results, 2))
+    if not all(result["ok"] for result in results):
         raise SystemExit(1)
 
 

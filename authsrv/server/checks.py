@@ -4,10 +4,9 @@ import json
 import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
 import requests
@@ -48,12 +47,10 @@ from authsrv.domain.webhooks import webhook_faults
 from authsrv.domain.writes.queries import unknown_writes
 
 
-@dataclass(frozen=True)
-class CheckResult:
+class CheckResult(NamedTuple):
     check: str
-    ok: bool
     detail: str
-    fix: str | None = None
+    fix: str | None = None  # given only if it failed
 
 
 def run_checks(gateways: Sequence[Path] = ()) -> Iterator[CheckResult]:
@@ -62,46 +59,35 @@ def run_checks(gateways: Sequence[Path] = ()) -> Iterator[CheckResult]:
         settings.resolve_secret_key()
         engine = open_engine(settings.resolve_database_url())
     except SettingsError as error:
-        fix = "Correct it in the environment or in .env."
-        yield CheckResult("settings", False, str(error), fix)
+        yield CheckResult("settings", str(error), "Correct it in the environment or in .env.")
         return
-    yield CheckResult("settings", True, f"The issuer is {settings.issuer}.")
+    yield CheckResult("settings", f"The issuer is {settings.issuer}.")
 
     resources: list[str] = []
     agents: list[str] = []
     revision = None
-    # These are not yielded yet, because a slow reader must not hold the transaction open.
-    results: list[CheckResult] = []
     try:
+        # These are not yielded yet, because a slow reader must not hold the transaction open.
         with statement_timeout(DATABASE_SECONDS), Session(engine) as db:
             if revision := require_current(db.connection()):
-                results.append(_database(engine, revision))
-                results.append(_nodes(disagreements(db, settings, system_clock())))
-                results += _missing_sources(db, settings)
-                if conflict := provider_conflict(db, settings):
-                    results.append(CheckResult("login", False, conflict, REMEDY))
-                results += _login(db, settings)
-                results += _webhooks(db, settings)
-                results.append(_writes(unknown_writes(db, system_clock())))
+                results = [_database(engine, revision), *_stored_state(db, settings)]
                 resources = [resource.url for resource in all_resources(db)]
-                agents += db.scalars(
-                    select(Agent.id).where(Agent.source == SourceKind.API).limit(5)
-                )
+                agents += db.scalars(select(Agent.id).filter_by(source=SourceKind.API).limit(5))
             else:
-                results.append(_empty_database(db))
+                results = [_empty_database(db)]
         if not resources:
             fix = "Run `authsrv serve --gateway FILE`, or `authsrv resource add URL`."
-            results.append(CheckResult("resources", False, "No MCP server is registered.", fix))
+            results.append(CheckResult("resources", "No MCP server is registered.", fix))
     except SettingsError as error:
         fix = "Run this command with the release that the nodes run."
-        results = [CheckResult("database", False, str(error), fix)]
+        results = [CheckResult("database", str(error), fix)]
     except DBAPIError as error:
         fix = "Check AUTHSRV_DATABASE_URL, and that the database is running and lets this host in."
-        results = [CheckResult("database", False, reason_for(error), fix)]
+        results = [CheckResult("database", reason_for(error), fix)]
     finally:
         engine.dispose()
-
     yield from results
+
     yield from _services(settings, agents)
     if gateways:
         from authsrv.server.gateway_checks import check_gateways  # its libraries slow the start
@@ -119,11 +105,11 @@ def _database(engine: Engine, revision: str) -> CheckResult:
     with engine.connect() as connection:
         if is_restored(connection):
             fix = 'Choose one. See "Backup and restore" in docs/reference/operations.md.'
-            return CheckResult("database", False, str(Restored()), fix)
+            return CheckResult("database", str(Restored()), fix)
     if fault := probe_write(engine):
         fix = "Free some space, or set AUTHSRV_DATABASE_URL to a primary that may be written to."
-        return CheckResult("database", False, f"It cannot be written to: {fault}.", fix)
-    return CheckResult("database", True, f"{engine.name}, at revision {revision}.")
+        return CheckResult("database", f"It cannot be written to: {fault}.", fix)
+    return CheckResult("database", f"{engine.name}, at revision {revision}.")
 
 
 def _empty_database(db: Session) -> CheckResult:
@@ -131,7 +117,30 @@ def _empty_database(db: Session) -> CheckResult:
     db.begin_nested()  # without it, SQLite would run the statement outside any transaction
     db.execute(text("CREATE TABLE probe (id integer)"))
     detail = f"{db.get_bind().dialect.name}, empty. The next start migrates it."
-    return CheckResult("database", True, detail)
+    return CheckResult("database", detail)
+
+
+def _stored_state(db: Session, settings: Settings) -> Iterator[CheckResult]:
+    now = system_clock()
+    if faults := disagreements(db, settings, now):
+        yield CheckResult("nodes", ". ".join(faults), "Give every node the same value.")
+    else:
+        yield CheckResult("nodes", "No running node has another secret key or issuer.")
+    yield from _missing_sources(db, settings)
+    if conflict := provider_conflict(db, settings):
+        yield CheckResult("login", conflict, REMEDY)
+    if settings.offers("external") and login_gives_no_time(db, now):
+        field = "auth_time" if settings.oidc_issuer else "authenticated_at"
+        detail = (
+            f"Your login sends no {field}, so people with no passkey or linked email address cannot"
+            " grant trade."
+        )
+        fix = f"Have it send {field}, or link their addresses with `authsrv user link`."
+        yield CheckResult("login", detail, fix)
+    for webhook_id, fault in webhook_faults(db, settings.resolve_secret_key()):
+        resend = fault and f"Once that is mended, run `authsrv webhook resend {webhook_id}`."
+        yield CheckResult(f"webhook {webhook_id}", fault or "No delivery is failing.", resend)
+    yield _writes(unknown_writes(db, now))
 
 
 def _missing_sources(db: Session, settings: Settings) -> Iterator[CheckResult]:
@@ -146,43 +155,18 @@ def _missing_sources(db: Session, settings: Settings) -> Iterator[CheckResult]:
     for setting, which in unserved.items():
         if agent_id := db.scalar(connected.where(which)):
             detail = f"{setting} does not name the source of connected agents such as {agent_id}."
-            yield CheckResult("agents", False, detail, "Set it again. Until then they are paused.")
+            yield CheckResult("agents", detail, "Set it again. Until then they are paused.")
 
 
 def _writes(unknown: list[str]) -> CheckResult:
     if not unknown:
-        return CheckResult("writes", True, "None of the last 24 hours has an unknown outcome.")
+        return CheckResult("writes", "None of the last 24 hours has an unknown outcome.")
     detail = (
         f"{counted(len(unknown), 'write')} of the last 24 hours may or may not have run. Newest"
         f" first: {', '.join(unknown[:10])}."
     )
     fix = "Find each in your server's records, and settle it: POST /api/v1/admin/writes/ID/outcome."
-    return CheckResult("writes", False, detail, fix)
-
-
-def _webhooks(db: Session, settings: Settings) -> Iterator[CheckResult]:
-    for webhook_id, fault in webhook_faults(db, settings.resolve_secret_key()):
-        fix = f"Once that is mended, run `authsrv webhook resend {webhook_id}`." if fault else None
-        yield CheckResult(
-            f"webhook {webhook_id}", not fault, fault or "No delivery is failing.", fix
-        )
-
-
-def _login(db: Session, settings: Settings) -> Iterator[CheckResult]:
-    if settings.offers("external") and login_gives_no_time(db, system_clock()):
-        field = "auth_time" if settings.oidc_issuer else "authenticated_at"
-        detail = (
-            f"Your login sends no {field}, so people with no passkey or linked email address cannot"
-            " grant trade."
-        )
-        fix = f"Have it send {field}, or link their addresses with `authsrv user link`."
-        yield CheckResult("login", False, detail, fix)
-
-
-def _nodes(faults: list[str]) -> CheckResult:
-    if faults:
-        return CheckResult("nodes", False, ". ".join(faults), "Give every node the same value.")
-    return CheckResult("nodes", True, "No running node has another secret key or issuer.")
+    return CheckResult("writes", detail, fix)
 
 
 def _services(settings: Settings, agents: list[str]) -> Iterator[CheckResult]:
@@ -217,10 +201,10 @@ def _attempt(name: str, check: Callable[[], str | None], fix: str) -> CheckResul
     # A source's error says only that it failed, so capture the reason from its log.
     with collect_warnings() as warnings:
         try:
-            return CheckResult(name, True, check() or "It answers.")
+            return CheckResult(name, check() or "It answers.")
         except (RequestError, FetchError, OSError, ValueError) as error:
             reason = warnings[0].getMessage() if warnings else str(error)
-            return CheckResult(name, False, one_line(reason)[:300], fix)
+            return CheckResult(name, one_line(reason)[:300], fix)
 
 
 def _smtp(mailer: Mailer) -> str:

@@ -5,7 +5,6 @@ neither slow uploads nor a slow mail server or chain can stall a tool call.
 """
 
 import asyncio
-import time
 from collections.abc import AsyncIterator, Awaitable, Iterable, Mapping, Sequence
 from contextlib import asynccontextmanager
 from functools import partial
@@ -16,7 +15,6 @@ from pydantic_core import to_json
 
 from authsrv.app import create_app
 from authsrv.core.errors import RequestError
-from authsrv.core.logs import request_id
 from authsrv.core.node import Node
 from authsrv.core.secrets import digest
 from authsrv.domain.connections import introspection
@@ -42,7 +40,8 @@ from authsrv.server.http import raise_file_limit
 from authsrv.server.jobs import Scheduler
 from authsrv.server.lookups import Lookups
 from authsrv.server.parties import Parties
-from authsrv.web import access_log, monitoring
+from authsrv.web import monitoring
+from authsrv.web.access_log import LogLine, new_request_id
 from authsrv.web.api.servers import WAIT, Wait
 from authsrv.web.errors import as_refusal, error_body, error_headers
 
@@ -94,7 +93,8 @@ class Front:
         await send({"type": "lifespan.shutdown.complete"})
 
     async def _serve(self, scope: AsgiMessage, receive: Receive, send: Send) -> None:
-        started, method, path = time.perf_counter(), scope["method"], scope["path"]
+        method, path = scope["method"], scope["path"]
+        line = LogLine(method, path if path in ("/introspect", "/healthz") else "unrouted")
         try:
             body = await read_body(scope, receive, MAX_REQUEST_BYTES, BODY_SECONDS)
             if path == "/introspect" and method == "POST":
@@ -109,17 +109,16 @@ class Front:
         except Detached:
             return
         except (RequestError, HttpRefusal) as error:
-            request_id.set(given := access_log.new_request_id())
-            refusal = as_refusal(error)
-            headers = {**error_headers(refusal), "X-Request-Id": given}
+            line.refusal = refusal = as_refusal(error)
+            headers = error_headers(refusal)
             if refusal.status in (408, 413):  # the rest of the body is still on its way
                 headers["Connection"] = "close"
-            route = path if path == "/introspect" else "unrouted"
-            access_log.record(self.app, method, route, refusal.status, started, refusal)
+            with new_request_id() as given:
+                headers["X-Request-Id"] = given
+                line.write(self.app, refusal.status)
             await _reply(scope, send, refusal.status, error_body(refusal), headers)
-            request_id.set(None)  # the connection's next request may inherit this context
         else:
-            access_log.record(self.app, method, path, 200, started)
+            line.write(self.app, 200)
             await _reply(scope, send, 200, content, {})
 
     @asynccontextmanager

@@ -69,15 +69,15 @@ def check_gateways(
         except RequestError as error:
             detail = str(error).removeprefix(f"{path}: ")
             fix = "Correct the file; see docs/reference/gateway.md."
-            yield CheckResult(str(path), False, detail, fix)
+            yield CheckResult(str(path), detail, fix)
 
 
 def _agent(node: Node, path: Path, file: GatewayFile, agent_id: str) -> CheckResult:
     check, owner = f"{path} {agent_id}", file.agents[agent_id].owner
     with node.session() as db, blaming("agents", agent_id):
         if reason := why_refused(db, agent_id, owner):
-            return CheckResult(check, False, reason, "Until that changes, this agent is refused.")
-    return CheckResult(check, True, f"Only {owner} may use it here.")
+            return CheckResult(check, reason, "Until that changes, this agent is refused.")
+    return CheckResult(check, f"Only {owner} may use it here.")
 
 
 def _upstreams(
@@ -91,7 +91,7 @@ def _upstreams(
         except RequestError as error:
             yield _unanswered(f"{label} upstream", backend, error)
         else:
-            yield CheckResult(f"{label} upstream", True, "It answers.")
+            yield CheckResult(f"{label} upstream", "It answers.")
     if listed:
         yield _rules(f"{path} rules", file, code, listed)
     if secrets := {name for each in listed.items() for name in _hidden_secrets(file, *each)}:
@@ -100,7 +100,7 @@ def _upstreams(
             ' add NAME = { env = "VARIABLE" } under [arguments]. If one is no secret, list it in'
             " shown_arguments."
         )
-        yield CheckResult(f"{path} secrets", True, detail)
+        yield CheckResult(f"{path} secrets", detail)
     for backend in listed:
         if backend.account.upstream:
             yield _bypass(f"{labels[backend]} bypass", file, backend, code)
@@ -111,12 +111,12 @@ def _unanswered(check: str, backend: Backend, error: RequestError) -> CheckResul
     needs_a_caller = any(isinstance(value, FromCode) for value in account.headers.values())
     if needs_a_caller and isinstance(error, Unauthorized):
         detail = "It answers only with a caller's headers, so its tools could not be checked."
-        return CheckResult(check, True, detail)
+        return CheckResult(check, detail)
     if account.upstream:
         fix = "Check that the server is running, and the file's upstream and [headers]."
     else:
         fix = "Check the file's command and env. The command runs in the file's folder."
-    return CheckResult(check, False, str(error), fix)
+    return CheckResult(check, str(error), fix)
 
 
 def _rules(
@@ -125,11 +125,11 @@ def _rules(
     findings = _compare(file, code, listed)
     detail = " ".join(_naming(finding.value, names) for finding, names in findings.items())
     if not any(isinstance(finding, Fault) for finding in findings):
-        return CheckResult(check, True, detail or "Every tool has a rule.")
+        return CheckResult(check, detail or "Every tool has a rule.")
     fix = "Correct those rules and functions. `authsrv gateway init` prints the upstream's names."
     if Remark.CHANGED in findings:
         fix += " Once they are right, take its [surveyed] too."
-    return CheckResult(check, False, detail, fix)
+    return CheckResult(check, detail, fix)
 
 
 def _bypass(check: str, file: GatewayFile, backend: Backend, code: OperatorCode) -> CheckResult:
@@ -141,16 +141,16 @@ def _bypass(check: str, file: GatewayFile, backend: Backend, code: OperatorCode)
         try:
             read_lists(stranger, [TOOLS])
         except RequestError:
-            return CheckResult(check, True, "The upstream refuses a request without [headers].")
+            return CheckResult(check, "The upstream refuses a request without [headers].")
     elif urlsplit(account.upstream).hostname in LOOPBACK_HOSTS:
         detail = (
             "The upstream answers without a header from the gateway, so any program on this"
             " machine can call it. Make sure that it listens on loopback only."
         )
-        return CheckResult(check, True, detail)
+        return CheckResult(check, detail)
     detail = "The upstream answers without a header from the gateway, so callers can go around it."
     fix = "Have the upstream refuse every request that lacks a secret, and send that in [headers]."
-    return CheckResult(check, False, detail, fix)
+    return CheckResult(check, detail, fix)
 
 
 def _naming(what: str, names: Iterable[str]) -> str:

@@ -1,6 +1,5 @@
 """The front's gateways: which one a request is for, and its line in the log."""
 
-import time
 from collections.abc import AsyncIterator, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
 from contextvars import ContextVar
@@ -10,11 +9,11 @@ from typing import TYPE_CHECKING
 from flask import Flask
 
 from authsrv.core.errors import RequestError, about_field
-from authsrv.core.logs import request_id
 from authsrv.domain.connections.validation import TokenContext, why_invalid
 from authsrv.guard.http.asgi import AsgiMessage, Exchange, Receive, Send
 from authsrv.guard.policy.refusals import DeadCredential, HttpRefusal, Refusal, UpstreamFailed
-from authsrv.web import access_log
+from authsrv.web.access_log import LogLine, new_request_id
+from authsrv.web.errors import as_refusal
 
 if TYPE_CHECKING:
     from authsrv.gateway.assembly import Gateway
@@ -45,32 +44,32 @@ class Gateways:
         """Answer the request if it is for a gateway, and return whether it was."""
         for gateway in self.all:
             if view := gateway.endpoint.find(path := scope["path"]):
-                started, client = time.perf_counter(), Exchange(scope, receive, send)
-                before = request_id.set(given := access_log.new_request_id())
+                client, line = (
+                    Exchange(scope, receive, send),
+                    LogLine(scope["method"], routine=True),
+                )
+                is_tool = path not in gateway.endpoint.views
+                line.route = f"{gateway.endpoint.tool_prefix}<name>" if is_tool else path
                 presented.set(None)  # a connection's next request may inherit this context
-                client.reply_headers.append((b"x-request-id", given.encode()))
-                try:
+                with new_request_id() as given:
+                    client.reply_headers.append((b"x-request-id", given.encode()))
                     await gateway.endpoint.serve(view, client)
-                    self._record(gateway, path, client, started)
-                finally:
-                    request_id.reset(before)
+                    self._record(gateway, client, line)
                 return True
         return False
 
-    def _record(self, gateway: "Gateway", path: str, client: Exchange, started: float) -> None:
-        route = path if path in gateway.endpoint.views else f"{gateway.endpoint.tool_prefix}<name>"
+    def _record(self, gateway: "Gateway", client: Exchange, line: LogLine) -> None:
         token, refusal = presented.get(), client.refusal
-        ids = {"connection_id": token.connection_id} if token else {}
-        logged = self._as_logged(refusal, token) if refusal else None
-        method, status = client.scope["method"], client.status
-        access_log.record(self._app, method, route, status, started, logged, routine=True, **ids)
+        line.ids = {"connection_id": token.connection_id} if token else {}
+        line.refusal = self._as_logged(refusal, token) if refusal else None
+        line.write(self._app, client.status)
         if refusal and self._counts and _is_the_upstreams_fault(refusal):
             self._counts.upstream_failures.labels(gateway.resource).inc()
 
     def _as_logged(self, refusal: Refusal, token: TokenContext | None) -> RequestError:
         if not isinstance(refusal, HttpRefusal):  # its message may quote the call's arguments
             return RequestError("The call was refused.", code=str(refusal.body["code"]))
-        logged = RequestError(refusal.message, code=refusal.error)
+        logged = as_refusal(refusal)
         if token and isinstance(refusal, DeadCredential):
             logged.cause = why_invalid(token, self._app.extensions["node"].clock())
         return logged

@@ -3,7 +3,10 @@
 import logging
 import secrets
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import cast
 from wsgiref.types import StartResponse, WSGIEnvironment
 
 from flask import Flask, Response, current_app, g, request
@@ -18,77 +21,64 @@ _METHODS = ("GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS")
 _ROUTINE = ("/introspect", "/healthz", "/readyz", "/metrics", "/static/<path:filename>")
 
 
+@dataclass(slots=True)
+class LogLine:
+    """A request's line, which is filled in as the request goes on."""
+
+    method: str
+    route: str = "unrouted"  # the URL rule, since a real path may hold a secret
+    refusal: RequestError | None = None
+    routine: bool = False  # such requests come all the time, so only their failures are logged
+    ids: dict[str, str] = field(default_factory=dict)
+    started: float = field(default_factory=time.perf_counter)
+
+    def write(self, app: Flask, status: int) -> None:
+        """Log the request, and count it in the metrics."""
+        seconds, route, refusal = time.perf_counter() - self.started, self.route, self.refusal
+        if counts := app.extensions.get("metrics"):
+            counts.timer(route, status).observe(seconds)
+            if refusal:
+                counts.refused(refusal.code)
+        if refusal or status >= 400 or not (self.routine or route in _ROUTINE):
+            method, ms = (
+                self.method if self.method in _METHODS else "OTHER",
+                round(seconds * 1e3, 1),
+            )
+            fields = {"method": method, "route": route, "status": status, "ms": ms}
+            if refusal:
+                fields |= {"error": refusal.code, "cause": refusal.cause or redact(refusal.message)}
+            log.info("%s %s %d", method, route, status, extra={"fields": fields | self.ids})
+
+
+@contextmanager
+def new_request_id() -> Iterator[str]:
+    before = request_id.set(given := secrets.token_hex(8))
+    try:
+        yield given
+    finally:
+        request_id.reset(before)  # a connection's next request may inherit this context
+
+
 def install(app: Flask) -> None:
     handle = app.wsgi_app
 
-    def with_id(environ: WSGIEnvironment, start_response: StartResponse) -> Iterable[bytes]:
-        environ["authsrv.started"] = time.perf_counter()
-        before = request_id.set(new_request_id())
-        try:
+    def with_line(environ: WSGIEnvironment, start_response: StartResponse) -> Iterable[bytes]:
+        environ["authsrv.log_line"] = LogLine(environ["REQUEST_METHOD"])
+        with new_request_id():
             return handle(environ, start_response)
-        finally:
-            request_id.reset(before)
 
-    app.wsgi_app = with_id  # type: ignore[method-assign]
+    app.wsgi_app = with_line  # type: ignore[method-assign]
     app.after_request(_finish)
 
 
-def new_request_id() -> str:
-    return secrets.token_hex(8)
-
-
-def refused(refusal: RequestError) -> None:
-    """Put a refusal in this request's log line. A form's `g.refusal` gets there by itself."""
-    g.logged_refusal = refusal
-
-
-def routine() -> None:
-    """Log this request only if it fails, because such requests come all the time."""
-    g.routine = True
-
-
-def identify(**ids: str) -> None:
-    """Name the client or the connection in this request's log line."""
-    g.setdefault("logged_ids", {}).update(ids)
-
-
-def record(
-    app: Flask,
-    method: str,
-    route: str,
-    status: int,
-    started: float,
-    refusal: RequestError | None = None,
-    routine: bool = False,
-    **ids: str,
-) -> None:
-    """Log and time a request. `route` is the URL rule, since a real path may hold a secret."""
-    seconds = time.perf_counter() - started
-    if counts := app.extensions.get("metrics"):
-        counts.timer(route, status).observe(seconds)
-        if refusal:
-            counts.refused(refusal.code)
-    if refusal or status >= 400 or not (routine or route in _ROUTINE):
-        method = method if method in _METHODS else "OTHER"
-        fields = {"method": method, "route": route, "status": status, "ms": round(seconds * 1e3, 1)}
-        if refusal:
-            fields |= {"error": refusal.code, "cause": refusal.cause or redact(refusal.message)}
-        log.info("%s %s %d", method, route, status, extra={"fields": fields | ids})
+def line() -> LogLine:
+    """Return the line of Flask's request. A form's `g.refusal` gets into it by itself."""
+    return cast("LogLine", request.environ["authsrv.log_line"])
 
 
 def _finish(response: Response) -> Response:
-    route = request.url_rule.rule if request.url_rule else "unrouted"
-    started = request.environ["authsrv.started"]
-    refusal, ids = g.get("logged_refusal") or g.get("refusal"), g.get("logged_ids", {})
-    record(
-        current_app,
-        request.method,
-        route,
-        response.status_code,
-        started,
-        refusal,
-        "routine" in g,
-        **ids,
-    )
+    line().route = request.url_rule.rule if request.url_rule else line().route
+    line().refusal = line().refusal or g.get("refusal")
+    line().write(current_app, response.status_code)
     response.headers["X-Request-Id"] = str(request_id.get())
     return response

@@ -73,7 +73,7 @@ def spend_passkey_answer(subject: str) -> None:
         passkey = webauthn_ceremonies.verify_assertion(node(), db(), binding, answer)
     except RequestError as refusal:
         db().rollback()
-        access_log.refused(refusal)
+        access_log.line().refusal = refusal
         g.passkey_id = None
     else:
         db().commit()

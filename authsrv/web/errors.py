@@ -91,7 +91,7 @@ def _respond(error: Exception) -> ResponseReturnValue:
     refusal = as_refusal(error)
     if request.method == "GET" and refusal.status in (404, 405) and (page := _page_of_form()):
         return redirect(page)
-    access_log.refused(refusal)
+    access_log.line().refusal = refusal
     headers = error_headers(refusal)
     if methods := getattr(error, "valid_methods", None):
         headers["Allow"] = ", ".join(methods)

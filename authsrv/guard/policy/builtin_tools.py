@@ -3,7 +3,7 @@
 from collections.abc import Awaitable, Callable
 from typing import Any, NamedTuple
 
-from pydantic import BaseModel, ValidationError
+from pydantic import ConfigDict, ValidationError, create_model
 from pydantic.alias_generators import to_camel
 
 from authsrv.guard.policy.authority import Authority
@@ -19,50 +19,27 @@ class BuiltinTool(NamedTuple):
     spec: ToolSpec
 
 
-class _Arguments(BaseModel, alias_generator=to_camel):
-    pass
-
-
-class _EmailStart(_Arguments):
-    email: str
-    agent_name: str | None = None
-
-
-class _EmailCode(_Arguments):
-    challenge_id: str
-    code: str
-
-
-class _WalletStart(_Arguments):
-    address: str
-    chain_id: int
-    agent_name: str | None = None
-
-
-class _WalletSignature(_Arguments):
-    challenge_id: str
-    signature: str
-
-
-_ONBOARDING: dict[str, tuple[str, type[_Arguments], str]] = {
+_AGENT_NAME = {"agent_name": (str | None, None)}
+# For each tool: its step in the API, its arguments and its description.
+_ONBOARDING: dict[str, tuple[str, dict[str, Any], str]] = {
     "startEmailOnboarding": (
         "email/start",
-        _EmailStart,
+        {"email": str, **_AGENT_NAME},
         "Begin creating a new agent: mails a code to the person who will own it.",
     ),
     "completeEmailOnboarding": (
         "email/complete",
-        _EmailCode,
+        {"challenge_id": str, "code": str},
         "Create the agent with the mailed code. Save the agentApiKey: it is shown once.",
     ),
     "startWalletOnboarding": (
         "wallet/start",
-        _WalletStart,
+        {"address": str, "chain_id": int, **_AGENT_NAME},
         "Begin creating a new agent: gives a message for the owner's wallet to sign.",
     ),
     "completeWalletOnboarding": (
         "wallet/complete",
-        _WalletSignature,
+        {"challenge_id": str, "signature": str},
         "Create the agent with the wallet's signature. Save the agentApiKey: it is shown once.",
     ),
 }
@@ -71,14 +48,14 @@ _ONBOARDING: dict[str, tuple[str, type[_Arguments], str]] = {
 def onboarding_tools(authority: Authority, scopes: ScopeOrder) -> dict[str, BuiltinTool]:
     rule = make_rule("public", scopes, accepts=("none", "key", "bootstrap"))
 
-    def tool(step: str, shape: type[_Arguments], description: str) -> BuiltinTool:
+    def tool(step: str, takes: dict[str, Any], description: str) -> BuiltinTool:
         async def run(who: Caller, fields: Json) -> Json:
             if step.endswith("/start"):  # authsrv limits each caller's starts
                 fields["caller_address"] = who.address
             reply = as_object(await authority.call(f"onboarding/{step}", fields))
             return {to_camel(name): value for name, value in reply.items()}
 
-        return BuiltinTool(description, rule, _spec(shape, run))
+        return BuiltinTool(description, rule, _spec(takes, run))
 
     return {name: tool(*parts) for name, parts in _ONBOARDING.items()}
 
@@ -90,7 +67,7 @@ def revoke_tool(authority: Authority, scopes: ScopeOrder) -> dict[str, BuiltinTo
 
     description = "Revoke the credential that makes this call, at once and for good."
     rule = make_rule("setup", scopes, accepts=("app", "key", "bootstrap"))
-    return {"revoke_agent_access": BuiltinTool(description, rule, _spec(_Arguments, run))}
+    return {"revoke_agent_access": BuiltinTool(description, rule, _spec({}, run))}
 
 
 def invalid_arguments(error: ValidationError) -> Refusal:
@@ -98,7 +75,9 @@ def invalid_arguments(error: ValidationError) -> Refusal:
     return Refusal("INVALID_ARGUMENTS", "; ".join(faults))
 
 
-def _spec(shape: type[_Arguments], run: Callable[[Caller, Json], Awaitable[Json]]) -> ToolSpec:
+def _spec(takes: dict[str, Any], run: Callable[[Caller, Json], Awaitable[Json]]) -> ToolSpec:
+    shape = create_model("Arguments", __config__=ConfigDict(alias_generator=to_camel), **takes)
+
     def validate(arguments: Json) -> Json:
         try:
             return shape.model_validate(arguments).model_dump(by_alias=True)

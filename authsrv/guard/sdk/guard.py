@@ -3,7 +3,7 @@
 import logging
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from contextlib import asynccontextmanager, contextmanager
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypedDict, TypeVar, Unpack
 
 from limits.aio.storage import Storage
 from mcp.server.context import CallNext, HandlerResult
@@ -56,6 +56,12 @@ F = TypeVar("F", bound=Callable[..., Any])
 Accepts = Sequence[CredentialKind] | None  # None: the default for that kind of rule
 
 
+class WriteOptions(TypedDict, total=False):
+    accepts: Accepts
+    may_ask: bool
+    outcome: Callback[Outcome] | None
+
+
 class Guard:
     """Refuses every tool, resource and prompt of `server` until it is given a rule."""
 
@@ -94,50 +100,40 @@ class Guard:
 
     def public(self, *, accepts: Accepts = None) -> Callable[[F], F]:
         """Needs no credential."""
-        return self._declare("public", None, accepts)
+        return self._declare("public", accepts=accepts)
 
     def read(self, *, scope: str | None = None, accepts: Accepts = None) -> Callable[[F], F]:
         """Spends nothing, and needs a scope that does not write."""
-        return self._declare("read", scope, accepts)
+        return self._declare("read", scope=scope, accepts=accepts)
 
     def setup(self, *, scope: str | None = None, accepts: Accepts = None) -> Callable[[F], F]:
         """Sets an agent up and spends nothing. `scope` is what any other credential needs."""
-        return self._declare("setup", scope, accepts)
+        return self._declare("setup", scope=scope, accepts=accepts)
 
     def write(
         self,
         describe: Callback[Write],
         *,
         scope: str | None = None,
-        accepts: Accepts = None,
-        may_ask: bool = False,
-        outcome: Callback[Outcome] | None = None,
+        **options: Unpack[WriteOptions],
     ) -> Callable[[F], F]:
         """Runs only when authsrv says so. `describe` gets the tool's arguments that it names."""
-        more = _deciding(describe)
-        return self._declare("write", scope, accepts, **more, may_ask=may_ask, outcome=outcome)
+        wanted = parameters_of(describe)
+        return self._declare("write", wanted, scope=scope, decide=deciding(describe), **options)
 
     def depends(
         self,
         decide: Callback[Read | Write],
         *,
         actions: Sequence[str] = (),
-        accepts: Accepts = None,
-        may_ask: bool = False,
-        outcome: Callback[Outcome] | None = None,
+        **options: Unpack[WriteOptions],
     ) -> Callable[[F], F]:
         """A read or a write, as `decide` finds. Owners choose among `actions` to set limits."""
-        more: dict[str, Any] = _deciding(decide) | {"actions": tuple(actions), "may_ask": may_ask}
-        return self._declare("depends", None, accepts, **more, outcome=outcome)
+        wanted, names = parameters_of(decide), tuple(actions)
+        return self._declare("depends", wanted, decide=deciding(decide), actions=names, **options)
 
     def actions(
-        self,
-        catalog: "Catalog",
-        *,
-        price: "Price",
-        accepts: Accepts = None,
-        may_ask: bool = False,
-        outcome: Callback[Outcome] | None = None,
+        self, catalog: "Catalog", *, price: "Price", **options: Unpack[WriteOptions]
     ) -> Callable[[F], F]:
         """For a tool that takes `action` and `params`: each action's manifest gives its rule."""
         from authsrv.guard.manifests.actions import decider, priced_by, writes_in  # slow to import
@@ -145,9 +141,8 @@ class Guard:
         for finding in catalog.findings:
             log.error("No action of this manifest is callable. %s", finding)
         decide = decider(catalog, priced_by(price), self._scopes.for_write(None))
-        more: dict[str, Any] = {"decide": decide, "actions": writes_in(catalog), "may_ask": may_ask}
-        wanted = frozenset({"action", "params"})
-        return self._declare("depends", None, accepts, wanted, **more, outcome=outcome)
+        wanted, names = frozenset({"action", "params"}), writes_in(catalog)
+        return self._declare("depends", wanted, decide=decide, actions=names, **options)
 
     def resource(self, uri: str, rule: Callable[[Any], Any]) -> None:
         """Give a rule, such as `guard.read()`, to a resource that is not a function."""
@@ -224,21 +219,12 @@ class Guard:
             yield
 
     def _declare(
-        self,
-        kind: Kind,
-        scope: str | None,
-        accepts: Accepts,
-        wanted: frozenset[str] | None = None,
-        **more: Any,
+        self, kind: Kind, wanted: frozenset[str] | None = None, **more: Any
     ) -> Callable[[F], F]:
-        rule = make_rule(kind, self._scopes, scope, accepts, **more)
+        rule = make_rule(kind, self._scopes, **more)
 
         def decorate(function: F) -> F:
             self._rules.declare(function, rule, wanted)
             return function
 
         return decorate
-
-
-def _deciding(function: Callback[Read | Write]) -> dict[str, Any]:
-    return {"decide": deciding(function), "wanted": parameters_of(function)}

@@ -154,7 +154,7 @@ def _authenticate(auth: Auth) -> Secrets | TokenContext | AdminToken | None:
         token = admin_tokens.use_token(
             db(), _bearer(), Access.LOGIN if auth is Auth.LOGIN else needed, now()
         )
-        access_log.identify(admin_token=token.name)
+        access_log.line().ids.update(admin_token=token.name)
         return token
     sent = read_authorization(request.headers.get("Authorization"))
     if sent and sent.type == "basic":
@@ -171,7 +171,7 @@ def _validate_bootstrap_token(token: str) -> TokenContext:
     context, validity = validate_with_recheck(node(), db(), token, kinds, CONFIRMED_WITHIN)
     if context is None:
         raise InvalidBootstrapToken(cause="The bearer token is missing or unknown.")
-    access_log.identify(connection_id=context.connection_id)
+    access_log.line().ids.update(connection_id=context.connection_id)
     if validity is Validity.INVALID:
         raise InvalidBootstrapToken(cause=why_invalid(context, now()))
     if validity is Validity.UNCONFIRMED:

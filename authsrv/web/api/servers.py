@@ -81,7 +81,7 @@ def ask_to_write(node: Node, db: Session, resource_id: str, body: WriteRequest) 
     if isinstance(decision, ConfirmationRequired) and decision.wait:
         _offer_to_wait(decision.write_id, decision.confirmation_token)
     elif isinstance(decision, Refused):
-        access_log.refused(RequestError("The write was refused.", code=decision.code))
+        access_log.line().refusal = RequestError("The write was refused.", code=decision.code)
     return decision
 
 
@@ -101,7 +101,7 @@ def read_write(db: Session, resource_id: str, write_id: str, now: datetime) -> S
 @wraps(outcomes.report_refused)
 def report_refused(db: Session, resource_id: str, body: RefusedWrite, now: datetime) -> None:
     outcomes.report_refused(db, resource_id, body, now)
-    access_log.refused(RequestError("The server refused a write.", code=body.code))
+    access_log.line().refusal = RequestError("The server refused a write.", code=body.code)
 
 
 @endpoint("POST", "/agents/<anything:agent_id>/recheck", Auth.RESOURCE)

@@ -57,7 +57,7 @@ def authorize() -> ResponseReturnValue:
     check_single(query, but={"resource"})
     # Until these checks pass, an error has nowhere safe to go (RFC 6749 §4.1.2.1).
     client = fetch_client(node(), db(), query.get("client_id", ""))
-    access_log.identify(client_id=client.id)
+    access_log.line().ids.update(client_id=client.id)
     asked = authorizations.read_return_address(client, query)
     try:
         authorizations.store_authorization(db(), asked, query, browser, now())
@@ -114,7 +114,7 @@ def answer_url(asked: Authorization, answer: Mapping[str, str]) -> str:
 
 
 def _send_back(asked: Authorization, refusal: RequestError) -> ResponseReturnValue:
-    access_log.refused(refusal)
+    access_log.line().refusal = refusal
     url = answer_url(asked, error_body(refusal))
     site = destination(asked.redirect_uri)
     if asked.client.vouched_for or is_on_device(site):

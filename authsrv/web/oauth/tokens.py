@@ -83,7 +83,9 @@ def _authenticate_holder(parameter: str) -> TokenContext:
     if sent.secret or sent.assertion or not needs_none:
         if (client := db().get(Client, sent.client_id)) is None:
             raise UnknownClient(cause="No client has the client_id that was sent.")
-        access_log.identify(client_id=client.id)  # an unknown one might be a misplaced secret
+        access_log.line().ids.update(
+            client_id=client.id
+        )  # an unknown one might be a misplaced secret
         authenticate(node(), db(), client, sent, request.path, own.user_id if own else None)
     if not token:
         raise RequestError(f"{parameter} is missing.")
@@ -91,7 +93,7 @@ def _authenticate_holder(parameter: str) -> TokenContext:
         context = find_token(db(), token)
     if context is None:
         raise InvalidGrant(cause=f"The {parameter} is unknown, or expired long ago.")
-    access_log.identify(client_id=sent.client_id, connection_id=context.connection_id)
+    access_log.line().ids.update(client_id=sent.client_id, connection_id=context.connection_id)
     if context.client_id != sent.client_id:  # the reply is the same as for an unknown token
         raise InvalidGrant(
             cause=f"The {parameter} was issued to {context.client_id or 'no client'}."
@@ -126,7 +128,7 @@ def revoke() -> dict[str, Any]:
     try:
         context = _authenticate_holder("token")
     except InvalidGrant as refusal:  # RFC 7009 §2.2: the reply is 200 all the same
-        access_log.refused(refusal)
+        access_log.line().refusal = refusal
         return {}
     exchange.revoke_token(db(), context, now())
     db().commit()

@@ -34,7 +34,7 @@ _MAX_KEPT = 100
 @blueprint.before_request
 def _log_no_updates() -> None:
     if request.method == "GET" and "live" in request.args:
-        access_log.routine()
+        access_log.line().routine = True
 
 
 @blueprint.app_template_global()
@@ -58,7 +58,7 @@ def show(write_id: str) -> ResponseReturnValue:
     try:
         write = approvals.get_request(db(), me().user_id, write_id)
     except NotFound as refusal:
-        access_log.refused(refusal)
+        access_log.line().refusal = refusal
         return render_template("portal/approval_elsewhere.html"), 404
     entry = entry_of(db(), write, now()) if write.started_at else None
     return render_template("portal/approval.html", review=review(db(), write, now()), entry=entry)

@@ -139,7 +139,7 @@ def send_code() -> ResponseReturnValue:
     except RequestError as refusal:
         if not earlier:
             raise
-        access_log.refused(refusal)
+        access_log.line().refusal = refusal
         flash(refusal.message, "error")
     else:
         if earlier:
@@ -174,7 +174,7 @@ def lapsed_page(intent: Intent, refusal: InvalidChallenge) -> ResponseReturnValu
     """Say why a code no longer works. Someone who signed in and went Back is told just that."""
     if refusal.lapsed and refusal.lapsed.spent_at and signed_in():
         return render_template("signin/done.html", intent=intent)
-    access_log.refused(refusal)
+    access_log.line().refusal = refusal
     return render_template("signin/lapsed.html", intent=intent, lapsed=refusal.lapsed), 400
 
 

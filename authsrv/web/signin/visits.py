@@ -125,7 +125,7 @@ def _expired(cause: str | None) -> RequestError:
 
 def back_to_sign_in(intent: Intent, refusal: RequestError) -> ResponseReturnValue:
     db().rollback()
-    access_log.refused(refusal)
+    access_log.line().refusal = refusal
     flash(refusal.message, "error")
     fresh = "1" if intent.confirming else None
     return redirect(url_for("signin.page", fresh=fresh, **intent.query), 303)
