@@ -12,9 +12,9 @@ from sqlalchemy.orm import Session
 
 from authsrv.core.node import Node
 from authsrv.domain.connections.exchange import revoke_token
-from authsrv.domain.connections.validation import BEARERS, Validity, find_token
+from authsrv.domain.connections.validation import BEARERS, find_token, is_valid
 from authsrv.domain.keys import onboarding
-from authsrv.domain.ownership.recheck import validate_with_recheck
+from authsrv.domain.ownership.recheck import find_with_recheck
 from authsrv.domain.writes import outcomes
 from authsrv.domain.writes.attempts import report_cancelled
 from authsrv.domain.writes.decide import RECHECK_AFTER, decide
@@ -26,10 +26,8 @@ from authsrv.guard.protocol.decisions import Decision
 
 def ask_to_write(node: Node, db: Session, resource_id: str, body: WriteRequest) -> Decision:
     """Decide one write. Commit before passing on a `run`."""
-    context, validity = validate_with_recheck(
-        node, db, body.token, BEARERS, RECHECK_AFTER, resource_id
-    )
-    if context is None or validity is Validity.INVALID:
+    context = find_with_recheck(node, db, body.token, RECHECK_AFTER, resource_id)
+    if not is_valid(context, BEARERS, resource_id, node.clock()):
         return INVALID_TOKEN
     return decide(node, db, context, body)
 

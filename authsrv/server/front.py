@@ -18,7 +18,7 @@ from authsrv.core.errors import RequestError
 from authsrv.core.node import Node
 from authsrv.core.secrets import digest
 from authsrv.domain.connections import introspection
-from authsrv.domain.connections.validation import TOKENS
+from authsrv.domain.connections.validation import TOKENS, Unconfirmed
 from authsrv.domain.ownership.recheck import Rechecks
 from authsrv.domain.writes.waiting import Answers
 from authsrv.guard.http.asgi import (
@@ -160,9 +160,9 @@ class Front:
             self.shares.note(Party("account", context.user_id))
         try:
             return introspection.answer(self.node, query, context)
-        except introspection.Unconfirmed:
+        except Unconfirmed:
             assert context
-            # As `validate_with_recheck` does, but any number of calls can wait without a thread.
+            # As `find_with_recheck` does, but any number of calls can wait without a thread.
             recheck = asyncio.wrap_future(self._rechecks.start(context.agent_id))
             await asyncio.wait([recheck], timeout=Rechecks.WAIT_SECONDS)
             return introspection.answer(self.node, query, await self._tokens.find(wanted))

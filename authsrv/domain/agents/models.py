@@ -1,6 +1,5 @@
-"""Agents, who owns each, and how long an outside source's word on that counts."""
+"""Agents, who owns each, and each owner's limits and pause."""
 
-from collections.abc import Container
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 from decimal import Decimal
@@ -16,9 +15,8 @@ from sqlalchemy.orm import (
     relationship,
 )
 
-from authsrv.core.clock import is_recent, latest_stamp
+from authsrv.core.clock import latest_stamp
 from authsrv.core.db.engine import Base, Serial, partial_index
-from authsrv.core.node import Node
 
 
 class SourceKind(StrEnum):
@@ -146,43 +144,9 @@ class Ownership(Base):
     agent: Mapped[Agent] = relationship(lazy="joined", innerjoin=True)
 
 
-def configured_sources(node: Node) -> Container[SourceKind]:
-    named = {
-        SourceKind.API: node.settings.agents_url,
-        SourceKind.REGISTRY: node.settings.agent_registry,
-    }
-    return {kind for kind, setting in named.items() if setting}
-
-
 def who_answers_for(source: SourceKind) -> SourceKind:
     """Return the source to ask. For a local agent it is the agents API, which may take it over."""
     return SourceKind.API if source is SourceKind.DATABASE else source
-
-
-def is_confirmed(
-    source: SourceKind,
-    status: OwnershipStatus,
-    answered_at: datetime | None,
-    now: datetime,
-    within: timedelta,
-    sources: Container[SourceKind],
-) -> bool:
-    """Return whether the owner was confirmed recently enough to skip asking the source again."""
-    if who_answers_for(source) not in sources:
-        return source is SourceKind.DATABASE
-    return status is OwnershipStatus.OWNER and is_recent(answered_at, now, within)
-
-
-def why_unconfirmed(
-    source: SourceKind, status: OwnershipStatus | None, sources: Container[SourceKind]
-) -> str:
-    """Explain, for the log, why an agent's owner could not be confirmed."""
-    asked = who_answers_for(source)
-    if asked not in sources:
-        return f"the agent belongs to the {asked.label}, which is not in this node's settings"
-    if status is not OwnershipStatus.OWNER:
-        return f"the agent is paused, as the last answer of the {asked.label} was: {status}"
-    return f"the {asked.label} has not answered for the agent within the hour"
 
 
 def is_unset(stamp: InstrumentedAttribute[datetime | None], now: datetime) -> ColumnElement[bool]:

@@ -22,13 +22,7 @@ from authsrv.core.rate_limits import RateLimit
 from authsrv.core.secrets import derived_secret, digest, new_secret
 from authsrv.domain.connections.models import Authorization, Connection, EndReason, Token, TokenKind
 from authsrv.domain.connections.revoke import end_connections
-from authsrv.domain.connections.validation import (
-    TokenContext,
-    Validity,
-    find_token,
-    validate_token,
-    why_invalid,
-)
+from authsrv.domain.connections.validation import TokenContext, find_token, is_valid, why_invalid
 from authsrv.domain.resources.resources import InvalidTarget, matches_resource
 
 ACCESS_LIFETIME = timedelta(hours=1)
@@ -189,8 +183,7 @@ def _traded_for(token: str, salt: bytes, spent_at: datetime) -> Tokens:
 
 
 def _check(context: TokenContext, now: datetime) -> None:
-    kinds = {TokenKind.CODE, TokenKind.REFRESH}
-    if validate_token(context, kinds, context.resource_id, now) is Validity.INVALID:
+    if not is_valid(context, {TokenKind.CODE, TokenKind.REFRESH}, context.resource_id, now):
         raise InvalidGrant(cause=why_invalid(context, now))
 
 

@@ -14,13 +14,12 @@ from authsrv.core.clock import is_recent
 from authsrv.core.db.batches import chunks
 from authsrv.core.db.engine import changed
 from authsrv.core.db.keyed_query import KeyedQuery
-from authsrv.core.errors import RequestError, Unavailable
+from authsrv.core.errors import RequestError
 from authsrv.core.node import Node
 from authsrv.core.secrets import read_authorization
-from authsrv.domain.agents.models import configured_sources, why_unconfirmed
 from authsrv.domain.clients.authentication import InvalidClient
 from authsrv.domain.connections.models import Connection
-from authsrv.domain.connections.validation import BEARERS, TokenContext, Validity, validate_token
+from authsrv.domain.connections.validation import BEARERS, TokenContext, is_valid, require_owner
 from authsrv.domain.resources.models import Resource
 from authsrv.domain.resources.resources import Secrets
 
@@ -40,10 +39,6 @@ class UnknownResource(InvalidClient):
             if known_shape
             else "no resource's client id was sent",
         )
-
-
-class Unconfirmed(Unavailable):
-    message = "The agent's owner cannot be confirmed just now. Try again soon."
 
 
 class Query(NamedTuple):
@@ -103,17 +98,11 @@ def authenticate(query: Query, secrets: Secrets | None, now: datetime) -> None:
 
 def answer(node: Node, query: Query, context: TokenContext | None) -> dict[str, Any]:
     """Return the response. If this raises `Unconfirmed`, the caller must recheck and retry."""
-    if context is None:
-        return {"active": False}
-    now, sources = node.clock(), node.shared(configured_sources)
-    validity = validate_token(
-        context, BEARERS, query.resource_id, now, confirmed_within=CONFIRMED_WITHIN, sources=sources
-    )
-    if validity is Validity.INVALID:
+    now = node.clock()
+    if not is_valid(context, BEARERS, query.resource_id, now):
         return {"active": False}
     node.shared(UsageTracker).note(context, now)
-    if validity is Validity.UNCONFIRMED:
-        raise Unconfirmed(cause=why_unconfirmed(context.source, context.ownership, sources))
+    require_owner(node, context, CONFIRMED_WITHIN, now)
     claims = {
         "active": True,
         "scope": context.usable_scopes,

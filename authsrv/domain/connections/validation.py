@@ -1,14 +1,16 @@
 """Deciding whether a token is valid. Introspection, codes, refresh, keys and writes use this."""
 
-from collections.abc import Collection, Container
+from collections.abc import Collection
 from datetime import datetime, timedelta
-from enum import Enum, auto
-from typing import Annotated, NamedTuple
+from typing import Annotated, NamedTuple, TypeGuard
 
 import sqlalchemy as sa
 from sqlalchemy.orm import Session
 
+from authsrv.core.clock import is_recent
 from authsrv.core.db.keyed_query import KeyedQuery, select_fields
+from authsrv.core.errors import Unavailable
+from authsrv.core.node import Node
 from authsrv.core.secrets import digest
 from authsrv.domain.accounts.models import User
 from authsrv.domain.agents.models import (
@@ -17,7 +19,7 @@ from authsrv.domain.agents.models import (
     OwnershipStatus,
     Pause,
     SourceKind,
-    is_confirmed,
+    who_answers_for,
 )
 from authsrv.domain.clients.models import Client
 from authsrv.domain.connections.models import (
@@ -124,55 +126,46 @@ def find_token(db: Session, token: str) -> TokenContext | None:
     return find_by_digest(db, digest(token))
 
 
-class Validity(Enum):
-    VALID = auto()
-    INVALID = auto()
-    UNCONFIRMED = auto()  # the owner must be rechecked; if that fails, reply with a 503
+class Unconfirmed(Unavailable):
+    message = "The agent's owner cannot be confirmed just now, so nothing ran. Try again soon."
 
 
-def validate_token(
-    context: TokenContext,
-    kinds: Collection[TokenKind],
-    resource_id: str,
-    now: datetime,
-    *,
-    confirmed_within: timedelta | None = None,
-    sources: Container[SourceKind] = (),
-) -> Validity:
-    """Return whether a token is valid for this resource. This is the only such rule.
-
-    With `confirmed_within`, one of the node's `sources` must have confirmed the owner that
-    recently.
-    """
-    expires_at = context.expires_at
-    if (
+def is_valid(
+    context: TokenContext | None, kinds: Collection[TokenKind], resource_id: str, now: datetime
+) -> TypeGuard[TokenContext]:
+    """Return whether a token is valid for this resource. This is the only such rule."""
+    return context is not None and not (
         context.kind not in kinds
-        or (expires_at is not None and expires_at <= now)
+        or ((expires_at := context.expires_at) is not None and expires_at <= now)
         or context.ended_at
         or context.user_disabled_at
         or context.client_blocked_at
         or context.resource_id != resource_id
         or context.resource_removed_at
         or context.ownership is None
-    ):
-        return Validity.INVALID
-    if confirmed_within is None:
-        return Validity.VALID
-    confirmed = is_confirmed(
-        context.source, context.ownership, context.answered_at, now, confirmed_within, sources
     )
-    return Validity.VALID if confirmed else Validity.UNCONFIRMED
+
+
+def require_owner(node: Node, context: TokenContext, within: timedelta, now: datetime) -> None:
+    """Before a valid token is used: raise unless its owner was confirmed recently enough."""
+    asked, settings = who_answers_for(context.source), node.settings
+    if not (settings.agents_url if asked is SourceKind.API else settings.agent_registry):
+        if context.source is not SourceKind.DATABASE:
+            raise Unconfirmed(cause=f"the agent's {asked.label} is not in this node's settings")
+    elif (status := context.ownership) is not OwnershipStatus.OWNER:
+        raise Unconfirmed(cause=f"the agent is paused, as the {asked.label} last said: {status}")
+    elif not is_recent(context.answered_at, now, within):
+        raise Unconfirmed(cause=f"the {asked.label} has not answered for the agent in time")
 
 
 def find_bearer(db: Session, token: str, resource_id: str, now: datetime) -> TokenContext | None:
     """Return a token that may be presented to this resource. Its owner is not rechecked."""
     context = find_token(db, token)
-    validity = context and validate_token(context, BEARERS, resource_id, now)
-    return context if validity is Validity.VALID else None
+    return context if is_valid(context, BEARERS, resource_id, now) else None
 
 
 def why_invalid(context: TokenContext, now: datetime) -> str:
-    """Explain, for the log, why `validate_token` refused a token."""
+    """Explain, for the log, why `is_valid` refused a token."""
     if context.ended_at:
         return f"The connection ended at {context.ended_at:%FT%TZ}."
     if context.expires_at and context.expires_at <= now:

@@ -3,7 +3,7 @@
 import logging
 import threading
 from collections import Counter
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from datetime import datetime, timedelta
 from functools import lru_cache
@@ -24,13 +24,18 @@ from authsrv.domain.agents.models import (
     Ownership,
     OwnershipStatus,
     SourceKind,
-    configured_sources,
     who_answers_for,
 )
 from authsrv.domain.connections import notices
-from authsrv.domain.connections.models import TokenKind
 from authsrv.domain.connections.revoke import EndedConnection
-from authsrv.domain.connections.validation import TokenContext, Validity, find_token, validate_token
+from authsrv.domain.connections.validation import (
+    BEARERS,
+    TokenContext,
+    Unconfirmed,
+    find_token,
+    is_valid,
+    require_owner,
+)
 from authsrv.domain.ownership import statuses
 from authsrv.domain.ownership.sources import TRIES, Unanswered, ask, calling_source, sources_of
 from authsrv.domain.ownership.statuses import OwnershipRow
@@ -172,34 +177,19 @@ class _Lane:
         self.backoff = {kind: Backoff(node.clock, TRIES) for kind in SourceKind}
 
 
-def validate_with_recheck(
-    node: Node,
-    db: Session,
-    token: str,
-    kinds: Collection[TokenKind],
-    within: timedelta,
-    resource_id: str | None = None,
-) -> tuple[TokenContext | None, Validity]:
-    """Validate a token. If its owner's last check is too old, commit, recheck and try again."""
-
-    def validate() -> tuple[TokenContext | None, Validity]:
-        if (context := find_token(db, token)) is None:
-            return None, Validity.INVALID
-        return context, validate_token(
-            context,
-            kinds,
-            resource_id or context.resource_id,
-            node.clock(),
-            confirmed_within=within,
-            sources=node.shared(configured_sources),
-        )
-
-    context, validity = validate()
-    if context and validity is Validity.UNCONFIRMED:
-        db.commit()
-        node.shared(Rechecks).wait(context.agent_id)
-        return validate()
-    return context, validity
+def find_with_recheck(
+    node: Node, db: Session, token: str, within: timedelta, resource_id: str | None = None
+) -> TokenContext | None:
+    """Look a bearer token up. If its owner's last check is too old, commit and recheck first."""
+    context, now = find_token(db, token), node.clock()
+    if context and is_valid(context, BEARERS, resource_id or context.resource_id, now):
+        try:
+            require_owner(node, context, within, now)
+        except Unconfirmed:
+            db.commit()
+            node.shared(Rechecks).wait(context.agent_id)
+            return find_token(db, token)
+    return context
 
 
 class Rechecks:

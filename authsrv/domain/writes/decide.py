@@ -14,18 +14,17 @@ from sqlalchemy import ColumnElement, select
 from sqlalchemy.orm import Session
 
 from authsrv.core.db.engine import any_row
-from authsrv.core.errors import TooMany, Unavailable
+from authsrv.core.errors import TooMany
 from authsrv.core.events import Actor, EventKind
 from authsrv.core.node import Node
 from authsrv.core.secrets import derived_secret, digest, new_id
-from authsrv.domain.agents.models import configured_sources, why_unconfirmed
 from authsrv.domain.connections.models import Credential
 from authsrv.domain.connections.validation import (
     BEARERS,
     TokenContext,
-    Validity,
     find_by_digest,
-    validate_token,
+    is_valid,
+    require_owner,
 )
 from authsrv.domain.outbox.notify import announce_request
 from authsrv.domain.resources.models import Confirm
@@ -56,25 +55,12 @@ REFUSED_FOR = timedelta(minutes=1)  # after a rejection, so that a model cannot 
 def decide(node: Node, db: Session, context: TokenContext, call: WriteRequest) -> Decision:
     """Decide whether a write runs. The caller has checked that the token is for its resource."""
     permissions = lock_permissions(db, context)
-    sources = node.shared(configured_sources)
     now = node.clock()  # a confirmation can expire while this waits for the locks
     # Validate the token again: under these locks, no revocation can come before our commit.
     current = find_by_digest(db, context.digest)
-    validity = current and validate_token(
-        current,
-        BEARERS,
-        context.resource_id,
-        now,
-        confirmed_within=CONFIRMED_WITHIN,
-        sources=sources,
-    )
-    if current and validity is Validity.UNCONFIRMED:
-        raise Unavailable(
-            "The agent's owner cannot be confirmed just now. Nothing ran.",
-            cause=why_unconfirmed(current.source, current.ownership, sources),
-        )
-    if validity is not Validity.VALID or permissions is None:
+    if permissions is None or not is_valid(current, BEARERS, context.resource_id, now):
         return replies.INVALID_TOKEN
+    require_owner(node, current, CONFIRMED_WITHIN, now)
     if call.waited and attempts.was_cancelled(db, context.connection_id, call.waited, now):
         return replies.CANCELLED
     draft = _draft(permissions, call, now)

@@ -17,18 +17,13 @@ from authsrv.core.bodies import Body
 from authsrv.core.errors import RequestError, refusing_invalid
 from authsrv.core.events import as_operator
 from authsrv.core.secrets import read_authorization
-from authsrv.domain.connections.introspection import (
-    CONFIRMED_WITHIN,
-    Unconfirmed,
-    UnknownResource,
-    find_secrets,
-)
+from authsrv.domain.connections.introspection import CONFIRMED_WITHIN, UnknownResource, find_secrets
 from authsrv.domain.connections.models import TokenKind
-from authsrv.domain.connections.validation import TokenContext, Validity, why_invalid
+from authsrv.domain.connections.validation import TokenContext, is_valid, require_owner, why_invalid
 from authsrv.domain.keys.bootstrap import InvalidBootstrapToken
 from authsrv.domain.operator import admin_tokens
 from authsrv.domain.operator.models import Access, AdminToken
-from authsrv.domain.ownership.recheck import validate_with_recheck
+from authsrv.domain.ownership.recheck import find_with_recheck
 from authsrv.domain.resource_calls import call_with
 from authsrv.domain.resources.resources import Secrets
 from authsrv.guard.protocol.decisions import Error
@@ -167,15 +162,12 @@ def _authenticate(auth: Auth) -> Secrets | TokenContext | AdminToken | None:
 
 
 def _validate_bootstrap_token(token: str) -> TokenContext:
-    kinds = {TokenKind.BOOTSTRAP}
-    context, validity = validate_with_recheck(node(), db(), token, kinds, CONFIRMED_WITHIN)
-    if context is None:
+    if (context := find_with_recheck(node(), db(), token, CONFIRMED_WITHIN)) is None:
         raise InvalidBootstrapToken(cause="The bearer token is missing or unknown.")
     access_log.line().ids.update(connection_id=context.connection_id)
-    if validity is Validity.INVALID:
+    if not is_valid(context, {TokenKind.BOOTSTRAP}, context.resource_id, now()):
         raise InvalidBootstrapToken(cause=why_invalid(context, now()))
-    if validity is Validity.UNCONFIRMED:
-        raise Unconfirmed
+    require_owner(node(), context, CONFIRMED_WITHIN, now())
     return context
 
 

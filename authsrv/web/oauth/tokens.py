@@ -22,8 +22,8 @@ from authsrv.domain.connections import exchange, introspection
 from authsrv.domain.connections.exchange import InvalidGrant
 from authsrv.domain.connections.introspection import CONFIRMED_WITHIN, UsageTracker, find_secrets
 from authsrv.domain.connections.models import TokenKind
-from authsrv.domain.connections.validation import BEARERS, TokenContext, find_token
-from authsrv.domain.ownership.recheck import validate_with_recheck
+from authsrv.domain.connections.validation import TokenContext, Unconfirmed, find_token
+from authsrv.domain.ownership.recheck import find_with_recheck
 from authsrv.web import access_log
 from authsrv.web.context import MachineBlueprint, db, node, now
 from authsrv.web.forms import check_single
@@ -144,8 +144,8 @@ def introspect() -> dict[str, Any]:
     introspection.authenticate(query, secrets, now())
     try:
         claims = introspection.answer(node(), query, context)
-    except introspection.Unconfirmed:
-        context, _ = validate_with_recheck(node(), db(), query.token, BEARERS, CONFIRMED_WITHIN)
+    except Unconfirmed:
+        context = find_with_recheck(node(), db(), query.token, CONFIRMED_WITHIN)
         claims = introspection.answer(node(), query, context)
     db().close()  # the next step takes a connection of its own
     with suppress(*OUTAGES):  # no job runner flushes for a plain WSGI server
