@@ -14,7 +14,7 @@ from authsrv.domain.connections.limit_fields import LimitFields, parse_limits
 from authsrv.domain.connections.limits import NO_LIMITS
 from authsrv.domain.connections.operator_edits import correct_keys, plan_corrections
 from authsrv.domain.keys.key_file import MAX_MEGABYTES, read_key_file
-from authsrv.domain.keys.key_import import ImportParams, import_keys
+from authsrv.domain.keys.key_import import import_keys
 from authsrv.domain.resources.resources import get_resource, named_or_only_resource
 
 
@@ -56,7 +56,7 @@ def import_file(
 
     rows = read_key_file(text, scopes, scope or scopes.lowest.name, ignore)
     _stop_as_for_ctrl_c(signal.SIGTERM)
-    _print_counts(import_keys(node(), rows, ImportParams(server.id, NO_LIMITS.updated(limits))))
+    _print_counts(import_keys(node(), rows, server.id, NO_LIMITS.updated(limits)))
 
 
 @key.command()

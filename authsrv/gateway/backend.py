@@ -16,7 +16,8 @@ from authsrv.gateway.accounts import Account, Secret, naming_the_caller, read_ac
 from authsrv.gateway.file import Constant, FromCode, GatewayFile
 from authsrv.gateway.masking import HIDDEN, Mask, secrets_among
 from authsrv.gateway.operator_code import OperatorCode
-from authsrv.gateway.stdio import StdioUpstream
+from authsrv.gateway.stdio.process import Program
+from authsrv.gateway.stdio.upstream import StdioUpstream
 from authsrv.gateway.tool_lists import ToolLists
 from authsrv.gateway.upstream import HttpUpstream
 from authsrv.guard.http.asgi import Exchange
@@ -59,8 +60,8 @@ class Backend:
             self.transport = HttpUpstream(account.upstream, texts(account.headers), file.timeout)
             self.transport.on_unwatched = self.lists.expire_for_writes
         else:
-            program = file.command, texts(account.env), code.folder
-            self.transport = StdioUpstream(*program, file.timeout, self._for_the_log, label)
+            program = Program(file.command, texts(account.env), code.folder, self._for_the_log)
+            self.transport = StdioUpstream(program, file.timeout, label)
         self.transport.on_change = self.lists.expire
         self.name, self.timeout = self.transport.name, self.transport.timeout
         self.sessionless = self.transport.sessionless

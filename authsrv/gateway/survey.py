@@ -11,7 +11,6 @@ from authsrv.core.text import one_line
 from authsrv.gateway.backend import Backend
 from authsrv.gateway.masking import is_named_as_secret
 from authsrv.guard.http.own_session import own_session
-from authsrv.guard.http.upstream import Delivery, UpstreamReply
 from authsrv.guard.policy import refusals
 from authsrv.guard.policy.arguments import declared_in
 from authsrv.guard.policy.offerings import list_all
@@ -37,17 +36,21 @@ def read_lists(backend: Backend, methods: Collection[str]) -> dict[str, list[Jso
     """Return the entries of each list, by its method. Raise `RequestError` with the cause."""
     # A command may first download its server. Its own time-out says what it had printed.
     seconds = SECONDS if backend.account.upstream else SECONDS + (backend.timeout or 0)
-    upstream = _Surveyed(backend)
     with collect_warnings() as warnings:  # the relay tells only the log why an upstream failed
         try:
-            return asyncio.run(asyncio.wait_for(upstream.read_lists(methods), seconds))
+            return asyncio.run(asyncio.wait_for(_read_lists(backend, methods), seconds))
         except TimeoutError:
-            cause = f"{backend.name} did not answer within {seconds:g} seconds."
+            raise RequestError(
+                f"{backend.name} did not answer within {seconds:g} seconds."
+            ) from None
         except (refusals.Refusal, refusals.RpcError) as error:
             cause = warnings[0].getMessage() if warnings else f"{backend.name} refused: {error}"
-    if upstream.slash_form:
-        raise Redirected(upstream.slash_form)
-    raise (Unauthorized if upstream.status in (401, 403) else RequestError)(one_line(cause)[:2500])
+            if isinstance(error, refusals.UpstreamRefused):
+                if url := _slash_form(backend.account.upstream or "", error.location):
+                    raise Redirected(url) from None
+                if error.answered in (401, 403):
+                    raise Unauthorized(one_line(cause)) from None
+            raise RequestError(one_line(cause)[:2500]) from None
 
 
 def schema_of(tool: Json) -> Json:
@@ -73,26 +76,9 @@ def secret_arguments(part: Any) -> Iterator[tuple[str, Json]]:
         yield from secret_arguments(each)
 
 
-class _Surveyed:
-    """An upstream that remembers how it last answered, which the relay tells no caller."""
-
-    def __init__(self, backend: Backend) -> None:
-        self._backend = backend
-        self.name, self.timeout = backend.name, backend.timeout
-        self.sessionless = backend.sessionless
-        self.status = 0
-        self.slash_form: str | None = None
-
-    async def send(self, delivery: Delivery) -> UpstreamReply:
-        reply = await self._backend.send(delivery)
-        self.status = reply.status
-        if (url := self._backend.account.upstream) and 300 <= reply.status < 400:
-            self.slash_form = _slash_form(url, reply.header("location"))
-        return reply
-
-    async def read_lists(self, methods: Collection[str]) -> dict[str, list[Json]]:
-        async with self._backend.transport.running(), own_session(self) as session:
-            return {method: await list_all(session, method) for method in methods}
+async def _read_lists(backend: Backend, methods: Collection[str]) -> dict[str, list[Json]]:
+    async with backend.transport.running(), own_session(backend) as session:
+        return {method: await list_all(session, method) for method in methods}
 
 
 def _slash_form(url: str, location: str) -> str | None:

@@ -7,7 +7,7 @@ import pytest
 from authsrv.domain.connections import issue
 from authsrv.domain.connections.limit_fields import Limits
 from authsrv.domain.keys.key_file import read_key_file
-from authsrv.domain.keys.key_import import ImportParams, import_keys
+from authsrv.domain.keys.key_import import import_keys
 from authsrv.domain.resources.models import DEFAULT_SCOPES
 from tests.support.bulk import crashing_after
 from tests.support.keys import enable_onboarding, keys_api, old_key, onboard
@@ -35,7 +35,7 @@ def test_a_key_that_is_being_made_is_revoked_too(site, ada, monkeypatch, by):
                 DEFAULT_SCOPES,
                 "mcp:read",
             )
-            import_keys(site.node, rows, ImportParams(site.resource.client_id, Limits()))
+            import_keys(site.node, rows, site.resource.client_id, Limits())
         else:
             key = keys_api(site, bootstrap).json()["agent_api_key"]
     assert not site.resource.accepts(key)

@@ -16,7 +16,7 @@ KEYS = "https://app.example.com/jwks.json"
 
 
 class Web:
-    """Stands in for `fetch_document`. A URL that nothing was served at is unreachable."""
+    """Stands in for `ask_stranger`. A URL that nothing was served at is unreachable."""
 
     def __init__(self):
         self.replies, self.fetched = {}, []
@@ -39,7 +39,7 @@ class Web:
 
 @pytest.fixture(autouse=True)
 def web(monkeypatch):
-    monkeypatch.setattr(fetch, "fetch_document", fake := Web())
+    monkeypatch.setattr(fetch, "ask_stranger", fake := Web())
     return fake
 
 

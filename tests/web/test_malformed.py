@@ -156,7 +156,7 @@ def spoil(chance, world, rule, method):
 
 @pytest.fixture
 def site(make_site, monkeypatch):
-    monkeypatch.setattr(fetch, "fetch_document", lambda url: fetch.HttpReply(404, {}, b""))
+    monkeypatch.setattr(fetch, "ask_stranger", lambda url: fetch.HttpReply(404, {}, b""))
     monkeypatch.setattr(Shares, "has_rivals", lambda *_: False)  # so no request waits its turn
     site = make_site(
         listen=True,

@@ -45,13 +45,8 @@ class HttpReply:
     body: bytes
 
 
-def fetch_document(url: str) -> HttpReply:
-    """GET a URL that a stranger chose: https only, and only at a public address."""
-    return _exchange(url, None, {}, DOCUMENT_SECONDS, DOCUMENT_BYTES, trusted=False)
-
-
-def post_to_stranger(url: str, body: bytes, headers: Mapping[str, str]) -> HttpReply:
-    """POST to a URL that a stranger chose, under the same rules as `fetch_document`."""
+def ask_stranger(url: str, body: bytes | None = None, headers: Mapping[str, str] = {}) -> HttpReply:
+    """GET or POST to a URL that a stranger chose: https only, and only at a public address."""
     return _exchange(url, body, headers, DOCUMENT_SECONDS, DOCUMENT_BYTES, trusted=False)
 
 

@@ -186,7 +186,7 @@ def _commit_and_fetch(node: Node, db: Session, url: str) -> fetch.HttpReply:
     db.commit()  # hold no transaction while the host takes its time
     try:
         with node.document_calls:
-            reply = fetch.fetch_document(url)
+            reply = fetch.ask_stranger(url)
     except fetch.FetchError as error:
         log.warning("A client's document was not fetched: %s", error)
     else:

@@ -200,7 +200,7 @@ def approve(
     if not changed(db, undecided.values(decision)):
         raise _answered("it was decided earlier")
     store_tokens(db, {digest(code): connection.id}, TokenKind.CODE, now, CODE_LIFETIME)
-    notices.connected(node, db, connection, before)
+    notices.about(node, db, connection, "connected", before)
     return connection
 
 

@@ -23,7 +23,7 @@ from authsrv.domain.connections.limits import (
     agent_limits,
     apply_agent_limits,
     carried_limits,
-    check_merged,
+    check_limits,
     limit_columns,
     merge_limits,
     record_agent_limits,
@@ -104,8 +104,8 @@ def open_connection(db: Session, grant: Grant, now: datetime) -> Connection:
     wanted = wanted.or_else(current)  # connecting again never lifts the agent's limits
     # When to ask is chosen with each grant, so there is no old value that it could loosen.
     current = replace(current, confirm=wanted.confirm, ask_above=wanted.ask_above)
-    merged = merge_limits(current, wanted, grant.seen)
-    check_merged(merged, grant.credential, grant.resource, now)
+    merged = merge_limits(current, wanted, grant.seen, grant.resource)
+    check_limits(merged.limits, now, grant.credential)
     apply_agent_limits(db, ownership, merged.limits, now)
     grant = replace(grant, limits=merged.limits)
     require_for_grant(db, grant, ownership.agent.name, before, loosens=merged.loosened)

@@ -39,13 +39,11 @@ class LimitsConflict(InvalidLimits):
 
 @dataclass(frozen=True)
 class MergedLimits:
-    """The limits that result from a change. The lists name fields that stay as they were."""
+    """The limits that result from a change."""
 
     before: Limits
     limits: Limits
-    stale: list[str]  # changed by someone else since they were shown
-    unseen: list[str]  # asked to be looser, by someone who was not shown them
-    kept: list[str]  # left blank, by someone who was not shown them
+    kept: list[str]  # left blank by someone who was not shown them, and so not lifted
 
     @property
     def loosened(self) -> bool:
@@ -98,31 +96,27 @@ def carried_limits(replaced: Connection, of_agent: Limits = NO_LIMITS) -> Limits
     return limits_of(replaced, of_agent).always_asking()
 
 
-def merge_limits(current: Limits, wanted: Limits, seen: LimitFields) -> MergedLimits:
-    shown = current.updated(seen)
-    accepted = {}
-    stale: list[str] = []
-    unseen: list[str] = []
-    kept: list[str] = []
+def merge_limits(
+    current: Limits, wanted: Limits, seen: LimitFields, resource: Resource | None
+) -> MergedLimits:
+    """Apply a change, or refuse it whole. `resource` only words the errors."""
+    shown, accepted, kept, conflicts = current.updated(seen), {}, [], []
     for name in differences(wanted, current):
         value, was_shown = getattr(wanted, name), getattr(shown, name)
         if name not in seen and _is_looser(name, wanted, current):
-            (kept if value is None else unseen).append(name)
+            (kept if value is None else conflicts).append(name)
         elif was_shown == getattr(current, name):
             accepted[name] = value
-        elif was_shown != value:
-            stale.append(name)
-    return MergedLimits(current, replace(current, **accepted), stale, unseen, kept)
-
-
-def check_merged(
-    merged: MergedLimits, credential: Credential, resource: Resource, now: datetime
-) -> None:
-    if merged.limits.confirm is Confirm.NEVER and credential is Credential.APP:
-        message = "Only a key can run writes unconfirmed. Choose another way to confirm."
-        raise InvalidLimits({"confirm": message})
-    check_no_conflict(merged, resource)
-    check_limits(merged.limits, now)
+        elif was_shown != value:  # someone else has changed it since
+            conflicts.append(name)
+    if conflicts:
+        text = "{label} is now “{value}”. Nothing was saved: check it and send the form again."
+        messages = zip(conflicts, sentences(text, conflicts, current, resource), strict=True)
+        errors = {PUBLIC_NAMES[name]: message for name, message in messages}
+        raise LimitsConflict(
+            errors, cause=f"changed since shown, or looser and not shown: {conflicts}"
+        )
+    return MergedLimits(current, replace(current, **accepted), kept)
 
 
 def limit_columns(limits: Limits) -> dict[str, object]:
@@ -157,17 +151,10 @@ def record_agent_limits(
         record(db, EventKind.AGENT_LIMITED, actor, now, period=period.name, **about, **amounts)
 
 
-def check_no_conflict(merged: MergedLimits, resource: Resource | None) -> None:
-    if names := merged.stale + merged.unseen:
-        text = "{label} is now “{value}”. Nothing was saved: check it and send the form again."
-        messages = sentences(text, names, merged.before, resource)
-        raise LimitsConflict(
-            {PUBLIC_NAMES[name]: message for name, message in zip(names, messages, strict=True)},
-            cause=f"changed since shown: {merged.stale}; looser and not shown: {merged.unseen}",
-        )
-
-
-def check_limits(limits: Limits, now: datetime) -> None:
+def check_limits(limits: Limits, now: datetime, credential: Credential = Credential.KEY) -> None:
+    if limits.confirm is Confirm.NEVER and credential is Credential.APP:
+        message = "Only a key can run writes unconfirmed. Choose another way to confirm."
+        raise InvalidLimits({"confirm": message})
     if limits.expires_at and limits.expires_at <= now:
         raise InvalidLimits({"end_date": "The end date is in the past."})
     if limits.daily is None and limits.confirm is not Confirm.SITE:

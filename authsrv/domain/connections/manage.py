@@ -22,8 +22,7 @@ from authsrv.domain.connections.limits import (
     access_detail,
     agent_limits,
     apply_agent_limits,
-    check_merged,
-    check_no_conflict,
+    check_limits,
     limit_columns,
     limits_of,
     merge_limits,
@@ -31,6 +30,7 @@ from authsrv.domain.connections.limits import (
 )
 from authsrv.domain.connections.models import Connection, Credential, EndReason, live
 from authsrv.domain.connections.revoke import end_connections
+from authsrv.domain.outbox.notify import notify
 
 
 @dataclass(frozen=True)
@@ -69,8 +69,8 @@ def change_connection(
     seen = seen or Edit(limits=vars(current))
     scope, label = _new_scope(connection, wanted, seen), _new_label(connection, wanted, seen)
     raised = not connection.resource.scopes.covers(connection.scope, scope)
-    merged = merge_limits(current, current.updated(wanted.limits), seen.limits)
-    check_merged(merged, connection.credential, connection.resource, now)
+    merged = merge_limits(current, current.updated(wanted.limits), seen.limits, connection.resource)
+    check_limits(merged.limits, now, connection.credential)
     apply_agent_limits(db, ownership, merged.limits, now, but=connection.id)
     for name, value in limit_columns(merged.limits).items():
         setattr(connection, name, value)
@@ -88,7 +88,9 @@ def change_connection(
         connection.label = label
         kind = EventKind.CONNECTION_RENAMED
         record(db, kind, Actor.USER, now, **connection.event_ids, label=label)
-    notices.limits_changed(node, db, connection, merged)
+    if merged.loosened or merged.changed_periods:  # its agent's other apps share the latter
+        template = "more_access" if merged.loosened else "limit_changed"
+        notices.about(node, db, connection, template, current, periods=merged.changed_periods)
     if raised and not merged.loosened:  # otherwise that notice has given the new access
         notices.about(node, db, connection, "more_access")
     return merged
@@ -106,18 +108,17 @@ def change_agent_limits(
     """Change an agent's limits and notify the owner. `seen` is what the form showed."""
     ownership, now = lock_ownership(db, user_id, agent_id), node.clock()
     current = agent_limits(ownership)
-    merged = merge_limits(current, current.updated(typed).of_agent, seen)
-    check_no_conflict(merged, None)
+    merged = merge_limits(current, current.updated(typed).of_agent, seen, None)
     if not (changed := merged.changed_periods):
         return merged
     apply_agent_limits(db, ownership, merged.limits, now)
+    name, changes = ownership.agent.name, limit_changes(current, merged.limits, None)
     if merged.loosened:
         title = f"Raise the {changed[0].label}" if len(changed) == 1 else "Change the limits"
-        agent = Change("Agent", ownership.agent.name)
-        changes = limit_changes(current, merged.limits, None)
-        require(db, user_id, assurance, Need.TRADING, title, agent, *changes)
+        require(db, user_id, assurance, Need.TRADING, title, Change("Agent", name), *changes)
     record_agent_limits(db, ownership, changed, Actor.USER, now)
-    notices.agent_limits_changed(node, db, ownership, merged)
+    facts = {"agent": name, "changes": changes, "periods": changed}
+    notify(node, db, user_id, "limit_changed", **facts)
     return merged
 
 

@@ -4,8 +4,8 @@ Every line is checked first. The keys are then stored in batches, each checked a
 """
 
 from collections import Counter
-from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from datetime import datetime
 
 from sqlalchemy import func, select
@@ -30,7 +30,6 @@ from authsrv.domain.connections.limits import (
     agent_detail,
     check_limits,
     find_agent_limits,
-    merge_limits,
     store_agent_limits,
 )
 from authsrv.domain.connections.models import Connection, ImportedKey, Token, TokenKind, live
@@ -47,36 +46,33 @@ from authsrv.domain.ownership.transfers import adopt_agents
 from authsrv.domain.resources.models import Resource
 from authsrv.domain.resources.resources import NotListed
 
-
-@dataclass(frozen=True)
-class ImportParams:
-    """What the operator sets for every key in a file."""
-
-    resource_id: str
-    limits: Limits  # how writes are confirmed, and the agents' limits
+# For each agent of an outside source: that source, when it was asked, and what it said.
 
 
 # For each agent of an outside source: that source, when it was asked, and what it said.
 Confirmed = Mapping[str, tuple[SourceKind, datetime, agents.Owners]]
 
 
-def import_keys(node: Node, rows: Sequence[Row], params: ImportParams) -> Counter[str]:
+def import_keys(node: Node, rows: Sequence[Row], resource_id: str, limits: Limits) -> Counter[str]:
     """Check and store the keys. Nobody is mailed, since their owners have them already."""
-    check_limits(params.limits, node.clock())
+    check_limits(limits, node.clock())
     rows = each_row(rows, lambda row: _with_canonical_id(node, row))
     confirmed = _confirm_owners(node, rows)
     total: Counter[str] = Counter()
-    with node.session() as db:
-        Plan(db, rows, confirmed, params, node.clock())
+    with node.session() as db, as_operator():
+        url = Plan(db, rows, confirmed, resource_id, node.clock()).resource.url
         db.rollback()
+        terms = {"resource": url, "confirm": limits.confirm, **agent_detail(limits)}
         start = 0
         try:
             for start in range(0, len(rows), batches.SIZE):
-                batch = rows[start : start + batches.SIZE]
+                batch, now = rows[start : start + batches.SIZE], node.clock()
                 with batches.batch(db):
-                    total.update(store_keys(db, batch, confirmed, params, node.clock()))
+                    _lock_all(db, batch, resource_id)
+                    plan = Plan(db, batch, confirmed, resource_id, now)
+                    total.update(store_keys(db, plan, limits, now))
                     if total["imported"] and batch[-1] is rows[-1]:
-                        _record_import(node, db, params, total)
+                        record(db, EventKind.KEYS_IMPORTED, Actor.OPERATOR, now, **terms, **total)
         except (RequestError, IntegrityError, KeyboardInterrupt, *OUTAGES) as error:
             refused = isinstance(error, RequestError | IntegrityError)
             lines = [_how_far(node, rows, start, refused=refused), *_causes(error)]
@@ -102,12 +98,6 @@ def _how_far(node: Node, rows: Sequence[Row], start: int, *, refused: bool) -> s
     if not (start or doubt):
         return "Nothing was imported."
     return f"The keys before line {rows[start].line} were imported;{doubt} the rest were not."
-
-
-def _record_import(node: Node, db: Session, params: ImportParams, total: Counter[str]) -> None:
-    url = db.get_one(Resource, params.resource_id).url
-    terms = {"resource": url, "confirm": params.limits.confirm, **agent_detail(params.limits)}
-    record(db, EventKind.KEYS_IMPORTED, Actor.OPERATOR, node.clock(), **terms, **total)
 
 
 def _causes(error: BaseException) -> Sequence[str]:
@@ -160,46 +150,30 @@ def _confirm_owners(node: Node, rows: Sequence[Row]) -> Confirmed:
     return confirmed
 
 
-@as_operator()
-def store_keys(
-    db: Session, rows: Sequence[Row], owners: Confirmed, params: ImportParams, now: datetime
-) -> Counter[str]:
-    """Store one batch, and count what it added. Its lines are checked again, now under lock."""
-    _lock_all(db, rows, params.resource_id)
-    plan = Plan(db, rows, owners, params, now)
+def store_keys(db: Session, plan: "Plan", wanted: Limits, now: datetime) -> Counter[str]:
+    """Store one batch, and count what it added. An agent keeps a limit that is below `wanted`."""
     if plan.new_users and not create_users(db, plan.new_users, now):
         raise RequestError("One of these owners signed up meanwhile.")
     agents.create_agents(db, plan.local_agents, now)
     if plan.adopted:
         adopt_agents(db, plan.adopted, now)
-    pairs = {(row.agent_id, user_id) for row, user_id in plan.keys}
-    limits = _apply_agent_limits(db, pairs, params.limits.of_agent)
-
-    resource, ids, keys, grants = plan.resource, neighbouring_ids("con"), {}, {}
+    stored = find_agent_limits(db, {row.agent_id for row, _ in plan.keys})
+    ids, keys, grants, lowered = neighbouring_ids("con"), {}, {}, {}
     for row, user_id in plan.keys:
-        its = replace(
-            limits[row.agent_id, user_id], confirm=params.limits.confirm, expires_at=row.expires_at
-        )
+        before = stored[row.agent_id, user_id]
+        its = replace(wanted.no_looser_than(before), expires_at=row.expires_at)
+        if its.of_agent != before:
+            lowered[row.agent_id, user_id] = its
         who = user_id, row.owner, row.agent_id
         keys[row.digest] = key_id = next(ids)
-        grants[key_id] = issue.Grant(*who, resource, row.scope, row.label, its, hint=row.hint)
+        grants[key_id] = issue.Grant(*who, plan.resource, row.scope, row.label, its, hint=row.hint)
+    if lowered:
+        store_agent_limits(db, lowered)
     issue.store_connections(db, grants, now)
     issue.store_tokens(db, keys, TokenKind.KEY, now)
     insert_rows(db, ImportedKey, [{"digest": digest} for digest in keys])
     new = {"new_accounts": len(plan.new_users), "new_agents": plan.new_agents}
-    return Counter(imported=len(keys), already_here=len(rows) - len(keys), **new)
-
-
-def _apply_agent_limits(
-    db: Session, pairs: Collection[tuple[str, str]], wanted: Limits
-) -> dict[tuple[str, str], Limits]:
-    """Give each agent and owner the operator's limits, unless theirs are lower. Return them."""
-    before = find_agent_limits(db, {agent_id for agent_id, _ in pairs})
-    merged = {old: merge_limits(old, wanted, {}).limits for old in {before[pair] for pair in pairs}}
-    after = {pair: merged[before[pair]] for pair in pairs}
-    if changes := {pair: limits for pair, limits in after.items() if limits != before[pair]}:
-        store_agent_limits(db, changes)
-    return after
+    return Counter(imported=len(keys), already_here=plan.already_here, **new)
 
 
 def _user_ids(db: Session, rows: Sequence[Row]) -> dict[str, str]:
@@ -223,21 +197,16 @@ class Plan:
     """What some lines add to what is stored. Making one refuses bad lines, and stores nothing."""
 
     def __init__(
-        self,
-        db: Session,
-        rows: Sequence[Row],
-        owners: Confirmed,
-        params: ImportParams,
-        now: datetime,
+        self, db: Session, rows: Sequence[Row], owners: Confirmed, resource_id: str, now: datetime
     ) -> None:
-        self.confirmed, self.params, self.now = owners, params, now
+        self.confirmed, self.now = owners, now
         self.new_users: dict[str, Proof] = {}
         self.new_user_ids, self.new_agents = neighbouring_ids("usr"), 0
         self.local_agents: list[agents.OwnedAgent] = []
         self.adopted: list[agents.OwnedAgent] = []
         self.keys: list[tuple[Row, str]] = []  # each with its owner's user id
 
-        self.resource = db.get_one(Resource, params.resource_id)
+        self.resource = db.get_one(Resource, resource_id)
         self.users = _user_ids(db, rows)
         user_ids, agent_ids = set(self.users.values()), {row.agent_id for row in rows}
         digests = [row.digest for row in rows]
@@ -262,6 +231,7 @@ class Plan:
         ever = among(db, select(ImportedKey.digest), ImportedKey.digest, digests)
         self.ever_imported = {key_digest for (key_digest,) in ever}
         each_row(rows, self._add)
+        self.already_here = len(rows) - len(self.keys)
 
     def _add(self, row: Row) -> None:
         if self._is_stored(row):
@@ -282,6 +252,7 @@ class Plan:
 
     def _is_stored(self, row: Row) -> bool:
         """Return whether to skip a key that is stored already. Its owner may have narrowed it."""
+        same = [self.resource.id, row.agent_id, self.users.get(row.owner)]
         match self.tokens.get(row.digest):
             case None if row.digest not in self.ever_imported:
                 return False
@@ -289,11 +260,7 @@ class Plan:
                 raise RequestError(
                     "This key was revoked or has ended here, for good. Remove the line."
                 )
-            case (TokenKind.KEY, *holder, _) if holder == [
-                self.params.resource_id,
-                row.agent_id,
-                self.users.get(row.owner),
-            ]:
+            case (TokenKind.KEY, *holder, _) if holder == same:
                 return True
         raise RequestError(
             "This key is in use here already, for another agent, owner, server or purpose."

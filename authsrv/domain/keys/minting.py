@@ -109,7 +109,7 @@ def mint_for_owner(
         connection, text = mint_bootstrap(db, grant, node.clock())
     else:
         connection, text = mint_key(db, grant, node.clock(), secret)
-    notices.connected(node, db, connection, before)
+    notices.about(node, db, connection, "connected", before)
     return connection, text
 
 

@@ -117,6 +117,11 @@ class WriteRecord(Body):
     settled_by: Actor | None
 
 
+class Ended(Body):
+    ended: int
+    """How many connections this ended."""
+
+
 def describe_connections(
     db: Session, connections: Sequence[Connection], now: datetime
 ) -> list[ConnectionRecord]:

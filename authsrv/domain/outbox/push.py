@@ -20,7 +20,7 @@ from authsrv.core.db.engine import changed
 from authsrv.core.errors import Conflict, RequestError
 from authsrv.core.logs import redact
 from authsrv.core.node import Node
-from authsrv.core.outbound.fetch import FetchError, HttpReply, post_to_stranger
+from authsrv.core.outbound.fetch import FetchError, HttpReply, ask_stranger
 from authsrv.core.outbound.resilience import retry_after
 from authsrv.core.secrets import digest, new_id
 from authsrv.core.text import one_line, origin, shorten, split_url
@@ -140,7 +140,7 @@ def send_push(
         **({"Topic": topic} if topic else {}),
     }
     try:
-        reply = post_to_stranger(subscription.endpoint, body, headers)
+        reply = ask_stranger(subscription.endpoint, body, headers)
     except FetchError as error:
         raise NotDelivered(str(error)) from None
     if reply.status in (404, 410):  # RFC 8030 §7.3: the browser has dropped the subscription

@@ -1,5 +1,1 @@
 """Runs an MCP server that speaks stdio, and has it answer as over HTTP. Start at `upstream.py`."""
-
-from authsrv.gateway.stdio.upstream import StdioUpstream
-
-__all__ = ["StdioUpstream"]

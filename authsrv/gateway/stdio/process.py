@@ -43,7 +43,7 @@ class Program:
     command: Sequence[str]
     env: Mapping[str, str] = field(repr=False)
     cwd: Path
-    mask: Callable[[str], str]
+    mask: Callable[[str], str]  # hides the secrets in text for the log
 
 
 class Process(asyncio.SubprocessProtocol):

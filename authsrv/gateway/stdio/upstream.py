@@ -5,10 +5,9 @@ import contextvars
 import math
 import secrets
 import time
-from collections.abc import AsyncIterator, Callable, Container, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Container
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
-from pathlib import Path
 
 from authsrv.gateway.stdio.child import CANNOT_ASK, QUESTIONS, Call, Child, Greeting
 from authsrv.gateway.stdio.process import Program
@@ -87,20 +86,14 @@ class CallReply:
 
 
 class StdioUpstream:
-    def __init__(
-        self,
-        command: Sequence[str],
-        env: Mapping[str, str],
-        cwd: Path,
-        timeout: float | None,
-        mask: Callable[[str], str],
-        label: str = "",
-    ) -> None:
-        """`mask` hides the secrets in text for the log. `label` says whose process this is."""
-        self.name = f"The command {mask(command[0])}" + (f" of {label}" if label else "")
+    def __init__(self, program: Program, timeout: float | None, label: str = "") -> None:
+        """`label` says whose process this is."""
+        self.name = f"The command {program.mask(program.command[0])}" + (
+            f" of {label}" if label else ""
+        )
         self.timeout, self.sessionless = timeout, True
         self.on_change: Callable[[], None] = lambda: None  # its tools may be others now
-        self._program = Program(command, env, cwd, mask)
+        self._program = program
         self._child: Child | None = None
         self._run: asyncio.Task[None] | None = None
         self._parked: dict[str, Call] = {}  # by the question that a modern client has been given

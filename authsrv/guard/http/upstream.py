@@ -118,7 +118,7 @@ async def failure_of(reply: UpstreamReply, delivery: Delivery, upstream: Upstrea
         return RpcError(error or bare, status)
     advice = "the headers that it is sent" if status in (401, 403) else "its URL"
     log.error("%s answered HTTP %d. Check %s.", upstream.name, status, advice)
-    return UpstreamRefused()
+    return UpstreamRefused(status, reply.header("location"))
 
 
 def failed(upstream: Upstream, what: str) -> UpstreamFailed:

@@ -83,6 +83,10 @@ class UpstreamRefused(UpstreamFailed):
 
     text = "The MCP server is not set up to accept this request. Its operator can see why."
 
+    def __init__(self, answered: int, location: str) -> None:
+        super().__init__()
+        self.answered, self.location = answered, location
+
 
 class RpcError(Exception):
     """A JSON-RPC error for the client: the server's own, or the guard's for a malformed message."""

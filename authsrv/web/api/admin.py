@@ -24,6 +24,7 @@ from authsrv.domain.operator import actions, directory
 from authsrv.domain.operator.directory import UserFilter, get_row
 from authsrv.domain.operator.records import (
     ConnectionRecord,
+    Ended,
     UserRecord,
     WriteRecord,
     describe_connections,
@@ -110,11 +111,6 @@ class NewIdentity(Body):
 class NewOwner(Body):
     to: LookupText
     """A user who has an account."""
-
-
-class Ended(Body):
-    ended: int
-    """How many connections this ended."""
 
 
 def _named_user(user: str) -> User:

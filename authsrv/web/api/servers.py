@@ -22,6 +22,7 @@ from authsrv.core.node import Node
 from authsrv.domain import resource_calls
 from authsrv.domain.agents.agents import is_registry_id
 from authsrv.domain.keys import bootstrap
+from authsrv.domain.operator.records import Ended
 from authsrv.domain.ownership.recheck import report_sale
 from authsrv.domain.ownership.sources import calling_source
 from authsrv.domain.resources.models import Resource
@@ -56,11 +57,6 @@ class Status(Body):
     state: WriteState
     wait: Literal[False] | None = None
     """False if the owner could not be notified. Stop waiting, and ask again to get the link."""
-
-
-class Rechecked(Body):
-    ended: int
-    """How many connections this ended."""
 
 
 @endpoint("PUT", "/writes/declaration", Auth.RESOURCE)
@@ -105,13 +101,13 @@ def report_refused(db: Session, resource_id: str, body: RefusedWrite, now: datet
 
 
 @endpoint("POST", "/agents/<anything:agent_id>/recheck", Auth.RESOURCE)
-def recheck_agent(node: Node, db: Session, resource_id: str, agent_id: str) -> Rechecked:
+def recheck_agent(node: Node, db: Session, resource_id: str, agent_id: str) -> Ended:
     """Ask the agent's source who owns it now, so that a sale takes effect at once."""
     url = db.get_one(Resource, resource_id).url
     # A registry's ids are stored in lower case; its contract is often written in mixed case.
     agent_id = agent_id.lower() if is_registry_id(agent_id) else agent_id
     with calling_source(node, db):
-        return Rechecked(ended=len(report_sale(node, agent_id, url)))
+        return Ended(ended=len(report_sale(node, agent_id, url)))
 
 
 endpoint("POST", "/keys", Auth.BOOTSTRAP, 201)(bootstrap.create_key)

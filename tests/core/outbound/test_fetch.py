@@ -12,7 +12,7 @@ from http.client import parse_headers
 import pytest
 
 from authsrv.core.outbound import fetch
-from authsrv.core.outbound.fetch import FetchError, fetch_document, post_json
+from authsrv.core.outbound.fetch import FetchError, ask_stranger, post_json
 from tests.support.tls import make_certificate
 
 PUBLIC = "93.184.216.34"
@@ -78,7 +78,7 @@ def host(certificate, monkeypatch):
 
 def test_a_document_is_fetched_from_the_address_that_was_checked(host):
     host.answer = reply(b'{"a": 1}', b"cache-control: public", b"Cache-Control: max-age=60")
-    got = fetch_document("https://app.example/caf\u00e9%20x.json?v=1#top")
+    got = ask_stranger("https://app.example/caf\u00e9%20x.json?v=1#top")
     assert (got.status, got.body) == (200, b'{"a": 1}')
     assert got.headers["CACHE-CONTROL"] == "public, max-age=60"
     assert (host.lookups, host.dialled) == (["app.example"], [(PUBLIC, 443)])
@@ -98,13 +98,13 @@ def test_a_document_is_fetched_from_the_address_that_was_checked(host):
 def test_an_address_that_is_not_public_is_never_dialled(host, address):
     host.addresses = [address]
     with pytest.raises(FetchError, match="no public address"):
-        fetch_document(URL)
+        ask_stranger(URL)
     assert host.dialled == []
 
 
 def test_the_next_public_address_is_tried_when_one_fails(host):
     host.addresses, host.unreachable = ["2606:2800::1", "10.0.0.1", PUBLIC], ["2606:2800::1"]
-    assert fetch_document(URL).status == 200
+    assert ask_stranger(URL).status == 200
     assert host.dialled == [("2606:2800::1", 443), (PUBLIC, 443)]
 
 
@@ -119,22 +119,22 @@ def test_the_next_public_address_is_tried_when_one_fails(host):
 )
 def test_a_bad_url_is_refused_before_any_lookup(host, url):
     with pytest.raises(FetchError, match="the URL"):
-        fetch_document(url)
+        ask_stranger(url)
     assert host.lookups == []
 
 
 def test_a_certificate_for_another_name_is_refused(host):
     with pytest.raises(FetchError, match="Hostname mismatch"):
-        fetch_document("https://other.example/client.json")
+        ask_stranger("https://other.example/client.json")
 
 
 def test_a_certificate_from_an_unknown_authority_is_refused(host, monkeypatch):
     monkeypatch.setattr(fetch, "_tls", SYSTEM_TLS)
     with pytest.raises(FetchError, match="certificate verify failed"):
-        fetch_document(URL)
+        ask_stranger(URL)
 
 
-@pytest.mark.parametrize("call", [fetch_document, lambda url: post_json(url, {})])
+@pytest.mark.parametrize("call", [ask_stranger, lambda url: post_json(url, {})])
 def test_a_redirect_is_not_followed(host, call):
     host.answer = reply(b"", b"Location: /next", status=b"HTTP/1.1 307 Moved\r\n")
     assert call(URL).status == 307
@@ -145,7 +145,7 @@ def test_proxies_and_netrc_in_the_environment_are_ignored(host, monkeypatch, tmp
     (tmp_path / "netrc").write_text("machine app.example login ada password secret")
     monkeypatch.setenv("NETRC", str(tmp_path / "netrc"))
     monkeypatch.setenv("https_proxy", "http://proxy.example:3128")
-    fetch_document(URL)
+    ask_stranger(URL)
     assert host.dialled == [(PUBLIC, 443)]
     assert "Authorization" not in host.requests[0][1]
 
@@ -164,23 +164,23 @@ def test_proxies_and_netrc_in_the_environment_are_ignored(host, monkeypatch, tmp
 )
 def test_a_document_may_hold_64_kib_and_no_more(host, encode):
     host.answer = encode(b"x" * 65536)
-    assert fetch_document(URL).body == b"x" * 65536
+    assert ask_stranger(URL).body == b"x" * 65536
     host.answer = encode(b"x" * 65537)
     with pytest.raises(FetchError, match="too large"):
-        fetch_document(URL)
+        ask_stranger(URL)
 
 
 def test_headers_count_against_a_cap_too(host):
     host.answer = reply(b"{}", *[b"X: " + b"x" * 50_000] * 5)
     with pytest.raises(FetchError, match=r"too large|malformed"):
-        fetch_document(URL)
+        ask_stranger(URL)
 
 
 def test_interim_replies_count_against_the_cap(host):
     interim = b"HTTP/1.1 103 Early Hints\r\nX: " + b"x" * 10_000 + b"\r\n\r\n"
     host.answer = interim * 20 + reply(b"{}")
     with pytest.raises(FetchError, match="too large"):
-        fetch_document(URL)
+        ask_stranger(URL)
 
 
 @pytest.mark.parametrize(
@@ -197,7 +197,7 @@ def test_interim_replies_count_against_the_cap(host):
 def test_a_broken_reply_is_an_error_and_never_part_of_a_document(host, answer):
     host.answer = answer
     with pytest.raises(FetchError, match=r"malformed|cut short"):
-        fetch_document(URL)
+        ask_stranger(URL)
 
 
 @pytest.mark.parametrize(
@@ -209,7 +209,7 @@ def test_a_dripping_host_is_hung_up_on_at_the_deadline(host, monkeypatch, start)
     if not start.startswith(OK):
         host.tls = None
     with pytest.raises(FetchError, match=r"within 0\.3 seconds"):
-        fetch_document(URL)
+        ask_stranger(URL)
     assert host.hung_up.wait(5)
 
 
@@ -225,7 +225,7 @@ def test_an_unknown_name_is_an_error(host, monkeypatch):
 
     monkeypatch.setattr(socket, "getaddrinfo", unknown)
     with pytest.raises(FetchError, match=r"app\.example: Name or service not known"):
-        fetch_document(URL)
+        ask_stranger(URL)
 
 
 def test_the_operators_host_may_be_private_and_plain_http(host):

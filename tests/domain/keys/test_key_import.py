@@ -14,7 +14,7 @@ from authsrv.domain.connections.limit_fields import Limits
 from authsrv.domain.connections.models import Token
 from authsrv.domain.keys import key_import
 from authsrv.domain.keys.key_file import read_key_file
-from authsrv.domain.keys.key_import import ImportParams, Plan
+from authsrv.domain.keys.key_import import Plan
 from authsrv.domain.ownership.transfers import transfer_agent
 from authsrv.domain.resources.models import DEFAULT_SCOPES
 from tests.support.actors import words
@@ -237,10 +237,10 @@ def test_more_rows_than_one_statement_takes_are_all_found_again(site, monkeypatc
 def store(site, rows):
     """As the command does, but safe to run on a thread beside another command."""
     text = "\n".join(["key,agent_id,owner", *map(",".join, rows)])
-    terms = ImportParams(site.resource.client_id, Limits())
+    terms = site.resource.client_id, Limits()
     try:
         return key_import.import_keys(
-            site.node, read_key_file(text, DEFAULT_SCOPES, "mcp:read"), terms
+            site.node, read_key_file(text, DEFAULT_SCOPES, "mcp:read"), *terms
         )["imported"]
     except RequestError:
         return 0

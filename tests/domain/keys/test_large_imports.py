@@ -12,7 +12,6 @@ from authsrv.domain.connections.limit_fields import Limits
 from authsrv.domain.connections.models import Token
 from authsrv.domain.keys import key_import
 from authsrv.domain.keys.key_file import read_key_file
-from authsrv.domain.keys.key_import import ImportParams
 from authsrv.domain.resources.models import DEFAULT_SCOPES
 from tests.support.bulk import count, crashing_after
 from tests.support.keys import import_keys, old_key, unended
@@ -62,10 +61,10 @@ def test_it_loses_the_race_with_removing_the_server(site, rows, monkeypatch, sto
 
 
 def test_a_removal_that_meets_a_batch_under_way_ends_its_keys(site, rows):
-    terms = ImportParams(site.resource.client_id, Limits())
+    terms = site.resource.client_id, Limits()
     read = read_key_file("key,agent_id,owner\n" + ",".join(rows[0]), DEFAULT_SCOPES, "mcp:read")
     race(
-        lambda: key_import.import_keys(site.node, read, terms),
+        lambda: key_import.import_keys(site.node, read, *terms),
         lambda: site.cli("resource", "remove", site.resource.url),
         after="authsrv.domain.connections.issue.lock_resource",
         patience=1,

@@ -11,7 +11,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from authsrv.gateway.stdio import StdioUpstream
+from authsrv.gateway.stdio.process import Program
+from authsrv.gateway.stdio.upstream import StdioUpstream
 from authsrv.guard.http.own_session import own_session
 from authsrv.guard.http.upstream import Delivery
 from authsrv.guard.policy.calls import CAPABILITIES_KEY, MODERN, VERSION_KEY, Caller
@@ -33,7 +34,7 @@ async def start(tmp_path, anyio_backend):
         return text.replace(SECRET, "***")
 
     async def start(command=SMALL, timeout=20):
-        upstream = StdioUpstream(command, {"KEY": SECRET}, tmp_path, timeout, mask, "ada")
+        upstream = StdioUpstream(Program(command, {"KEY": SECRET}, tmp_path, mask), timeout, "ada")
         await stack.enter_async_context(upstream.running())
         return upstream
 
