@@ -153,6 +153,12 @@ def record(db: Session, kind: EventKind, actor: Actor, now: datetime, **fields: 
     db.connection().execute(_INSERT, event_row(kind, actor, now, **fields))
 
 
+def ids_of(subject: object) -> dict[str, Any]:
+    """Return the ids that an event is filed under, from whatever has attributes of their names."""
+    names = "user_id", "agent_id", "connection_id"
+    return {name: getattr(subject, name) for name in names if hasattr(subject, name)}
+
+
 def event_row(
     kind: EventKind,
     actor: Actor,

@@ -24,7 +24,7 @@ from authsrv.core import logs
 from authsrv.core.errors import RequestError
 from authsrv.core.node import Node
 from authsrv.core.settings import Settings, load_settings
-from authsrv.core.text import origin, split_secure_url
+from authsrv.core.urls import origin, split_secure_url
 from authsrv.demo import tour
 from authsrv.demo.server import create_app, server_url, serves
 from authsrv.domain.connections.limit_fields import Limits

@@ -26,7 +26,8 @@ from authsrv.core.node import Node
 from authsrv.core.outbound.fetch import FetchError
 from authsrv.core.outbound.resilience import Throttle
 from authsrv.core.secrets import digest, matches, new_id
-from authsrv.core.text import compact, counted, origin, split_secure_url
+from authsrv.core.text import compact, counted
+from authsrv.core.urls import origin, split_secure_url
 from authsrv.domain.activity.event_feed import NAMED_EVENTS, last_settled_id
 from authsrv.domain.outbox import queue
 from authsrv.domain.outbox.models import Message, MessageKind, Webhook

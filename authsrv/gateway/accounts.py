@@ -9,7 +9,6 @@ from dataclasses import dataclass, field
 from itertools import combinations
 from typing import Any
 
-from authsrv.core.errors import RequestError
 from authsrv.domain.keys.key_file import read_owner_or_user
 from authsrv.gateway.file import (
     AgentEntry,
@@ -18,6 +17,7 @@ from authsrv.gateway.file import (
     FromEnvironment,
     GatewayFile,
     Mistake,
+    blaming,
 )
 from authsrv.gateway.masking import is_named_as_secret
 from authsrv.gateway.payees import paths_in
@@ -103,11 +103,8 @@ def _check_whose_money(file: GatewayFile) -> None:
 
 
 def _owner(file: GatewayFile, agent_id: str) -> str:
-    owner = file.agents[agent_id].owner
-    try:
-        return read_owner_or_user(owner)
-    except RequestError as error:
-        raise Mistake(("agents", agent_id, "owner"), error.message) from None
+    with blaming("agents", agent_id, "owner"):
+        return read_owner_or_user(file.agents[agent_id].owner)
 
 
 def _account(file: GatewayFile, agent_id: str, own: AgentEntry) -> Account:

@@ -20,7 +20,7 @@ from authsrv.gateway.accounts import SHARED, WHOSE_MONEY
 from authsrv.gateway.authority import Introspect, LocalAuthority
 from authsrv.gateway.backend import backends_of
 from authsrv.gateway.file import Mistake, blaming, read_file
-from authsrv.gateway.tool_rules import checks_in, rules_in
+from authsrv.gateway.tool_rules import FileRules, checks_in
 from authsrv.guard.http.guarded_server import GuardedServer, Responder
 from authsrv.guard.http.routes import Origins, ResourceEndpoint
 from authsrv.guard.policy.builtin_tools import onboarding_tools, revoke_tool
@@ -51,7 +51,7 @@ class Gateway:
             with blaming("agents", agent_id):
                 source_of_new(node, agent_id)  # refuses the bare number of a registry's agent
         self.backends, self.code = backends_of(path.parent, file)
-        self.rules = rules_in(file, self.code, order)
+        self.rules = FileRules(file, self.code, order)
         verify = self.code.function(file.verify, "verify", takes=1) if file.verify else None
         self._authority = LocalAuthority(node, verify)
         self._owners: dict[str, str] = {}  # the user id that each listed agent must have

@@ -12,8 +12,8 @@ from urllib.parse import parse_qsl, unquote
 from weakref import WeakKeyDictionary
 
 from authsrv.gateway.file import ToolEntry
-from authsrv.gateway.rulebook import tidy_start
 from authsrv.gateway.schemas import decoded
+from authsrv.gateway.tool_rules import tidy_start
 from authsrv.guard.policy.arguments import not_taken
 from authsrv.guard.policy.calls import Caller, Link
 from authsrv.guard.policy.offerings import list_all

@@ -1,4 +1,4 @@
-"""Makes the guard's rules and checks from the entries of a gateway file.
+"""The rules and checks of a gateway file, and which rule a name or a URI gets.
 
 A write gets its summary and its amount from its arguments, a function, a tool or a manifest.
 """
@@ -10,19 +10,28 @@ from dataclasses import replace
 from decimal import Decimal
 from pathlib import Path
 from typing import Any
+from urllib.parse import unquote
 
 from authsrv.core.text import shorten
-from authsrv.gateway.file import FIELD, GatewayFile, ToolEntry, blaming
+from authsrv.gateway.file import FIELD, GatewayFile, ItemEntry, ToolEntry, blaming
 from authsrv.gateway.operator_code import OperatorCode
 from authsrv.gateway.payees import payees_in
-from authsrv.gateway.rulebook import FileRules
 from authsrv.gateway.schemas import check_arguments, with_numbers
 from authsrv.guard.http.shares import current_seat
 from authsrv.guard.policy.arguments import declared_in
 from authsrv.guard.policy.confirmation import parse_amount, payees_of
 from authsrv.guard.policy.functions import cannot_price, deciding, read, with_decimals
 from authsrv.guard.policy.refusals import Refusal
-from authsrv.guard.policy.rules import Call, Callback, Decide, Read, ScopeOrder, Write, make_rule
+from authsrv.guard.policy.rules import (
+    Call,
+    Callback,
+    Decide,
+    Read,
+    Rule,
+    ScopeOrder,
+    Write,
+    make_rule,
+)
 from authsrv.guard.protocol.exact_json import Json, Number, as_object, encode, with_floats
 
 log = logging.getLogger(__name__)
@@ -30,18 +39,60 @@ log = logging.getLogger(__name__)
 _VALUE_LENGTH = 80  # so that one long value cannot push the others out of the summary
 
 
-def rules_in(file: GatewayFile, code: OperatorCode, scopes: ScopeOrder) -> FileRules:
-    rules = FileRules({}, {}, {})
-    for name, tool in file.tools.items():
-        writing = _writing(name, tool, code, scopes) if tool.can_write else {}
-        with blaming("tools", name):
-            kind = "depends" if tool.rule == "actions" else tool.rule
-            rules.tool_rules[name] = make_rule(kind, scopes, tool.scope, tool.accepts, **writing)
-    for table in "resources", "prompts":
-        for name, item in getattr(file, table).items():
+class FileRules:
+    def __init__(self, file: GatewayFile, code: OperatorCode, scopes: ScopeOrder) -> None:
+        def rule(table: str, name: str, entry: ToolEntry | ItemEntry) -> Rule:
+            can_write = isinstance(entry, ToolEntry) and entry.can_write
+            writing = _writing(name, file.tools[name], code, scopes) if can_write else {}
+            kind = "depends" if entry.rule == "actions" else entry.rule
             with blaming(table, name):
-                getattr(rules, table)[name] = make_rule(item.rule, scopes, item.scope, item.accepts)
-    return rules
+                return make_rule(kind, scopes, entry.scope, entry.accepts, **writing)
+
+        self.tool_rules, self.resources, self.prompts = (
+            {name: rule(table, name, entry) for name, entry in getattr(file, table).items()}
+            for table in ("tools", "resources", "prompts")
+        )
+
+    def tools(self) -> Mapping[str, Rule]:
+        return self.tool_rules
+
+    def tool_rule(self, name: str) -> Rule | None:
+        return self.tool_rules.get(name)
+
+    def prompt_rule(self, name: str) -> Rule | None:
+        return _most_specific(self.prompts, name)
+
+    def resource_rule(self, uri: str) -> Rule | None:
+        return _most_specific(self.resources, uri)
+
+    def rules_for_reading(self, uri: str) -> list[Rule | None]:
+        """Return the rules of a URI, and of the forms that the upstream may normalize it to."""
+        if uri not in self.resources and {".", ".."} & set(re.split(r"[/:]", _tidy(uri))):
+            return [None]
+        tidied = {
+            _tidy(key) if key[-1:] != "*" else tidy_start(key): rule
+            for key, rule in self.resources.items()
+        }
+        also = (_most_specific(tidied, form) for form in (_tidy(uri), tidy_start(uri)))
+        return [self.resource_rule(uri), *filter(None, also)]
+
+
+def _most_specific(rules: Mapping[str, Rule], name: str) -> Rule | None:
+    if name in rules:
+        return rules[name]
+    matching = [key for key in rules if key.endswith("*") and name.startswith(key[:-1])]
+    return rules[max(matching, key=len)] if matching else None
+
+
+def tidy_start(uri: str) -> str:
+    """Undo the spellings that URL parsers treat as the same."""
+    return re.sub(
+        r"/+", "/", re.sub(r"[\x00-\x20]", "", unquote(uri)).replace("\\", "/")
+    ).casefold()
+
+
+def _tidy(uri: str) -> str:
+    return re.split(r"[?#]", tidy_start(uri))[0].rstrip("/")
 
 
 def checks_in(file: GatewayFile, code: OperatorCode) -> list[Callback[object]]:
@@ -148,7 +199,7 @@ def _from_manifests(
     `others` are actions that no manifest can describe, such as orders at an exchange.
     """
     from authsrv.guard.manifests import Action, Catalog
-    from authsrv.guard.manifests.actions import decider, writes_in  # manifests are slow to import
+    from authsrv.guard.manifests.actions import decider  # manifests are slow to import
 
     catalog, write_scope = Catalog.load(files), scopes.for_write(None)
     for finding in catalog.findings:
@@ -170,7 +221,7 @@ def _from_manifests(
         call = replace(exact, arguments=with_floats(dict(exact.arguments)))
         return await decider(catalog, describe, write_scope)(call, schema)
 
-    return decide, writes_in(catalog)
+    return decide, catalog.writes
 
 
 def _at(arguments: Mapping[str, Any], path: str) -> object:

@@ -35,7 +35,8 @@ from authsrv.core.outbound.fetch import FetchError, get_json, post_json
 from authsrv.core.outbound.mail import Mailer
 from authsrv.core.secrets import new_secret
 from authsrv.core.settings import Settings, load_settings
-from authsrv.core.text import counted, one_line, origin
+from authsrv.core.text import counted, one_line
+from authsrv.core.urls import origin
 from authsrv.domain.accounts.external import REMEDY, provider_conflict
 from authsrv.domain.accounts.sessions import login_gives_no_time
 from authsrv.domain.agents.models import Agent, Ownership, SourceKind

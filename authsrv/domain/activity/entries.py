@@ -76,8 +76,16 @@ class ActivityEntry:
     connection: Connection | None
     steps: Sequence[EntryStep]  # oldest first; a change of access has one
     write: WriteRow | None = None  # None also for a call that was refused outright
-    summary: str = ""
-    amount: Decimal | None = None
+
+    @property
+    def summary(self) -> str:
+        return self.write.summary if self.write else self.steps[0].detail.get("summary", "")
+
+    @property
+    def amount(self) -> Decimal | None:
+        if self.write:
+            return self.write.amount
+        return usd if (usd := self.steps[0].detail.get("amount_usd")) is None else Decimal(usd)
 
     @property
     def payees(self) -> list[str]:
@@ -127,30 +135,15 @@ def trade_entry(
         state = State.REFUSED
     else:
         state = State.ANSWERED if write.assumed else _STATES.get(exact) or State(exact)
-    return ActivityEntry(
-        write.created_at,
-        state,
-        write.agent_id,
-        connection,
-        steps,
-        write,
-        write.summary,
-        write.amount,
-    )
+    return ActivityEntry(write.created_at, state, write.agent_id, connection, steps, write)
 
 
 def event_entry(
     event: Event, connection: Connection | None, labels: Mapping[str, str]
 ) -> ActivityEntry:
     """Describe a change of access, or a call that was refused before it became a request."""
-    entry = ActivityEntry(
-        event.at, State.ACCESS, event.agent_id, connection, [_step(event, labels)]
-    )
-    if event.kind != EventKind.WRITE_REFUSED:
-        return entry
-    usd = event.detail.get("amount_usd")
-    amount = None if usd is None else Decimal(usd)
-    return replace(entry, state=State.REFUSED, summary=event.detail["summary"], amount=amount)
+    state = State.REFUSED if event.kind == EventKind.WRITE_REFUSED else State.ACCESS
+    return ActivityEntry(event.at, state, event.agent_id, connection, [_step(event, labels)])
 
 
 def _step(event: Event, labels: Mapping[str, str]) -> EntryStep:

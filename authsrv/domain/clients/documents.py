@@ -18,7 +18,7 @@ from authsrv.core.errors import RequestError, Unavailable
 from authsrv.core.node import Node
 from authsrv.core.outbound import fetch
 from authsrv.core.rate_limits import RateLimit, Requester
-from authsrv.core.text import split_url
+from authsrv.core.urls import split_url
 from authsrv.domain.clients.models import Client, ClientKind
 from authsrv.domain.clients.registration import (
     InvalidMetadata,

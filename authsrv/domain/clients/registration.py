@@ -15,7 +15,8 @@ from sqlalchemy.orm import Session
 
 from authsrv.core.errors import RequestError
 from authsrv.core.secrets import digest, new_id, new_secret
-from authsrv.core.text import MAX_NAME, is_loopback, one_line, split_url
+from authsrv.core.text import MAX_NAME, one_line
+from authsrv.core.urls import is_loopback, split_url
 from authsrv.domain.clients.models import Client, ClientKind
 
 SECRET_METHODS = ("client_secret_basic", "client_secret_post")

@@ -15,10 +15,10 @@ from authsrv.core.node import Node
 from authsrv.core.secrets import digest, matches, new_id
 from authsrv.domain.clients.models import Client, ClientKind
 from authsrv.domain.clients.registration import destination, is_on_device, is_registered
-from authsrv.domain.connections import notices
 from authsrv.domain.connections.issue import (
     Grant,
     lock_current_limits,
+    notify_about,
     open_connection,
     store_tokens,
 )
@@ -200,7 +200,7 @@ def approve(
     if not changed(db, undecided.values(decision)):
         raise _answered("it was decided earlier")
     store_tokens(db, {digest(code): connection.id}, TokenKind.CODE, now, CODE_LIFETIME)
-    notices.about(node, db, connection, "connected", before)
+    notify_about(node, db, connection, "connected", before)
     return connection
 
 

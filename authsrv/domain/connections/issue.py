@@ -10,7 +10,8 @@ from sqlalchemy.orm import Session
 from authsrv.core.db.batches import insert_rows
 from authsrv.core.db.engine import lock
 from authsrv.core.errors import Conflict, RequestError
-from authsrv.core.events import Actor, Event, EventKind, event_row
+from authsrv.core.events import Actor, Event, EventKind, event_row, operator_is_acting
+from authsrv.core.node import Node
 from authsrv.core.secrets import new_id
 from authsrv.domain.accounts.step_up import Assurance, Change, Need, Title, require
 from authsrv.domain.accounts.users import lock_user
@@ -27,8 +28,10 @@ from authsrv.domain.connections.limits import (
     limit_columns,
     merge_limits,
     record_agent_limits,
+    stored_limits,
 )
 from authsrv.domain.connections.models import Connection, Credential, Token, TokenKind
+from authsrv.domain.outbox.notify import Reach, notify
 from authsrv.domain.resources.models import SETUP, Resource, Scopes
 from authsrv.domain.resources.resources import NotListed
 
@@ -185,6 +188,24 @@ def require_for_change(
     spends = merged.limits != merged.before or resource.scopes.get(scope).writes
     need, title = Need.TRADING if spends else Need.FRESH, f"Give “{connection.label}” more access"
     require(db, connection.user_id, assurance, need, title, *changes)
+
+
+def notify_about(
+    node: Node,
+    db: Session,
+    connection: Connection,
+    template: str,
+    before: Limits | None = None,
+    **facts: object,
+) -> None:
+    """Describe a connection to its owner, with the limits that differ from `before`."""
+    changes = []
+    if before:
+        changes = limit_changes(before, stored_limits(db, connection), connection.resource)
+    facts |= {"connection": connection, "changes": changes}
+    # A change that the operator made is pushed too, because the owner is not expecting it.
+    reach = Reach.PUSH if operator_is_acting() else Reach.MAIL
+    notify(node, db, connection.user_id, template, reach, f"/connections/{connection.id}", **facts)
 
 
 def _can_spend(grant: Grant) -> bool:

@@ -16,7 +16,7 @@ from sqlalchemy.orm import Session
 
 from authsrv.core.db.batches import among
 from authsrv.core.db.engine import upsert
-from authsrv.core.events import Actor, EventKind, record
+from authsrv.core.events import Actor, EventKind, ids_of, record
 from authsrv.core.text import amount_text
 from authsrv.domain.agents.models import PERIODS, AgentLimits, Ownership, Period
 from authsrv.domain.connections.limit_fields import (
@@ -100,7 +100,9 @@ def merge_limits(
     current: Limits, wanted: Limits, seen: LimitFields, resource: Resource | None
 ) -> MergedLimits:
     """Apply a change, or refuse it whole. `resource` only words the errors."""
-    shown, accepted, kept, conflicts = current.updated(seen), {}, [], []
+    shown, accepted = current.updated(seen), {}
+    kept: list[str] = []
+    conflicts: list[str] = []
     for name in differences(wanted, current):
         value, was_shown = getattr(wanted, name), getattr(shown, name)
         if name not in seen and _is_looser(name, wanted, current):
@@ -145,10 +147,9 @@ def apply_agent_limits(
 def record_agent_limits(
     db: Session, ownership: Ownership, changed: Iterable[Period], actor: Actor, now: datetime
 ) -> None:
-    about = {"user_id": ownership.user_id, "agent_id": ownership.agent_id}
-    amounts = agent_detail(agent_limits(ownership))
+    about = ids_of(ownership) | agent_detail(agent_limits(ownership))
     for period in changed:
-        record(db, EventKind.AGENT_LIMITED, actor, now, period=period.name, **about, **amounts)
+        record(db, EventKind.AGENT_LIMITED, actor, now, period=period.name, **about)
 
 
 def check_limits(limits: Limits, now: datetime, credential: Credential = Credential.KEY) -> None:

@@ -14,8 +14,7 @@ from authsrv.core.text import parse_name
 from authsrv.domain.accounts.step_up import Assurance, Change, Need, require
 from authsrv.domain.agents.agents import lock_ownership
 from authsrv.domain.agents.models import Ownership
-from authsrv.domain.connections import notices
-from authsrv.domain.connections.issue import require_for_change
+from authsrv.domain.connections.issue import notify_about, require_for_change
 from authsrv.domain.connections.limit_fields import InvalidLimits, LimitFields, limit_changes
 from authsrv.domain.connections.limits import (
     MergedLimits,
@@ -53,18 +52,17 @@ def change_connection(
     node: Node,
     db: Session,
     connection: Connection,
+    ownership: Ownership,
     wanted: Edit,
     seen: Edit | None,
     assurance: Assurance,
-    locked: Ownership | None = None,
 ) -> MergedLimits:
     """Make all of an edit or none of it, from the next call on, and notify the owner.
 
     `seen` is what the form showed. A field that was left as it was shown changes nothing, so it
-    never undoes a change made meanwhile. The operator gives None, and may replace any value. A
-    caller who has locked the connection, its agent and its ownership gives the last as `locked`.
+    never undoes a change made meanwhile. The operator gives None, and may replace any value.
+    Call `lock_for_edit` first.
     """
-    ownership = locked or _lock(db, connection, node.clock())
     now, current = node.clock(), limits_of(connection, agent_limits(ownership))
     seen = seen or Edit(limits=vars(current))
     scope, label = _new_scope(connection, wanted, seen), _new_label(connection, wanted, seen)
@@ -90,9 +88,9 @@ def change_connection(
         record(db, kind, Actor.USER, now, **connection.event_ids, label=label)
     if merged.loosened or merged.changed_periods:  # its agent's other apps share the latter
         template = "more_access" if merged.loosened else "limit_changed"
-        notices.about(node, db, connection, template, current, periods=merged.changed_periods)
+        notify_about(node, db, connection, template, current, periods=merged.changed_periods)
     if raised and not merged.loosened:  # otherwise that notice has given the new access
-        notices.about(node, db, connection, "more_access")
+        notify_about(node, db, connection, "more_access")
     return merged
 
 
@@ -147,11 +145,12 @@ def revoke(db: Session, user_id: str, now: datetime, which: ColumnElement[bool])
     return len(end_connections(db, EndReason.REVOKED, now, mine, which, live(now)))
 
 
-def _lock(db: Session, connection: Connection, now: datetime) -> Ownership:
+def lock_for_edit(db: Session, connection: Connection, now: datetime) -> Ownership:
+    """Lock a connection that can be changed, after its agent and ownership. Return the last."""
     if connection.credential is Credential.BOOTSTRAP:
-        raise RequestError("A bootstrap token cannot be changed, only revoked.")
+        raise Conflict("A bootstrap token cannot be changed, only revoked.")
     if connection.is_live(now):
         ownership = lock_ownership(db, connection.user_id, connection.agent_id)
         if lock(db, Connection, Connection.id == connection.id, live(now)):
             return ownership
-    raise RequestError("This connection has ended. Connect the app again.")
+    raise Conflict("This connection has ended, for good. Connect again.")

@@ -11,22 +11,15 @@ from sqlalchemy.orm import Session
 
 from authsrv.core.bodies import Body
 from authsrv.core.db import batches
-from authsrv.core.errors import Conflict, NotFound, RequestError
+from authsrv.core.errors import NotFound, RequestError, about_field
 from authsrv.core.events import as_operator
 from authsrv.core.node import Node
 from authsrv.domain.accounts.step_up import OPERATOR
 from authsrv.domain.agents.models import Agent, Ownership
 from authsrv.domain.connections.limit_fields import InvalidLimits, LimitFields, parse_limits
 from authsrv.domain.connections.limits import check_limits, find_agent_limits, limits_of
-from authsrv.domain.connections.manage import Edit, change_connection
-from authsrv.domain.connections.models import (
-    ITS_OWNERSHIP,
-    Connection,
-    Credential,
-    ImportedKey,
-    Token,
-    live,
-)
+from authsrv.domain.connections.manage import Edit, change_connection, lock_for_edit
+from authsrv.domain.connections.models import ITS_OWNERSHIP, Connection, ImportedKey, Token, live
 from authsrv.domain.resources.models import Confirm, Resource
 
 CORRECTIONS_AT_ONCE = 50  # each may take milliseconds, as its owner may have to be told
@@ -90,12 +83,12 @@ def change_access(node: Node, db: Session, connection: Connection, fields: Acces
     """Change what `fields` names. The owner is told if the connection can now do more."""
     scope = read_scope(fields, connection.resource)
     limits = read_limits(fields, connection.resource, node.clock())
-    if not connection.is_live(node.clock()):
-        raise Conflict("connection_id: This connection has ended, for good.")
-    if connection.credential is Credential.BOOTSTRAP:
-        raise Conflict("connection_id: A bootstrap token cannot be changed, only revoked.")
+    with about_field("connection_id"):
+        ownership = lock_for_edit(db, connection, node.clock())
     with naming_limits():
-        change_connection(node, db, connection, Edit(scope, limits=limits), None, OPERATOR)
+        change_connection(
+            node, db, connection, ownership, Edit(scope, limits=limits), None, OPERATOR
+        )
 
 
 def plan_corrections(
@@ -133,7 +126,7 @@ def correct_keys(
         with batches.batch(db), as_operator():
             keys = _lock_live(db, these, node.clock())
             for key, ownership in keys:
-                change_connection(node, db, key, Edit(limits=limits), None, OPERATOR, ownership)
+                change_connection(node, db, key, ownership, Edit(limits=limits), None, OPERATOR)
         yield from (number < len(keys) for number in range(len(these)))
 
 

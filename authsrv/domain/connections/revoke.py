@@ -9,7 +9,7 @@ from sqlalchemy.orm import Session
 
 from authsrv.core.db.batches import insert_rows
 from authsrv.core.db.engine import locking
-from authsrv.core.events import Actor, Event, EventKind, event_row
+from authsrv.core.events import Actor, Event, EventKind, event_row, ids_of
 from authsrv.core.revocations import Revocation
 from authsrv.domain.agents.models import Agent
 from authsrv.domain.connections.models import Connection, EndReason, unended
@@ -69,17 +69,9 @@ def end_connections(
         execution_options={"synchronize_session": False},
     )
     ended = [EndedConnection._make(row) for row in rows]
-    events = [
-        event_row(
-            EventKind.CONNECTION_ENDED,
-            _ACTORS.get(one.end_reason, Actor.SYSTEM),
-            now,
-            user_id=one.user_id,
-            agent_id=one.agent_id,
-            connection_id=one.connection_id,
-            reason=one.end_reason,
-        )
-        for one in ended
-    ]
+    kind, events = EventKind.CONNECTION_ENDED, []
+    for one in ended:
+        actor = _ACTORS.get(one.end_reason, Actor.SYSTEM)
+        events.append(event_row(kind, actor, now, reason=one.end_reason, **ids_of(one)))
     insert_rows(db, Event, events)
     return [one for one in ended if one.end_reason is reason]

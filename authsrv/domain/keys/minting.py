@@ -18,10 +18,10 @@ from authsrv.core.errors import RequestError
 from authsrv.core.node import Node
 from authsrv.core.secrets import digest, new_secret
 from authsrv.core.text import parse_name
-from authsrv.domain.connections import notices
 from authsrv.domain.connections.issue import (
     Grant,
     lock_current_limits,
+    notify_about,
     open_connection,
     store_tokens,
 )
@@ -109,7 +109,7 @@ def mint_for_owner(
         connection, text = mint_bootstrap(db, grant, node.clock())
     else:
         connection, text = mint_key(db, grant, node.clock(), secret)
-    notices.about(node, db, connection, "connected", before)
+    notify_about(node, db, connection, "connected", before)
     return connection, text
 
 

@@ -24,8 +24,7 @@ from authsrv.domain.accounts.users import Proof, get_or_create_user, identity_na
 from authsrv.domain.accounts.verification import ChallengeRequest
 from authsrv.domain.agents.agents import AgentListing, parse_agent_name
 from authsrv.domain.agents.models import Agent
-from authsrv.domain.connections import notices
-from authsrv.domain.connections.issue import Grant, require_for_grant
+from authsrv.domain.connections.issue import Grant, notify_about, require_for_grant
 from authsrv.domain.connections.limit_fields import Limits
 from authsrv.domain.keys.minting import (
     BOOTSTRAP_LABEL,
@@ -155,7 +154,7 @@ def _complete(node: Node, db: Session, proof: Proof, challenge: Challenge) -> On
     setup = replace(grant, label=BOOTSTRAP_LABEL)
     _, bootstrap_token = mint_bootstrap(db, setup, now, grant.limits.confirm)
     connection.agent.onboarded_at = now
-    notices.about(node, db, connection, "onboarded")
+    notify_about(node, db, connection, "onboarded")
     db.commit()
     return Onboarded(
         agent_id=agent_id,

@@ -228,12 +228,7 @@ def delete_user(node: Node, db: Session, user: User) -> None:
     _forget_challenges(db, identity_names(db, user.id))
     if not lock(db, User, User.id == user.id, User.deleted_at.is_(None)):
         return
-    for ownership in ownerships_of(db, user.id):
-        if ownership.agent.is_local:
-            agent = lock_ownership(db, user.id, ownership.agent_id).agent
-            agent.archived_at = agent.archived_at or now
-    db.flush()
-    forget_agents(db, user.id)
+    forget_agents(db, user.id, archive_at=now)
     _finish_deletion(node, db, user.id)
 
 
@@ -258,7 +253,8 @@ def close_account(db: Session, user_id: str, now: datetime) -> None:
     db.add(Erasure(user_id=user_id))
 
 
-def forget_agents(db: Session, user_id: str) -> None:
+def forget_agents(db: Session, user_id: str, archive_at: datetime | None = None) -> None:
+    """Erase the agents' names. A local agent must be archived, unless `archive_at` does that."""
     connected = select(Connection.agent_id).where(Connection.user_id == user_id)
     used = set(db.scalars(connected.distinct()))
     for ownership in ownerships_of(db, user_id):
@@ -266,8 +262,8 @@ def forget_agents(db: Session, user_id: str) -> None:
         if not agent.is_local:
             used.add(agent.id)
             db.delete(ownership)
-        elif agent.archived_at:
-            agent.name = "Archived agent"
+        elif archived_at := agent.archived_at or archive_at:
+            agent.name, agent.archived_at = "Archived agent", archived_at
         else:
             raise RequestError(f"Archive “{agent.name}” first, after moving any funds out of it.")
     # An outside source tells us the name again if the agent comes back with another owner.

@@ -17,10 +17,10 @@ from authsrv.domain.accounts.models import BrowserSession, Identity, Passkey, Us
 from authsrv.domain.accounts.step_up import Assurance, Change, Need, Title, require
 from authsrv.domain.accounts.users import Proof, parse_identity
 from authsrv.domain.agents.models import AgentLimits, Ownership
-from authsrv.domain.connections import notices
 from authsrv.domain.connections.models import Connection
 from authsrv.domain.lifecycle.account_lifecycle import close_account, forget_agents
 from authsrv.domain.outbox import push
+from authsrv.domain.outbox.notify import Reach, notify
 
 _PROVIDERS: tuple[SignInMethod, ...] = ("external", "google")
 _OF_ANOTHER_ACCOUNT = (
@@ -43,7 +43,7 @@ def link_identity(
     added = users.link(db, session.user_id, proof, node.clock())
     users.update_notice_address(db, proof)
     if added:
-        notices.linked(node, db, session.user_id, proof)
+        _notify_linked(node, db, session.user_id, proof)
     _remember_browser(db, browser, session.user_id, proof, node.clock())
     return added
 
@@ -64,7 +64,7 @@ def link_for_operator(node: Node, db: Session, user: User, identity: str) -> Non
         if users.user_id_of(db, proof.identity) not in (None, user.id):
             raise Conflict("It belongs to another account, which is in use or disabled.")
         if users.link(db, user.id, proof, node.clock()):
-            notices.linked(node, db, user.id, proof)
+            _notify_linked(node, db, user.id, proof)
 
 
 def open_session(
@@ -90,7 +90,7 @@ def open_session(
         sessions.end_session(db, earlier)
     if user.id == would_join:
         if users.user_id_of(db, proof.identity):
-            notices.linked(node, db, user.id, proof)
+            _notify_linked(node, db, user.id, proof)
         else:  # the account has a passkey, so the identity was not linked
             proof = Proof(str(proof.vouches_for))
     secret = sessions.start_session(db, user.id, proof, user_agent, node.clock())
@@ -185,6 +185,11 @@ def _holds_something(db: Session, user_id: str) -> bool:
     local_agent = exists().where(Ownership.user_id == user_id, Ownership.identity.is_(None))
     had_passkey = exists().where(User.id == user_id, User.held_until.is_not(None))
     return bool(db.scalar(select(or_(local_agent, had_passkey, *held))))
+
+
+def _notify_linked(node: Node, db: Session, user_id: str, proof: Proof) -> None:
+    kind = proof.identity.partition(":")[0]
+    notify(node, db, user_id, "linked", Reach.URGENT, kind=kind, label=proof.shown_as)
 
 
 def _remember_browser(db: Session, browser: str, user_id: str, proof: Proof, now: datetime) -> None:

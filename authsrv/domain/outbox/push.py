@@ -23,7 +23,8 @@ from authsrv.core.node import Node
 from authsrv.core.outbound.fetch import FetchError, HttpReply, ask_stranger
 from authsrv.core.outbound.resilience import retry_after
 from authsrv.core.secrets import digest, new_id
-from authsrv.core.text import one_line, origin, shorten, split_url
+from authsrv.core.text import one_line, shorten
+from authsrv.core.urls import origin, split_url
 from authsrv.domain.accounts.models import BrowserSession
 from authsrv.domain.accounts.sessions import is_signed_in, lock_session
 from authsrv.domain.accounts.step_up import has_passkey

@@ -3,7 +3,7 @@
 import logging
 import threading
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from datetime import datetime, timedelta
 from functools import lru_cache
@@ -26,7 +26,7 @@ from authsrv.domain.agents.models import (
     SourceKind,
     who_answers_for,
 )
-from authsrv.domain.connections import notices
+from authsrv.domain.connections.models import EndReason
 from authsrv.domain.connections.revoke import EndedConnection
 from authsrv.domain.connections.validation import (
     BEARERS,
@@ -36,6 +36,7 @@ from authsrv.domain.connections.validation import (
     is_valid,
     require_owner,
 )
+from authsrv.domain.outbox.notify import notify
 from authsrv.domain.ownership import statuses
 from authsrv.domain.ownership.sources import TRIES, Unanswered, ask, calling_source, sources_of
 from authsrv.domain.ownership.statuses import OwnershipRow
@@ -86,8 +87,14 @@ def advice(broken: SourceKind) -> str:
 def end(node: Node, final_ids: Sequence[int], since: datetime) -> list[EndedConnection]:
     with node.session.begin() as db:
         ended = statuses.settle(db, final_ids, statuses.is_final(since), node.clock())
-        notices.ownership_ended(node, db, ended)
+        notify_ended(node, db, ended)
     return ended
+
+
+def notify_ended(node: Node, db: Session, ended: Iterable[EndedConnection]) -> None:
+    for one in {(one.user_id, one.agent_id): one for one in ended}.values():
+        is_gone = one.end_reason is EndReason.AGENT_GONE
+        notify(node, db, one.user_id, "ownership_ended", agent=one.agent_name, is_gone=is_gone)
 
 
 def note(
@@ -156,7 +163,7 @@ def report_sale(node: Node, agent_id: str, resource_url: str) -> list[EndedConne
         now = node.clock()
         lost = statuses.disowned_ids(db, who_answers_for(source), Ownership.agent_id == agent_id)
         ended = statuses.settle(db, lost, statuses.is_disowned(), now)
-        notices.ownership_ended(node, db, ended)
+        notify_ended(node, db, ended)
         detail: dict[str, Any] = {"resource": resource_url, "ended": len(ended)}
         record(db, EventKind.AGENT_SALE_REPORTED, Actor.OPERATOR, now, agent_id=agent_id, **detail)
     return ended

@@ -18,7 +18,6 @@ from authsrv.domain.agents.models import (
     is_unset,
     who_answers_for,
 )
-from authsrv.domain.connections import notices
 from authsrv.domain.connections.revoke import EndedConnection
 from authsrv.domain.ownership import recheck, statuses
 from authsrv.domain.ownership.sources import ask_in_batches, sources_of
@@ -59,7 +58,7 @@ class Sweep:
         with node.session() as db:
             settled_time(db, node.clock())  # `is_final` goes by it
             self.ended += end_unowned(db, node.clock())
-            notices.ownership_ended(node, db, self.ended)
+            recheck.notify_ended(node, db, self.ended)
             if not self.dry_run:
                 db.commit()
         for source in OUTSIDE:

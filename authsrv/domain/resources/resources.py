@@ -12,7 +12,8 @@ from authsrv.core.db.engine import lock
 from authsrv.core.errors import Forbidden, NotFound, RequestError
 from authsrv.core.events import Actor, EventKind, record
 from authsrv.core.secrets import digest, matches, new_id, new_secret
-from authsrv.core.text import origin, parse_name, split_secure_url
+from authsrv.core.text import parse_name
+from authsrv.core.urls import origin, split_secure_url
 from authsrv.domain.resources.models import DEFAULT_SCOPES, Resource, Scopes, is_paused
 
 KEY_PREFIX_PATTERN = r"^[A-Za-z0-9][A-Za-z0-9_-]{0,31}$"

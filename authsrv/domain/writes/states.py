@@ -8,7 +8,7 @@ from sqlalchemy.orm import Session
 
 from authsrv.core.clock import latest_stamp
 from authsrv.core.errors import Conflict
-from authsrv.core.events import Actor, EventKind, record
+from authsrv.core.events import Actor, EventKind, ids_of, record
 from authsrv.core.text import amount_text
 from authsrv.domain.connections.models import live
 from authsrv.domain.writes.models import WriteRow
@@ -138,17 +138,5 @@ def record_write(
 ) -> None:
     detail.setdefault("step_of", write.id)  # a refused call is never stored, and gives its own
     detail |= {"payees": write.payees} if write.payees else {}
-    record(
-        db,
-        kind,
-        actor,
-        now,
-        user_id=write.user_id,
-        agent_id=write.agent_id,
-        connection_id=write.connection_id,
-        write_id=write.id,
-        tool=write.tool,
-        summary=write.summary,
-        amount_usd=amount_text(write.amount),
-        **detail,
-    )
+    about = {"write_id": write.id, "tool": write.tool, "summary": write.summary, **ids_of(write)}
+    record(db, kind, actor, now, **about, amount_usd=amount_text(write.amount), **detail)

@@ -10,7 +10,7 @@ from sqlalchemy import select
 from sqlalchemy.orm import Session
 
 from authsrv.core.errors import NotFound, RequestError
-from authsrv.core.events import Actor, EventKind, record
+from authsrv.core.events import Actor, EventKind, ids_of, record
 from authsrv.core.node import Node
 from authsrv.core.secrets import new_id
 from authsrv.core.text import compact, one_line, parse_name
@@ -127,6 +127,5 @@ def _parse_name(text: str) -> str | None:
 
 
 def _record(db: Session, kind: EventKind, payee: Payee, now: datetime, **detail: str) -> None:
-    whose = {"user_id": payee.user_id, "agent_id": payee.agent_id}
     about = {"payee_id": payee.id, "payee": payee.payee, "resource": payee.resource.url}
-    record(db, kind, Actor.USER, now, **whose, **about, **detail)
+    record(db, kind, Actor.USER, now, **ids_of(payee), **about, **detail)

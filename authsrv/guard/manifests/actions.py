@@ -7,24 +7,13 @@ from decimal import Decimal
 from authsrv.guard.manifests import Action, Catalog, InvalidParams, UnknownAction
 from authsrv.guard.policy.functions import call_operator
 from authsrv.guard.policy.refusals import Refusal
-from authsrv.guard.policy.rules import (
-    CAN_WRITE,
-    Call,
-    Decide,
-    Read,
-    Write,
-    check_credential,
-)
+from authsrv.guard.policy.rules import CAN_WRITE, Call, Decide, Read, Write, check_credential
 from authsrv.guard.protocol.exact_json import Json
 from authsrv.guard.protocol.write_fields import dollars
 
 # Given a write, its `spend_amount` in base units (None if unknown) and all its parameters.
 Price = Callable[[Action, int | None, Json], Decimal | Awaitable[Decimal | None] | None]
 DescribeAction = Callable[[Action, Call, Json], Awaitable[Write]]
-
-
-def writes_in(catalog: Catalog) -> tuple[str, ...]:
-    return tuple(name for name, action in catalog.actions.items() if not action.read_only)
 
 
 def priced_by(price: Price) -> DescribeAction:

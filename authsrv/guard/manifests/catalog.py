@@ -81,6 +81,10 @@ class Catalog:
             ),
         )
 
+    @property
+    def writes(self) -> tuple[str, ...]:
+        return tuple(name for name, action in self.actions.items() if not action.read_only)
+
     def action(self, name: Any) -> Action:
         if not isinstance(name, str) or name not in self.actions:
             raise UnknownAction(f"There is no action {quote(name)}.")

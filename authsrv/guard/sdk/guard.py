@@ -136,12 +136,12 @@ class Guard:
         self, catalog: "Catalog", *, price: "Price", **options: Unpack[WriteOptions]
     ) -> Callable[[F], F]:
         """For a tool that takes `action` and `params`: each action's manifest gives its rule."""
-        from authsrv.guard.manifests.actions import decider, priced_by, writes_in  # slow to import
+        from authsrv.guard.manifests.actions import decider, priced_by  # slow to import
 
         for finding in catalog.findings:
             log.error("No action of this manifest is callable. %s", finding)
         decide = decider(catalog, priced_by(price), self._scopes.for_write(None))
-        wanted, names = frozenset({"action", "params"}), writes_in(catalog)
+        wanted, names = frozenset({"action", "params"}), catalog.writes
         return self._declare("depends", wanted, decide=decide, actions=names, **options)
 
     def resource(self, uri: str, rule: Callable[[Any], Any]) -> None:

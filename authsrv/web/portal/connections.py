@@ -91,7 +91,8 @@ def save(connection_id: str) -> ResponseReturnValue:
     form, resource = request.form, connection.resource
     wanted = manage.Edit(form.get("scope"), form.get("label"), read_edited_limits(connection))
     seen = manage.Edit(form.get(f"{SEEN}scope"), form.get(f"{SEEN}label"), read_seen(resource))
-    merged = manage.change_connection(node(), db(), connection, wanted, seen, assurance())
+    owner = manage.lock_for_edit(db(), connection, now())
+    merged = manage.change_connection(node(), db(), connection, owner, wanted, seen, assurance())
     kept = sentences("{label} stays {value}.", merged.kept, merged.limits, resource)
     message = " ".join([f"Saved. Its access is “{connection.access}”.", *kept])
     return done(message, ".show", connection_id=connection_id)
