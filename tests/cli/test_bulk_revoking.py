@@ -77,7 +77,7 @@ def test_an_unfinished_revocation_leaves_everyone_else_alone(site, ada, app):
 def test_removing_a_server_lists_none_of_its_keys_from_the_first_commit(site, ada):
     for _ in range(3):
         ada.create_key()
-    with crashing_after(2):
+    with crashing_after(3):  # the removal, the count that is printed, and one batch
         site.cli("resource", "remove", site.resource.url)
     assert len(unended(site)) == 1
     assert site.records("user", "connections", ADA) == []

@@ -113,14 +113,14 @@ class Connection(Revocable, Base):
     expires_at: Mapped[datetime | None]
     keys_expire_at: Mapped[datetime | None]  # for a bootstrap token, the latest end of its keys
 
-    created_at: Mapped[datetime] = mapped_column()
-    last_used_at: Mapped[datetime | None] = mapped_column()
-    active_at: Mapped[datetime] = column_property(func.coalesce(last_used_at, created_at))
+    created_at: Mapped[datetime]
+    last_used_at: Mapped[datetime | None]
     used_generation: Mapped[int] = mapped_column(default=0)  # of the newest access token seen
     ended_at: Mapped[datetime | None]
     end_reason: Mapped[EndReason | None] = mapped_column("ending")
-    if TYPE_CHECKING:  # mapped below: `ended_at` and `end_reason`, or a pending revocation's
-        closed_at: Mapped[datetime | None]
+    if TYPE_CHECKING:  # mapped below
+        active_at: Mapped[datetime]
+        closed_at: Mapped[datetime | None]  # `ended_at`, or the time of a pending revocation
         closed_because: Mapped[EndReason | None]
 
     agent: Mapped[Agent] = relationship(lazy="joined", innerjoin=True)
@@ -174,6 +174,9 @@ def covered_by(revocation: Revocation | type[Revocation]) -> ColumnElement[bool]
     )
 
 
+Connection.active_at = column_property(
+    func.coalesce(Connection.last_used_at, Connection.created_at)
+)
 _REVOCATION = select(Revocation).where(covered_by(Revocation)).correlate_except(Revocation)
 Connection.closed_at = column_property(
     func.coalesce(

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from datetime import datetime
+from decimal import Decimal
 from typing import Annotated, Literal
 
 from pydantic import BeforeValidator
@@ -24,7 +25,12 @@ from authsrv.domain.writes.states import state_of
 
 ConnectionStatus = Literal["live", "ended"]
 
-Dollars = Annotated[str, BeforeValidator(amount_text)]  # made from a `Decimal`
+
+def _as_text(amount: object) -> object:
+    return amount_text(amount) if isinstance(amount, Decimal) else amount
+
+
+Dollars = Annotated[str, BeforeValidator(_as_text)]
 
 
 class ConnectionRecord(Body):
