@@ -10,12 +10,11 @@ from dataclasses import dataclass
 from datetime import UTC, date, datetime, time, timedelta, tzinfo
 from decimal import Decimal
 from functools import cache
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 from sqlalchemy import (
     ColumnElement,
     Executable,
-    Select,
     bindparam,
     case,
     func,
@@ -50,16 +49,6 @@ class Owner(Protocol):
     def user_id(self) -> str: ...
 
 
-class _Entry(NamedTuple):
-    started_at: datetime
-    amount: Decimal
-    running_total: Decimal
-
-    @property
-    def total_before(self) -> Decimal:
-        return self.running_total - self.amount
-
-
 @dataclass(frozen=True)
 class Spending:
     """What an agent has spent in one period, and its limit for that period."""
@@ -77,7 +66,8 @@ class Tally(NamedTuple):
     """A ledger as it was read. It stays true while the ownership is locked."""
 
     spent: dict[Period, Decimal]
-    last: _Entry | None
+    total: Decimal  # the last running total
+    later: Decimal  # what started after the time of the tally, as on a node whose clock is ahead
 
     def against(self, limits: Limits, adding: Decimal = Decimal(0)) -> list[Spending]:
         """Return the spending under each limit that is set, perhaps with one more write."""
@@ -92,11 +82,7 @@ _THEIRS = (
     WriteRow.user_id == bindparam("user"),
     WriteRow.running_total.is_not(None),
 )
-_ENTRY = select(*(getattr(WriteRow, name) for name in _Entry._fields)).where(*_THEIRS).limit(1)
-_FIRST_AFTER = _ENTRY.where(WriteRow.started_at > bindparam("after")).order_by(*_OLDEST_FIRST)
-_FIRST_TO_REACH = _ENTRY.where(WriteRow.running_total >= bindparam("total")).order_by(
-    WriteRow.running_total
-)
+_FIRST = select().where(*_THEIRS).limit(1)
 
 
 def lock_for(db: Session, owner: Owner) -> None:
@@ -132,28 +118,22 @@ def fits_at(
     db: Session, owner: Owner, tally: Tally, full: Spending, amount: Decimal, now: datetime
 ) -> datetime | None:
     """Return when enough will have stopped counting for `amount` to fit, or None if never."""
-    if tally.last is None or amount > full.limit:
+    if amount > full.limit:
         return None
-    entry = _find(db, owner, _FIRST_TO_REACH, total=tally.last.running_total + amount - full.limit)
-    return entry and min(entry.started_at, now) + full.period.length
+    enough = WriteRow.running_total >= tally.total + amount - full.limit
+    first = _FIRST.add_columns(WriteRow.started_at).where(enough).order_by(WriteRow.running_total)
+    started_at: datetime | None = db.scalar(first, _named(owner))
+    return started_at and min(started_at, now) + full.period.length
 
 
 def count(db: Session, write: WriteRow, before: Tally, now: datetime) -> None:
-    """Add a write that starts now to the running totals."""
+    """Add a write that starts now to the running totals. `before` is the tally for that time."""
     if not write.amount:
         return
-    last = before.last
-    # A node whose clock is ahead may have made entries that are later than this one.
-    if last and last.started_at > now and (later := _find(db, write, _FIRST_AFTER, after=now)):
-        _update(
-            db,
-            write,
-            WriteRow.started_at > now,
-            running_total=WriteRow.running_total + write.amount,
-        )
-        write.running_total = later.total_before + write.amount
-    else:
-        write.running_total = (last.running_total if last else 0) + write.amount
+    if before.later:
+        later = WriteRow.started_at > now
+        _update(db, write, later, running_total=WriteRow.running_total + write.amount)
+    write.running_total = before.total - before.later + write.amount
 
 
 def release(db: Session, write: WriteRow) -> None:
@@ -187,36 +167,29 @@ def _count_as(db: Session, write: WriteRow, amount: Decimal | None) -> None:
 def tally(db: Session, owner: Owner, now: datetime) -> Tally:
     # A write stops counting at the very moment when it is one period old.
     starts = [now - period.length + timedelta.resolution for period in PERIODS]
-    spent, last = _spent_since(db, owner, starts)
-    return Tally(dict(zip(PERIODS, spent, strict=True)), last)
+    (*spent, later), total = _spent_since(db, owner, [*starts, now + timedelta.resolution])
+    return Tally(dict(zip(PERIODS, spent, strict=True)), total, later)
 
 
 def _spent_since(
     db: Session, owner: Owner, starts: Sequence[datetime]
-) -> tuple[list[Decimal], _Entry | None]:
-    """Return what was spent from each of these times on, and the last entry, in one statement."""
+) -> tuple[list[Decimal], Decimal]:
+    """Return what was spent from each of these times on, and the last running total."""
     values = {f"start_{number}": start for number, start in enumerate(starts)}
     if (row := db.execute(_totals_query(len(starts)), _named(owner, **values)).first()) is None:
-        return [Decimal(0)] * len(starts), None
-    last, totals = _Entry._make(row[: -len(starts)]), row[-len(starts) :]
-    return [Decimal(0) if total is None else last.running_total - total for total in totals], last
+        return [Decimal(0)] * len(starts), Decimal(0)
+    last, *totals = row
+    return [Decimal(0) if total is None else last - total for total in totals], last
 
 
 @cache
 def _totals_query(count: int) -> Executable:
-    """Select the last entry, and the running total at each start. Each is an index lookup."""
+    """Select the last running total, and the one at each start. Each is an index lookup."""
     before = type_coerce(WriteRow.running_total - WriteRow.amount, Money)
-    first = select(before).where(*_THEIRS).order_by(*_OLDEST_FIRST).limit(1).correlate(None)
+    first = _FIRST.add_columns(before).order_by(*_OLDEST_FIRST).correlate(None)
     starts = (bindparam(f"start_{number}", type_=UtcDateTime) for number in range(count))
     totals = (first.where(WriteRow.started_at >= start).scalar_subquery() for start in starts)
-    return _ENTRY.order_by(*_NEWEST_FIRST).add_columns(*totals)
-
-
-def _find(
-    db: Session, owner: Owner, query: Select[*tuple[Any, ...]], **values: object
-) -> _Entry | None:
-    row = db.execute(query, _named(owner, **values)).first()
-    return _Entry._make(row) if row else None
+    return _FIRST.add_columns(WriteRow.running_total, *totals).order_by(*_NEWEST_FIRST)
 
 
 def _update(db: Session, owner: Owner, which: ColumnElement[bool], **values: object) -> None:
