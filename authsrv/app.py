@@ -1,14 +1,17 @@
 """The Flask application: wiring only."""
 
 import logging
+from collections.abc import Iterable
 from typing import Any
 from urllib.parse import urlsplit
+from wsgiref.types import StartResponse, WSGIEnvironment
 
 from flask import Flask, Request
 from flask_cors import CORS
 from werkzeug.routing import MapAdapter
 
 from authsrv.core import ASSETS, logs
+from authsrv.core.db.engine import DATABASE_SECONDS, statement_timeout
 from authsrv.core.node import Node
 from authsrv.core.settings import Settings, load_settings
 from authsrv.domain.accounts.external import check_provider
@@ -45,6 +48,11 @@ _FOR_BROWSER_CLIENTS = [r"/\.well-known/.*", "/register$", "/token$", "/revoke$"
 
 
 class _App(Flask):
+    def wsgi_app(self, environ: WSGIEnvironment, start_response: StartResponse) -> Iterable[bytes]:
+        environ[access_log.LINE_KEY] = access_log.LogLine(environ["REQUEST_METHOD"])
+        with access_log.new_request_id(), statement_timeout(DATABASE_SECONDS):
+            return super().wsgi_app(environ, start_response)
+
     def create_url_adapter(self, request: Request | None) -> MapAdapter | None:
         """Route as if the issuer was asked. A Host such as `a..b` would break every `url_for`."""
         if request is None:
@@ -67,11 +75,11 @@ def create_app(node: Node | None = None) -> Flask:
     app.config.update(MAX_CONTENT_LENGTH=MAX_REQUEST_BYTES, SEND_FILE_MAX_AGE_DEFAULT=600)
     logging.getLogger("authlib").setLevel(logging.INFO)  # at DEBUG it logs tokens
 
-    access_log.install(app)
+    app.after_request(access_log.finish)
     context.install(app, node)
     session.install(app, node.settings.on_https, confirming.put_off_until_signed_in)
-    confirming.install(app)
-    errors.install(app)
+    app.before_request(confirming.resume_step)
+    app.register_error_handler(Exception, errors.respond)  # Flask's own would log the path
     templating.install(app, node.settings)
     CORS(
         app,

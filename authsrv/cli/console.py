@@ -18,8 +18,9 @@ from sqlalchemy.orm import Session
 from authsrv.core.bodies import Body
 from authsrv.core.clock import system_clock
 from authsrv.core.db.engine import OUTAGES, reason_for, statement_timeout
-from authsrv.core.environment import SettingsError as SettingsError
+from authsrv.core.environment import SettingsError
 from authsrv.core.errors import RequestError
+from authsrv.core.events import as_operator
 from authsrv.core.node import Node
 from authsrv.core.revocations import Revocation
 from authsrv.core.settings import load_settings
@@ -79,6 +80,7 @@ def node(*, migrate: bool = False) -> Node:
     if "node" not in context.meta:
         # A command may touch every row, and the operator can interrupt it, so it has no timeout.
         context.with_resource(statement_timeout(None))
+        context.with_resource(as_operator())
         opened = Node(load_settings(), context.obj or system_clock, migrate=migrate)
         context.meta["node"] = context.with_resource(closing(opened))
         context.call_on_close(lambda: _send_own_messages(opened))
@@ -125,6 +127,12 @@ def should_ask(yes: bool) -> bool:
     return not yes and sys.stdin.isatty()
 
 
+def confirm(question: str) -> None:
+    """Stop the command unless the operator agrees."""
+    db().rollback()  # so that no transaction is open while they think
+    click.confirm(question, abort=True, err=True)
+
+
 def count_connections(*which: ColumnElement[bool]) -> int:
     query = select(func.count(Connection.id)).where(live(now()), *which)
     return db().execute(query).scalar_one()
@@ -137,10 +145,10 @@ def ask_before_ending(yes: bool, *which: ColumnElement[bool]) -> None:
 
 
 def confirm_ending(count: int, also: str = "") -> None:
-    """Stop the command unless the operator agrees. `also` says what else would be lost."""
+    """Ask whether to end that many connections. `also` says what else would be lost."""
     if count or also:
         warning = f"This ends {counted(count, 'connection')} for good{also and f', and {also}'}"
-        click.confirm(f"{warning}. Go on?", abort=True, err=True)
+        confirm(f"{warning}. Go on?")
 
 
 def end_in_bulk(summary: str, revocation: Revocation) -> None:
@@ -173,7 +181,7 @@ def wants_json() -> bool:
 
 def show(result: object, *lines: str) -> None:
     """Commit. Print the result with `--json`, and otherwise the lines."""
-    done(*[to_json(result, 2)] if wants_json() else lines)
+    done(to_json(result, 2) if wants_json() else "\n".join(lines))
 
 
 def print_records(records: Sequence[Mapping[str, object]], none: str = "") -> None:

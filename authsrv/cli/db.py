@@ -41,8 +41,7 @@ def backup(file: Path) -> None:
 def trust(yes: bool) -> None:
     """Serve from a restored database as it is. For a planned move, in which nothing was lost."""
     if console.should_ask(yes):
-        question = "Whatever was revoked after the backup will work again. Go on?"
-        click.confirm(question, abort=True, err=True)
+        console.confirm("Whatever was revoked after the backup will work again. Go on?")
     mark_trusted(console.db().connection(), console.now())
     record(console.db(), EventKind.DATABASE_TRUSTED, Actor.OPERATOR, console.now())
     console.done("Trusted. Nodes serve from this database, and nobody was disconnected.")

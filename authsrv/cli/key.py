@@ -9,6 +9,7 @@ import click
 
 from authsrv.cli import console
 from authsrv.cli.console import db, node, now
+from authsrv.core.errors import about_field
 from authsrv.domain.accounts.users import find_user
 from authsrv.domain.connections.limit_fields import LimitFields, parse_limits
 from authsrv.domain.connections.limits import NO_LIMITS
@@ -49,12 +50,12 @@ def import_file(
     server = named_or_only_resource(db(), resource)
     if server is None:
         raise click.UsageError("Name a server with --resource. See `authsrv resource list`.")
-    scopes = server.scopes
-    if scope and scope not in scopes.names:
-        raise click.UsageError(f"--scope must be one of {', '.join(scopes.names)}.")
+    with about_field("--scope"):
+        default_scope = server.scopes.highest_of({scope or server.scopes.lowest.name})
     limits = _read_limits(typed)
 
-    rows = read_key_file(text, scopes, scope or scopes.lowest.name, ignore)
+    rows = read_key_file(text, server.scopes, default_scope, ignore)
+    db().close()  # the import has sessions of its own, and may take minutes
     _stop_as_for_ctrl_c(signal.SIGTERM)
     _print_counts(import_keys(node(), rows, server.id, NO_LIMITS.updated(limits)))
 

@@ -67,7 +67,7 @@ def edit(
     )
     done("Saved. Connections are kept.")
     if new_url:
-        done(f"Now restart the server, or its gateway, with {edited.url} as its resource.")
+        click.echo(f"Now restart the server, or its gateway, with {edited.url} as its resource.")
 
 
 @resource.command()
@@ -127,7 +127,7 @@ def remove(url: str, yes: bool) -> None:
 
 
 def _read_scopes(file: TextIO) -> Scopes:
-    with about_field(file.name), refusing_invalid("the list"):
+    with about_field("--scopes"), refusing_invalid("the list"):
         return Scopes.model_validate_json(console.read_text(file))
 
 

@@ -36,8 +36,13 @@ def sweep(dry_run: bool, force: bool, yes: bool) -> None:
         "unknown": counts[None],
     }
     ended = [
-        {"connection_id": connection, "agent_id": agent, "user_id": user, "reason": reason}
-        for connection, user, agent, _, reason in job.ended
+        {
+            "connection_id": one.connection_id,
+            "agent_id": one.agent_id,
+            "user_id": one.user_id,
+            "reason": one.end_reason,
+        }
+        for one in job.ended
     ]
     if not dry_run:
         run_if_due(node(), "prune")  # for those who run this from cron, beside a plain WSGI server

@@ -124,7 +124,7 @@ def trust_provider(yes: bool) -> None:
     """After changing your login's provider, say that each subject is still the same person."""
     conflict = external.provider_conflict(db(), node().settings)
     if conflict and not yes:
-        click.confirm(f"{conflict} Is each subject the same person at both?", abort=True, err=True)
+        console.confirm(f"{conflict} Is each subject the same person at both?")
     external.trust_provider(db(), node().settings, now())
     done("Trusted. authsrv now starts with these settings.")
 

@@ -65,10 +65,10 @@ class Heartbeat:
 
     def announce(self) -> None:
         settings, now = self._node.settings, self._node.clock()
-        mine: dict[str, Any] = {"issuer": settings.issuer, "key_mark": _key_mark(settings)}
+        row: dict[str, Any] = {"id": self._id, "host": socket.gethostname(), "seen_at": now}
         with self._node.session.begin() as db:
             insert_or_update(
-                db, Worker, id=self._id, host=socket.gethostname(), seen_at=now, **mine
+                db, Worker, issuer=settings.issuer, key_mark=_key_mark(settings), **row
             )
             _extend_uptime(db, now)
             found = disagreements(db, settings, now)

@@ -134,7 +134,7 @@ def as_operator(token_name: str = "") -> Iterator[None]:
 
     The operator can then call what a user calls, and no function has to pass the token's name on.
     """
-    before = _operator.set(_operator.get() if operator_is_acting() else token_name)
+    before = _operator.set(token_name)
     try:
         yield
     finally:

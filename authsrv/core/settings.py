@@ -27,8 +27,7 @@ from pydantic import (
     model_validator,
 )
 
-from authsrv.core.environment import SettingsError as SettingsError
-from authsrv.core.environment import as_json, as_list, as_names, read_variables
+from authsrv.core.environment import SettingsError, as_json, as_list, as_names, read_variables
 from authsrv.core.text import one_line
 from authsrv.core.urls import is_loopback, origin, split_secure_url
 
@@ -49,6 +48,7 @@ def _service_url(url: str) -> str:
     return _secure_url(url).rstrip("/")
 
 
+REGISTRY = r"eip155:[1-9][0-9]*:0x[0-9a-f]{40}"
 POSTGRES_URL = r"postgres(?:ql)?(?:\+psycopg)?://(.+)"
 
 
@@ -75,7 +75,7 @@ def _sender(sender: str) -> str:
 
 
 def _registry(name: str) -> str:
-    if not re.fullmatch(r"eip155:[1-9][0-9]*:0x[0-9a-f]{40}", name.lower()):
+    if not re.fullmatch(REGISTRY, name.lower()):
         raise ValueError("must be eip155:<chain id>:<contract address>")
     return name.lower()
 

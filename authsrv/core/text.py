@@ -28,10 +28,6 @@ def compact(text: str) -> str:
     return "".join(c for c in plain if not c.isspace() and unicodedata.category(c) != "Cf")
 
 
-def shorten(text: str, limit: int) -> str:
-    return text if len(text) <= limit else text[: limit - 1] + "…"
-
-
 def parse_name(text: str, what: str) -> str:
     name = one_line(text)
     if not name:

@@ -53,7 +53,9 @@ _IGNORED: dict[str, Any] = {
 def run(port: int, public_url: str | None, *, with_tour: bool) -> None:
     settings = demo_settings(port, public_url)
     check_port("127.0.0.1", port)
-    with sole_use(settings), suppress(KeyboardInterrupt):
+    listener = socket.create_server(("127.0.0.1", port))  # the guard calls it as it starts
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    with listener, sole_use(settings), suppress(KeyboardInterrupt):
         logs.configure(logging.WARNING)  # a printed sign-in code must be easy to see
         node = Node(settings, demo=True)
         client_id, client_secret = register(node)
@@ -64,7 +66,7 @@ def run(port: int, public_url: str | None, *, with_tour: bool) -> None:
             client_secret=client_secret,
             internal_url=f"http://127.0.0.1:{port}",
         )
-        _DemoServer(Front(node), create_app(config), port, with_tour).run()
+        _DemoServer(Front(node), create_app(config), port, with_tour).run([listener])
 
 
 def _to_localhost(node: Node, scope: Scope) -> Response | None:

@@ -13,7 +13,7 @@ from datetime import datetime, timedelta
 from sqlalchemy import ColumnElement, delete, select, update
 from sqlalchemy.orm import Session
 
-from authsrv.core.clock import is_recent
+from authsrv.core.clock import is_recent, settled_time
 from authsrv.core.db.engine import any_row, changed, insert_new, lock
 from authsrv.core.errors import NotFound, RequestError
 from authsrv.core.events import Actor, EventKind, record
@@ -193,6 +193,21 @@ def finish_recovery(node: Node, db: Session, user_id: str, now: datetime) -> Non
     lock(db, User, User.id == user_id)
     if changed(db, delete(Recovery).where(Recovery.user_id == user_id, Recovery.due_at <= now)):
         _reset(node, db, user_id, Actor.SYSTEM)
+
+
+def recovery_and_hold(
+    node: Node, db: Session, user_id: str
+) -> tuple[Recovery | None, datetime | None]:
+    """Return a recovery that is under way, and the end of the last hold. Finish one that is due."""
+    mine = (
+        select(Recovery, User.held_until).outerjoin_from(User, Recovery).where(User.id == user_id)
+    )
+    recovery, held_until = db.execute(mine).one()
+    if recovery and recovery.due_at <= node.clock():
+        finish_recovery(node, db, user_id, settled_time(db, node.clock()))
+        db.commit()
+        recovery, held_until = db.execute(mine).one()
+    return recovery, held_until
 
 
 def finish_due_recoveries(node: Node, db: Session, now: datetime) -> Iterator[int]:

@@ -18,9 +18,9 @@ from authsrv.domain.ownership.recheck import find_with_recheck
 from authsrv.domain.writes import outcomes
 from authsrv.domain.writes.attempts import report_cancelled
 from authsrv.domain.writes.decide import RECHECK_AFTER, decide
-from authsrv.domain.writes.queries import Holder, list_running
+from authsrv.domain.writes.queries import list_running
 from authsrv.domain.writes.replies import INVALID_TOKEN
-from authsrv.domain.writes.write_request import WriteRequest
+from authsrv.domain.writes.write_request import Holder, WriteRequest
 from authsrv.guard.protocol.decisions import Decision
 
 

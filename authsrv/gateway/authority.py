@@ -22,7 +22,7 @@ from authsrv.guard.policy.calls import Caller
 from authsrv.guard.policy.refusals import CannotCheck, Refusal
 from authsrv.guard.policy.rules import Callback
 from authsrv.guard.protocol.exact_json import Json, encode
-from authsrv.guard.protocol.write_fields import MAX_REQUEST_BYTES
+from authsrv.guard.protocol.write_fields import MAX_REQUEST_BYTES, too_large
 
 log = logging.getLogger(__name__)
 
@@ -84,7 +84,7 @@ class LocalAuthority(Authority):
 def _perform(node: Node, resource_id: str, operation: str, body: Json) -> BaseModel | None:
     """Do one operation of /api/v1, named by its path, with no HTTP request, and commit it."""
     if len(encode(body)) > MAX_REQUEST_BYTES:
-        raise RequestError("The request is too large. The limit is 64 KiB.")
+        raise RequestError(too_large())
     node.require_trusted_database()
     perform, arguments = _ROUTES.match(f"/{operation}")
     parsed = perform.__annotations__["body"].model_validate(body)

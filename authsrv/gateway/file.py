@@ -47,8 +47,16 @@ class Mistake(RequestError):
     """Whoever reads a file adds its path to the message, with `about_field`."""
 
     def __init__(self, key: tuple[object, ...], advice: str) -> None:
-        parts = (str(p) if re.fullmatch(r"[\w-]+", str(p)) else json.dumps(p) for p in key)
+        parts = (toml_key(str(part)) for part in key)
         super().__init__(f"{'.'.join(parts)}: {advice}" if key else advice)
+
+
+def toml_key(name: str) -> str:
+    return name if re.fullmatch(r"[A-Za-z0-9_-]+", name) else quoted(name)
+
+
+def quoted(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False)  # but for DEL, JSON's escapes are TOML's
 
 
 class _Table(BaseModel):
@@ -67,18 +75,20 @@ class Constant(_Table):
     value: JsonValue
 
 
-class ItemEntry(_Table):
+class Entry(_Table):
+    rule: str
+    scope: str | None = None
+    accepts: list[CredentialKind] | None = None
+
+
+class ItemEntry(Entry):
     """The rule of a resource or a prompt."""
 
     rule: Literal["public", "read", "setup"]
-    scope: str | None = None
-    accepts: list[CredentialKind] | None = None
 
 
-class ToolEntry(_Table):
+class ToolEntry(Entry):
     rule: Literal["public", "read", "setup", "write", "depends", "actions"]
-    scope: str | None = None
-    accepts: list[CredentialKind] | None = None
     summary: str | None = None
     amount: str | int | float | None = None  # the path of an argument, or a constant
     payee: list[Annotated[str, AfterValidator(check_template)]] = Field([], min_length=1)
@@ -194,7 +204,6 @@ class GatewayFile(_Account):
 
     @property
     def serves_strangers(self) -> bool:
-        entries: list[ToolEntry | ItemEntry]
         entries = [*self.tools.values(), *self.resources.values(), *self.prompts.values()]
         return self.public_tool_list or any(entry.rule == "public" for entry in entries)
 

@@ -75,7 +75,7 @@ def with_numbers(schema: Json, sent: Json) -> Json:
 
 def _must_be(schema: Json, name: str, *types: str) -> bool:
     """Return whether an argument may have one of these types, and may not be a text."""
-    allowed = Shape(schema).field(name).types
+    allowed = Shape(schema, [as_object(declared_in(schema).get(name))]).types
     return "string" not in allowed and not allowed.isdisjoint(types)
 
 
@@ -99,12 +99,14 @@ def _faults(arguments: Json, schema: Json) -> list[ValidationError]:
 
 @cache  # making the class takes longer than the rest of a call
 def _lenient(dialect: Any) -> Any:
-    strict, required = dialect.VALIDATORS, dialect.VALIDATORS["required"]
+    strict = dialect.VALIDATORS
     keywords: dict[str, Any] = dict.fromkeys(_SKIPPED, lambda *_: ())
     keywords |= {k: _in_any_spelling(strict[k]) for k in ("type", "enum", "const") if k in strict}
-    keywords["required"] = lambda it, _, value, part: required(
-        it, sorted(needed_by(part)), value, part
-    )
+
+    def needed(validator: Any, _names: Any, value: Any, schema: Json) -> Any:
+        return strict["required"](validator, sorted(needed_by(schema)), value, schema)
+
+    keywords["required"] = needed
     return validators.extend(dialect, keywords)  # type: ignore[no-untyped-call]
 
 

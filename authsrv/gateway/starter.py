@@ -11,11 +11,11 @@ from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
 from authsrv.core import ASSETS
 from authsrv.core.errors import RequestError
-from authsrv.core.text import counted, one_line, shorten
+from authsrv.core.text import counted, one_line
 from authsrv.domain.writes.write_request import check_name
 from authsrv.gateway.accounts import SHARED
 from authsrv.gateway.backend import backends_of
-from authsrv.gateway.file import MAX_BYTES, GatewayFile
+from authsrv.gateway.file import MAX_BYTES, GatewayFile, quoted, toml_key
 from authsrv.gateway.masking import Mask
 from authsrv.gateway.survey import (
     TOOLS,
@@ -27,6 +27,7 @@ from authsrv.gateway.survey import (
 )
 from authsrv.guard.policy.offerings import LISTS
 from authsrv.guard.protocol.exact_json import Json, as_object
+from authsrv.guard.protocol.write_fields import shorten
 
 _WIDTH = 100
 _START_SECONDS = 180  # npx or uvx may first download the server
@@ -79,7 +80,7 @@ class Starter:
             undefined=StrictUndefined,
             trim_blocks=True,
         )
-        templates.filters.update(key=_key, quoted=_quoted, comment=_comment)
+        templates.filters.update(key=toml_key, quoted=quoted, comment=_comment)
         templates.filters.update(agent_id=_agent_id, words=_words, ascii=json.dumps)
         templates.tests["printable"] = str.isprintable
         text = templates.get_template("gateway.toml.jinja").render(vars(self))
@@ -159,11 +160,3 @@ def _words(name: str) -> list[str]:
 
 def _comment(text: str) -> str:
     return shorten(f"# {one_line(text[:1000])}", _WIDTH)
-
-
-def _key(name: str) -> str:
-    return name if re.fullmatch(r"[A-Za-z0-9_-]+", name) else _quoted(name)
-
-
-def _quoted(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False)  # but for DEL, JSON's escapes are TOML's

@@ -9,11 +9,10 @@ from collections.abc import Mapping
 from dataclasses import replace
 from decimal import Decimal
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 from urllib.parse import unquote
 
-from authsrv.core.text import shorten
-from authsrv.gateway.file import FIELD, GatewayFile, ItemEntry, ToolEntry, blaming
+from authsrv.gateway.file import FIELD, Entry, GatewayFile, ToolEntry, blaming
 from authsrv.gateway.operator_code import OperatorCode
 from authsrv.gateway.payees import payees_in
 from authsrv.gateway.schemas import check_arguments, with_numbers
@@ -26,6 +25,7 @@ from authsrv.guard.policy.rules import (
     Call,
     Callback,
     Decide,
+    Kind,
     Read,
     Rule,
     ScopeOrder,
@@ -33,6 +33,7 @@ from authsrv.guard.policy.rules import (
     make_rule,
 )
 from authsrv.guard.protocol.exact_json import Json, Number, as_object, encode, with_floats
+from authsrv.guard.protocol.write_fields import shorten
 
 log = logging.getLogger(__name__)
 
@@ -41,17 +42,17 @@ _VALUE_LENGTH = 80  # so that one long value cannot push the others out of the s
 
 class FileRules:
     def __init__(self, file: GatewayFile, code: OperatorCode, scopes: ScopeOrder) -> None:
-        def rule(table: str, name: str, entry: ToolEntry | ItemEntry) -> Rule:
-            can_write = isinstance(entry, ToolEntry) and entry.can_write
-            writing = _writing(name, file.tools[name], code, scopes) if can_write else {}
-            kind = "depends" if entry.rule == "actions" else entry.rule
+        def rule(table: str, name: str, entry: Entry, **writing: Any) -> Rule:
+            kind = cast("Kind", "depends" if entry.rule == "actions" else entry.rule)
             with blaming(table, name):
                 return make_rule(kind, scopes, entry.scope, entry.accepts, **writing)
 
-        self.tool_rules, self.resources, self.prompts = (
-            {name: rule(table, name, entry) for name, entry in getattr(file, table).items()}
-            for table in ("tools", "resources", "prompts")
-        )
+        self.tool_rules = {
+            name: rule("tools", name, tool, **_writing(name, tool, code, scopes))
+            for name, tool in file.tools.items()
+        }
+        self.resources = {uri: rule("resources", uri, one) for uri, one in file.resources.items()}
+        self.prompts = {name: rule("prompts", name, one) for name, one in file.prompts.items()}
 
     def tools(self) -> Mapping[str, Rule]:
         return self.tool_rules
@@ -108,6 +109,8 @@ def checks_in(file: GatewayFile, code: OperatorCode) -> list[Callback[object]]:
 
 def _writing(name: str, tool: ToolEntry, code: OperatorCode, scopes: ScopeOrder) -> dict[str, Any]:
     """Return the fields that a rule has only if its tool can write."""
+    if not tool.can_write:
+        return {}
     fields: dict[str, Any] = {"may_ask": tool.may_ask, "actions": tuple(tool.actions)}
     fields["result_is_proof"] = False
     priced = _from_quote(tool.quote, tool.exit) if tool.quote else None
@@ -210,7 +213,7 @@ def _from_manifests(
     async def decide(exact: Call, schema: Json) -> Read | Write:
         async def describe(action: Action, call: Call, schema: Json) -> Write:
             if priced is None:
-                return Write(f"{action.name}: {action.description}", None)
+                return Write(action.summary, None)
             if not isinstance(write := await priced(exact, schema), Write):
                 raise TypeError(f"{action.name} writes, so it must be described by a Write.")
             return write

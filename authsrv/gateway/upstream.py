@@ -2,7 +2,7 @@
 
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
-from functools import lru_cache, partial
+from functools import lru_cache
 from urllib.parse import quote, urlsplit
 
 from authsrv.guard.http.connection import HttpConnection, Pool, encode_request
@@ -42,7 +42,7 @@ class HttpUpstream:
         if delivery.message and connection.status in _SIGNS_OF_A_RESTART:
             self.on_change()
         delivery.reached = not was_turned_away(connection.status, delivery)
-        return _Reply(connection, self, partial(self._pool.release, connection))
+        return _Reply(connection, self, self._pool)
 
     async def _request(self, request: bytes, delivery: Delivery) -> HttpConnection:
         if not delivery.caller.write_id:
@@ -76,11 +76,9 @@ class HttpUpstream:
 class _Reply:
     """One use of a connection, which may serve another caller once this is closed."""
 
-    def __init__(
-        self, connection: HttpConnection, upstream: HttpUpstream, release: Callable[[], None]
-    ) -> None:
-        self._connection, self._upstream = connection, upstream
-        self._release: Callable[[], None] | None = release
+    def __init__(self, connection: HttpConnection, upstream: HttpUpstream, pool: Pool) -> None:
+        self._connection, self._upstream, self._pool = connection, upstream, pool
+        self._closed = False
         self.status = connection.status
 
     def header(self, name: str) -> str:
@@ -93,9 +91,9 @@ class _Reply:
             raise failed(self._upstream, "broke off its reply") from None
 
     def close(self) -> None:
-        if release := self._release:
-            self._release = None
-            release()
+        if not self._closed:
+            self._closed = True
+            self._pool.release(self._connection)
 
 
 @lru_cache(4096)

@@ -26,7 +26,7 @@ from authsrv.core.db.engine import (
 )
 from authsrv.core.db.migrations import require_current
 from authsrv.core.db.storage import probe_write
-from authsrv.core.environment import SettingsError as SettingsError
+from authsrv.core.environment import SettingsError
 from authsrv.core.errors import RequestError
 from authsrv.core.logs import collect_warnings
 from authsrv.core.node import make_mailer

@@ -42,6 +42,7 @@ class FlaskPool:
         """`busy_until()` gives the monotonic time until which tool calls count as queueing."""
         self._app, self._busy_until = app, busy_until
         self._threads = ThreadPoolExecutor(THREADS, "flask")
+        self._downloads = ThreadPoolExecutor(DOWNLOAD_THREADS, "download")
         self._requests = self._held = 0
         self._over_share_until = 0.0
 
@@ -85,20 +86,13 @@ class FlaskPool:
         slack = MAX_DELAY if self._requests > self._held else 0
         return now < self._busy_until() + slack
 
+    async def download(
+        self, body: Iterable[bytes], receive: Receive, send: Send, seat: Seat
+    ) -> None:
+        """Send a long body as its reader takes it, holding a thread only while making a piece.
 
-def _timed(respond: Callable[[], Reply]) -> tuple[Reply, float]:
-    before = time.thread_time()
-    return respond(), time.thread_time() - before
-
-
-class Downloads:
-    """Sends a long body as its reader takes it, and holds a thread only while making a piece."""
-
-    def __init__(self) -> None:
-        self._threads = ThreadPoolExecutor(DOWNLOAD_THREADS, "download")
-
-    async def send(self, body: Iterable[bytes], receive: Receive, send: Send, seat: Seat) -> None:
-        """Raise if a piece fails. That cuts the connection, so the reader sees the failure."""
+        If a piece fails, this raises. That cuts the connection, so the reader sees the failure.
+        """
         pieces, context = iter(body), Context()
 
         def make_piece() -> bytes | None:
@@ -110,7 +104,7 @@ class Downloads:
         try:
             while not hung_up.done():
                 async with seat.thread():
-                    piece = await asyncio.wrap_future(making := self._threads.submit(make_piece))
+                    piece = await asyncio.wrap_future(making := self._downloads.submit(make_piece))
                 more = piece is not None
                 await send({"type": "http.response.body", "body": piece or b"", "more_body": more})
                 if not more:
@@ -118,6 +112,11 @@ class Downloads:
         finally:
             hung_up.cancel()
             making.add_done_callback(lambda _: close_body(body))  # not while it is running
+
+
+def _timed(respond: Callable[[], Reply]) -> tuple[Reply, float]:
+    before = time.thread_time()
+    return respond(), time.thread_time() - before
 
 
 def call_wsgi(

@@ -34,7 +34,7 @@ from authsrv.guard.http.shares import Party, Seat, Shares
 from authsrv.guard.http.waiting import wait_with
 from authsrv.guard.policy.refusals import Detached, HttpRefusal
 from authsrv.guard.protocol.write_fields import MAX_REQUEST_BYTES
-from authsrv.server.flask_pool import Downloads, FlaskPool
+from authsrv.server.flask_pool import FlaskPool
 from authsrv.server.gateways import Gateways, presented
 from authsrv.server.http import raise_file_limit
 from authsrv.server.jobs import Scheduler
@@ -58,7 +58,6 @@ class Front:
         self._gateways = Gateways(self.app, gateways)
         for gateway in self._gateways.all:
             gateway.endpoint.shares = self.shares
-        self._downloads = Downloads()
         self._rechecks = node.shared(Rechecks)
         self._tokens = Lookups(TOKENS, node.database_url)
         self._secrets = Lookups(introspection.SECRETS, node.database_url)
@@ -111,8 +110,6 @@ class Front:
         except (RequestError, HttpRefusal) as error:
             line.refusal = refusal = as_refusal(error)
             headers = error_headers(refusal)
-            if refusal.status in (408, 413):  # the rest of the body is still on its way
-                headers["Connection"] = "close"
             with new_request_id() as given:
                 headers["X-Request-Id"] = given
                 line.write(self.app, refusal.status)
@@ -181,7 +178,7 @@ class Front:
             await send(
                 {"type": "http.response.start", "status": status, "headers": _encoded(fields)}
             )
-            await self._downloads.send(content, receive, send, seat)
+            await self._flask.download(content, receive, send, seat)
 
 
 async def _reply(

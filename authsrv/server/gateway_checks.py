@@ -19,7 +19,15 @@ from authsrv.gateway.file import FIELD, FromCode, GatewayFile, ToolEntry, blamin
 from authsrv.gateway.operator_code import OperatorCode
 from authsrv.gateway.payees import paths_in
 from authsrv.gateway.schemas import needed_by
-from authsrv.gateway.survey import TOOLS, Unauthorized, arguments_of, hint_of, read_lists, schema_of
+from authsrv.gateway.survey import (
+    TOOLS,
+    Unauthorized,
+    arguments_of,
+    hint_of,
+    read_lists,
+    schema_of,
+    secret_arguments,
+)
 from authsrv.guard.policy.functions import named_parameters
 from authsrv.guard.protocol.addresses import LOOPBACK_HOSTS
 from authsrv.guard.protocol.exact_json import Json
@@ -177,7 +185,8 @@ def _compare(
 def _hidden_secrets(file: GatewayFile, backend: Backend, tools: list[Json]) -> set[str]:
     """Return the arguments that apps cannot send because of their names, and nothing fills."""
     schemas = [schema_of(tool) for tool in tools if tool["name"] in file.tools]
-    return backend.arguments.secrets_in(schemas) - backend.account.arguments.keys()
+    names = {name for name, _ in secret_arguments(schemas)}
+    return names - {*file.shown_arguments, *backend.account.arguments}
 
 
 def _about_tool(
@@ -234,9 +243,8 @@ def _has_path(schema: Json, path: str) -> bool:
     """Return whether a call could have a value at a path such as `order.usd`."""
     shape = Shape(schema)
     for name in path.split("."):
-        if "array" in shape.types and name not in shape.properties:
-            shape = shape.item(0)  # a payee's path passes through a batch
-        if not shape.may_have(name):
-            return False
+        shape = shape.with_items()  # a payee's path passes through a batch
+        if name not in shape.properties:
+            return shape.takes_any_key
         shape = shape.field(name)
     return True

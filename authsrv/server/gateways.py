@@ -44,10 +44,8 @@ class Gateways:
         """Answer the request if it is for a gateway, and return whether it was."""
         for gateway in self.all:
             if view := gateway.endpoint.find(path := scope["path"]):
-                client, line = (
-                    Exchange(scope, receive, send),
-                    LogLine(scope["method"], routine=True),
-                )
+                client = Exchange(scope, receive, send)
+                line = LogLine(scope["method"], routine=True)
                 is_tool = path not in gateway.endpoint.views
                 line.route = f"{gateway.endpoint.tool_prefix}<name>" if is_tool else path
                 presented.set(None)  # a connection's next request may inherit this context

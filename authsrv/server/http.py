@@ -160,9 +160,8 @@ def check_port(host: str, port: int) -> None:
             probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
             probe.bind((host, port))
     except OSError as error:
-        raise RequestError(
-            f"Cannot listen on {host}:{port}: {error.strerror}. Choose another --port."
-        ) from None
+        advice = "Choose another --port, or check the host."
+        raise RequestError(f"Cannot listen on {host}:{port}: {error.strerror}. {advice}") from None
 
 
 def raise_file_limit() -> int:

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from authsrv.core.db.postgres import PostgresReader
 
 MAX_BATCH = 256
-DATABASE_SECONDS = 2
+LOOKUP_SECONDS = 2
 
 _LONG_QUEUE = 5
 _SECONDS_EACH = 0.0005  # ample for answering one caller and reading its next request
@@ -95,11 +95,11 @@ class Lookups(Generic[RowT]):
             from authsrv.core.db.postgres import PostgresReader  # psycopg is optional
 
             db.close()  # it has found the primary, and whether a pooler is in between
-            self._reader = await PostgresReader.open(db, DATABASE_SECONDS)
+            self._reader = await PostgresReader.open(db, LOOKUP_SECONDS)
         return await self._reader.fetch(sql, values)
 
     def _connect(self) -> Any:
-        with statement_timeout(DATABASE_SECONDS):
+        with statement_timeout(LOOKUP_SECONDS):
             refuse_if_restored(self._engine)
             pooled = self._engine.raw_connection()
         db = pooled.driver_connection

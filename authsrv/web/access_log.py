@@ -3,11 +3,10 @@
 import logging
 import secrets
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import cast
-from wsgiref.types import StartResponse, WSGIEnvironment
 
 from flask import Flask, Response, current_app, g, request
 
@@ -15,7 +14,7 @@ from authsrv.core.errors import RequestError
 from authsrv.core.logs import redact, request_id
 
 log = logging.getLogger(__name__)
-
+LINE_KEY = "authsrv.log_line"  # in the WSGI environment
 _METHODS = ("GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS")
 # These come all the time, so only their failures are logged.
 _ROUTINE = ("/introspect", "/healthz", "/readyz", "/metrics", "/static/<path:filename>")
@@ -40,10 +39,8 @@ class LogLine:
             if refusal:
                 counts.refused(refusal.code)
         if refusal or status >= 400 or not (self.routine or route in _ROUTINE):
-            method, ms = (
-                self.method if self.method in _METHODS else "OTHER",
-                round(seconds * 1e3, 1),
-            )
+            method = self.method if self.method in _METHODS else "OTHER"
+            ms = round(seconds * 1e3, 1)
             fields = {"method": method, "route": route, "status": status, "ms": ms}
             if refusal:
                 fields |= {"error": refusal.code, "cause": refusal.cause or redact(refusal.message)}
@@ -59,26 +56,15 @@ def new_request_id() -> Iterator[str]:
         request_id.reset(before)  # a connection's next request may inherit this context
 
 
-def install(app: Flask) -> None:
-    handle = app.wsgi_app
-
-    def with_line(environ: WSGIEnvironment, start_response: StartResponse) -> Iterable[bytes]:
-        environ["authsrv.log_line"] = LogLine(environ["REQUEST_METHOD"])
-        with new_request_id():
-            return handle(environ, start_response)
-
-    app.wsgi_app = with_line  # type: ignore[method-assign]
-    app.after_request(_finish)
-
-
 def line() -> LogLine:
     """Return the line of Flask's request. A form's `g.refusal` gets into it by itself."""
-    return cast("LogLine", request.environ["authsrv.log_line"])
+    return cast("LogLine", request.environ[LINE_KEY])
 
 
-def _finish(response: Response) -> Response:
-    line().route = request.url_rule.rule if request.url_rule else line().route
-    line().refusal = line().refusal or g.get("refusal")
-    line().write(current_app, response.status_code)
+def finish(response: Response) -> Response:
+    its = line()
+    its.route = request.url_rule.rule if request.url_rule else its.route
+    its.refusal = its.refusal or g.get("refusal")
+    its.write(current_app, response.status_code)
     response.headers["X-Request-Id"] = str(request_id.get())
     return response

@@ -12,7 +12,7 @@ from collections.abc import Callable
 from dataclasses import asdict
 from datetime import timedelta
 
-from flask import Flask, current_app, flash, g, redirect, request, session, url_for
+from flask import current_app, flash, g, redirect, request, session, url_for
 from flask.typing import ResponseReturnValue
 from werkzeug.datastructures import ImmutableMultiDict
 
@@ -47,10 +47,6 @@ class StepGone(RequestError):
         "That change waited too long, or was begun in another browser or account, so it was not"
         " made. Go back and start it again."
     )
-
-
-def install(app: Flask) -> None:
-    app.before_request(_resume_step)
 
 
 def assurance() -> Assurance:
@@ -153,7 +149,7 @@ def find_step(step_id: str | None) -> Step | None:
     return step if step and step.user_id == me().user_id else None
 
 
-def _resume_step() -> ResponseReturnValue | None:
+def resume_step() -> ResponseReturnValue | None:
     """If this request sends a step, put its kept fields in the form, and the step in `g.step`."""
     if request.method != "POST" or for_machine() or "step" not in request.form:
         return None

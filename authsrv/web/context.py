@@ -9,7 +9,7 @@ from typing import TypeVar, cast
 from flask import Blueprint, Flask, Response, current_app, g, request
 from sqlalchemy.orm import Session
 
-from authsrv.core.db.engine import DATABASE_SECONDS, OUTAGES, STATEMENT_TIMEOUT
+from authsrv.core.db.engine import OUTAGES
 from authsrv.core.node import Node
 from authsrv.core.rate_limits import RateLimit, Requester, relayed
 from authsrv.domain.activity.exports import EXPORTS
@@ -39,7 +39,6 @@ class MachineBlueprint(Blueprint):
 def install(app: Flask, node: Node) -> None:
     app.extensions["node"] = node
     app.before_request(courier(node).start)  # not sooner, because a WSGI server may yet fork
-    app.before_request(_set_statement_timeout)
     app.after_request(_add_headers)
     app.teardown_appcontext(_close_db)
 
@@ -75,16 +74,10 @@ def for_machine() -> bool:
     return isinstance(current_app.blueprints.get(request.blueprint or ""), MachineBlueprint)
 
 
-def _set_statement_timeout() -> None:
-    g.statement_timeout = STATEMENT_TIMEOUT.set(DATABASE_SECONDS)
-
-
 def _close_db(_error: BaseException | None) -> None:
     if session := g.pop("db", None):
         with suppress(*OUTAGES):  # the reply stands, whatever becomes of the rollback
             session.close()
-    if before := g.pop("statement_timeout", None):
-        STATEMENT_TIMEOUT.reset(before)
 
 
 def limit(rate_limit: RateLimit) -> None:

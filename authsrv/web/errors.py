@@ -3,7 +3,7 @@
 import logging
 import re
 
-from flask import Flask, current_app, redirect, render_template, request, url_for
+from flask import current_app, redirect, render_template, request, url_for
 from flask.typing import ResponseReturnValue
 from flask_wtf.csrf import CSRFError
 from sqlalchemy.exc import DataError, IntegrityError
@@ -12,7 +12,8 @@ from werkzeug.exceptions import HTTPException, InternalServerError
 from authsrv.core.db.engine import OUTAGES, reason_for
 from authsrv.core.errors import RequestError, Unavailable
 from authsrv.domain.accounts.step_up import NeedsStepUp
-from authsrv.guard.policy.refusals import HttpRefusal
+from authsrv.guard.policy.refusals import HttpRefusal, headers_for
+from authsrv.guard.protocol.write_fields import too_large
 from authsrv.web import access_log, confirming
 from authsrv.web.context import for_machine
 from authsrv.web.session import this_page
@@ -25,13 +26,9 @@ _HTTP_ERRORS = {
         "invalid_request",
         "This address does not take that kind of request. Go back and try again.",
     ),
-    413: ("invalid_request", "The request is too large. The limit is 64 KiB."),
+    413: ("invalid_request", too_large()),
     500: ("server_error", "Something went wrong on our side. Try again."),
 }
-
-
-def install(app: Flask) -> None:
-    app.register_error_handler(Exception, _respond)  # Flask's own would log the path
 
 
 def as_refusal(error: Exception) -> RequestError:
@@ -67,12 +64,10 @@ def error_body(refusal: RequestError) -> dict[str, str]:
 
 
 def error_headers(refusal: RequestError) -> dict[str, str]:
-    if refusal.status in (429, 503):
-        return {"Retry-After": str(refusal.retry_after)}
     if refusal.status == 401:
         scheme = "Bearer" if refusal.code == "invalid_token" else "Basic"
         return {"WWW-Authenticate": f'{scheme} realm="authsrv"'}
-    return {}
+    return headers_for(refusal.status, refusal.retry_after)
 
 
 def _page_of_form() -> str | None:
@@ -87,12 +82,13 @@ def _page_of_form() -> str | None:
     return None if page == request.endpoint else url_for(page, **arguments)
 
 
-def _respond(error: Exception) -> ResponseReturnValue:
+def respond(error: Exception) -> ResponseReturnValue:
     refusal = as_refusal(error)
     if request.method == "GET" and refusal.status in (404, 405) and (page := _page_of_form()):
         return redirect(page)
     access_log.line().refusal = refusal
     headers = error_headers(refusal)
+    headers.pop("Connection", None)  # WSGI leaves it to the server
     if methods := getattr(error, "valid_methods", None):
         headers["Allow"] = ", ".join(methods)
     unrouted = request.endpoint is None and "text/html" not in request.headers.get("Accept", "")
@@ -102,5 +98,5 @@ def _respond(error: Exception) -> ResponseReturnValue:
         try:
             return confirming.put_off(refusal)
         except Exception as failure:  # Flask would not call this handler a second time
-            return _respond(failure)
+            return respond(failure)
     return render_template("error.html", refusal=refusal, back=this_page()), refusal.status, headers

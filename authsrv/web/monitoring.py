@@ -4,7 +4,7 @@ import os
 import re
 from collections.abc import Iterator
 from contextlib import suppress
-from functools import cache
+from functools import cache, partial
 
 from flask import Flask, Response, current_app, request
 from prometheus_client import CollectorRegistry, Counter, Histogram, generate_latest
@@ -43,18 +43,11 @@ class Counts:
             registry=ours,
         )
         self.timer = cache(seconds.labels)
-        self.upstream_failures = Counter(
-            "authsrv_upstream_failures",
-            "Calls to which a gateway's server gave no usable reply",
-            ("resource",),
-            registry=ours,
-        )
-        self._refusals = Counter(
-            "authsrv_refusals",
-            "Requests and tool calls that were refused",
-            ("code",),
-            registry=ours,
-        )
+        counter = partial(Counter, registry=ours)
+        about = "Calls to which a gateway's server gave no usable reply"
+        self.upstream_failures = counter("authsrv_upstream_failures", about, ("resource",))
+        about = "Requests and tool calls that were refused"
+        self._refusals = counter("authsrv_refusals", about, ("code",))
         self._codes: set[str] = set()
 
     def refused(self, code: str) -> None:

@@ -62,7 +62,7 @@ def test_an_outcome_that_cannot_be_stored_yet_is_stored_later(shop, monkeypatch)
     key = shop.connect("key", confirm="never", daily=100)
     with monkeypatch.context() as patch:
         patch.setattr(authority, "_REPORT_SECONDS", 0.05)
-        patch.setattr(outcomes, "report_outcome", fail)
+        patch.setattr(outcomes, "get_write", fail)
         assert shop.use(key.token, "pay", usd=100, then="back out")["code"] == "VENUE_CLOSED"
         assert remaining(shop, key) == "0.00"
     eventually(lambda: remaining(shop, key) == "100.00")

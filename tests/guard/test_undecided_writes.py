@@ -4,8 +4,8 @@ import pytest
 
 from authsrv.core.errors import TooMany, Unavailable
 from authsrv.domain import resource_calls
+from authsrv.domain.writes.write_request import Holder
 from authsrv.guard.policy import authority
-from tests.guard.harness import Holder
 from tests.support.mcp import verdict
 
 

@@ -36,6 +36,9 @@ def require_node():
     return node
 
 
+_GIVEN = set()
+
+
 def free_port():
     """A port that nothing listens on, and that the system gives to nobody else for a minute.
 
@@ -45,7 +48,11 @@ def free_port():
     with socket.create_server(("127.0.0.1", 0)) as listener:
         with socket.create_connection(listener.getsockname()):
             listener.accept()[0].close()
-        return listener.getsockname()[1]
+        port = listener.getsockname()[1]
+    if port in _GIVEN:  # a site that tests share may still have a server registered there
+        return free_port()
+    _GIVEN.add(port)
+    return port
 
 
 def answers(port):

@@ -56,7 +56,7 @@ def test_a_replay_and_an_ended_connection_are_named(site, ada, app, logged):
     newest = app.refresh(app.refresh(old).json()["refresh_token"]).json()["refresh_token"]
     site.clock.advance(minutes=3)
     app.refresh(old)
-    assert "used again" in logged()["cause"]
+    assert "was reused" in logged()["cause"]
     app.refresh(newest)
     assert "connection ended" in logged()["cause"]
 

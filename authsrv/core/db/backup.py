@@ -23,7 +23,7 @@ from pydantic_core import to_json
 
 from authsrv.core.db.engine import OUTAGES, Restored, open_engine, reason_for, statement_timeout
 from authsrv.core.db.migrations import prepare, require_current, schema_transaction
-from authsrv.core.environment import SettingsError as SettingsError
+from authsrv.core.environment import SettingsError
 from authsrv.core.errors import RequestError
 
 # A callback that gets a table's name, the number of rows that are done, and the total.

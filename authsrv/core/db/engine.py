@@ -23,7 +23,7 @@ from sqlalchemy.dialects.sqlite.base import SQLiteCompiler
 from sqlalchemy.orm import DeclarativeBase, Session, class_mapper
 from sqlalchemy.pool import ConnectionPoolEntry
 
-from authsrv.core.environment import SettingsError as SettingsError
+from authsrv.core.environment import SettingsError
 
 
 class Restored(Exception):

@@ -9,7 +9,7 @@ import sqlalchemy as sa
 
 from authsrv.core import ASSETS
 from authsrv.core.db.engine import statement_timeout
-from authsrv.core.environment import SettingsError as SettingsError
+from authsrv.core.environment import SettingsError
 
 # Read from the files' names, since importing Alembic would slow every start.
 REVISIONS = sorted(path.name[:4] for path in (ASSETS / "alembic" / "versions").glob("[0-9]*.py"))

@@ -12,7 +12,7 @@ from sqlalchemy import delete, select
 from sqlalchemy.orm import Session
 
 from authsrv.core.db.engine import any_row, changed, insert_or_update, lock
-from authsrv.core.environment import SettingsError as SettingsError
+from authsrv.core.environment import SettingsError
 from authsrv.core.errors import Conflict, NotFound, RequestError
 from authsrv.core.events import Actor, EventKind, record
 from authsrv.core.node import Node

@@ -85,7 +85,8 @@ class ActivityEntry:
     def amount(self) -> Decimal | None:
         if self.write:
             return self.write.amount
-        return usd if (usd := self.steps[0].detail.get("amount_usd")) is None else Decimal(usd)
+        usd = self.steps[0].detail.get("amount_usd")
+        return None if usd is None else Decimal(usd)
 
     @property
     def payees(self) -> list[str]:

@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 from urllib.parse import parse_qsl
 
 import sqlalchemy as sa
-from sqlalchemy.orm import Session
 
 from authsrv.core.clock import is_recent
 from authsrv.core.db.batches import chunks
@@ -73,10 +72,6 @@ def read_query(authorization: str | None, body: bytes) -> Query:
     if len(form) != len(pairs) or "token" not in form:
         raise RequestError("Send token once, in a form-encoded body.")
     return Query(resource_id, secret, form["token"], form.get("resource"))
-
-
-def find_secrets(db: Session, resource_id: str) -> Secrets | None:
-    return SECRETS.find(db, resource_id)
 
 
 def secrets_in(context: TokenContext | None, query: Query) -> Secrets | None:

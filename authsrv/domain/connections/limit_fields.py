@@ -58,13 +58,6 @@ class Limits:
         amounts = other.by_period | self.by_period
         return replace(self, daily=amounts.get(DAILY), monthly=amounts.get(MONTHLY))
 
-    def no_looser_than(self, other: "Limits") -> "Limits":
-        """Return these limits, with the agent's from `other` where those are lower."""
-        lower = {
-            p.name: min(most, self.by_period.get(p, most)) for p, most in other.by_period.items()
-        }
-        return self.updated(lower)
-
     def always_asking(self) -> "Limits":
         """Return these limits, with every write approved on the site."""
         return replace(self, confirm=Confirm.SITE, ask_above=None)

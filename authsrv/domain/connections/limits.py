@@ -121,6 +121,12 @@ def merge_limits(
     return MergedLimits(current, replace(current, **accepted), kept)
 
 
+def no_looser_than(wanted: Limits, current: Limits) -> Limits:
+    """Return `wanted`, with each of the agent's limits kept where it would be loosened."""
+    kept = (period.name for period in PERIODS if _is_looser(period.name, wanted, current))
+    return wanted.updated({name: getattr(current, name) for name in kept})
+
+
 def limit_columns(limits: Limits) -> dict[str, object]:
     """Return limits as a connection stores them. Its agent's are stored apart."""
     return {

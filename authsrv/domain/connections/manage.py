@@ -8,7 +8,7 @@ from sqlalchemy.orm import Session
 
 from authsrv.core.db.engine import lock
 from authsrv.core.errors import Conflict, NotFound, RequestError
-from authsrv.core.events import Actor, EventKind, record
+from authsrv.core.events import Actor, EventKind, ids_of, record
 from authsrv.core.node import Node
 from authsrv.core.text import parse_name
 from authsrv.domain.accounts.step_up import Assurance, Change, Need, require
@@ -54,13 +54,13 @@ def change_connection(
     connection: Connection,
     ownership: Ownership,
     wanted: Edit,
-    seen: Edit | None,
     assurance: Assurance,
+    seen: Edit | None = None,
 ) -> MergedLimits:
     """Make all of an edit or none of it, from the next call on, and notify the owner.
 
     `seen` is what the form showed. A field that was left as it was shown changes nothing, so it
-    never undoes a change made meanwhile. The operator gives None, and may replace any value.
+    never undoes a change made meanwhile. The operator gives none, and may replace any value.
     Call `lock_for_edit` first.
     """
     now, current = node.clock(), limits_of(connection, agent_limits(ownership))
@@ -75,7 +75,8 @@ def change_connection(
     if raised or merged.loosened:
         require_for_change(db, assurance, connection, scope, merged)
 
-    about = connection.event_ids | access_detail(scope, merged.limits)
+    ids = ids_of(connection) | {"connection_id": connection.id}
+    about = ids | access_detail(scope, merged.limits)
     if scope != connection.scope:
         connection.scope = scope
         kind = EventKind.CONNECTION_RAISED if raised else EventKind.CONNECTION_LOWERED
@@ -84,8 +85,7 @@ def change_connection(
         record(db, EventKind.CONNECTION_LIMITED, Actor.USER, now, **about)
     if label != connection.label:
         connection.label = label
-        kind = EventKind.CONNECTION_RENAMED
-        record(db, kind, Actor.USER, now, **connection.event_ids, label=label)
+        record(db, EventKind.CONNECTION_RENAMED, Actor.USER, now, **ids, label=label)
     if merged.loosened or merged.changed_periods:  # its agent's other apps share the latter
         template = "more_access" if merged.loosened else "limit_changed"
         notify_about(node, db, connection, template, current, periods=merged.changed_periods)

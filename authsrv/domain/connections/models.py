@@ -141,11 +141,6 @@ class Connection(Revocable, Base):
     def writes(self) -> bool:
         return self.resource.scopes.writes(self.scope)
 
-    @property
-    def event_ids(self) -> dict[str, Any]:
-        """Return the ids that an event about this connection is filed under."""
-        return {"user_id": self.user_id, "agent_id": self.agent_id, "connection_id": self.id}
-
     def ending(self, now: datetime) -> Ending | None:
         """Return when and why it ended, if it has. Pruning stores an expiry only later."""
         if self.expires_at and self.expires_at <= (self.closed_at or now):

@@ -12,7 +12,6 @@ from sqlalchemy.orm import Session
 from authsrv.core.bodies import Body
 from authsrv.core.db import batches
 from authsrv.core.errors import NotFound, RequestError, about_field
-from authsrv.core.events import as_operator
 from authsrv.core.node import Node
 from authsrv.domain.accounts.step_up import OPERATOR
 from authsrv.domain.agents.models import Agent, Ownership
@@ -56,10 +55,10 @@ def naming_limits() -> Iterator[None]:
 
 
 def read_scope(fields: AccessFields, resource: Resource) -> str | None:
-    if "scope" in fields.model_fields_set and fields.scope not in resource.scopes.names:
-        names = ", ".join(resource.scopes.names)
-        raise RequestError(f"scope: It must be one of {names}.", code="invalid_scope")
-    return fields.scope
+    if "scope" not in fields.model_fields_set:
+        return None
+    with about_field("scope"):
+        return resource.scopes.highest_of({fields.scope})
 
 
 def read_limits(fields: AccessFields, resource: Resource, now: datetime) -> LimitFields:
@@ -78,17 +77,14 @@ def read_limits(fields: AccessFields, resource: Resource, now: datetime) -> Limi
     return values
 
 
-@as_operator()
 def change_access(node: Node, db: Session, connection: Connection, fields: AccessFields) -> None:
     """Change what `fields` names. The owner is told if the connection can now do more."""
-    scope = read_scope(fields, connection.resource)
-    limits = read_limits(fields, connection.resource, node.clock())
+    resource, now = connection.resource, node.clock()
+    edit = Edit(read_scope(fields, resource), limits=read_limits(fields, resource, now))
     with about_field("connection_id"):
-        ownership = lock_for_edit(db, connection, node.clock())
+        ownership = lock_for_edit(db, connection, now)
     with naming_limits():
-        change_connection(
-            node, db, connection, ownership, Edit(scope, limits=limits), None, OPERATOR
-        )
+        change_connection(node, db, connection, ownership, edit, OPERATOR)
 
 
 def plan_corrections(
@@ -123,10 +119,10 @@ def correct_keys(
 ) -> Iterator[bool]:
     """Change and commit the keys in batches. Yield for each whether it was still live."""
     for these in batches.chunks(ids, CORRECTIONS_AT_ONCE):
-        with batches.batch(db), as_operator():
+        with batches.batch(db):
             keys = _lock_live(db, these, node.clock())
             for key, ownership in keys:
-                change_connection(node, db, key, ownership, Edit(limits=limits), None, OPERATOR)
+                change_connection(node, db, key, ownership, Edit(limits=limits), OPERATOR)
         yield from (number < len(keys) for number in range(len(these)))
 
 

@@ -118,12 +118,8 @@ _TOKENS = (
 TOKENS = KeyedQuery(TokenContext, _TOKENS)
 
 
-def find_by_digest(db: Session, wanted: bytes) -> TokenContext | None:
-    return TOKENS.find(db, wanted)
-
-
 def find_token(db: Session, token: str) -> TokenContext | None:
-    return find_by_digest(db, digest(token))
+    return TOKENS.find(db, digest(token))
 
 
 class Unconfirmed(Unavailable):

@@ -12,7 +12,7 @@ from sqlalchemy.orm import Session
 
 from authsrv.core.bodies import Body
 from authsrv.core.db.engine import lock
-from authsrv.core.errors import Forbidden, InvalidToken, NotFound, RequestError
+from authsrv.core.errors import Forbidden, InvalidToken, NotFound
 from authsrv.core.events import Actor
 from authsrv.core.node import Node
 from authsrv.core.rate_limits import RateLimit
@@ -68,10 +68,8 @@ def create_key(node: Node, db: Session, caller: TokenContext, body: NewKey) -> K
         raise InvalidBootstrapToken(cause="The bootstrap token has just ended.")
     MINTS.spend(db, bootstrap.id, now)
     resource = bootstrap.resource
-    scope, ceiling = body.scope or resource.scopes.lowest.name, resource.bootstrap_ceiling
-    if scope not in resource.scopes.names:
-        names = ", ".join(resource.scopes.implied_by(ceiling))
-        raise RequestError(f"The scope must be one of {names}.", code="invalid_scope")
+    scope = resource.scopes.highest_of({body.scope or resource.scopes.lowest.name})
+    ceiling = resource.bootstrap_ceiling
     if not resource.scopes.covers(ceiling, scope):
         raise Forbidden(
             f"A bootstrap token can make keys up to {ceiling}.", code="insufficient_scope"

@@ -9,7 +9,7 @@ from sqlalchemy.orm import Session
 from authsrv.core.bodies import Body, LookupText
 from authsrv.core.db.engine import insert_new
 from authsrv.core.errors import Conflict, NotFound, RequestError, about_field
-from authsrv.core.events import Actor, as_operator
+from authsrv.core.events import Actor
 from authsrv.core.node import Node
 from authsrv.domain.accounts.step_up import OPERATOR
 from authsrv.domain.accounts.users import (
@@ -31,7 +31,7 @@ from authsrv.domain.agents.agents import (
 )
 from authsrv.domain.agents.models import Agent, Ownership, SourceKind
 from authsrv.domain.connections.issue import Grant, limits_for_scope, lock_resource
-from authsrv.domain.connections.limits import NO_LIMITS, agent_limits
+from authsrv.domain.connections.limits import NO_LIMITS, LimitsConflict
 from authsrv.domain.connections.models import Connection, ImportedKey, Token
 from authsrv.domain.connections.operator_edits import (
     AccessFields,
@@ -51,7 +51,6 @@ from authsrv.domain.ownership.sources import (
 from authsrv.domain.ownership.transfers import adopt_agent
 from authsrv.domain.resources.models import SETUP
 from authsrv.domain.resources.resources import KEY_PREFIX_PATTERN, named_or_only_resource
-from authsrv.guard.protocol.write_fields import dollars
 
 
 class ForAgent(Body):
@@ -76,7 +75,6 @@ class AdminKeyRequest(ForAgent, AccessFields):
     """The same, as its SHA-256 digest in hex or base64."""
 
 
-@as_operator()
 def make_key(node: Node, db: Session, request: AdminKeyRequest) -> tuple[Connection, str]:
     """Make or adopt a key, and tell its owner. The secret is returned only if it is new."""
     label = _read_label(request, "Key")
@@ -86,10 +84,15 @@ def make_key(node: Node, db: Session, request: AdminKeyRequest) -> tuple[Connect
         _reserve(db, adopted.digest, "key" if request.key else "key_sha256")
     secret = adopted or minting.new_secret_for(grant.resource, request.prefix)
     with naming_limits():
-        return minting.mint_for_owner(node, db, grant, secret)
+        try:
+            return minting.mint_for_owner(node, db, grant, secret)
+        except LimitsConflict as conflict:  # its own words are for a form
+            advice = (
+                "A new key cannot raise the agent's. Leave it out, or change it on a connection."
+            )
+            raise LimitsConflict(dict.fromkeys(conflict.errors, advice)) from None
 
 
-@as_operator()
 def make_bootstrap_token(node: Node, db: Session, request: ForAgent) -> tuple[Connection, str]:
     """Make a bootstrap token, and tell the agent's owner."""
     label = _read_label(request, minting.BOOTSTRAP_LABEL)
@@ -129,12 +132,6 @@ def _lock_grant(
         except NotYours as refusal:
             message = f"The {source.label} does not name this user as its owner."
             raise NotFound(message, cause=refusal.cause) from None
-    for period, most in agent_limits(ownership).by_period.items():
-        if limits.by_period.get(period, most) > most:
-            raise Conflict(
-                f"{period.field}: The agent's is {dollars(most)}, and a new key cannot raise it."
-                " Leave this out, or change it on a connection."
-            )
     who = user_id, identity, ownership.agent_id
     return Grant(*who, resource, scope, label, limits, Actor.OPERATOR, OPERATOR)
 

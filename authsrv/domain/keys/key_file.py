@@ -245,10 +245,7 @@ def read_owner_or_user(text: str) -> str:
 
 def _read_scope(text: str, scopes: Scopes) -> str:
     """Read one scope, or a list as SQL or JSON writes it, and return the highest."""
-    named: set[str] = set(re.findall(r"""[^\s,;|{}\[\]"']+""", text))
-    if not named or not named <= set(scopes.names):
-        raise RequestError(f"The scope must be one of {', '.join(scopes.names)}.")
-    return max(named, key=scopes.names.index)
+    return scopes.highest_of(set(re.findall(r"""[^\s,;|{}\[\]"']+""", text)))
 
 
 def _read_expiry(text: str) -> datetime | None:

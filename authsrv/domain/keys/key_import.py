@@ -16,7 +16,7 @@ from authsrv.core.db import batches
 from authsrv.core.db.batches import among, insert_rows, lock_rows
 from authsrv.core.db.engine import OUTAGES, reason_for
 from authsrv.core.errors import RequestError
-from authsrv.core.events import Actor, EventKind, as_operator, record
+from authsrv.core.events import Actor, EventKind, record
 from authsrv.core.node import Node
 from authsrv.core.revocations import lock_revoke_all
 from authsrv.core.secrets import neighbouring_ids
@@ -30,6 +30,7 @@ from authsrv.domain.connections.limits import (
     agent_detail,
     check_limits,
     find_agent_limits,
+    no_looser_than,
     store_agent_limits,
 )
 from authsrv.domain.connections.models import Connection, ImportedKey, Token, TokenKind, live
@@ -47,9 +48,6 @@ from authsrv.domain.resources.models import Resource
 from authsrv.domain.resources.resources import NotListed
 
 # For each agent of an outside source: that source, when it was asked, and what it said.
-
-
-# For each agent of an outside source: that source, when it was asked, and what it said.
 Confirmed = Mapping[str, tuple[SourceKind, datetime, agents.Owners]]
 
 
@@ -59,7 +57,7 @@ def import_keys(node: Node, rows: Sequence[Row], resource_id: str, limits: Limit
     rows = each_row(rows, lambda row: _with_canonical_id(node, row))
     confirmed = _confirm_owners(node, rows)
     total: Counter[str] = Counter()
-    with node.session() as db, as_operator():
+    with node.session() as db:
         url = Plan(db, rows, confirmed, resource_id, node.clock()).resource.url
         db.rollback()
         terms = {"resource": url, "confirm": limits.confirm, **agent_detail(limits)}
@@ -161,7 +159,7 @@ def store_keys(db: Session, plan: "Plan", wanted: Limits, now: datetime) -> Coun
     ids, keys, grants, lowered = neighbouring_ids("con"), {}, {}, {}
     for row, user_id in plan.keys:
         before = stored[row.agent_id, user_id]
-        its = replace(wanted.no_looser_than(before), expires_at=row.expires_at)
+        its = replace(no_looser_than(wanted, before), expires_at=row.expires_at)
         if its.of_agent != before:
             lowered[row.agent_id, user_id] = its
         who = user_id, row.owner, row.agent_id
@@ -206,7 +204,7 @@ class Plan:
         self.adopted: list[agents.OwnedAgent] = []
         self.keys: list[tuple[Row, str]] = []  # each with its owner's user id
 
-        self.resource = db.get_one(Resource, resource_id)
+        self.resource = db.get_one(Resource, resource_id, populate_existing=True)
         self.users = _user_ids(db, rows)
         user_ids, agent_ids = set(self.users.values()), {row.agent_id for row in rows}
         digests = [row.digest for row in rows]

@@ -8,7 +8,7 @@ from sqlalchemy.orm import Session
 from authsrv.core.db.backup import mark_trusted
 from authsrv.core.db.engine import changed, lock
 from authsrv.core.errors import NotFound, RequestError
-from authsrv.core.events import Actor, EventKind, as_operator, record
+from authsrv.core.events import Actor, EventKind, record
 from authsrv.core.node import Node
 from authsrv.core.revocations import Revocation, lock_revoke_all
 from authsrv.core.text import utc
@@ -218,7 +218,6 @@ def delete_account(node: Node, db: Session, assurance: Assurance) -> None:
     _finish_deletion(node, db, user_id)
 
 
-@as_operator()
 def delete_user(node: Node, db: Session, user: User) -> None:
     """Close the account, commit, and erase its history.
 

@@ -8,7 +8,6 @@ from sqlalchemy.orm import Session
 
 from authsrv.core.db.engine import changed, lock
 from authsrv.core.errors import Conflict, Forbidden, RequestError, about_field
-from authsrv.core.events import as_operator
 from authsrv.core.node import Node
 from authsrv.core.revocations import lock_revoke_all
 from authsrv.core.settings import SignInMethod
@@ -48,7 +47,6 @@ def link_identity(
     return added
 
 
-@as_operator()
 def link_for_operator(node: Node, db: Session, user: User, identity: str) -> None:
     """Let an identity reach an account, and tell the owner. An empty account gives it up."""
     with about_field("identity"):

@@ -79,7 +79,7 @@ def transfer(node: Node, db: Session, agent_id: str, user_id: str) -> int:
     """Commit, and give an agent to a user. Return the number of connections that this ends."""
     with calling_source(node, db):
         recheck.move_claimed(node, [agent_id])
-    return len(transfer_agent(node, db, agent_id, user_id))
+    return transfer_agent(node, db, agent_id, user_id)
 
 
 def set_agent_paused(node: Node, db: Session, agent_id: str, *, paused: bool) -> None:

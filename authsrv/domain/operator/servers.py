@@ -13,6 +13,7 @@ from authsrv.core.errors import NotFound, RequestError, about_field
 from authsrv.core.events import Actor, EventKind, as_operator, record
 from authsrv.core.revocations import Revocation
 from authsrv.core.secrets import new_id
+from authsrv.core.settings import REGISTRY
 from authsrv.core.text import MAX_NAME, counted, parse_name, utc
 from authsrv.domain.accounts.models import User
 from authsrv.domain.accounts.users import Proof, create_users, find_user, identities_of, user_id_of
@@ -39,7 +40,7 @@ from authsrv.domain.resources.resources import (
     set_key_prefix,
 )
 
-_REGISTRY_ID = re.compile(r"eip155:[0-9]+:0x[0-9a-f]{40}:(0|[1-9][0-9]*)")
+_REGISTRY_ID = re.compile(f"{REGISTRY}:(0|[1-9][0-9]*)")
 
 
 def edit_resource(
@@ -181,9 +182,8 @@ def disable_onboarding(db: Session, url: str, now: datetime) -> None:
 
 
 def remove_resource(db: Session, url: str, now: datetime) -> Revocation:
-    resource = get_resource(db, url)
+    resource = lock_for_change(db, url)
     resource.removed_at = now
-    db.flush()  # waits for any key that is being made, so that the revocation covers it
     record(db, EventKind.RESOURCE_REMOVED, Actor.OPERATOR, now, resource=resource.url)
     return revoke_in_bulk(db, EndReason.RESOURCE_REMOVED, now, resource_id=resource.id)
 

@@ -9,7 +9,7 @@ from authsrv.core.clock import Clock, system_clock
 from authsrv.core.errors import RequestError, Unavailable
 from authsrv.core.outbound.fetch import FetchError
 from authsrv.core.outbound.resilience import Throttle
-from authsrv.core.text import MAX_NAME, one_line, shorten
+from authsrv.core.text import MAX_NAME, one_line
 from authsrv.domain.accounts.users import parse_identity
 from authsrv.domain.agents.agents import (
     GONE,
@@ -17,8 +17,10 @@ from authsrv.domain.agents.agents import (
     NO_REPLY,
     AgentListing,
     Owners,
+    default_name,
     is_registry_id,
 )
+from authsrv.guard.protocol.write_fields import shorten
 
 log = logging.getLogger(__name__)
 
@@ -135,7 +137,7 @@ def _listing(entry: object) -> AgentListing | None:
             key, name = str(given), rest.get("name") or ""
             # An id is sent back to the backend, so it is never cleaned or cut.
             if key.strip() and key.isprintable() and len(key) <= MAX_ID and isinstance(name, str):
-                return AgentListing(key, shorten(one_line(name) or f"Agent {key}", MAX_NAME))
+                return AgentListing(key, shorten(one_line(name) or default_name(key), MAX_NAME))
     return None
 
 

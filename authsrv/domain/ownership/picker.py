@@ -8,6 +8,7 @@ from datetime import datetime
 
 from sqlalchemy.orm import Session
 
+from authsrv.core.clock import is_recent
 from authsrv.core.errors import Forbidden, RequestError, Unavailable
 from authsrv.core.events import Actor, EventKind, record
 from authsrv.core.node import Node
@@ -223,11 +224,11 @@ def _recheck_registry_agents(node: Node, db: Session, user_id: str) -> None:
     """Notice the sale of an agent that has no live connection, which the sweep leaves out."""
     if (registry := sources_of(node).registry) is None:
         return
-    long_ago = node.clock() - CONFIRMED_WITHIN
     stale = [
         owned.agent_id
         for owned in ownerships_of(db, user_id)
-        if owned.agent.source is SourceKind.REGISTRY and (owned.answered_at or long_ago) <= long_ago
+        if owned.agent.source is SourceKind.REGISTRY
+        and not is_recent(owned.answered_at, node.clock(), CONFIRMED_WITHIN)
     ]
     if stale:
         with suppress(Unavailable), calling_source(node, db):

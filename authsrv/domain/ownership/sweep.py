@@ -114,7 +114,8 @@ class Sweep:
 
     def _add_rolled_back(self, source: SourceKind) -> None:
         """Add a dry run's results to the totals. The database counts all of these as unknown."""
-        noted, ended, self._noted, self._would_end = self._noted, self._would_end, {}, []
+        noted, ended = self._noted, self._would_end
+        self._noted, self._would_end = {}, []
         if statuses.is_suspect(Counter(noted.values())) and not self.force:
             self.held.append(source)
             ended = []

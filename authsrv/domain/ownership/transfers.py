@@ -98,9 +98,8 @@ def _answer_row(agent: OwnedAgent) -> dict[str, object]:
     return {**whose, **when, "status": OwnershipStatus.OWNER}
 
 
-def transfer_agent(
-    node: Node, db: Session, agent_id: str, user_id: str
-) -> Sequence[EndedConnection]:
+def transfer_agent(node: Node, db: Session, agent_id: str, user_id: str) -> int:
+    """Give a local agent to a user, and return how many connections this ends."""
     lock_user(db, user_id)
     agent, now = lock(db, Agent, Agent.id == agent_id), node.clock()
     if agent is None:
@@ -109,7 +108,7 @@ def transfer_agent(
         raise RequestError(f"Its owner is recorded in the {agent.source.label}. Transfer it there.")
     owner_id = db.scalar(select(Ownership.user_id).where(Ownership.agent_id == agent_id))
     if owner_id == user_id:
-        return []
+        return 0
     changed(db, delete(Ownership).where(Ownership.agent_id == agent_id))
     db.add(Ownership(agent_id=agent_id, user_id=user_id))
     agent.archived_at = agent.onboarded_at = None  # the old owner's history
@@ -117,7 +116,7 @@ def transfer_agent(
     record(db, EventKind.AGENT_TRANSFERRED, Actor.OPERATOR, now, **about)
     if owner_id:  # even one with no connection is told, since the agent may hold funds
         notify(node, db, owner_id, "transferred", Reach.PUSH, "/connections", agent=agent.name)
-    return end_connections(db, EndReason.OWNER_CHANGED, now, Connection.agent_id == agent_id)
+    return len(end_connections(db, EndReason.OWNER_CHANGED, now, Connection.agent_id == agent_id))
 
 
 def move_to_api(db: Session, agent_ids: Sequence[str], now: datetime) -> None:

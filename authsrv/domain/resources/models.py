@@ -81,6 +81,13 @@ class Scopes(RootModel[tuple[Scope, ...]]):
     def covers(self, held: str, needed: str) -> bool:
         return needed in self.implied_by(held)
 
+    def highest_of(self, names: set[str | None]) -> str:
+        """Return the highest of the scopes that a program or a file names, and refuse any other."""
+        if not names or names - set(self.names):
+            listed = ", ".join(self.names)
+            raise RequestError(f"The scope must be one of {listed}.", code="invalid_scope")
+        return next(name for name in reversed(self.names) if name in names)
+
     def highest_in(self, requested: str) -> Scope:
         """Return the highest scope requested, ignoring unknown ones such as `openid`."""
         words = set(re.split(r"[\s,+]+", requested))

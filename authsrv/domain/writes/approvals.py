@@ -1,6 +1,6 @@
 """A user's approval requests: listing, reviewing, answering and cancelling them."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from decimal import Decimal
@@ -194,8 +194,10 @@ def note_refusal(
     return min(db.scalars(noted.returning(WriteRow.id), execution_options=options), default=None)
 
 
-def cancel_open_requests(db: Session, now: datetime, **whose: str) -> None:
-    """Cancel the open requests of one `connection_id`, or of an `agent_id` and its `user_id`.
+def cancel_open_requests(
+    db: Session, now: datetime, only: Callable[[WriteRow], bool] | None = None, **whose: str
+) -> None:
+    """Cancel the open requests that have these values, such as one `connection_id`.
 
     They are read once their connections are locked, so one that has just started is left alone.
     """
@@ -205,7 +207,7 @@ def cancel_open_requests(db: Session, now: datetime, **whose: str) -> None:
         return
     lock_rows(db, Connection.id, connections)
     locked = requests.where(WriteRow.connection_id.in_(connections)).with_for_update(key_share=True)
-    for write in db.scalars(locked.execution_options(populate_existing=True)).all():
+    for write in filter(only, db.scalars(locked.execution_options(populate_existing=True)).all()):
         move(db, write, Move.CANCELLED, Actor.SYSTEM, now)
 
 

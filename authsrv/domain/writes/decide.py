@@ -21,8 +21,8 @@ from authsrv.core.secrets import derived_secret, digest, new_id
 from authsrv.domain.connections.models import Credential
 from authsrv.domain.connections.validation import (
     BEARERS,
+    TOKENS,
     TokenContext,
-    find_by_digest,
     is_valid,
     require_owner,
 )
@@ -57,7 +57,7 @@ def decide(node: Node, db: Session, context: TokenContext, call: WriteRequest) -
     permissions = lock_permissions(db, context)
     now = node.clock()  # a confirmation can expire while this waits for the locks
     # Validate the token again: under these locks, no revocation can come before our commit.
-    current = find_by_digest(db, context.digest)
+    current = TOKENS.find(db, context.digest)
     if permissions is None or not is_valid(current, BEARERS, context.resource_id, now):
         return replies.INVALID_TOKEN
     require_owner(node, current, CONFIRMED_WITHIN, now)

@@ -91,7 +91,7 @@ class WriteRow(Base):
     token_digest: Mapped[bytes | None] = mapped_column(unique=True)
     idempotency_key: Mapped[str | None]
 
-    state: Mapped[WriteState]  # changed only by `states.move`
+    state: Mapped[WriteState]  # changed only in `states`
     created_at: Mapped[datetime] = mapped_column(index=True)
     expires_at: Mapped[datetime]
     approved_at: Mapped[datetime | None]

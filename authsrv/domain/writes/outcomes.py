@@ -8,14 +8,13 @@ from datetime import datetime
 from decimal import Decimal
 from typing import Literal
 
-from pydantic import Field
 from sqlalchemy import ColumnElement, bindparam, select
 from sqlalchemy.orm import Session
 
 from authsrv.core.bodies import Body
 from authsrv.core.db.engine import lock
 from authsrv.core.errors import Conflict, NotFound, Unavailable
-from authsrv.core.events import Actor, EventKind, record
+from authsrv.core.events import Actor, EventKind, ids_of, record
 from authsrv.core.node import Node
 from authsrv.core.text import amount_text
 from authsrv.domain.accounts.step_up import Assurance, Change, Need, Title, require
@@ -31,8 +30,16 @@ from authsrv.domain.writes.models import WriteRow, WriteState
 from authsrv.domain.writes.permissions import beyond_access
 from authsrv.domain.writes.queries import recent_twin, twins_of, was_rejected
 from authsrv.domain.writes.replies import for_owner
-from authsrv.domain.writes.states import Move, can_be_settled, move, state_of
-from authsrv.domain.writes.write_request import Amount, AttemptId, Ending, Line, Name, Report
+from authsrv.domain.writes.states import Move, can_be_settled, move, state_of, undo_settlement
+from authsrv.domain.writes.write_request import (
+    Amount,
+    AttemptId,
+    Ending,
+    Holder,
+    Line,
+    Name,
+    Report,
+)
 from authsrv.guard.protocol.decisions import Refused
 from authsrv.guard.protocol.write_fields import dollars
 
@@ -43,9 +50,7 @@ _WRITE = (
 )
 
 
-class RefusedWrite(Body):
-    token: str = Field(repr=False)
-    """The credential that the call came with."""
+class RefusedWrite(Holder):
     tool: Name
     action: Name | None = None
     summary: Line | None = None
@@ -93,7 +98,7 @@ def report_outcome(
             raise Unavailable("This write has just been settled. Report it again.")
         if body.outcome in ("unknown", write.settled_from):  # nothing new
             return
-        _undo_settlement(db, write)
+        undo_settlement(db, write)
     if write.state == body.outcome:
         if amount not in (None, write.amount):
             raise Conflict("This write's outcome is already known, with another amount.")
@@ -159,7 +164,7 @@ def report_undispatched(db: Session, resource_id: str, body: Undispatched, now: 
         return
 
     if write.settled_by:
-        _undo_settlement(db, write)
+        undo_settlement(db, write)
     started_at = write.started_at
     assert started_at
     ledger.release(db, write)
@@ -192,9 +197,7 @@ def report_refused(db: Session, resource_id: str, body: RefusedWrite, now: datet
             EventKind.WRITE_REFUSED,
             Actor.APP,
             now,
-            user_id=context.user_id,
-            agent_id=context.agent_id,
-            connection_id=context.connection_id,
+            **ids_of(context),
             step_of=request_id,
             tool=body.tool,
             summary=body.summary or body.action or body.tool,
@@ -220,12 +223,3 @@ def _count_outcome(db: Session, write: WriteRow, outcome: str, amount: Decimal |
         ledger.release(db, write)
     elif amount is not None and amount != write.amount:
         ledger.recount(db, write, amount)
-
-
-def _undo_settlement(db: Session, write: WriteRow) -> None:
-    assert write.settled_from
-    if write.settled_from is WriteState.FAILED:
-        raise Conflict("This write's outcome is already known.")
-    ledger.restore(db, write)
-    write.state = write.settled_from
-    write.settled_by = write.settled_from = write.detail = None

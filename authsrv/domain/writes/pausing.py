@@ -48,7 +48,7 @@ def resume_agent(
     db.expire(ownership, ["paused_at"])
     about = {"user_id": user_id, "agent_id": agent_id, **assurance.event_detail}
     record(db, EventKind.AGENT_RESUMED, assurance.actor, node.clock(), **about)
-    notify(node, db, user_id, "resumed", agent=name, by_operator=assurance.operator)
+    notify(node, db, user_id, "resumed", agent=name)
 
 
 def pause_writes(db: Session, resource: Resource | None, now: datetime) -> None:

@@ -2,11 +2,9 @@
 
 from datetime import datetime, timedelta
 
-from pydantic import Field
 from sqlalchemy import ColumnElement, func, select, text
 from sqlalchemy.orm import Mapped, Session
 
-from authsrv.core.bodies import Body
 from authsrv.core.clock import latest_stamp
 from authsrv.core.db.engine import any_row
 from authsrv.core.errors import NotFound
@@ -15,6 +13,7 @@ from authsrv.domain.connections.models import Connection
 from authsrv.domain.connections.validation import find_bearer
 from authsrv.domain.writes.models import WITHOUT_OUTCOME, WriteRow, WriteState
 from authsrv.domain.writes.states import LIFETIME, is_in_state, is_open
+from authsrv.domain.writes.write_request import Holder
 from authsrv.guard.protocol.decisions import RunningWrites
 
 RECENT = timedelta(minutes=5)
@@ -57,11 +56,6 @@ def last_rejection(db: Session, twins: ColumnElement[bool], now: datetime) -> da
 
 def _is_recent(moment: Mapped[datetime | None], now: datetime) -> ColumnElement[bool]:
     return (moment > now - LIFETIME) & (moment <= latest_stamp(now))
-
-
-class Holder(Body):
-    token: str = Field(repr=False)
-    """The credential that the call or the listening stream came with."""
 
 
 def list_running(db: Session, resource_id: str, body: Holder, now: datetime) -> RunningWrites:

@@ -11,6 +11,7 @@ from authsrv.core.errors import Conflict
 from authsrv.core.events import Actor, EventKind, ids_of, record
 from authsrv.core.text import amount_text
 from authsrv.domain.connections.models import live
+from authsrv.domain.writes import ledger
 from authsrv.domain.writes.models import WriteRow
 from authsrv.domain.writes.models import WriteState as S
 
@@ -131,6 +132,16 @@ def move(
         case _:
             detail = {"note": write.detail}
     record_write(db, EventKind(f"write.{how}"), actor, write, now, **detail)
+
+
+def undo_settlement(db: Session, write: WriteRow) -> None:
+    """Put a settled write back as it was, so that its server's late report can move it."""
+    assert write.settled_from
+    if write.settled_from is S.FAILED:
+        raise Conflict("This write's outcome is already known.")
+    ledger.restore(db, write)
+    write.state = write.settled_from
+    write.settled_by = write.settled_from = write.detail = None
 
 
 def record_write(

@@ -22,7 +22,6 @@ from authsrv.domain.resources.models import Resource
 from authsrv.domain.writes import approvals
 from authsrv.domain.writes.models import Payee, WriteRow, WriteState
 from authsrv.domain.writes.payees import Named, payees_of, recognise, trusted_by
-from authsrv.domain.writes.states import Move, is_open, move
 from authsrv.guard.protocol.write_fields import HEX_ADDRESS, key_of, parse_payees
 
 MAX_TRUSTED = 200  # for one agent
@@ -108,13 +107,13 @@ def remove_payee(db: Session, user_id: str, agent_id: str, payee_id: str, now: d
         return
     db.delete(payee)
     _record(db, EventKind.PAYEE_REMOVED, payee, now)
-    theirs = select(WriteRow).filter_by(user_id=user_id, agent_id=agent_id).where(is_open(now))
-    for write in db.scalars(theirs.order_by(WriteRow.connection_id)).all():
+
+    def pays_it(write: WriteRow) -> bool:
         names_it = payee.key in map(key_of, write.payees or ())
-        if names_it and write.connection.resource_id == payee.resource_id:
-            approvals.lock_write(db, write)
-            if write.state is WriteState.APPROVED:
-                move(db, write, Move.CANCELLED, Actor.SYSTEM, now)
+        is_there = write.connection.resource_id == payee.resource_id
+        return names_it and is_there and write.state is WriteState.APPROVED
+
+    approvals.cancel_open_requests(db, now, pays_it, user_id=user_id, agent_id=agent_id)
 
 
 def _lock(db: Session, user_id: str, agent_id: str, payee_id: str) -> Payee | None:

@@ -78,8 +78,16 @@ class Answers:
                     note_on_pending(db, WriteRow.id.in_(write_ids), awaited_until=until)
 
     def _still_pending(self, write_ids: Collection[str]) -> dict[str, datetime | None]:
+        """Return the requests that are still worth waiting for, each with the end of its lease."""
+        among: ColumnElement[bool] = WriteRow.id.in_(write_ids)
+        if self._node.engine.name == "postgresql":  # it parses one array faster than 1,000 values
+            among = WriteRow.id == any_(literal(list(write_ids), ARRAY(Text)))
+        now = self._node.clock()
+        leases = select(WriteRow.id, WriteRow.awaited_until).join(WriteRow.connection).where(among)
+        pending = leases.where(is_open(now), live(now), WriteRow.state == WriteState.PENDING)
+        in_time = WriteRow.notify_by.is_(None) | (WriteRow.notify_by > now)
         with statement_timeout(_DATABASE_SECONDS), self._node.session() as db:
-            return _pending_among(db, write_ids, self._node.clock())
+            return dict(db.execute(pending.where(in_time)).all())
 
 
 def is_awaited(write: WriteRow, now: datetime) -> bool:
@@ -97,16 +105,3 @@ def note_on_pending(db: Session, which: ColumnElement[bool], **values: object) -
     pending = select(WriteRow.id).where(which, WriteRow.state == WriteState.PENDING)
     free = pending.with_for_update(key_share=True, skip_locked=True).correlate(None)
     changed(db, update(WriteRow).where(WriteRow.id.in_(free)).values(**values))
-
-
-def _pending_among(
-    db: Session, write_ids: Collection[str], now: datetime
-) -> dict[str, datetime | None]:
-    """Return the requests that are still worth waiting for, each with the end of its lease."""
-    among: ColumnElement[bool] = WriteRow.id.in_(write_ids)
-    if db.get_bind().dialect.name == "postgresql":  # one array is parsed faster than 1,000 values
-        among = WriteRow.id == any_(literal(list(write_ids), ARRAY(Text)))
-    leases = select(WriteRow.id, WriteRow.awaited_until).join(WriteRow.connection).where(among)
-    pending = leases.where(is_open(now), live(now), WriteRow.state == WriteState.PENDING)
-    in_time = WriteRow.notify_by.is_(None) | (WriteRow.notify_by > now)
-    return dict(db.execute(pending.where(in_time)).all())

@@ -5,7 +5,7 @@ from decimal import Decimal
 from functools import cached_property
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from authsrv.core.bodies import Body
 from authsrv.core.secrets import digest
@@ -47,9 +47,12 @@ Payees = Annotated[list[str], BeforeValidator(parse_payees, json_schema_input_ty
 AttemptId = Annotated[str, Field(pattern=r"^[!-~]{16,128}$")]
 
 
-class CancelledCall(Body):
+class Holder(Body):
     token: str = Field(repr=False)
-    """The credential that the cancellation came with."""
+    """The credential that the MCP server got this request with."""
+
+
+class CancelledCall(Holder):
     call_id: Name
     """The server's name for the call, such as a digest of its session and JSON-RPC id."""
 
@@ -60,9 +63,7 @@ class Waited(Body):
     """How long ago the server received the call."""
 
 
-class WriteRequest(BaseModel, extra="forbid", use_attribute_docstrings=True):
-    token: str = Field(repr=False)
-    """The credential that the call came with."""
+class WriteRequest(Holder):
     tool: Name
     action: Name | None = None
     """For a tool that dispatches on a name. Limits then go by this."""
@@ -72,15 +73,15 @@ class WriteRequest(BaseModel, extra="forbid", use_attribute_docstrings=True):
     meaning: Name | None = None
     """The same for all spellings of one call, such as a digest. Send it only if you will run the
     `arguments` that come with a `run`. Without it, only the exact arguments use an approval."""
-    declared: list[list[str | None]] = []
+    declared: list[list[str | None]] = Field([])
     """The paths of the keys that the tool's schema names, which the page may show as labels. A
     path passes through lists, and has null for a key that is data."""
-    filled: list[str] = []
+    filled: list[str] = Field([])
     """The arguments that you added, and the app did not send."""
     summary: Annotated[Line, AfterValidator(_not_blank)]
     amount_usd: Amount | None
     """From the server's own pricing. Null is "unknown", and always needs approval on the site."""
-    payee: Payees = []
+    payee: Payees = Field([])
     """Who gets the money, with whatever else decides that, such as a network. A list names several.
     One that the owner has not trusted needs approval on the site. Null is refused, as missing."""
     exit: bool = False

@@ -17,6 +17,7 @@ from authsrv.gateway.stdio.process import Process, Program
 from authsrv.guard.http.upstream import Upstream
 from authsrv.guard.http.watch import PERSON_SECONDS
 from authsrv.guard.policy.calls import (
+    CANNOT_ASK,
     CAPABILITIES_KEY,
     HANDSHAKE_VERSIONS,
     HANDSHAKES,
@@ -25,6 +26,7 @@ from authsrv.guard.policy.calls import (
     PLAIN_ENVELOPE,
     TOOLS_CHANGED,
     VERSION_KEY,
+    answer_unasked,
 )
 from authsrv.guard.policy.offerings import LISTS
 from authsrv.guard.policy.refusals import UpstreamFailed
@@ -37,7 +39,6 @@ START_SECONDS = 120.0  # `npx` and `uvx` may have to download the server first
 
 _REPEAT_SECONDS = 10
 _MOST_QUEUED = 256  # messages for one call whose client is slow to read them
-CANNOT_ASK = {"error": {"code": -32601, "message": "The client cannot be asked just now."}}
 QUESTIONS = {"elicitation/create": "elicitation", "sampling/createMessage": "sampling"}
 
 INITIALIZE: Json = HELLO | {"capabilities": {capability: {} for capability in QUESTIONS.values()}}
@@ -263,8 +264,7 @@ class Child:
             if self._pass_on(call, request | {"id": question}):
                 call.questions[question] = request["id"]
                 return
-        answer = {"result": {}} if request["method"] == "ping" else CANNOT_ASK
-        self._write({"id": request["id"], **answer})
+        self._write(answer_unasked(request))
 
     def _only_call(self) -> Call | None:
         calls = [call for call in self.calls.values() if call.could_ask]

@@ -9,12 +9,12 @@ from collections.abc import AsyncIterator, Callable, Container
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 
-from authsrv.gateway.stdio.child import CANNOT_ASK, QUESTIONS, Call, Child, Greeting
+from authsrv.gateway.stdio.child import QUESTIONS, Call, Child, Greeting
 from authsrv.gateway.stdio.process import Program
 from authsrv.guard.http.sse import StreamEvent
 from authsrv.guard.http.upstream import Delivery, UpstreamReply, failed
 from authsrv.guard.http.watch import PERSON_SECONDS
-from authsrv.guard.policy.calls import CAPABILITIES_KEY, MODERN
+from authsrv.guard.policy.calls import CANNOT_ASK, CAPABILITIES_KEY, MODERN
 from authsrv.guard.policy.offerings import LISTS
 from authsrv.guard.policy.refusals import UpstreamFailed
 from authsrv.guard.protocol.exact_json import Json, as_object, encode
@@ -88,9 +88,8 @@ class CallReply:
 class StdioUpstream:
     def __init__(self, program: Program, timeout: float | None, label: str = "") -> None:
         """`label` says whose process this is."""
-        self.name = f"The command {program.mask(program.command[0])}" + (
-            f" of {label}" if label else ""
-        )
+        whose = f" of {label}" if label else ""
+        self.name = f"The command {program.mask(program.command[0])}{whose}"
         self.timeout, self.sessionless = timeout, True
         self.on_change: Callable[[], None] = lambda: None  # its tools may be others now
         self._program = program

@@ -11,6 +11,7 @@ from authsrv.guard.http.sse import StreamEvent
 from authsrv.guard.policy.calls import MODERN
 from authsrv.guard.policy.refusals import Detached, HttpRefusal, Refusal
 from authsrv.guard.protocol.exact_json import Json, encode
+from authsrv.guard.protocol.write_fields import too_large
 
 AsgiMessage = MutableMapping[str, Any]
 Receive = Callable[[], Awaitable[AsgiMessage]]
@@ -63,8 +64,7 @@ async def read_body(
             while (message := await receive())["type"] == "http.request":
                 parts.append(message.get("body", b""))
                 if (size := size + len(parts[-1])) > limit:
-                    refusal = f"The request is too large. The limit is {limit // 1024} KiB."
-                    raise HttpRefusal(refusal, status=413)
+                    raise HttpRefusal(too_large(limit), status=413)
                 if hold:
                     hold(size)
                 if not message.get("more_body"):

@@ -34,6 +34,7 @@ from authsrv.guard.policy.refusals import (
     Refusal,
     RpcError,
     UpstreamFailed,
+    headers_for,
 )
 from authsrv.guard.policy.rules import CAN_WRITE, ScopeOrder
 from authsrv.guard.protocol.exact_json import Json, parse_strictly
@@ -86,23 +87,27 @@ class Responder:
 
     async def refuse(self, client: Exchange, refusal: HttpRefusal) -> None:
         client.refusal = refusal
-        if refusal.status in (429, 503):
-            client.reply_headers.append((b"retry-after", b"%d" % refusal.retry_after))
-        elif isinstance(refusal, NoCredential | DeadCredential | InsufficientScope):
-            header = self._challenge(client, refusal).encode("ascii", "replace")
-            client.reply_headers.append((b"www-authenticate", header))
-        elif refusal.status in (408, 413):  # the rest of the body is still on its way
-            client.reply_headers.append((b"connection", b"close"))
+        headers = headers_for(refusal.status, refusal.retry_after)
+        if isinstance(refusal, NoCredential | DeadCredential | InsufficientScope):
+            headers["WWW-Authenticate"] = self._challenge(client, refusal)
+        for name, value in headers.items():
+            client.reply_headers.append((name.lower().encode(), value.encode("ascii", "replace")))
         body = {"error": refusal.error, "error_description": refusal.message}
         await client.send_json(refusal.status, body)
         await client.end()  # if a stream had begun instead
 
     def _challenge(self, client: Exchange, refusal: HttpRefusal) -> str:
+        """RFC 6750 §3 and RFC 9728 §5.1. It names lower scopes too: clients ask for just these."""
         # An app that is mounted under a prefix never gets the requests for /.well-known.
         mount = client.scope.get("root_path", "")
         mounted = mount and self._path.startswith(mount)
         path = mount + METADATA_PATH if mounted else METADATA_PATH + self._path  # RFC 9728 §3.1
-        return challenge(refusal, self._origin + path, self.scopes)
+        needed = refusal.scope if isinstance(refusal, InsufficientScope) else self.scopes.all[0]
+        scopes = " ".join(self.scopes.up_to(needed))
+        fields = {"resource_metadata": self._origin + path, "scope": scopes}
+        if not isinstance(refusal, NoCredential):  # §3.1: no error code if nothing was presented
+            fields = {"error": refusal.error, "error_description": refusal.message, **fields}
+        return "Bearer " + ", ".join(f'{name}="{value}"' for name, value in fields.items())
 
 
 class GuardedServer:
@@ -246,15 +251,6 @@ def _error_code(request: McpRequest, refusal: Refusal) -> int:
     """Return the JSON-RPC code. Before 2026-07-28, a missing resource had one of its own."""
     missing = request.method == "resources/read" and refusal.body["code"] == "NOT_AVAILABLE"
     return -32002 if missing and request.version < MODERN else -32602
-
-
-def challenge(refusal: HttpRefusal, metadata_url: str, scopes: ScopeOrder) -> str:
-    """RFC 6750 §3 and RFC 9728 §5.1. It names lower scopes too, as clients ask for just these."""
-    needed = refusal.scope if isinstance(refusal, InsufficientScope) else scopes.all[0]
-    fields = {"resource_metadata": metadata_url, "scope": " ".join(scopes.up_to(needed))}
-    if not isinstance(refusal, NoCredential):  # §3.1: no error code if nothing was presented
-        fields = {"error": refusal.error, "error_description": refusal.message, **fields}
-    return "Bearer " + ", ".join(f'{name}="{value}"' for name, value in fields.items())
 
 
 def is_openai(who: Caller, user_agent: str) -> bool:

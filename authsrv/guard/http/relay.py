@@ -27,7 +27,14 @@ from authsrv.guard.http.upstream import (
     read_json,
 )
 from authsrv.guard.http.watch import PERSON_SECONDS, Streams, Watch
-from authsrv.guard.policy.calls import CAPABILITIES_KEY, MODERN, VERSION_KEY, Caller, Dispatch
+from authsrv.guard.policy.calls import (
+    CAPABILITIES_KEY,
+    MODERN,
+    VERSION_KEY,
+    Caller,
+    Dispatch,
+    answer_unasked,
+)
 from authsrv.guard.policy.confirmation import input_not_allowed
 from authsrv.guard.policy.refusals import (
     NOT_RUN_KEY,
@@ -280,10 +287,10 @@ class Relay:
         if streamed and (allowed or is_ping):
             return True
         self._asked_forbidden |= not (allowed or is_ping)
-        refusal = {"error": {"code": -32600, "message": "The client cannot be asked just now."}}
-        answer = {"jsonrpc": "2.0", "id": request["id"], **({"result": {}} if is_ping else refusal)}
         with suppress(Refusal):
-            (await self._route.upstream.send(self._delivery("POST", answer))).close()
+            (
+                await self._route.upstream.send(self._delivery("POST", answer_unasked(request)))
+            ).close()
         return False
 
     def _result_in(self, response: Json, ticket: Ticket | None, delivery: Delivery) -> Json:

@@ -20,7 +20,7 @@ def priced_by(price: Price) -> DescribeAction:
     async def describe(action: Action, call: Call, schema: Json) -> Write:
         params = call.arguments.get("params") or {}
         amount = await call_operator(price, action, action.spend(params), params)
-        return Write(f"{action.name}: {action.description}", amount)
+        return Write(action.summary, amount)
 
     return describe
 

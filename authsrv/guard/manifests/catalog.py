@@ -48,6 +48,10 @@ class Action:
     declaration: dict[str, Any] = field(repr=False)  # as written, for the code that runs it
     _entry: Entry = field(repr=False)
 
+    @property
+    def summary(self) -> str:
+        return f"{self.name}: {self.description}"
+
     def validate(self, params: Any) -> None:
         """Raise `InvalidParams` for bad parameters. This can take a second, so use a thread."""
         schemas.check_params(self.input_schema, params)

@@ -144,6 +144,15 @@ class McpRequest:
         return can if self.version >= MODERN and isinstance(can, dict) else None
 
 
+CANNOT_ASK = {"error": {"code": -32601, "message": "The client cannot be asked just now."}}
+
+
+def answer_unasked(request: Json) -> Json:
+    """Answer a server's request that cannot be passed on to the client."""
+    answer = {"result": {}} if request["method"] == "ping" else CANNOT_ASK
+    return {"jsonrpc": "2.0", "id": request["id"], **answer}
+
+
 class Dispatch(NamedTuple):
     """What the policy needs to handle a result, which may arrive later on a resumed stream."""
 

@@ -41,6 +41,7 @@ from authsrv.guard.protocol.write_fields import (
     MAX_AMOUNT,
     MAX_LINE,
     parse_payees,
+    shorten,
 )
 
 log = logging.getLogger(__name__)
@@ -285,7 +286,7 @@ def _text(sent: Json, name: str) -> str | None:
 def clipped(text: str) -> str:
     """Fit text into a field of authsrv's API, which removes unsafe characters itself."""
     line = " ".join(text.encode(errors="replace").decode().split())  # UTF-8 has no lone surrogates
-    return line if len(line) <= MAX_LINE else line[: MAX_LINE - 1] + "…"
+    return shorten(line, MAX_LINE)
 
 
 def _refusal(denial: Refused | AlreadyRan, scope: str) -> Refusal:

@@ -40,6 +40,13 @@ class HttpRefusal(Refusal):
         self.retry_after, self.status = retry_after, status or self.status
 
 
+def headers_for(status: int, retry_after: int) -> dict[str, str]:
+    """Return the headers that go with a refusal's status, other than a challenge."""
+    if status in (408, 413):  # the rest of the body is still on its way
+        return {"Connection": "close"}
+    return {"Retry-After": str(retry_after)} if status in (429, 503) else {}
+
+
 class NoCredential(HttpRefusal):
     status, error = 401, "authentication_required"
     text = "Authentication required. Sign in, or send an agent key in the Authorization header."

@@ -93,15 +93,16 @@ class Shape:
         rest = [each["items"] for each in self._schemas if isinstance(each.get("items"), dict)]
         return self._child(index if fixed else -1, list(map(as_object, fixed)) or rest)
 
-    def may_have(self, name: str) -> bool:
-        """Whether a call could have a value under this name, in an object that is at this place."""
-        others = (each.get("additionalProperties", False) is not False for each in self._schemas)
-        is_open = not any("properties" in each for each in self._schemas)
-        return (
-            name in self.properties
-            or any(others)
-            or (is_open and "object" in (self.types or {"object"}))
-        )
+    def with_items(self) -> "Shape":
+        """Return the shape of this place or, if it holds a list, of any item."""
+        return Shape(self._root, self._parts + self.item(0)._parts, lenient=self.lenient)
+
+    @property
+    def takes_any_key(self) -> bool:
+        if any(each.get("additionalProperties", False) is not False for each in self._schemas):
+            return True
+        names_none = not any("properties" in each for each in self._schemas)
+        return names_none and ("object" in self.types or self.types <= {"array"})
 
     @cached_property
     def _tuples(self) -> list[list[object]]:

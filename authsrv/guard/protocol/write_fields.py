@@ -27,6 +27,14 @@ def trimmed(amount: Decimal) -> Decimal:
     return cents if cents == amount else amount.normalize()
 
 
+def shorten(text: str, limit: int) -> str:
+    return text if len(text) <= limit else text[: limit - 1] + "…"
+
+
+def too_large(limit: int = MAX_REQUEST_BYTES) -> str:
+    return f"The request is too large. The limit is {limit // 1024} KiB."
+
+
 def parse_payees(given: Any) -> list[str]:
     """Return a payee or a list of them as a list with no repeats, or raise `ValueError`."""
     payees = given if isinstance(given, list | tuple) else [given]

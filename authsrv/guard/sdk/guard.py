@@ -3,7 +3,7 @@
 import logging
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from contextlib import asynccontextmanager, contextmanager
-from typing import TYPE_CHECKING, Any, TypedDict, TypeVar, Unpack
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from limits.aio.storage import Storage
 from mcp.server.context import CallNext, HandlerResult
@@ -54,12 +54,6 @@ log = logging.getLogger(__name__)
 
 F = TypeVar("F", bound=Callable[..., Any])
 Accepts = Sequence[CredentialKind] | None  # None: the default for that kind of rule
-
-
-class WriteOptions(TypedDict, total=False):
-    accepts: Accepts
-    may_ask: bool
-    outcome: Callback[Outcome] | None
 
 
 class Guard:
@@ -115,25 +109,36 @@ class Guard:
         describe: Callback[Write],
         *,
         scope: str | None = None,
-        **options: Unpack[WriteOptions],
+        accepts: Accepts = None,
+        may_ask: bool = False,
+        outcome: Callback[Outcome] | None = None,
     ) -> Callable[[F], F]:
         """Runs only when authsrv says so. `describe` gets the tool's arguments that it names."""
-        wanted = parameters_of(describe)
-        return self._declare("write", wanted, scope=scope, decide=deciding(describe), **options)
+        more = {"decide": deciding(describe), "may_ask": may_ask, "outcome": outcome}
+        return self._declare("write", parameters_of(describe), scope=scope, accepts=accepts, **more)
 
     def depends(
         self,
         decide: Callback[Read | Write],
         *,
         actions: Sequence[str] = (),
-        **options: Unpack[WriteOptions],
+        accepts: Accepts = None,
+        may_ask: bool = False,
+        outcome: Callback[Outcome] | None = None,
     ) -> Callable[[F], F]:
         """A read or a write, as `decide` finds. Owners choose among `actions` to set limits."""
-        wanted, names = parameters_of(decide), tuple(actions)
-        return self._declare("depends", wanted, decide=deciding(decide), actions=names, **options)
+        more = {"decide": deciding(decide), "actions": tuple(actions), "may_ask": may_ask}
+        wanted = parameters_of(decide)
+        return self._declare("depends", wanted, accepts=accepts, outcome=outcome, **more)
 
     def actions(
-        self, catalog: "Catalog", *, price: "Price", **options: Unpack[WriteOptions]
+        self,
+        catalog: "Catalog",
+        *,
+        price: "Price",
+        accepts: Accepts = None,
+        may_ask: bool = False,
+        outcome: Callback[Outcome] | None = None,
     ) -> Callable[[F], F]:
         """For a tool that takes `action` and `params`: each action's manifest gives its rule."""
         from authsrv.guard.manifests.actions import decider, priced_by  # slow to import
@@ -141,8 +146,9 @@ class Guard:
         for finding in catalog.findings:
             log.error("No action of this manifest is callable. %s", finding)
         decide = decider(catalog, priced_by(price), self._scopes.for_write(None))
-        wanted, names = frozenset({"action", "params"}), catalog.writes
-        return self._declare("depends", wanted, decide=decide, actions=names, **options)
+        more = {"decide": decide, "actions": catalog.writes, "may_ask": may_ask}
+        wanted = frozenset({"action", "params"})
+        return self._declare("depends", wanted, accepts=accepts, outcome=outcome, **more)
 
     def resource(self, uri: str, rule: Callable[[Any], Any]) -> None:
         """Give a rule, such as `guard.read()`, to a resource that is not a function."""

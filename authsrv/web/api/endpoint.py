@@ -17,7 +17,7 @@ from authsrv.core.bodies import Body
 from authsrv.core.errors import RequestError, refusing_invalid
 from authsrv.core.events import as_operator
 from authsrv.core.secrets import read_authorization
-from authsrv.domain.connections.introspection import CONFIRMED_WITHIN, UnknownResource, find_secrets
+from authsrv.domain.connections.introspection import CONFIRMED_WITHIN, SECRETS, UnknownResource
 from authsrv.domain.connections.models import TokenKind
 from authsrv.domain.connections.validation import TokenContext, is_valid, require_owner, why_invalid
 from authsrv.domain.keys.bootstrap import InvalidBootstrapToken
@@ -153,7 +153,7 @@ def _authenticate(auth: Auth) -> Secrets | TokenContext | AdminToken | None:
         return token
     sent = read_authorization(request.headers.get("Authorization"))
     if sent and sent.type == "basic":
-        secrets = find_secrets(db(), sent.username or "")
+        secrets = SECRETS.find(db(), sent.username or "")
         if secrets and secrets.accept(sent.password or "", now()):
             return secrets
     elif auth is Auth.ANYONE:

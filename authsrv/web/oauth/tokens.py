@@ -20,7 +20,7 @@ from authsrv.domain.clients.authentication import UnknownClient, authenticate, r
 from authsrv.domain.clients.models import Client
 from authsrv.domain.connections import exchange, introspection
 from authsrv.domain.connections.exchange import InvalidGrant
-from authsrv.domain.connections.introspection import CONFIRMED_WITHIN, UsageTracker, find_secrets
+from authsrv.domain.connections.introspection import CONFIRMED_WITHIN, SECRETS, UsageTracker
 from authsrv.domain.connections.models import TokenKind
 from authsrv.domain.connections.validation import TokenContext, Unconfirmed, find_token
 from authsrv.domain.ownership.recheck import find_with_recheck
@@ -83,9 +83,8 @@ def _authenticate_holder(parameter: str) -> TokenContext:
     if sent.secret or sent.assertion or not needs_none:
         if (client := db().get(Client, sent.client_id)) is None:
             raise UnknownClient(cause="No client has the client_id that was sent.")
-        access_log.line().ids.update(
-            client_id=client.id
-        )  # an unknown one might be a misplaced secret
+        # Logged only now, because an unknown id might be a misplaced secret.
+        access_log.line().ids.update(client_id=client.id)
         authenticate(node(), db(), client, sent, request.path, own.user_id if own else None)
     if not token:
         raise RequestError(f"{parameter} is missing.")
@@ -140,7 +139,7 @@ def introspect() -> dict[str, Any]:
     """Answer under a plain WSGI server. Under `authsrv serve`, the ASGI front answers instead."""
     query = introspection.read_query(request.headers.get("Authorization"), request.get_data())
     context = find_token(db(), query.token)
-    secrets = introspection.secrets_in(context, query) or find_secrets(db(), query.resource_id)
+    secrets = introspection.secrets_in(context, query) or SECRETS.find(db(), query.resource_id)
     introspection.authenticate(query, secrets, now())
     try:
         claims = introspection.answer(node(), query, context)

@@ -92,7 +92,7 @@ def save(connection_id: str) -> ResponseReturnValue:
     wanted = manage.Edit(form.get("scope"), form.get("label"), read_edited_limits(connection))
     seen = manage.Edit(form.get(f"{SEEN}scope"), form.get(f"{SEEN}label"), read_seen(resource))
     owner = manage.lock_for_edit(db(), connection, now())
-    merged = manage.change_connection(node(), db(), connection, owner, wanted, seen, assurance())
+    merged = manage.change_connection(node(), db(), connection, owner, wanted, assurance(), seen)
     kept = sentences("{label} stays {value}.", merged.kept, merged.limits, resource)
     message = " ".join([f"Saved. Its access is “{connection.access}”.", *kept])
     return done(message, ".show", connection_id=connection_id)

@@ -6,13 +6,11 @@ from typing import Any
 
 from flask import Blueprint, g, redirect, render_template, request, session, url_for
 from flask.typing import ResponseReturnValue
-from sqlalchemy import select
 
-from authsrv.core.clock import settled_time
 from authsrv.domain import passkeys
 from authsrv.domain.accounts import webauthn_ceremonies
 from authsrv.domain.accounts.challenges import InvalidChallenge, Purpose, find_challenge, spend
-from authsrv.domain.accounts.models import Challenge, Method, Passkey, Recovery, User
+from authsrv.domain.accounts.models import Challenge, Method, Passkey
 from authsrv.domain.accounts.step_up import has_passkey, passkeys_of
 from authsrv.web.confirming import PASSKEY_REQUESTS, assurance, spend_passkey_answer
 from authsrv.web.context import db, for_machine, node, now, per_request
@@ -111,19 +109,11 @@ def cancel_recovery() -> ResponseReturnValue:
 
 @blueprint.before_app_request
 def _find_banners() -> None:
-    """Find a recovery or a hold, and finish a recovery that pruning has yet to reach.
-
-    An error page shows these banners too, so they hold nothing that needs the database.
-    """
+    """An error page shows these banners too, so they hold nothing that needs the database."""
     if request.blueprint in (None, "brand") or for_machine() or not signed_in():
         return
     user_id = me().user_id
-    mine = select(User.held_until, Recovery).outerjoin(Recovery).where(User.id == user_id)
-    held_until, under_way = db().execute(mine).one()
-    if under_way and under_way.due_at <= now():
-        passkeys.finish_recovery(node(), db(), user_id, settled_time(db(), now()))
-        db().commit()
-        held_until, under_way = db().execute(mine).one()
+    under_way, held_until = passkeys.recovery_and_hold(node(), db(), user_id)
     if under_way:
         db().expunge(under_way)
         g.recovery = under_way

@@ -6,7 +6,7 @@ import pytest
 from sqlalchemy import select
 
 from authsrv.domain.connections.models import Connection
-from authsrv.domain.connections.operator_edits import AccessFields, correct_keys
+from authsrv.domain.connections.operator_edits import correct_keys
 from tests.support.admin import mail_to
 from tests.support.bulk import count
 from tests.support.keys import claims, import_keys, old_key
@@ -65,7 +65,7 @@ def test_many_keys_are_locked_and_committed_together(site):
     site.resource.api("/connections/revoke", token=keys[5][0])
     with site.node.session() as db, statements_of(site) as statements:
         ids = db.scalars(select(Connection.id)).all()
-        assert sum(correct_keys(site.node, db, ids, AccessFields(write_limit=20))) == 39
+        assert sum(correct_keys(site.node, db, ids, {"per_write": Decimal(20)})) == 39
     assert sum(not text.startswith("INSERT INTO events") for text, _ in statements) < 10
     assert count(site, Connection, Connection.write_limit == Decimal(20)) == 39
 

@@ -1,18 +1,22 @@
 """`authsrv key import` in batches, and files too large for any command."""
 
+import itertools
 import signal
 from contextlib import contextmanager
 
+import click
 import pytest
 from sqlalchemy import event
 from sqlalchemy.exc import OperationalError
 
+from authsrv.cli import console
 from authsrv.core.db import batches
 from authsrv.domain.connections.limit_fields import Limits
 from authsrv.domain.connections.models import Token
 from authsrv.domain.keys import key_import
 from authsrv.domain.keys.key_file import read_key_file
-from authsrv.domain.resources.models import DEFAULT_SCOPES
+from authsrv.domain.ownership import recheck
+from authsrv.domain.resources.models import DEFAULT_SCOPES, Resource
 from tests.support.bulk import count, crashing_after
 from tests.support.keys import import_keys, old_key, unended
 from tests.support.marks import sqlite_only
@@ -41,23 +45,50 @@ def test_running_it_again_after_a_crash_imports_the_rest(site, rows):
     assert all(site.resource.accepts(key) for key, *_ in rows)
 
 
+def before_batch(monkeypatch, number, change):
+    batch, numbers = batches.batch, itertools.count()
+
+    def changing_first(db):
+        if next(numbers) == number:
+            change()
+        return batch(db)
+
+    monkeypatch.setattr(batches, "batch", changing_first)
+
+
 @pytest.mark.parametrize(
     ("stored", "says"), [(0, "Nothing was imported."), (1, "The keys before line 4 were imported")]
 )
 def test_it_loses_the_race_with_removing_the_server(site, rows, monkeypatch, stored, says):
-    store_keys, calls = key_import.store_keys, iter(range(stored))
-
-    def remove_first(*arguments):
-        if next(calls, None) is None:
-            site.cli("resource", "remove", site.resource.url)
-        return store_keys(*arguments)
-
-    monkeypatch.setattr(key_import, "store_keys", remove_first)
+    before_batch(monkeypatch, stored, lambda: site.cli("resource", "remove", site.resource.url))
     result = import_keys(site, rows)
     assert result.exit_code == 1
     assert says in result.output
     assert "removed" in result.output
     assert unended(site) == []
+
+
+def test_it_stops_once_the_server_is_only_for_listed_agents(site, rows, monkeypatch):
+    def list_none():
+        with site.node.session.begin() as db:
+            db.get_one(Resource, site.resource.client_id).listed_agents = {}
+
+    before_batch(monkeypatch, 1, list_none)
+    assert "only for the agents that its operator has listed" in import_keys(site, rows).output
+    assert count(site, Token) == 2
+
+
+def test_no_transaction_is_open_while_a_command_imports_or_asks(site, rows, monkeypatch):
+    was_open = []
+
+    def note(*arguments, **named):
+        was_open.append(console.db().in_transaction())
+
+    monkeypatch.setattr(recheck, "move_claimed", note)
+    monkeypatch.setattr(click, "confirm", note)
+    assert import_keys(site, rows).exit_code == 0
+    assert site.cli("user", "revoke-all").exit_code == 0
+    assert was_open == [False, False]
 
 
 def test_a_removal_that_meets_a_batch_under_way_ends_its_keys(site, rows):

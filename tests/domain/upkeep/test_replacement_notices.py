@@ -26,7 +26,7 @@ def test_an_owner_gets_one_mail_that_names_what_was_live(site, ada, app):
     assert text.count('for "Atlas"') == 2
 
 
-@pytest.mark.parametrize("commits", [2, 3])
+@pytest.mark.parametrize("commits", [3, 4])
 def test_a_crash_between_batches_loses_and_repeats_no_mail(site, monkeypatch, commits):
     owners = [f"owner{number}@example.com" for number in range(4)]
     rows = [(old_key(), owner[:6], owner) for owner in owners for _ in range(2)]
