@@ -1,17 +1,10 @@
-"""/token, /revoke (RFC 7009) and /introspect (RFC 7662).
-
-Authlib's own code and refresh grants issue new tokens before they spend the old one. Ours validate
-first, and leave both steps to `connections.exchange`, which does them atomically.
-"""
+"""/token, /revoke (RFC 7009) and /introspect (RFC 7662)."""
 
 from contextlib import suppress
-from typing import Any, NoReturn
+from typing import Any
 
-from authlib.integrations.flask_oauth2 import AuthorizationServer
-from authlib.oauth2 import OAuth2Error
-from authlib.oauth2.rfc6749 import BaseGrant, TokenEndpointMixin
-from authlib.oauth2.rfc6749.responses import JsonResponse
-from flask import Response, request
+from flask import request
+from flask.typing import ResponseReturnValue
 from sqlalchemy.orm import Session
 
 from authsrv.core.db.engine import OUTAGES
@@ -31,93 +24,41 @@ from authsrv.web.forms import check_single
 blueprint = MachineBlueprint("tokens", __name__)
 
 
-class _Grant(BaseGrant[Any, Any], TokenEndpointMixin[Any, Any]):
-    PARAMETER: str
-    KIND: TokenKind
-
-    def validate_token_request(self) -> None:
-        self.context = _authenticate_holder(self.PARAMETER)
-        exchange.check_grant(self.context, self.KIND, request.form.getlist("resource"))
-
-    def create_token_response(self) -> JsonResponse:
-        tokens = exchange.commit_exchange(node(), db(), self._exchange)
-        expires_at = tokens.issued_at + exchange.ACCESS_LIFETIME
-        lifetime = min(expires_at, self.context.ends_at or expires_at) - now()
-        body = {
-            "access_token": tokens.access,
-            "token_type": "Bearer",
-            "expires_in": round(lifetime.total_seconds()),
-            "refresh_token": tokens.refresh,
-            "scope": self.context.scopes,  # always the connection's own scopes
-        }
-        return JsonResponse(body, headers=self.TOKEN_RESPONSE_HEADER)
-
-    def _exchange(self, session: Session) -> exchange.Tokens:
-        form = request.form
-        if self.KIND is TokenKind.REFRESH:
-            return exchange.refresh(session, form[self.PARAMETER], self.context, now())
-        verifier, redirect_uri = form.get("code_verifier"), form.get("redirect_uri")
-        return exchange.redeem_code(session, self.context, verifier, redirect_uri, now())
-
-
-class CodeGrant(_Grant):
-    GRANT_TYPE = "authorization_code"
-    PARAMETER = "code"
-    KIND = TokenKind.CODE
-
-
-class RefreshGrant(_Grant):
-    GRANT_TYPE = "refresh_token"
-    PARAMETER = "refresh_token"
-    KIND = TokenKind.REFRESH
-
-
-def _authenticate_holder(parameter: str) -> TokenContext:
-    """Authenticate the client, and return the context of its code or token in `parameter`."""
-    sent = read_credentials(request.form, request.headers.get("Authorization"))
-    token = request.form.get(parameter, "")
-    context = find_token(db(), token)
-    own = context if context and context.client_id == sent.client_id else None
-    # Most apps send no credential and need none. Their token's row says so, which saves a query.
-    needs_none = own and own.client_is_public and not own.client_blocked_at
-    if sent.secret or sent.assertion or not needs_none:
-        if (client := db().get(Client, sent.client_id)) is None:
-            raise UnknownClient(cause="No client has the client_id that was sent.")
-        # Logged only now, because an unknown id might be a misplaced secret.
-        access_log.line().ids.update(client_id=client.id)
-        authenticate(node(), db(), client, sent, request.path, own.user_id if own else None)
-    if not token:
-        raise RequestError(f"{parameter} is missing.")
-    if sent.assertion:  # the token may have been revoked while the client's keys were fetched
-        context = find_token(db(), token)
-    if context is None:
-        raise InvalidGrant(cause=f"The {parameter} is unknown, or expired long ago.")
-    access_log.line().ids.update(client_id=sent.client_id, connection_id=context.connection_id)
-    if context.client_id != sent.client_id:  # the reply is the same as for an unknown token
-        raise InvalidGrant(
-            cause=f"The {parameter} was issued to {context.client_id or 'no client'}."
-        )
-    return context
-
-
-class _AuthlibServer(AuthorizationServer[Any, Any]):
-    def handle_error_response(self, request: Any, error: OAuth2Error) -> NoReturn:
-        """Raise Authlib's errors as ours. Their text may quote a secret: log the type."""
-        message = error.get_error_description() or "The request could not be read."
-        raise RequestError(message, code=error.error, cause=type(error).__name__)
-
-
-_server = _AuthlibServer()
-_server.register_grant(CodeGrant)
-_server.register_grant(RefreshGrant)
+# For each grant type, the parameter that holds the grant, and what kind of token that must be.
+_GRANTS = {
+    "authorization_code": ("code", TokenKind.CODE),
+    "refresh_token": ("refresh_token", TokenKind.REFRESH),
+}
 
 
 @blueprint.post("/token")
-def token() -> Response:
+def token() -> ResponseReturnValue:
     _check_form("grant_type")
-    # Authlib checks the request's URL for https. Behind a proxy only the issuer tells the truth.
-    request.url = node().url("/token")
-    return _server.create_token_response()
+    form = request.form
+    if form["grant_type"] not in _GRANTS:
+        message = "grant_type must be authorization_code or refresh_token."
+        raise RequestError(message, code="unsupported_grant_type")
+    parameter, kind = _GRANTS[form["grant_type"]]
+    context = _authenticate_holder(parameter)
+    exchange.check_grant(context, kind, form.getlist("resource"))
+
+    def spend(session: Session) -> exchange.Tokens:
+        if kind is TokenKind.REFRESH:
+            return exchange.refresh(session, form[parameter], context, now())
+        verifier, redirect_uri = form.get("code_verifier"), form.get("redirect_uri")
+        return exchange.redeem_code(session, context, verifier, redirect_uri, now())
+
+    tokens = exchange.commit_exchange(node(), db(), spend)
+    expires_at = tokens.issued_at + exchange.ACCESS_LIFETIME
+    lifetime = min(expires_at, context.ends_at or expires_at) - now()
+    body = {
+        "access_token": tokens.access,
+        "token_type": "Bearer",
+        "expires_in": round(lifetime.total_seconds()),
+        "refresh_token": tokens.refresh,
+        "scope": context.scopes,  # always the connection's own scopes
+    }
+    return body, {"Pragma": "no-cache"}  # RFC 6749 §5.1
 
 
 @blueprint.post("/revoke")
@@ -158,3 +99,31 @@ def _check_form(required: str) -> None:
         raise RequestError("Send parameters in the body, where they are not logged.")
     if not request.form.get(required):
         raise RequestError(f"Send {required} in a form-encoded body.")
+
+
+def _authenticate_holder(parameter: str) -> TokenContext:
+    """Authenticate the client, and return the context of its code or token in `parameter`."""
+    sent = read_credentials(request.form, request.headers.get("Authorization"))
+    token = request.form.get(parameter, "")
+    context = find_token(db(), token)
+    own = context if context and context.client_id == sent.client_id else None
+    # Most apps send no credential and need none. Their token's row says so, which saves a query.
+    needs_none = own and own.client_is_public and not own.client_blocked_at
+    if sent.secret or sent.assertion or not needs_none:
+        if (client := db().get(Client, sent.client_id)) is None:
+            raise UnknownClient(cause="No client has the client_id that was sent.")
+        # Logged only now, because an unknown id might be a misplaced secret.
+        access_log.line().ids.update(client_id=client.id)
+        authenticate(node(), db(), client, sent, request.path, own.user_id if own else None)
+    if not token:
+        raise RequestError(f"{parameter} is missing.")
+    if sent.assertion:  # the token may have been revoked while the client's keys were fetched
+        context = find_token(db(), token)
+    if context is None:
+        raise InvalidGrant(cause=f"The {parameter} is unknown, or expired long ago.")
+    access_log.line().ids.update(client_id=sent.client_id, connection_id=context.connection_id)
+    if context.client_id != sent.client_id:  # the reply is the same as for an unknown token
+        raise InvalidGrant(
+            cause=f"The {parameter} was issued to {context.client_id or 'no client'}."
+        )
+    return context
