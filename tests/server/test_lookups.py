@@ -78,7 +78,7 @@ def test_a_connection_that_was_dropped_while_idle_costs_no_lookup(site, ada, app
 @postgres_and_pooled
 def test_the_late_reply_to_a_query_that_hung_reaches_nobody(site, ada, app, monkeypatch):
     first, second = (digest(app.connect(ada).access) for _ in range(2))
-    monkeypatch.setattr(lookups, "DATABASE_SECONDS", 0.5)
+    monkeypatch.setattr(lookups, "LOOKUP_SECONDS", 0.5)
 
     async def around_a_lock(tokens):
         await tokens.find(first)
