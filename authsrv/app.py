@@ -50,7 +50,8 @@ _FOR_BROWSER_CLIENTS = [r"/\.well-known/.*", "/register$", "/token$", "/revoke$"
 class _App(Flask):
     def wsgi_app(self, environ: WSGIEnvironment, start_response: StartResponse) -> Iterable[bytes]:
         environ[access_log.LINE_KEY] = access_log.LogLine(environ["REQUEST_METHOD"])
-        with access_log.new_request_id(), statement_timeout(DATABASE_SECONDS):
+        access_log.new_request_id()
+        with statement_timeout(DATABASE_SECONDS):
             return super().wsgi_app(environ, start_response)
 
     def create_url_adapter(self, request: Request | None) -> MapAdapter | None:

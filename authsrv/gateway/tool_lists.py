@@ -86,8 +86,10 @@ class ToolLists:
 
     def _borrowed(self, name: str) -> _ToolList | None:
         """Return the newest list with this tool, so that many agents do not each need a list."""
-        lists = reversed(self._lists.values()) if self._shared else ()
-        return next((each for each in lists if name in each.schemas), None)
+        for each in reversed(self._lists.values()) if self._shared else ():
+            if name in each.schemas:
+                return each
+        return None
 
     def _is_current(self, listed: _ToolList, is_write: bool) -> bool:
         if is_write and listed.asked_at <= self._unwatched_at:
@@ -105,18 +107,18 @@ class ToolLists:
             for tool in entries
             if tool["name"] in self._entries
         }
-        newest = next(reversed(self._lists.values()), None)
-        if newest and newest.schemas == schemas:  # most lists are alike, and can share memory
-            schemas = newest.schemas
-        listed = _ToolList(asked_at, schemas, sum(map(len, schemas.values())))
         self._lists.pop(who.holder, None)  # so that the oldest is always the first
-        while self._lists and not self._has_room_for(listed):
+        newest = next(reversed(self._lists.values()), None)
+        is_alike = newest is not None and newest.schemas == schemas
+        if newest and is_alike:  # most are, and can share memory
+            schemas = newest.schemas
+        self._lists[who.holder] = _ToolList(asked_at, schemas, sum(map(len, schemas.values())))
+        while len(self._lists) > MOST_LISTS or not (is_alike or self._fit_in_memory()):
             del self._lists[next(iter(self._lists))]
-        self._lists[who.holder] = listed
 
-    def _has_room_for(self, new: _ToolList) -> bool:
-        sizes = {id(each.schemas): each.size for each in (new, *self._lists.values())}
-        return len(self._lists) < MOST_LISTS and sum(sizes.values()) <= MOST_BYTES
+    def _fit_in_memory(self) -> bool:
+        sizes = {id(each.schemas): each.size for each in self._lists.values()}
+        return len(sizes) == 1 or sum(sizes.values()) <= MOST_BYTES
 
 
 @lru_cache(4096)

@@ -1,8 +1,8 @@
 """Reaches the operator's MCP server over HTTP, and tells it who is calling."""
 
+import re
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
-from functools import lru_cache
 from urllib.parse import quote, urlsplit
 
 from authsrv.guard.http.connection import HttpConnection, Pool, encode_request
@@ -11,7 +11,8 @@ from authsrv.guard.protocol.exact_json import encode
 
 _PASSED_ON = (b"user-agent", b"accept-language", b"traceparent", b"tracestate")
 _SIGNS_OF_A_RESTART = (404, 502, 503)  # a session is gone, or a proxy finds no server
-_UNESCAPED = bytes(range(0x21, 0x7F)).decode()
+_NOT_IN_A_URL = re.compile(r"[^!-~]+")
+_NOT_PLAIN = re.compile(r"%|[^!-~]+")
 
 
 class HttpUpstream:
@@ -21,7 +22,7 @@ class HttpUpstream:
         self.on_unwatched: Callable[[], None] = lambda: None  # no connection would show a restart
         self._pool = Pool(url, lambda hung_up: self.on_change() if hung_up else self.on_unwatched())
         target = (parts.path or "/") + (f"?{parts.query}" if parts.query else "")
-        self._target = quote(target, safe=_UNESCAPED)
+        self._target = _NOT_IN_A_URL.sub(_percent_encoded, target)
         self._headers = {"host": parts.netloc} | {k.lower(): v for k, v in headers.items()}
         self.name = f"The upstream {parts.scheme}://{parts.netloc}{parts.path}"
         self.timeout, self.sessionless = timeout, False
@@ -59,9 +60,9 @@ class HttpUpstream:
             if (value := delivery.origin.header(name)) and value.isascii() and value.isprintable():
                 headers[name.decode()] = value
         if who.credential != "none":
-            headers["authsrv-agent-id"] = _escaped(who.agent_id)
-            headers["authsrv-user-id"] = _escaped(who.user_id)
-            headers["authsrv-identity"] = _escaped(who.identity)
+            headers["authsrv-agent-id"] = _NOT_PLAIN.sub(_percent_encoded, who.agent_id)
+            headers["authsrv-user-id"] = _NOT_PLAIN.sub(_percent_encoded, who.user_id)
+            headers["authsrv-identity"] = _NOT_PLAIN.sub(_percent_encoded, who.identity)
             headers["authsrv-connection-id"] = who.connection_id
             headers["authsrv-scope"] = " ".join(who.scopes)
         if who.write_id:
@@ -96,7 +97,5 @@ class _Reply:
             self._pool.release(self._connection)
 
 
-@lru_cache(4096)
-def _escaped(text: str) -> str:
-    """Percent-encode `%`, spaces, and whatever is not ASCII."""
-    return quote(text, safe=_UNESCAPED.replace("%", ""))
+def _percent_encoded(found: re.Match[str]) -> str:
+    return quote(found[0])

@@ -15,6 +15,7 @@ from pydantic_core import to_json
 
 from authsrv.app import create_app
 from authsrv.core.errors import RequestError
+from authsrv.core.logs import request_id
 from authsrv.core.node import Node
 from authsrv.core.secrets import digest
 from authsrv.domain.connections import introspection
@@ -93,6 +94,7 @@ class Front:
 
     async def _serve(self, scope: AsgiMessage, receive: Receive, send: Send) -> None:
         method, path = scope["method"], scope["path"]
+        request_id.set(None)  # a connection's next request may inherit this context
         line = LogLine(method, path if path in ("/introspect", "/healthz") else "unrouted")
         try:
             body = await read_body(scope, receive, MAX_REQUEST_BYTES, BODY_SECONDS)
@@ -110,9 +112,8 @@ class Front:
         except (RequestError, HttpRefusal) as error:
             line.refusal = refusal = as_refusal(error)
             headers = error_headers(refusal)
-            with new_request_id() as given:
-                headers["X-Request-Id"] = given
-                line.write(self.app, refusal.status)
+            headers["X-Request-Id"] = new_request_id()
+            line.write(self.app, refusal.status)
             await _reply(scope, send, refusal.status, error_body(refusal), headers)
         else:
             line.write(self.app, 200)

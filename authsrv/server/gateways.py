@@ -49,10 +49,9 @@ class Gateways:
                 is_tool = path not in gateway.endpoint.views
                 line.route = f"{gateway.endpoint.tool_prefix}<name>" if is_tool else path
                 presented.set(None)  # a connection's next request may inherit this context
-                with new_request_id() as given:
-                    client.reply_headers.append((b"x-request-id", given.encode()))
-                    await gateway.endpoint.serve(view, client)
-                    self._record(gateway, client, line)
+                client.reply_headers.append((b"x-request-id", new_request_id().encode()))
+                await gateway.endpoint.serve(view, client)
+                self._record(gateway, client, line)
                 return True
         return False
 

@@ -1,10 +1,8 @@
 """Each request's id, its line in the log, and its count in the metrics."""
 
 import logging
-import secrets
+import random
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import cast
 
@@ -47,13 +45,10 @@ class LogLine:
             log.info("%s %s %d", method, route, status, extra={"fields": fields | self.ids})
 
 
-@contextmanager
-def new_request_id() -> Iterator[str]:
-    before = request_id.set(given := secrets.token_hex(8))
-    try:
-        yield given
-    finally:
-        request_id.reset(before)  # a connection's next request may inherit this context
+def new_request_id() -> str:
+    """Give the request that is beginning an id, which is on all that is logged for it."""
+    request_id.set(given := f"{random.getrandbits(64):016x}")
+    return given
 
 
 def line() -> LogLine:

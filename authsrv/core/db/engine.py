@@ -129,6 +129,7 @@ def partial_index(name: str, *columns: str, where: str, unique: bool = False) ->
 
 def open_engine(url: str, **options: Any) -> sa.Engine:
     options = {"max_overflow": 0, "pool_size": 24, "pool_timeout": 5, **options}
+    options["pool_use_lifo"] = True  # the connection that was used last has the most in its caches
     if url.startswith("sqlite"):
         _require_recent_sqlite()
         engine = sa.create_engine(url, hide_parameters=True, connect_args={"timeout": 8}, **options)

@@ -19,6 +19,7 @@ from sqlalchemy import (
     case,
     func,
     literal,
+    literal_column,
     select,
     text,
     tuple_,
@@ -82,7 +83,8 @@ _THEIRS = (
     WriteRow.user_id == bindparam("user"),
     WriteRow.running_total.is_not(None),
 )
-_FIRST = select().where(*_THEIRS).limit(1)
+# If its limit were a parameter, PostgreSQL would plan the query anew each time.
+_FIRST = select().where(*_THEIRS).limit(literal_column("1"))
 
 
 def lock_for(db: Session, owner: Owner) -> None:

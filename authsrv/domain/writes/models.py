@@ -110,7 +110,7 @@ class WriteRow(Base):
 
     running_total: Mapped[Decimal | None]  # it belongs to `ledger`, which explains it
 
-    connection: Mapped[Connection] = relationship(lazy="select")
+    connection: Mapped[Connection] = relationship(viewonly=True)  # so flushes can skip it
 
     @property
     def has_page(self) -> bool:

@@ -140,7 +140,8 @@ class GuardedServer:
         request.counted = counted
         if method == "subscriptions/listen":
             _become_listener(client)
-        return await self._answer(client, request, self._policy.apply(request, relay))
+        result = self._policy.apply(request, relay)
+        return await self._responder.answer(client, request, result, self._policy)
 
     async def _pass_on(self, client: Exchange, who: Caller, message: Json) -> None:
         """Take a notification or a response. Neither is answered, so a refusal is to drop it."""
@@ -174,7 +175,7 @@ class GuardedServer:
         client.id, dispatch = ticket.client_id, ticket.dispatch
         request = self._request(client, who, dispatch.method, {"name": dispatch.tool})
         result = self._policy.finish(request, dispatch, relay, relay.listen(after, ticket))
-        await self._answer(client, request, result)
+        await self._responder.answer(client, request, result, self._policy)
 
     async def describe_tools(self, client: Exchange, who: Caller, *, every: bool) -> list[Json]:
         """Return the tools that this caller may list, or `every` one, with their rules."""
@@ -207,7 +208,8 @@ class GuardedServer:
         try:
             async with OwnSession(self._route, client, who) as session:
                 request.waiter = HttpWaiter(client, session, None, time.monotonic())
-                await self._answer(client, request, self._policy.apply(request, session))
+                result = self._policy.apply(request, session)
+                await self._responder.answer(client, request, result, self._policy)
         except RpcError as error:
             raise HttpRefusal(str(error)) from None
 
@@ -223,9 +225,6 @@ class GuardedServer:
         except ValueError as error:
             raise HttpRefusal(f"The body is too large: {error}.", status=413) from None
         return body, counted
-
-    async def _answer(self, client: Exchange, request: McpRequest, result: Awaitable[Json]) -> None:
-        await self._responder.answer(client, request, result, self._policy)
 
     def _request(self, client: Exchange, who: Caller, method: str, params: Json) -> McpRequest:
         openai = is_openai(who, client.header(b"user-agent"))

@@ -6,7 +6,7 @@ connection can use them, and any node can tell that without storing anything.
 
 import asyncio
 import secrets
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -83,12 +83,12 @@ class Relay:
             self._session = self._unseal("session", sealed, "Session not found")
             client.reply_headers.append((b"mcp-session-id", sealed.encode("latin-1")))
 
-    async def forward(self, params: Json, dispatch: Dispatch) -> Json:
+    def forward(self, params: Json, dispatch: Dispatch) -> Awaitable[Json]:
         # A client can send two requests under one id, and a server may then mix up their results.
         # That must not falsify a write's outcome or show a list unfiltered, so those get new ids.
         renamed = dispatch.write_id or dispatch.method.endswith("/list") or self._client.plain
         ticket = Ticket(dispatch, self._client.id, _new_id() if renamed else self._client.id)
-        return await self._request(params, ticket, streamed=self._client.takes_stream)
+        return self._request(params, ticket, streamed=self._client.takes_stream)
 
     async def ask(self, method: str, params: Json) -> Json:
         kept = (VERSION_KEY, CAPABILITIES_KEY)

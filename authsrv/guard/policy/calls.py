@@ -1,7 +1,7 @@
 """A call as the policy sees it: who is calling, what they ask, and the way to the server."""
 
 import hashlib
-from collections.abc import Callable, Collection, Coroutine
+from collections.abc import Awaitable, Callable, Collection, Coroutine
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, Protocol
@@ -168,7 +168,7 @@ class Link(Protocol):
 
     reached: bool  # whether the server may have received the write that was forwarded
 
-    async def forward(self, params: Json, dispatch: Dispatch) -> Json:
+    def forward(self, params: Json, dispatch: Dispatch) -> Awaitable[Json]:
         """Send the client's request with these params, and return its result."""
 
     async def ask(self, method: str, params: Json) -> Json:

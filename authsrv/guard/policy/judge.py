@@ -45,7 +45,7 @@ from authsrv.guard.policy.rules import (
     check_credential,
 )
 from authsrv.guard.protocol.decisions import ConfirmationRequired
-from authsrv.guard.protocol.exact_json import Json, as_object, with_floats
+from authsrv.guard.protocol.exact_json import Json, as_object, encode, with_floats
 
 log = logging.getLogger(__name__)
 
@@ -108,7 +108,7 @@ class Policy:
         elif method in HANDSHAKES:
             offered = as_object(result.get("capabilities"))
             result["capabilities"] = offerings.guarded_capabilities(offered)
-        elif request.caller.credential == "app":
+        elif request.caller.credential == "app" and len(encode(result)) > truncation.LIMIT:
             if method == "tools/call":
                 return truncation.truncate_tool_result(
                     result, self.offered.output_schema(dispatch.tool, request.caller)
@@ -166,9 +166,10 @@ class Policy:
             params["arguments"] = self.offered.arguments.for_tool(
                 sent, spec.input_schema, who, can_write=rule.decide is not None
             )
-            call, need, objection = await self._classify(request, rule, spec, link)
-            if objection:
-                raise objection
+            if self.checks or rule.decide or spec.validate or spec.run:
+                call, need, objection = await self._classify(request, rule, spec, link)
+                if objection:
+                    raise objection
             if isinstance(need, Write):
                 need = _permitted(request, rule, spec, need)
         except Refusal as refusal:
@@ -196,8 +197,6 @@ class Policy:
         The rule runs even after a check has refused, so that the history can describe the write.
         """
         call = Call(request.caller, request.params["name"], request.params["arguments"])
-        if not (self.checks or rule.decide or spec.validate):
-            return call, Read(), None
         need, objection = None, None
         try:
             with self._running_for(request.caller, link):

@@ -16,7 +16,8 @@ Json = dict[str, Any]
 MAX_DEPTH = 200  # of a client's message
 
 _NOT_OPENERS = bytes(set(range(256)) - set(b",[{"))  # each value follows one of these three
-_NOT_COLONS = bytes(set(range(256)) - set(b":"))
+_NOT_OPENERS_OR_QUOTES = _NOT_OPENERS.replace(b'"', b"")
+_NOT_COLONS_OR_QUOTES = bytes(set(range(256)) - set(b':"'))
 _LINE_BREAKS = {each.encode(): b"\\u%04x" % ord(each) for each in "\x85\u2028\u2029"}
 
 
@@ -41,7 +42,7 @@ def parse_strictly(data: bytes) -> Any:
         raise ValueError("it is nested too deeply") from None
     objects = objects_in(value, MAX_DEPTH)
     # A colon follows each key. The decoder keeps one of a repeated key, which leaves a colon over.
-    if sum(map(len, objects)) != _count_outside_strings(data, _NOT_COLONS):
+    if sum(map(len, objects)) != _count_outside_strings(data, _NOT_COLONS_OR_QUOTES):
         raise ValueError("a key is repeated")
     # Keys that are distinct in the whole message are so in each of its objects.
     if not (_are_distinct(set().union(*objects)) or all(map(_are_distinct, objects))):
@@ -66,7 +67,7 @@ def count_values(data: bytes, limit: int) -> int:
     """
     count = len(data.translate(None, _NOT_OPENERS))
     if count > limit:  # but so many of them may be inside strings
-        count = _count_outside_strings(data, _NOT_OPENERS, limit)
+        count = _count_outside_strings(data, _NOT_OPENERS_OR_QUOTES, limit)
     if count > limit:
         raise ValueError(f"it has over {limit:,} values")
     return count
@@ -139,7 +140,7 @@ def _are_distinct(keys: Collection[str]) -> bool:
 def _count_outside_strings(data: bytes, ignored: bytes, limit: int = sys.maxsize) -> int:
     """Count the bytes outside JSON's strings, but for `ignored`. Past `limit`, only roughly."""
     unescaped = data.replace(b"\\\\", b"").replace(b'\\"', b"") if b"\\" in data else data
-    marks = unescaped.translate(None, ignored.replace(b'"', b"")).replace(b'""', b"")
+    marks = unescaped.translate(None, ignored).replace(b'""', b"")
     if (quotes := marks.count(b'"')) > 4 * limit:  # a value and its key have at most four
         return quotes
     return sum(map(len, marks.split(b'"')[::2]))
