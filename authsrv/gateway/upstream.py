@@ -12,7 +12,7 @@ from authsrv.guard.protocol.exact_json import encode
 _PASSED_ON = (b"user-agent", b"accept-language", b"traceparent", b"tracestate")
 _SIGNS_OF_A_RESTART = (404, 502, 503)  # a session is gone, or a proxy finds no server
 _NOT_IN_A_URL = re.compile(r"[^!-~]+")
-_NOT_PLAIN = re.compile(r"%|[^!-~]+")
+_NOT_PLAIN = re.compile(r"[^!-$&-~]+")  # the same, and %
 
 
 class HttpUpstream:
