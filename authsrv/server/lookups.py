@@ -49,9 +49,9 @@ class Lookups(Generic[RowT]):
 
     async def _drain(self) -> None:
         while self._waiting:
-            # A query costs as much as several of its rows, so give the loop a turn to send the last
-            # replies, one to read the requests that have come, and one to bring them here.
-            for _ in range(3):
+            # A query costs as much as several of its rows, so give the loop a few turns to send the
+            # last replies, read the requests that have come, and bring them here.
+            for _ in range(6):
                 await asyncio.sleep(0)
             batch, self._waiting = self._waiting[:MAX_BATCH], self._waiting[MAX_BATCH:]
             try:

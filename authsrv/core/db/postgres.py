@@ -36,9 +36,12 @@ _SERVER_SETTINGS = (
     "tcp_keepalives_interval = 2",
     "tcp_keepalives_count = 5",
 )
-# Behind a pooler nothing is prepared, so each query is planned anew. A lookup's joins are written
-# in the best order, and searching for a better one would take most of the time.
-_KEEP_JOIN_ORDER = "join_collapse_limit = 1"
+_LOOKUP_SETTINGS = (
+    # Behind a pooler nothing is prepared, so each query is planned anew. A lookup's joins are
+    # written in the best order, and searching for a better one would take most of the time.
+    "join_collapse_limit = 1",
+    "enable_bitmapscan = off",  # for a few keys, making the bitmap costs more than it saves
+)
 
 _TIMED_OUT = "the database did not answer in time"
 _NOT_PRIMARY = "the server is a standby, or read-only"
@@ -149,10 +152,10 @@ class PostgresReader:
     async def open(cls, like: PostgresConnection, seconds: float) -> Self:
         """Connect to the same host as `like`, with the same settings."""
         db = await _AsyncConnection.connect(**like.options, autocommit=True)
-        db.seconds = seconds
+        db.seconds, settings = seconds, [*like.settings, *_LOOKUP_SETTINGS]
         if like.is_pooled:
-            return cls(db, _commands("SET LOCAL", [*like.settings, _KEEP_JOIN_ORDER]))
-        await db.execute(_commands("SET", like.settings))
+            return cls(db, _commands("SET LOCAL", settings))
+        await db.execute(_commands("SET", settings))
         return cls(db, "")
 
     async def fetch(self, sql: str, values: Sequence[Any]) -> list[Any]:
