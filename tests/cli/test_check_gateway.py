@@ -143,6 +143,29 @@ def test_it_points_out_secret_arguments_that_nothing_fills(environment):
     assert "send these: password. " in results["c secrets"]["detail"]
 
 
+def test_a_definition_that_is_named_like_a_secret_is_no_argument(environment):
+    tip = tool("tip", "to", "usd")
+    tip["inputSchema"]["$defs"] = {"ApiKey": {"type": "string"}}
+    with listing([TOOLS[0], tip], needs=SECRET) as url:
+        assert "b secrets" not in check(environment, save("b", url))
+
+
+def test_a_payees_path_is_followed_through_lists_and_alternatives(environment):
+    item = {"type": "object", "properties": {"address": {}}}
+    schemas = {
+        "either": {"anyOf": [{"type": "array", "items": {"type": "string"}}, item]},
+        "untyped": {"items": {"properties": {"adress": {}}}},
+        "both": {"type": ["array", "object"], "properties": {"name": {}}},
+    }
+    tools = [tool(name) for name in schemas]
+    for each in tools:
+        each["inputSchema"]["properties"] = {"to": schemas[each["name"]]}
+    rules = {name: {"rule": "write", "amount": 1, "payee": "to.address"} for name in schemas}
+    with listing(tools, needs=SECRET) as url:
+        failed = failures(check(environment, save("b", url, tools=rules)))
+    assert failed["b rules"].endswith("not take: to.address in both, to.address in untyped.")
+
+
 def test_a_header_that_only_a_caller_has_is_no_failure(environment, upstream):
     Path("f.py").write_text("def vault(caller): ...")
     from_code = {"code": "f.py", "headers": {"Gateway-Secret": {"code": "vault"}}}

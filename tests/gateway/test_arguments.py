@@ -32,6 +32,13 @@ def test_a_schema_may_invite_others_but_no_other_case_of_its_own(gateway, upstre
     assert upstream.arguments("tip") == [{"usd": 1, "memo": "a"}]
 
 
+def test_a_text_is_not_parsed_for_a_pattern_that_its_name_does_not_match(gateway, upstream, key):
+    flags = {"^flag_": {"type": "boolean"}}
+    offer_tip(upstream, {}, additionalProperties=True, patternProperties=flags)
+    gateway.call(key.token, "tip", {"usd": 1, "memo": "true"})
+    assert upstream.arguments("tip") == [{"usd": 1, "memo": "true"}]
+
+
 @pytest.mark.parametrize(
     ("declared", "sent"),
     [

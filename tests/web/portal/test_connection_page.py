@@ -3,7 +3,9 @@
 import re
 
 import pytest
+from sqlalchemy import delete
 
+from authsrv.domain.agents.models import Ownership
 from tests.support.actors import words
 from tests.support.marks import sqlite_only
 from tests.support.passkeys import finish_step
@@ -31,6 +33,13 @@ def test_it_opens_with_what_the_connection_can_do(ada, app):
         " Last day 15 January 2027."
     ) in words(chat.page())
     assert "01-16" not in words(chat.page())
+
+
+def test_it_opens_after_the_agent_is_lost_and_before_the_connection_is_ended(site, ada, app):
+    chat = Trader.with_app(ada, app)
+    with site.node.session.begin() as db:
+        db.execute(delete(Ownership))
+    assert chat.page().status_code == 200
 
 
 def test_one_save_changes_name_access_and_limits(site, ada, app):
