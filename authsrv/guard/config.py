@@ -1,11 +1,11 @@
 """The lines that `authsrv resource add` prints, and the metadata that tells apps of a resource."""
 
+import os
 from collections.abc import Sequence
 from typing import Any
 from urllib.parse import urlsplit
 
-from pydantic import Field, ValidationError, field_validator
-from pydantic_settings import BaseSettings, InitSettingsSource, SettingsConfigDict
+from pydantic import BaseModel, Field, ValidationError, field_validator, model_validator
 
 from authsrv.guard.protocol.addresses import LOOPBACK_HOSTS
 from authsrv.guard.protocol.pinned import read_dotenv
@@ -13,31 +13,23 @@ from authsrv.guard.protocol.pinned import read_dotenv
 METADATA_PATH = "/.well-known/oauth-protected-resource"
 
 
-class Config(BaseSettings):
-    model_config = SettingsConfigDict(
-        env_prefix="AUTHSRV_",
-        env_ignore_empty=True,
-        extra="ignore",
-        frozen=True,
-        hide_input_in_errors=True,
-        str_strip_whitespace=True,
-    )
-
+class Config(BaseModel, frozen=True, hide_input_in_errors=True, str_strip_whitespace=True):
     issuer: str
     resource: str
     client_id: str
     client_secret: str = Field(repr=False)
     internal_url: str | None = None  # where to reach authsrv, if not at its issuer
 
+    @model_validator(mode="before")
     @classmethod
-    def settings_customise_sources(cls, *_: Any, **sources: Any) -> tuple[Any, ...]:
-        """Read `.env` as it was typed. The library's own reader expands `${x}` inside a secret."""
-        saved = {
+    def _with_variables(cls, given: dict[str, Any]) -> dict[str, Any]:
+        """What is not given comes from the environment, or else from `.env`."""
+        variables = {
             name.lower().removeprefix("authsrv_"): value
-            for name, value in read_dotenv().items()
+            for name, value in (*read_dotenv().items(), *os.environ.items())
             if value and name.lower().startswith("authsrv_")
         }
-        return sources["init_settings"], sources["env_settings"], InitSettingsSource(cls, saved)
+        return variables | given
 
     @field_validator("issuer", "resource", "internal_url")
     @classmethod
@@ -73,7 +65,7 @@ def resource_metadata(url: str, name: str, issuer: str, scopes: Sequence[str]) -
 def from_environment() -> Config:
     """Stop with one line that names the setting, if one is missing or wrong."""
     try:
-        return Config()
+        return Config.model_validate({})
     except ValidationError as error:
         fault = error.errors()[0]
         problem = fault["msg"].removeprefix("Value error, ")
