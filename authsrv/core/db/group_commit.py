@@ -4,10 +4,10 @@ SQLite has one writer at a time, and a commit costs more than a few statements d
 groups commits by itself, so there each caller runs its own.
 """
 
-import threading
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextvars import copy_context
+from queue import SimpleQueue
 from typing import Any, NamedTuple, TypeVar
 
 from sqlalchemy.orm import Session
@@ -26,8 +26,7 @@ class _Job(NamedTuple):
 class GroupCommit:
     def __init__(self, node: Node) -> None:
         self._node = node
-        self._waiting: list[_Job] = []
-        self._lock = threading.Lock()
+        self._waiting: SimpleQueue[_Job] = SimpleQueue()
         self._thread = ThreadPoolExecutor(1, "commits")
         node.on_close.callback(self._thread.shutdown)
 
@@ -44,16 +43,13 @@ class GroupCommit:
         db.close()  # if waiting callers kept their connections, none might be left to commit on
         outcome: Future[T] = Future()
         context = copy_context()
-        with self._lock:
-            if not self._waiting:
-                self._thread.submit(self._commit_waiting)
-            self._waiting.append(_Job(lambda session: context.run(work, session), outcome))
+        self._waiting.put(_Job(lambda session: context.run(work, session), outcome))
+        self._thread.submit(self._commit_waiting)
         return outcome.result()
 
     def _commit_waiting(self) -> None:
-        with self._lock:
-            jobs, self._waiting = self._waiting, []
-        self._commit(jobs)
+        if jobs := [self._waiting.get() for _ in range(self._waiting.qsize())]:
+            self._commit(jobs)
 
     def _commit(self, jobs: list[_Job]) -> None:
         try:

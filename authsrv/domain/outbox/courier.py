@@ -8,7 +8,6 @@ it has been sent, so a crash between the two sends it again.
 import logging
 import threading
 import time
-from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from datetime import datetime
@@ -52,15 +51,15 @@ class Courier:
         self._node, self._senders, self._collect = node, senders, collect
         self._bell = node.shared(queue.Doorbell)
         self._watcher: threading.Thread | None = None
-        self._changed = threading.Condition()  # guards the fields below
-        self._threads = Counter[str]()  # by lane
-        self._sending: list[str] = []  # the ids of their messages, which may outlast a lease
+        self._starting, self._dispatching = threading.Lock(), threading.Lock()
+        self._workers: dict[threading.Thread, str] = {}  # each with its lane
+        self._sending: set[str] = set()  # the ids of their messages, which may outlast a lease
         self._stopping = self._stopped = False
         node.on_close.callback(self._stop)
 
     def start(self) -> None:
         """Start watching the outbox, unless this process already does."""
-        with self._changed:
+        with self._starting:
             if not (self._stopping or (self._watcher and self._watcher.is_alive())):
                 self._watcher = threading.Thread(target=self._watch, name="outbox", daemon=True)
                 self._watcher.start()
@@ -69,9 +68,8 @@ class Courier:
         """Try what is due, and wait a few seconds at most. A command calls this as it ends."""
         deadline = time.monotonic() + FLUSH_SECONDS
         with statement_timeout(DATABASE_SECONDS), logging_failure("outbox"):
-            while self._dispatch(lanes) or not self._is_idle():
-                if not self._wait_until_idle(deadline):
-                    return
+            while time.monotonic() < deadline and self._dispatch(lanes):
+                self._wait_for_workers(deadline)
 
     def _stop(self) -> None:
         """Let the tries that have begun finish. One that takes too long is left to its lease."""
@@ -80,17 +78,12 @@ class Courier:
         self._bell.set()
         if self._watcher:
             self._watcher.join(STOP_SECONDS)
-        self._wait_until_idle(deadline)
+        self._wait_for_workers(deadline)
         self._stopped = True
 
-    def _wait_until_idle(self, deadline: float) -> bool:
-        with self._changed:
-            seconds = deadline - time.monotonic()
-            return seconds > 0 and self._changed.wait_for(self._is_idle, seconds)
-
-    def _is_idle(self) -> bool:
-        with self._changed:
-            return not self._threads.total()
+    def _wait_for_workers(self, deadline: float) -> None:
+        for worker in list(self._workers):
+            worker.join(deadline - time.monotonic())
 
     def _watch(self) -> None:
         STATEMENT_TIMEOUT.set(DATABASE_SECONDS)
@@ -107,26 +100,20 @@ class Courier:
             if not self._stopping:
                 self._bell.wait(POLL_SECONDS)
 
-    def _dispatch(self, lanes: Collection[str] | None = None) -> int:
-        """Start a thread for each due message whose lane has room, and return how many."""
-        started = 0
-        with self._node.session() as db:
+    def _dispatch(self, lanes: Collection[str] | None = None) -> bool:
+        """Start a worker for each due message whose lane has room. Return whether any is busy."""
+        with self._dispatching, self._node.session() as db:
+            self._workers = {one: lane for one, lane in self._workers.items() if one.is_alive()}
             for lane in queue.lanes(db) if lanes is None else lanes:
                 if lane == MAIL_LANE and self._node.mailer is None:
                     continue  # left for a node that has a mail server
-                due = queue.count_due(db, lane, self._node.clock(), WIDTH, self._being_sent())
-                for _ in range(due):
-                    with self._changed:
-                        if self._threads[lane] < WIDTH and not self._stopping:
-                            work = partial(self._work, lane)
-                            threading.Thread(target=work, name="outbox", daemon=True).start()
-                            self._threads[lane] += 1
-                            started += 1
-        return started
-
-    def _being_sent(self) -> list[str]:
-        with self._changed:
-            return list(self._sending)
+                due = queue.count_due(db, lane, self._node.clock(), WIDTH, list(self._sending))
+                room = WIDTH - list(self._workers.values()).count(lane)
+                for _ in range(min(due, room)):
+                    work = partial(self._work, lane)
+                    (worker := threading.Thread(target=work, name="outbox", daemon=True)).start()
+                    self._workers[worker] = lane
+            return bool(self._workers)
 
     def _work(self, lane: str) -> None:
         """Deliver a lane's messages until none is due. One commit ends a try and starts another."""
@@ -135,19 +122,15 @@ class Courier:
                 message = self._claim(db, lane)
             while message:
                 message = self._deliver(message)
-        with self._changed:
-            self._threads[lane] -= 1
-            self._changed.notify_all()
 
     def _claim(self, db: Session, lane: str) -> Message | None:
         if self._stopping:
             return None
-        return queue.claim(db, lane, self._node.clock(), self._being_sent())
+        return queue.claim(db, lane, self._node.clock(), list(self._sending))
 
     def _deliver(self, message: Message) -> Message | None:
         """Try a claimed message, and return the next one."""
-        with self._changed:
-            self._sending.append(message.id)
+        self._sending.add(message.id)
         try:
             outcome = self._send(message)
             if self._stopped:
@@ -156,8 +139,7 @@ class Courier:
                 queue.record_try(db, message, outcome, self._node.clock())
                 return self._claim(db, message.lane)
         finally:
-            with self._changed:
-                self._sending.remove(message.id)
+            self._sending.discard(message.id)
 
     def _send(self, message: Message) -> queue.Outcome:
         try:

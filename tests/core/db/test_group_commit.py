@@ -29,7 +29,7 @@ def together(site):
 
         def hold_the_writer(_db):
             busy.set()
-            while len(group._waiting) < len(works):
+            while group._waiting.qsize() < len(works):
                 pass
 
         with ThreadPoolExecutor(len(works) + 1) as pool:
