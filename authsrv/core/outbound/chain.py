@@ -115,7 +115,7 @@ class Rpc:
         except (ValueError, TypeError, KeyError, RecursionError):
             raise self._failure("did not answer in JSON-RPC") from None
         if any(map(_is_rate_limit, ordered)):
-            self.throttle.failed()
+            self.throttle.note(failed=True)
         return ordered
 
     def _post(self, payload: Any) -> bytes:

@@ -44,18 +44,18 @@ class Backoff:
             now = self._catch_up()
             return max((self._until - now).total_seconds(), 0) if self._until > self._since else 0
 
-    def failed(self, at_least: float = 0) -> None:
+    def note(self, *, failed: bool, at_least: float = 0) -> None:
+        """Count a failure, and wait `at_least` so many seconds. A success starts the count anew."""
         with self._lock:
+            if not failed:
+                self._failures = 0
+                return
             now = self._since = self._catch_up()
             if self._until <= now:  # concurrent requests that fail count as one failure
                 self._failures += 1
             doublings = min(self._failures - self._tries, 10)
             delay = min(2**doublings, MAX_DELAY) if doublings >= 0 else 0
             self._until = max(self._until, now + timedelta(seconds=at_least or delay))
-
-    def succeeded(self) -> None:
-        with self._lock:
-            self._failures = 0
 
     def _catch_up(self) -> datetime:
         """Return the time, after forgetting failures that are old or are dated in the future."""
@@ -73,10 +73,7 @@ class Throttle(Backoff):
             raise FetchError(f"it asked us to wait, and {seconds:.0f} seconds are left")
         reply = post_json(url, payload, **options)
         wait = retry_after(reply, self._clock()) if reply.status >= 400 else 0
-        if wait or reply.status == 429:
-            self.failed(wait)
-        else:
-            self.succeeded()
+        self.note(failed=wait > 0 or reply.status == 429, at_least=wait)
         return reply
 
 

@@ -261,26 +261,19 @@ class Rechecks:
                 answers = api.claims([agent_id], self.CLAIM_SECONDS)
             else:
                 answers, asked_at = ask(node, source, [agent_id])
-            if answers is NO_REPLY:
-                of_source.failed()
-            else:
-                of_source.succeeded()
+            of_source.note(failed=answers is NO_REPLY)
         elif not optional:
             return
         final = note(node, source, [agent_id], answers, asked_at)
         if final and not self._probe_at_intervals(who_answers_for(source)):
             end(node, final, asked_at)
         with node.session() as db:
-            paused = statuses.is_paused(db, agent_id)
-        if paused or agent_id not in answers:
-            of_agent.failed()
-        else:
-            of_agent.succeeded()
+            of_agent.note(failed=agent_id not in answers or statuses.is_paused(db, agent_id))
 
     def _probe_at_intervals(self, source: SourceKind) -> bool:
         if self._probe_backoff[source].seconds_left():
             return True
         if broken := probe_is_broken(self._node, source):
-            self._probe_backoff[source].failed(self.PROBE_INTERVAL)
+            self._probe_backoff[source].note(failed=True, at_least=self.PROBE_INTERVAL)
             log.error("%s", advice(source))
         return broken
