@@ -8,7 +8,7 @@ from authsrv.cli import console
 from authsrv.cli.console import db, done, node, now
 from authsrv.domain import webhooks
 from authsrv.domain.operator import admin_tokens, directory
-from authsrv.domain.operator.models import Access
+from authsrv.domain.operator.admin_tokens import Access
 from authsrv.domain.outbox.models import Webhook
 
 

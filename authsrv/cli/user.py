@@ -8,12 +8,12 @@ from authsrv.core.text import counted
 from authsrv.domain import passkeys
 from authsrv.domain.accounts import external
 from authsrv.domain.accounts.users import find_user
+from authsrv.domain.connections import manage
 from authsrv.domain.connections.models import Connection
 from authsrv.domain.lifecycle.account_lifecycle import (
     delete_user,
     disable_user,
     enable_user,
-    revoke_connection,
     revoke_everyone,
     revoke_user,
 )
@@ -63,8 +63,9 @@ def revoke(identity: str, connection_id: str | None, yes: bool) -> None:
         console.ask_before_ending(yes, theirs)
         console.end_in_bulk("Revoked.", revoke_user(db(), found, now()))
     else:
-        console.ask_before_ending(yes, theirs, Connection.id == connection_id)
-        console.print_ended(revoke_connection(db(), found.id, connection_id, now()), "Revoked.")
+        this = Connection.id == manage.get_connection(db(), found.id, connection_id).id
+        console.ask_before_ending(yes, this)
+        console.print_ended(manage.revoke(db(), found.id, now(), this), "Revoked.")
 
 
 @user.command("revoke-all")

@@ -16,12 +16,12 @@ class RequestError(Exception):
     status = 400
     code = "invalid_request"
     message = ""  # a subclass that always says the same thing sets it here
-    retry_after = 5  # seconds, for a 429 or a 503
 
     def __init__(
-        self, message: str = "", *, code: str | None = None, cause: str | None = None
+        self, message: str = "", retry_after: int = 5, *, code: str = "", cause: str | None = None
     ) -> None:
         self.message, self.code, self.cause = message or self.message, code or self.code, cause
+        self.retry_after = retry_after  # seconds, for a 429 or a 503
 
     def __str__(self) -> str:
         return self.message  # which `about_field` may have changed
@@ -54,10 +54,6 @@ class Conflict(RequestError):
 class TooMany(RequestError):
     status = 429
     code = "too_many_requests"
-
-    def __init__(self, message: str, retry_after: int) -> None:
-        super().__init__(message)
-        self.retry_after = retry_after
 
 
 class Unavailable(RequestError):

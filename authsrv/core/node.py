@@ -25,6 +25,7 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 _TRUSTED_FOR = timedelta(seconds=1)
+_AS_SENT = {"synchronize_session": False}  # an UPDATE or a DELETE leaves loaded objects as they are
 
 
 class Node:
@@ -41,7 +42,7 @@ class Node:
         self.database_url = settings.resolve_database_url()
         self.engine = open_engine(self.database_url, pool_size=settings.database_pool_size)
         self.revision = prepare(self.engine, migrate=migrate or demo)
-        self.session = sessionmaker(self.engine, expire_on_commit=False)
+        self.session = sessionmaker(self.engine, expire_on_commit=False, execution_options=_AS_SENT)
         self._trusted_at: datetime | None = None
         with self.engine.connect() as db:
             if is_restored(db):  # commands still work, and their events must reach every reader

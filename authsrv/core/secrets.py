@@ -4,20 +4,12 @@ import base64
 import hashlib
 import hmac
 import secrets
-from collections.abc import Iterator
 
 from werkzeug.datastructures import Authorization
 
 
 def new_id(prefix: str) -> str:
     return f"{prefix}_{secrets.token_hex(16)}"
-
-
-def neighbouring_ids(prefix: str) -> Iterator[str]:
-    """Yield new ids that begin alike, so that a batch of rows changes few pages of each index."""
-    first = new_id(prefix)
-    while True:
-        yield first[:-28] + secrets.token_hex(14)
 
 
 def new_secret(prefix: str) -> str:
@@ -38,6 +30,8 @@ def matches(secret: str, stored: bytes | None) -> bool:
     return stored is not None and hmac.compare_digest(digest(secret), stored)
 
 
-def read_authorization(header: str | None) -> Authorization | None:
-    """Parse the header, or return None. Werkzeug would raise on Basic that is not ASCII."""
-    return Authorization.from_header(header) if header and header.isascii() else None
+def basic_credentials(header: str | None) -> tuple[str, str] | None:
+    """Return the id and the secret in an Authorization header, if its scheme is Basic."""
+    # Werkzeug would raise on a header that is not ASCII.
+    sent = Authorization.from_header(header) if header and header.isascii() else None
+    return (sent.username or "", sent.password or "") if sent and sent.type == "basic" else None

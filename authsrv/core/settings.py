@@ -44,10 +44,6 @@ def _secure_url(url: str) -> str:
     return url
 
 
-def _service_url(url: str) -> str:
-    return _secure_url(url).rstrip("/")
-
-
 REGISTRY = r"eip155:[1-9][0-9]*:0x[0-9a-f]{40}"
 POSTGRES_URL = r"postgres(?:ql)?(?:\+psycopg)?://(.+)"
 
@@ -94,7 +90,7 @@ def _link(url: str) -> str:
 
 SignInMethod = Literal["email", "google", "wallet", "passkey", "external"]
 PageUrl = Annotated[str, AfterValidator(_link)]
-ServiceUrl = Annotated[str, AfterValidator(_service_url)]
+ServiceUrl = Annotated[str, AfterValidator(lambda url: _secure_url(url).rstrip("/"))]
 Secret = Annotated[str | None, Field(repr=False)]
 
 

@@ -5,9 +5,11 @@ Reading them looks up the values that the file takes from the environment.
 
 import os
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from itertools import combinations
 from typing import Any
+
+from pydantic import SecretStr
 
 from authsrv.domain.keys.key_file import read_owner_or_user
 from authsrv.gateway.file import (
@@ -21,7 +23,7 @@ from authsrv.gateway.file import (
 )
 from authsrv.gateway.masking import is_named_as_secret
 from authsrv.gateway.payees import paths_in
-from authsrv.guard.http.parser import HEADER_NAME
+from authsrv.guard.http.parser import HEADER_NAME, HEADER_VALUE
 from authsrv.guard.policy.arguments import IDEMPOTENCY_ARGUMENT, TOKEN_ARGUMENTS
 from authsrv.guard.protocol.pinned import read_dotenv
 
@@ -41,23 +43,18 @@ _OWN_HEADERS = re.compile(
 
 
 @dataclass(frozen=True)
-class Secret:
-    text: str = field(repr=False)
-
-
-@dataclass(frozen=True)
 class Account:
     """How the upstream is reached for a caller. A text in `arguments` names a caller's field."""
 
     upstream: str | None
-    headers: dict[str, str | Secret | FromCode]
-    env: dict[str, str | Secret]
-    arguments: dict[str, str | Secret | FromCode | Constant]
+    headers: dict[str, str | SecretStr | FromCode]
+    env: dict[str, str | SecretStr]
+    arguments: dict[str, str | SecretStr | FromCode | Constant]
 
     @property
     def secrets(self) -> list[str]:
         values = *self.headers.values(), *self.env.values(), *self.arguments.values()
-        return [each.text for each in values if isinstance(each, Secret)]
+        return [each.get_secret_value() for each in values if isinstance(each, SecretStr)]
 
 
 def read_accounts(file: GatewayFile) -> dict[str, Account]:
@@ -127,28 +124,28 @@ def _account(file: GatewayFile, agent_id: str, own: AgentEntry) -> Account:
 
 
 def _looked_up(key: tuple[str, ...], given: object) -> object:
-    """Return a value of the file, as a `Secret` if it is one."""
+    """Return a value of the file, as a `SecretStr` if it is one."""
     table, name = key[-2:]
     if isinstance(given, FromEnvironment):
         if not (value := (os.environ.get(given.env) or read_dotenv().get(given.env) or "").strip()):
             raise Mistake(key, f"Set {given.env} in the environment or .env.")
-        return Secret(value)
+        return SecretStr(value)
     if table == "arguments":
         text = given.value if isinstance(given, Constant) else None
-        return Secret(text) if isinstance(text, str) and is_named_as_secret(name) else given
+        return SecretStr(text) if isinstance(text, str) and is_named_as_secret(name) else given
     is_secret = is_named_as_secret(name) or name.lower().endswith(("key", "token"))
-    return Secret(given) if isinstance(given, str) and is_secret else given
+    return SecretStr(given) if isinstance(given, str) and is_secret else given
 
 
 def _fault(file: GatewayFile, table: str, name: str, value: object) -> str | None:
-    text = value.text if isinstance(value, Secret) else value if isinstance(value, str) else ""
+    text = value.get_secret_value() if isinstance(value, SecretStr) else str(value)
     in_payees = (path for t in file.tools.values() for each in t.payee for path in paths_in(each))
     match table:
         case "headers" if file.command:
             return "A command gets no headers. Put this under env or arguments."
         case "headers" if not HEADER_NAME.fullmatch(name) or _OWN_HEADERS.fullmatch(name):
             return "This header cannot be set. Use another name."
-        case "headers" if not (text.isascii() and text.isprintable()):
+        case "headers" if isinstance(value, str | SecretStr) and not HEADER_VALUE.fullmatch(text):
             return "The value must be one line of ASCII."
         case "env" if not file.command:
             return "Only a command gets an environment. Put this under headers or arguments."
@@ -156,6 +153,6 @@ def _fault(file: GatewayFile, table: str, name: str, value: object) -> str | Non
             return "An environment cannot hold this name or value."
         case "arguments" if name in (*TOKEN_ARGUMENTS, IDEMPOTENCY_ARGUMENT):
             return "This is the gateway's own. Remove it."
-        case "arguments" if isinstance(value, Secret | FromCode) and name in in_payees:
+        case "arguments" if isinstance(value, SecretStr | FromCode) and name in in_payees:
             return "A payee is shown, and this is secret. Take it out of `payee`, or use a value."
     return None

@@ -12,7 +12,9 @@ from pathlib import Path
 from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
 
-from authsrv.gateway.accounts import Account, Secret, naming_the_caller, read_accounts
+from pydantic import SecretStr
+
+from authsrv.gateway.accounts import Account, naming_the_caller, read_accounts
 from authsrv.gateway.file import Constant, FromCode, GatewayFile
 from authsrv.gateway.masking import HIDDEN, Mask, secrets_among
 from authsrv.gateway.operator_code import OperatorCode
@@ -21,7 +23,7 @@ from authsrv.gateway.stdio.upstream import StdioUpstream
 from authsrv.gateway.tool_lists import ToolLists
 from authsrv.gateway.upstream import HttpUpstream
 from authsrv.guard.http.asgi import Exchange
-from authsrv.guard.http.parser import routing_headers
+from authsrv.guard.http.parser import HEADER_VALUE, routing_headers
 from authsrv.guard.http.upstream import Delivery, UpstreamReply, failed
 from authsrv.guard.policy.arguments import ArgumentRules, fitting
 from authsrv.guard.policy.calls import TOOLS_CHANGED, Caller, current_caller
@@ -53,7 +55,7 @@ class Backend:
         }
         self.account, self.lists = account, ToolLists(file.tools, shared=not self._functions)
         self.arguments = _argument_rules(file, account)
-        self._mask, self._file = code.mask, file
+        self.file, self.code = file, code
         self._given: set[str] = set()  # what functions have supplied, which a command may print
         self.transport: HttpUpstream | StdioUpstream
         if account.upstream:
@@ -65,8 +67,7 @@ class Backend:
         self.transport.on_change = self.lists.expire
         self.name, self.timeout = self.transport.name, self.transport.timeout
         self.sessionless = self.transport.sessionless
-        secrets = {name: v.text for name, v in _of_type(Secret, account.arguments).items()}
-        self._fixed = _Supplied({}, secrets, code.mask)
+        self._fixed = _Supplied({}, _secrets(account.arguments), code.mask)
         # One request of a client's may take several of ours, and the functions are called once.
         self._supplied: WeakKeyDictionary[Exchange, _Supplied] = WeakKeyDictionary()
 
@@ -91,8 +92,8 @@ class Backend:
 
     def cannot_tell_whose(self, arguments: Iterable[str]) -> bool:
         """Return whether a process that all callers share would learn nothing of this one."""
-        is_shared = bool(self._file.command) and self._file.multi_tenant
-        return is_shared and naming_the_caller(self._file).isdisjoint(arguments)
+        is_shared = bool(self.file.command) and self.file.multi_tenant
+        return is_shared and naming_the_caller(self.file).isdisjoint(arguments)
 
     def _parse(self, mask: Mask, data: bytes) -> Any:
         message = mask.parse(data)
@@ -103,7 +104,7 @@ class Backend:
     def _for_the_log(self, text: str) -> str:
         if len(self._given) > MOST_REMEMBERED:
             return HIDDEN
-        return Mask([*self._mask.secrets, *self._given]).text(text)
+        return Mask([*self.code.mask.secrets, *self._given]).text(text)
 
     def _fill_in(self, delivery: Delivery, values: Json) -> None:
         assert delivery.message
@@ -129,7 +130,7 @@ class Backend:
                     continue
                 if not isinstance(value, str):
                     raise TypeError(f"The function for {name} must return a text, or None.")
-                if table == "headers" and not (value.isascii() and value.isprintable()):
+                if table == "headers" and not HEADER_VALUE.fullmatch(value):
                     raise ValueError(f"The function for {name} must return one line of ASCII.")
                 (headers if table == "headers" else arguments)[name] = value
                 secrets.append(value)
@@ -155,8 +156,11 @@ def backends_of(folder: Path, file: GatewayFile) -> tuple[dict[str, Backend], Op
 
 def texts(values: Mapping[str, object]) -> dict[str, str]:
     """Return the values that are the same for every caller."""
-    secrets = {name: each.text for name, each in _of_type(Secret, values).items()}
-    return _of_type(str, values) | secrets
+    return _of_type(str, values) | _secrets(values)
+
+
+def _secrets(values: Mapping[str, object]) -> dict[str, str]:
+    return {name: each.get_secret_value() for name, each in _of_type(SecretStr, values).items()}
 
 
 def _argument_rules(file: GatewayFile, account: Account) -> ArgumentRules:

@@ -54,14 +54,9 @@ class Mask:
     def parse(self, data: bytes) -> Any:
         """Read a server's JSON, and mask the secrets in its strings."""
         value = exact_json.parse(data)
-        return self._within(value) if any(clue in data for clue in self._clues) else value
-
-    def _within(self, value: Any) -> Any:
-        if isinstance(value, dict):
-            return {self.text(name): self._within(each) for name, each in value.items()}
-        if isinstance(value, list):
-            return list(map(self._within, value))
-        return self.text(value) if isinstance(value, str) else value
+        if not any(clue in data for clue in self._clues):
+            return value
+        return exact_json.mapped(value, lambda one: self.text(one) if isinstance(one, str) else one)
 
 
 def _spellings(secret: str) -> Iterator[str]:

@@ -1,8 +1,7 @@
 """Asks an upstream what it offers, for `authsrv gateway init` and `authsrv check`."""
 
 import asyncio
-from collections.abc import Collection, Iterator
-from typing import Any
+from collections.abc import Collection
 from urllib.parse import urljoin, urlsplit
 
 from authsrv.core.errors import RequestError
@@ -14,7 +13,7 @@ from authsrv.guard.http.own_session import own_session
 from authsrv.guard.policy import refusals
 from authsrv.guard.policy.arguments import declared_in
 from authsrv.guard.policy.offerings import list_all
-from authsrv.guard.protocol.exact_json import Json, as_object
+from authsrv.guard.protocol.exact_json import Json, as_object, objects_in
 
 SECONDS = 15
 TOOLS = "tools/list"
@@ -65,15 +64,10 @@ def hint_of(tool: Json, name: str) -> object:
     return as_object(tool.get("annotations")).get(name)
 
 
-def secret_arguments(part: Any) -> Iterator[tuple[str, Json]]:
-    """Yield the name and the schema of each argument that is named as a secret, at any depth."""
-    if isinstance(part, dict):
-        for name, schema in declared_in(part).items():
-            if is_named_as_secret(name):
-                yield name, as_object(schema)
-        part = list(part.values())
-    for each in part if isinstance(part, list) else ():
-        yield from secret_arguments(each)
+def secret_arguments(schemas: object) -> list[tuple[str, Json]]:
+    """Return the name and the schema of each argument that is named as a secret, at any depth."""
+    declared = (pair for each in objects_in(schemas) for pair in declared_in(each).items())
+    return [(name, as_object(schema)) for name, schema in declared if is_named_as_secret(name)]
 
 
 async def _read_lists(backend: Backend, methods: Collection[str]) -> dict[str, list[Json]]:

@@ -6,6 +6,7 @@ from contextlib import asynccontextmanager
 from urllib.parse import quote, urlsplit
 
 from authsrv.guard.http.connection import HttpConnection, Pool, encode_request
+from authsrv.guard.http.parser import HEADER_VALUE
 from authsrv.guard.http.upstream import Delivery, UpstreamReply, failed, was_turned_away
 from authsrv.guard.protocol.exact_json import encode
 
@@ -57,7 +58,7 @@ class HttpUpstream:
     def _encoded(self, delivery: Delivery) -> bytes:
         headers, who = {"user-agent": "authsrv", **delivery.headers}, delivery.caller
         for name in _PASSED_ON:
-            if (value := delivery.origin.header(name)) and value.isascii() and value.isprintable():
+            if (value := delivery.origin.header(name)) and HEADER_VALUE.fullmatch(value):
                 headers[name.decode()] = value
         if who.credential != "none":
             headers["authsrv-agent-id"] = _NOT_PLAIN.sub(_percent_encoded, who.agent_id)

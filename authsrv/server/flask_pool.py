@@ -16,6 +16,8 @@ from io import BytesIO
 from typing import Any
 from wsgiref.types import WSGIApplication, WSGIEnvironment
 
+from werkzeug.test import run_wsgi_app
+
 from authsrv.core.errors import Unavailable
 from authsrv.guard.http.asgi import Receive, Send
 from authsrv.guard.http.shares import Seat
@@ -51,20 +53,16 @@ class FlaskPool:
     ) -> Reply:
         respond = partial(call_wsgi, self._app, scope, body, extra)
         async with seat.thread():
-            return await self._call(partial(seat.charge, respond))
-
-    async def _call(self, respond: Callable[[], Reply]) -> Reply:
-        if self._requests >= MAX_IN_FLASK:
-            raise Unavailable("The service is busy. Try again in a moment.")
-        self._requests += 1
-        try:
-            started = await self._wait_for_turn()
-            reply, cpu_seconds = await asyncio.wrap_future(
-                self._threads.submit(Context().run, _timed, respond)
-            )
-        finally:
-            self._requests -= 1
-        repaid_at = max(self._over_share_until, started) + cpu_seconds / SHARE
+            if self._requests >= MAX_IN_FLASK:
+                raise Unavailable("The service is busy. Try again in a moment.")
+            self._requests += 1
+            try:
+                started = await self._wait_for_turn()
+                running = self._threads.submit(Context().run, seat.charge, respond)
+                reply = await asyncio.wrap_future(running)
+            finally:
+                self._requests -= 1
+        repaid_at = max(self._over_share_until, started) + seat.last_charge / SHARE
         self._over_share_until = min(repaid_at, time.monotonic() + MAX_DELAY)
         return reply
 
@@ -114,32 +112,17 @@ class FlaskPool:
             making.add_done_callback(lambda _: close_body(body))  # not while it is running
 
 
-def _timed(respond: Callable[[], Reply]) -> tuple[Reply, float]:
-    before = time.thread_time()
-    return respond(), time.thread_time() - before
-
-
 def call_wsgi(
     app: WSGIApplication, scope: Mapping[str, Any], body: bytes, extra: WSGIEnvironment
 ) -> Reply:
     """Return the status, the headers and the body. Call `close_body` on one that is not bytes."""
-    code, fields, output = 500, [], BytesIO()
-
-    def start_response(
-        status: str, headers: list[tuple[str, str]], _error: object = None
-    ) -> Callable[[bytes], int]:
-        nonlocal code, fields
-        code, fields = int(status[:3]), headers
-        return output.write
-
-    chunks = app(_environ(scope, body) | extra, start_response)
-    if code == 200 and all(name.lower() != "content-length" for name, _ in fields):
-        return code, fields, chunks
+    chunks, status, headers = run_wsgi_app(app, _environ(scope, body) | extra)
+    if (code := int(status[:3])) == 200 and "Content-Length" not in headers:
+        return code, list(headers), chunks
     try:
-        output.writelines(chunks)
+        return code, list(headers), b"".join(chunks)
     finally:
         close_body(chunks)
-    return code, fields, output.getvalue()
 
 
 def close_body(chunks: Iterable[bytes]) -> None:

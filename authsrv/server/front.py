@@ -151,7 +151,7 @@ class Front:
         if query.secret is not None:
             secrets = introspection.secrets_in(context, query)
             secrets = secrets or await self._secrets.find(query.resource_id)
-            introspection.authenticate(query, secrets, self.node.clock())
+            introspection.authenticate(query.resource_id, query.secret, secrets, self.node.clock())
         if query.secret is None:
             presented.set(context)
         elif context:  # a tool call elsewhere wants this worker's time

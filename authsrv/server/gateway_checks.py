@@ -16,7 +16,6 @@ from authsrv.core.text import one_line
 from authsrv.domain.operator.servers import why_refused
 from authsrv.gateway.backend import Backend, backends_of
 from authsrv.gateway.file import FIELD, FromCode, GatewayFile, ToolEntry, blaming, read_file
-from authsrv.gateway.operator_code import OperatorCode
 from authsrv.gateway.payees import paths_in
 from authsrv.gateway.schemas import needed_by
 from authsrv.gateway.survey import (
@@ -56,7 +55,7 @@ class Remark(Enum):
     NOT_READ_ONLY = "Reads that the server says are not read-only"
 
 
-Finding = tuple[Fault | Remark, str]
+Finding = Fault | Remark
 
 
 def check_gateways(
@@ -66,14 +65,14 @@ def check_gateways(
     for path in paths:
         try:
             file = read_file(path)
-            backends, code = backends_of(path.parent, file)
+            backends, _ = backends_of(path.parent, file)
             if has_schema:  # the resource's scopes are in the database, which `Node` would create
                 with closing(Node(settings)) as node:
                     read_gateways(create_app(node), [*sound, path])
                     agents = [_agent(node, path, file, agent_id) for agent_id in file.agents]
                 yield from agents
             sound.append(path)
-            yield from _upstreams(path, file, backends, code)
+            yield from _servers(path, file, backends)
         except RequestError as error:
             detail = str(error).removeprefix(f"{path}: ")
             fix = "Correct the file; see docs/reference/gateway.md."
@@ -88,9 +87,7 @@ def _agent(node: Node, path: Path, file: GatewayFile, agent_id: str) -> CheckRes
     return CheckResult(check, f"Only {owner} may use it here.")
 
 
-def _upstreams(
-    path: Path, file: GatewayFile, backends: dict[str, Backend], code: OperatorCode
-) -> Iterator[CheckResult]:
+def _servers(path: Path, file: GatewayFile, backends: dict[str, Backend]) -> Iterator[CheckResult]:
     labels = {backend: f"{path} {agent_id}".strip() for agent_id, backend in backends.items()}
     listed: dict[Backend, list[Json]] = {}
     for backend, label in labels.items():
@@ -101,8 +98,8 @@ def _upstreams(
         else:
             yield CheckResult(f"{label} upstream", "It answers.")
     if listed:
-        yield _rules(f"{path} rules", file, code, listed)
-    if secrets := {name for each in listed.items() for name in _hidden_secrets(file, *each)}:
+        yield _rules(f"{path} rules", file, listed)
+    if secrets := {name for each in listed.items() for name in _hidden_secrets(*each)}:
         detail = (
             f"{_naming('Apps can neither see nor send these', secrets)} If the server needs one,"
             ' add NAME = { env = "VARIABLE" } under [arguments]. If one is no secret, list it in'
@@ -111,7 +108,7 @@ def _upstreams(
         yield CheckResult(f"{path} secrets", detail)
     for backend in listed:
         if backend.account.upstream:
-            yield _bypass(f"{labels[backend]} bypass", file, backend, code)
+            yield _bypass(f"{labels[backend]} bypass", backend)
 
 
 def _unanswered(check: str, backend: Backend, error: RequestError) -> CheckResult:
@@ -127,10 +124,8 @@ def _unanswered(check: str, backend: Backend, error: RequestError) -> CheckResul
     return CheckResult(check, str(error), fix)
 
 
-def _rules(
-    check: str, file: GatewayFile, code: OperatorCode, listed: dict[Backend, list[Json]]
-) -> CheckResult:
-    findings = _compare(file, code, listed)
+def _rules(check: str, file: GatewayFile, listed: dict[Backend, list[Json]]) -> CheckResult:
+    findings = _compare(file, listed)
     detail = " ".join(_naming(finding.value, names) for finding, names in findings.items())
     if not any(isinstance(finding, Fault) for finding in findings):
         return CheckResult(check, detail or "Every tool has a rule.")
@@ -140,12 +135,12 @@ def _rules(
     return CheckResult(check, detail, fix)
 
 
-def _bypass(check: str, file: GatewayFile, backend: Backend, code: OperatorCode) -> CheckResult:
+def _bypass(check: str, backend: Backend) -> CheckResult:
     """Check that callers cannot reach the upstream directly, with no token and no approval."""
     account = backend.account
     public = {name: value for name, value in account.headers.items() if name == "host"}
     if account.headers != public:
-        stranger = Backend(file, "", replace(account, headers=public), code)
+        stranger = Backend(backend.file, "", replace(account, headers=public), backend.code)
         try:
             read_lists(stranger, [TOOLS])
         except RequestError:
@@ -165,15 +160,13 @@ def _naming(what: str, names: Iterable[str]) -> str:
     return f"{what}: {', '.join(one_line(name)[:300] for name in sorted(names))}."
 
 
-def _compare(
-    file: GatewayFile, code: OperatorCode, listed: dict[Backend, list[Json]]
-) -> dict[Fault | Remark, set[str]]:
+def _compare(file: GatewayFile, listed: dict[Backend, list[Json]]) -> dict[Finding, set[str]]:
     """Return the names that each fault or remark is about. Agents may have different tools."""
-    found: dict[Fault | Remark, set[str]] = defaultdict(set)
+    found: dict[Finding, set[str]] = defaultdict(set)
     for backend, tools in listed.items():
         by_name = {tool["name"]: tool for tool in tools}
         for tool in tools:
-            for finding, about in _about_tool(file, code, backend, tool, by_name):
+            for finding, about in _about_tool(backend, tool, by_name):
                 found[finding].add(about)
         taken = {name for tool in tools for name in arguments_of(tool)}
         found[Fault.UNUSED_FILL] |= backend.account.arguments.keys() - taken
@@ -182,16 +175,15 @@ def _compare(
     return {finding: found[finding] for finding in (*Fault, *Remark) if found[finding]}
 
 
-def _hidden_secrets(file: GatewayFile, backend: Backend, tools: list[Json]) -> set[str]:
+def _hidden_secrets(backend: Backend, tools: list[Json]) -> set[str]:
     """Return the arguments that apps cannot send because of their names, and nothing fills."""
-    schemas = [schema_of(tool) for tool in tools if tool["name"] in file.tools]
+    schemas = [schema_of(tool) for tool in tools if tool["name"] in backend.file.tools]
     names = {name for name, _ in secret_arguments(schemas)}
-    return names - {*file.shown_arguments, *backend.account.arguments}
+    return names - {*backend.file.shown_arguments, *backend.account.arguments}
 
 
-def _about_tool(
-    file: GatewayFile, code: OperatorCode, backend: Backend, tool: Json, tools: dict[str, Json]
-) -> Iterator[Finding]:
+def _about_tool(backend: Backend, tool: Json, tools: Json) -> Iterator[tuple[Finding, str]]:
+    file, code = backend.file, backend.code
     name, schema, arguments = tool["name"], schema_of(tool), set(arguments_of(tool))
     before = set(file.surveyed.get(name, arguments))
     gained, lost = arguments - before, before - arguments
@@ -205,7 +197,7 @@ def _about_tool(
     if not rule.can_write and hint_of(tool, "readOnlyHint") is False:
         yield Remark.NOT_READ_ONLY, name
 
-    filled, secrets = backend.account.arguments, _hidden_secrets(file, backend, [tool])
+    filled, secrets = backend.account.arguments, _hidden_secrets(backend, [tool])
     yield from ((Fault.LOST_FILL, f"{each} in {name}") for each in lost & filled.keys())
     yield from ((Fault.NEEDED_SECRET, f"{each} in {name}") for each in secrets & needed_by(schema))
     if rule.can_write and backend.cannot_tell_whose(arguments):

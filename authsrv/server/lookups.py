@@ -4,6 +4,7 @@ import asyncio
 import sqlite3
 import time
 from collections.abc import Collection, Sequence
+from itertools import cycle, islice
 from typing import TYPE_CHECKING, Any, Generic
 
 import sqlalchemy as sa
@@ -77,8 +78,8 @@ class Lookups(Generic[RowT]):
 
     async def _read(self, keys: Collection[Any]) -> dict[Any, RowT]:
         compiled = self._query.compile(self._engine.dialect, len(keys))
-        rows = await self._fetch(compiled.sql, compiled.padded(keys))
-        return self._query.by_key(compiled, rows)
+        padded = tuple(islice(cycle(keys), compiled.slots))
+        return self._query.by_key(compiled, await self._fetch(compiled.sql, padded))
 
     async def _fetch(self, sql: str, values: Sequence[Any]) -> list[Any]:
         if self._reader:

@@ -12,15 +12,16 @@ from pydantic import BaseModel, ValidationError
 from authsrv.core.db.keyed_query import KeyedQuery
 from authsrv.core.errors import RequestError
 from authsrv.core.node import Node
-from authsrv.core.secrets import digest, read_authorization
+from authsrv.core.secrets import basic_credentials, digest
 from authsrv.domain.accounts.models import BrowserSession
 from authsrv.domain.connections.introspection import RESOURCE_ID
 from authsrv.domain.connections.models import Connection, Token
-from authsrv.domain.operator.models import AdminToken
+from authsrv.domain.operator.admin_tokens import AdminToken
 from authsrv.domain.resources.resources import Secrets
 from authsrv.guard.http.asgi import Exchange
 from authsrv.guard.http.shares import Party
 from authsrv.guard.protocol.addresses import client_address, network_of
+from authsrv.guard.protocol.oauth import bearer_token
 from authsrv.server.lookups import Lookups
 
 _TOKEN_FIELD = re.compile(rb"(?:^|&)(?:refresh_token|code|token)=([\w-]+)")
@@ -77,12 +78,13 @@ class Parties:
         return Party("network", network_of(client_address(client.peer, hops, proxies)))
 
     async def _known(self, client: Exchange, body: bytes) -> Party | None:
-        sent = read_authorization(client.header(b"authorization") or None)
-        if party := await self._holder(_token_in(client, body) or (sent.token if sent else None)):
+        header = client.header(b"authorization")
+        if party := await self._holder(_token_in(client, body) or bearer_token(header)):
             return party
-        if sent and RESOURCE_ID.fullmatch(resource_id := sent.username or ""):
+        resource_id, secret = basic_credentials(header) or ("", "")
+        if RESOURCE_ID.fullmatch(resource_id):
             secrets = await self._resources.find(resource_id)
-            if secrets and secrets.accept(sent.password or "", self._node.clock()):
+            if secrets and secrets.accept(secret, self._node.clock()):
                 return Party("server", resource_id)
         return await self._holder(self._session_in(client.header(b"cookie")))
 

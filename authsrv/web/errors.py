@@ -40,13 +40,13 @@ def as_refusal(error: Exception) -> RequestError:
             cause=error.description,
         )
     if isinstance(error, HTTPException):
-        code, message = _HTTP_ERRORS.get(error.code or 0, (None, "The request could not be read."))
+        code, message = _HTTP_ERRORS.get(error.code or 0, ("", "The request could not be read."))
         refusal = RequestError(message, code=code)
         refusal.status = error.code or 400
         return refusal
     if isinstance(error, HttpRefusal):  # from the HTTP layer that the front shares with the guard
-        refusal = RequestError(error.message, code=error.error)
-        refusal.status, refusal.retry_after = error.status, error.retry_after
+        refusal = RequestError(error.message, error.retry_after, code=error.error)
+        refusal.status = error.status
         return refusal
     if isinstance(error, DataError):  # PostgreSQL's text cannot hold a NUL
         return RequestError("The request holds characters that are not allowed.")

@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import cache, partial
+from typing import Any
 
 from flask import Flask, Response, current_app, request
 from prometheus_client import CollectorRegistry, Counter, Histogram, generate_latest
@@ -17,11 +18,12 @@ from authsrv.core.cluster import disagreements
 from authsrv.core.db.engine import OUTAGES
 from authsrv.core.db.storage import free_bytes, probe_write
 from authsrv.core.errors import InvalidToken
-from authsrv.core.secrets import digest, matches, read_authorization
+from authsrv.core.secrets import digest, matches
 from authsrv.core.settings import Settings
 from authsrv.domain.outbox.queue import count_messages
 from authsrv.domain.ownership.statuses import ownership_health
 from authsrv.domain.writes.queries import recent_outcomes, unknown_writes
+from authsrv.guard.protocol.oauth import bearer_token
 from authsrv.web.context import MachineBlueprint, db, node, now
 
 MOST_CODES = 100
@@ -77,8 +79,8 @@ def ready() -> dict[str, str]:
 
 @_metrics.get("/metrics")
 def scrape() -> Response:
-    sent = read_authorization(request.headers.get("Authorization"))
-    if not (sent and matches(sent.token or "", digest(str(node().settings.metrics_token)))):
+    sent = bearer_token(request.headers.get("Authorization", ""))
+    if not matches(sent, digest(str(node().settings.metrics_token))):
         raise InvalidToken("Send AUTHSRV_METRICS_TOKEN as the bearer token.")
     registry = CollectorRegistry()
     if "PROMETHEUS_MULTIPROC_DIR" in os.environ:  # each worker counts in a file there
@@ -98,51 +100,38 @@ class _DatabaseCollector:
             yield from _database_gauges()
         except OUTAGES:
             up = False
-        yield GaugeMetricFamily("authsrv_database_up", "Whether the database answered", up)
+        yield _gauge("database_up", "Whether the database answered", up)
         with suppress(*OUTAGES):
             db().close()  # the write takes a connection of its own
-        yield GaugeMetricFamily(
-            "authsrv_database_writable",
-            "Whether the database took a write",
-            up and not probe_write(node().engine),
-        )
+        is_writable = up and not probe_write(node().engine)
+        yield _gauge("database_writable", "Whether the database took a write", is_writable)
         if (free := free_bytes(node().engine)) is not None:
-            yield GaugeMetricFamily("authsrv_disk_free_bytes", "Space left on SQLite's disk", free)
+            yield _gauge("disk_free_bytes", "Space left on SQLite's disk", free)
 
 
 def _database_gauges() -> Iterator[GaugeMetricFamily]:
-    writes = GaugeMetricFamily(
-        "authsrv_recent_writes", "Writes in the last 5 minutes, on all nodes", labels=("outcome",)
-    )
-    for outcome, count in recent_outcomes(db(), now()).items():
-        writes.add_metric((outcome,), count)
-    yield writes
-    yield GaugeMetricFamily(
-        "authsrv_unknown_writes",
-        "Writes of the last 24 hours that may or may not have moved money",
-        len(unknown_writes(db(), now())),
-    )
+    about = "Writes in the last 5 minutes, on all nodes"
+    outcomes = {(outcome,): count for outcome, count in recent_outcomes(db(), now()).items()}
+    yield _gauge("recent_writes", about, outcomes, "outcome")
+    about = "Writes of the last 24 hours that may or may not have moved money"
+    yield _gauge("unknown_writes", about, len(unknown_writes(db(), now())))
+
     oldest, paused = ownership_health(db(), now())
-    yield GaugeMetricFamily(
-        "authsrv_oldest_unconfirmed_ownership_seconds",
-        "Longest time since a source answered for a connected agent; at 3600 its calls wait on it",
-        (now() - oldest).total_seconds() if oldest else 0,
-    )
-    yield GaugeMetricFamily(
-        "authsrv_paused_ownerships",
-        "Connected agents that their source disowns, or says are gone",
-        paused,
-    )
-    yield GaugeMetricFamily(
-        "authsrv_node_disagreements",
-        "Differences in secret key or issuer between this node and the others",
-        len(disagreements(db(), node().settings, now())),
-    )
-    messages = GaugeMetricFamily(
-        "authsrv_outbox_messages",
-        "Mails, push messages and webhooks that have not been delivered",
-        labels=("kind", "state"),
-    )
-    for labels, count in count_messages(db()).items():
-        messages.add_metric(labels, count)
-    yield messages
+    age = (now() - oldest).total_seconds() if oldest else 0
+    about = "Longest time since a source answered for a connected agent; at 3600 its calls wait"
+    yield _gauge("oldest_unconfirmed_ownership_seconds", about, age)
+    about = "Connected agents that their source disowns, or says are gone"
+    yield _gauge("paused_ownerships", about, paused)
+
+    about = "Differences in secret key or issuer between this node and the others"
+    yield _gauge("node_disagreements", about, len(disagreements(db(), node().settings, now())))
+    about = "Mails, push messages and webhooks that have not been delivered"
+    yield _gauge("outbox_messages", about, count_messages(db()), "kind", "state")
+
+
+def _gauge(name: str, about: str, value: float | dict[Any, int], *labels: str) -> GaugeMetricFamily:
+    """With `labels`, `value` has a count for each tuple of their values."""
+    gauge = GaugeMetricFamily(f"authsrv_{name}", about, labels=labels)
+    for its_labels, count in value.items() if isinstance(value, dict) else [((), value)]:
+        gauge.add_metric(its_labels, count)
+    return gauge

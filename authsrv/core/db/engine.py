@@ -224,8 +224,7 @@ def upsert(db: Session, model: type[Base]) -> postgresql.Insert | sqlite.Insert:
 
 def changed(db: Session, statement: sa.Insert | sa.Update | sa.Delete, **values: object) -> int:
     """Run an INSERT, UPDATE or DELETE, and return the number of rows that it affected."""
-    options = {"synchronize_session": False, "preserve_rowcount": True}
-    result = db.execute(statement, values, execution_options=options)
+    result = db.execute(statement, values, execution_options={"preserve_rowcount": True})
     return cast("sa.CursorResult[Any]", result).rowcount
 
 

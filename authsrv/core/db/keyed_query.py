@@ -3,9 +3,8 @@
 The event loop has no session, and runs `compile`'s SQL on the driver for many keys at a time.
 """
 
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import nullcontext
-from itertools import cycle, islice
 from typing import Any, Generic, NamedTuple, TypeVar, get_args, get_type_hints
 
 import sqlalchemy as sa
@@ -24,9 +23,6 @@ class Compiled(NamedTuple):
     sql: str
     slots: int  # how many keys it takes
     converters: Sequence[tuple[int, Callable[[Any], Any]]]  # by column, where the type needs one
-
-    def padded(self, keys: Collection[Any]) -> tuple[Any, ...]:
-        return tuple(islice(cycle(keys), self.slots))
 
 
 class KeyedQuery(Generic[RowT]):

@@ -16,7 +16,7 @@ from authsrv.core.db.engine import insert_new
 from authsrv.core.errors import RequestError, Unavailable
 from authsrv.core.node import Node
 from authsrv.core.rate_limits import Relayed
-from authsrv.core.secrets import digest, matches, read_authorization
+from authsrv.core.secrets import basic_credentials, digest, matches
 from authsrv.domain.clients.documents import USABLE_FOR, fetch_keys
 from authsrv.domain.clients.models import Client, ClientKind, SpentAssertion
 
@@ -58,10 +58,8 @@ class Credentials:
 
 def read_credentials(form: Mapping[str, str], header: str | None) -> Credentials:
     """Read who the client says it is, from its form and its Authorization header."""
-    basic_id = basic_secret = ""
-    if (basic := read_authorization(header)) and basic.type == "basic":  # RFC 6749 §2.3.1
-        basic_id = unquote_plus(basic.username or "")
-        basic_secret = unquote_plus(basic.password or "")
+    basic = basic_credentials(header) or ("", "")
+    basic_id, basic_secret = map(unquote_plus, basic)  # RFC 6749 §2.3.1
     secret, assertion = form.get("client_secret"), form.get("client_assertion")
     if sum(map(bool, (basic_secret, secret, assertion))) > 1:
         raise RequestError("Use one way to authenticate the client.")

@@ -104,7 +104,7 @@ def parse_metadata(body: bytes) -> Metadata:
         field = fault["loc"][0] if fault["loc"] else "The metadata"
         if (field, fault["type"]) == ("redirect_uris", "too_short"):
             raise NoRedirect("redirect_uris is empty.") from None
-        code = "invalid_redirect_uri" if field == "redirect_uris" else None
+        code = "invalid_redirect_uri" if field == "redirect_uris" else ""
         raise InvalidMetadata(f"{field}: {fault['msg']}.", code=code) from None
     if len(json.dumps([metadata.redirect_uris, metadata.jwks])) > _MAX_STORED:
         raise InvalidMetadata("redirect_uris and jwks may take 8 KiB together.")

@@ -1,9 +1,8 @@
 """Token introspection (RFC 7662), in steps that the Flask view and the ASGI front share."""
 
 import re
-import threading
-from collections import defaultdict
 from datetime import datetime, timedelta
+from itertools import groupby
 from typing import Any, NamedTuple
 from urllib.parse import parse_qsl
 
@@ -15,7 +14,7 @@ from authsrv.core.db.engine import changed
 from authsrv.core.db.keyed_query import KeyedQuery
 from authsrv.core.errors import RequestError
 from authsrv.core.node import Node
-from authsrv.core.secrets import read_authorization
+from authsrv.core.secrets import basic_credentials
 from authsrv.domain.clients.authentication import InvalidClient
 from authsrv.domain.connections.models import Connection
 from authsrv.domain.connections.validation import BEARERS, TokenContext, is_valid, require_owner
@@ -62,10 +61,10 @@ def read_query(authorization: str | None, body: bytes) -> Query:
     pairs = parse_qsl(body.decode(errors="replace"))
     form = dict(pairs)
     resource_id, secret = form.get("client_id", ""), form.get("client_secret", "")
-    if (basic := read_authorization(authorization)) and basic.type == "basic":
-        if secret or resource_id not in ("", basic.username):
+    if basic := basic_credentials(authorization):
+        if secret or resource_id not in ("", basic[0]):
             raise RequestError("Use one way to authenticate.")
-        resource_id, secret = basic.username or "", basic.password or ""
+        resource_id, secret = basic
     # Checked here because lookups share a query: one that the database refuses would fail them all.
     if not RESOURCE_ID.fullmatch(resource_id):
         raise UnknownResource
@@ -86,9 +85,10 @@ def secrets_in(context: TokenContext | None, query: Query) -> Secrets | None:
     )
 
 
-def authenticate(query: Query, secrets: Secrets | None, now: datetime) -> None:
-    if not (secrets and secrets.accept(query.secret or "", now)):
-        raise UnknownResource(query.resource_id)
+def authenticate(resource_id: str, secret: str, stored: Secrets | None, now: datetime) -> Secrets:
+    if not (stored and stored.accept(secret, now)):
+        raise UnknownResource(resource_id)
+    return stored
 
 
 def answer(node: Node, query: Query, context: TokenContext | None) -> dict[str, Any]:
@@ -128,29 +128,20 @@ class UsageTracker:
 
     def __init__(self, node: Node) -> None:
         self._node = node
-        self._lock = threading.Lock()
-        self._generations: dict[str, int] = {}
+        self._uses: set[tuple[int, str]] = set()  # each is a token's generation and connection
 
     def note(self, context: TokenContext, now: datetime) -> None:
         recent = is_recent(context.last_used_at, now, USAGE_RESOLUTION)
-        if recent and context.generation <= context.used_generation:
-            return
-        with self._lock:
-            seen = self._generations.get(context.connection_id, 0)
-            self._generations[context.connection_id] = max(seen, context.generation)
+        if not recent or context.generation > context.used_generation:
+            self._uses.add((context.generation, context.connection_id))
 
     def commit(self) -> None:
-        now = self._node.clock()
-        with self._lock:
-            noted, self._generations = self._generations, {}
-        by_generation = defaultdict(list)
-        for connection_id, generation in noted.items():
-            by_generation[generation].append(connection_id)
-        used = Connection.used_generation
+        now, uses, used = self._node.clock(), self._uses.copy(), Connection.used_generation
+        self._uses -= uses
         with self._node.session.begin() as db:
-            for generation, ids in by_generation.items():
+            for generation, its_uses in groupby(sorted(uses), lambda use: use[0]):
                 newest = sa.case((used < generation, generation), else_=used)
-                for some in chunks(ids):
+                for some in chunks([connection_id for _, connection_id in its_uses]):
                     # Never wait for a row: this must not deadlock with a revocation.
                     free = sa.select(Connection.id).where(Connection.id.in_(some))
                     free = free.with_for_update(skip_locked=True, key_share=True)

@@ -8,7 +8,7 @@ from sqlalchemy.orm import Session
 
 from authsrv.core.db.engine import lock
 from authsrv.core.errors import Conflict, NotFound, RequestError
-from authsrv.core.events import Actor, EventKind, ids_of, record
+from authsrv.core.events import Actor, EventKind, ids_of, operator_is_acting, record
 from authsrv.core.node import Node
 from authsrv.core.text import parse_name
 from authsrv.domain.accounts.step_up import Assurance, Change, Need, require
@@ -141,8 +141,8 @@ def _new_label(connection: Connection, wanted: Edit, seen: Edit) -> str:
 
 def revoke(db: Session, user_id: str, now: datetime, which: ColumnElement[bool]) -> int:
     """End the user's live connections that match, and return how many there were."""
-    mine = Connection.user_id == user_id
-    return len(end_connections(db, EndReason.REVOKED, now, mine, which, live(now)))
+    reason = EndReason.REVOKED_BY_OPERATOR if operator_is_acting() else EndReason.REVOKED
+    return len(end_connections(db, reason, now, Connection.user_id == user_id, which, live(now)))
 
 
 def lock_for_edit(db: Session, connection: Connection, now: datetime) -> Ownership:

@@ -65,8 +65,7 @@ def end_connections(
             Connection.agent_id,
             Connection.agent_name,
             Connection.end_reason,
-        ),
-        execution_options={"synchronize_session": False},
+        )
     )
     ended = [EndedConnection._make(row) for row in rows]
     kind, events = EventKind.CONNECTION_ENDED, []

@@ -30,6 +30,7 @@ from authsrv.domain.connections.models import (
     TokenKind,
 )
 from authsrv.domain.resources.models import Resource, Scopes, is_paused
+from authsrv.guard.protocol.oauth import implied_by
 
 BEARERS = frozenset({TokenKind.ACCESS, TokenKind.KEY, TokenKind.BOOTSTRAP})
 
@@ -90,7 +91,7 @@ class TokenContext(NamedTuple):
 
     @property
     def scopes(self) -> str:
-        return " ".join(self.resource_scopes.implied_by(self.scope))
+        return " ".join(implied_by(self.scope, self.resource_scopes.names))
 
     @property
     def usable_scopes(self) -> str:

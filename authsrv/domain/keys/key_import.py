@@ -19,7 +19,7 @@ from authsrv.core.errors import RequestError
 from authsrv.core.events import Actor, EventKind, record
 from authsrv.core.node import Node
 from authsrv.core.revocations import lock_revoke_all
-from authsrv.core.secrets import neighbouring_ids
+from authsrv.core.secrets import new_id
 from authsrv.domain.accounts.models import Identity, User
 from authsrv.domain.accounts.users import Proof, create_users
 from authsrv.domain.agents import agents
@@ -156,14 +156,14 @@ def store_keys(db: Session, plan: "Plan", wanted: Limits, now: datetime) -> Coun
     if plan.adopted:
         adopt_agents(db, plan.adopted, now)
     stored = find_agent_limits(db, {row.agent_id for row, _ in plan.keys})
-    ids, keys, grants, lowered = neighbouring_ids("con"), {}, {}, {}
+    keys, grants, lowered = {}, {}, {}
     for row, user_id in plan.keys:
         before = stored[row.agent_id, user_id]
         its = replace(no_looser_than(wanted, before), expires_at=row.expires_at)
         if its.of_agent != before:
             lowered[row.agent_id, user_id] = its
         who = user_id, row.owner, row.agent_id
-        keys[row.digest] = key_id = next(ids)
+        keys[row.digest] = key_id = new_id("con")
         grants[key_id] = issue.Grant(*who, plan.resource, row.scope, row.label, its, hint=row.hint)
     if lowered:
         store_agent_limits(db, lowered)
@@ -199,7 +199,7 @@ class Plan:
     ) -> None:
         self.confirmed, self.now = owners, now
         self.new_users: dict[str, Proof] = {}
-        self.new_user_ids, self.new_agents = neighbouring_ids("usr"), 0
+        self.new_agents = 0
         self.local_agents: list[agents.OwnedAgent] = []
         self.adopted: list[agents.OwnedAgent] = []
         self.keys: list[tuple[Row, str]] = []  # each with its owner's user id
@@ -237,7 +237,7 @@ class Plan:
         if row.expires_at and row.expires_at <= self.now:
             raise RequestError("This key has expired. Remove the line.")
         if (user_id := self.users.get(row.owner)) is None:
-            user_id = self.users[row.owner] = next(self.new_user_ids)
+            user_id = self.users[row.owner] = new_id("usr")
             self.new_users[user_id] = Proof(row.owner)
         if user_id in self.disabled:
             raise RequestError("The owner's account is disabled.")

@@ -36,8 +36,7 @@ from authsrv.domain.accounts.step_up import (
 from authsrv.domain.accounts.users import identities_of, identity_names
 from authsrv.domain.agents.agents import lock_ownership, ownerships_of
 from authsrv.domain.agents.models import Agent, AgentLimits, Ownership
-from authsrv.domain.connections.manage import get_connection
-from authsrv.domain.connections.models import Connection, EndReason, live
+from authsrv.domain.connections.models import Connection, EndReason
 from authsrv.domain.connections.revoke import end_connections, revoke_in_bulk
 from authsrv.domain.connections.search import Filter, Search
 from authsrv.domain.connections.submissions import erase_personal
@@ -177,12 +176,6 @@ def revoke_user(db: Session, user: User, now: datetime) -> Revocation:
     lock(db, User, User.id == user.id)
     record(db, EventKind.USER_REVOKED, Actor.OPERATOR, now, user_id=user.id)
     return revoke_in_bulk(db, EndReason.REVOKED_BY_OPERATOR, now, user_id=user.id)
-
-
-def revoke_connection(db: Session, user_id: str, connection_id: str, now: datetime) -> int:
-    """End one of a user's connections for the operator. Return 0 if it had ended already."""
-    which = Connection.id == get_connection(db, user_id, connection_id).id
-    return len(end_connections(db, EndReason.REVOKED_BY_OPERATOR, now, which, live(now)))
 
 
 def disable_user(db: Session, user: User, now: datetime) -> Revocation:

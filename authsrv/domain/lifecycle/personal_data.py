@@ -5,10 +5,11 @@ the reader is slow. What changes during a download may or may not be in it.
 """
 
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 from pydantic_core import to_json
-from sqlalchemy import Row, Select, select, tuple_
+from sqlalchemy import Select, select, tuple_
 from sqlalchemy.orm import InstrumentedAttribute, Session
 
 from authsrv.core.db import batches
@@ -34,7 +35,6 @@ _SHORT_LISTS: dict[str, tuple[Any, str]] = {
     "pauses": (Pause, "agent_id at"),
     "payees": (Payee, "id agent_id resource_id payee name created_at"),
 }
-_Rows = Sequence[Row[*tuple[Any, ...]]]
 
 
 def export_user(node: Node, user_id: str) -> Iterator[bytes]:
@@ -44,21 +44,15 @@ def export_user(node: Node, user_id: str) -> Iterator[bytes]:
         head = {"exported_at": now, **_short_lists(db, user_id)}
     yield to_json(head, indent=1).removesuffix(b"\n}")
 
-    def connections(db: Session, rows: _Rows) -> Sequence[object]:
-        records = describe_connections(db, found := [row[0] for row in rows], now)
-        pairs = zip(records, found, strict=True)
+    def connections(db: Session, found: Sequence[Connection]) -> list[object]:
+        pairs = zip(describe_connections(db, found, now), found, strict=True)
         return [{**record.model_dump(), "device": one.device} for record, one in pairs]
 
-    def writes(db: Session, rows: _Rows) -> Sequence[object]:
-        return describe_writes(db, [row[0] for row in rows], now)
-
-    def events(_db: Session, rows: _Rows) -> Sequence[object]:
-        return [row._asdict() for row in rows]
-
+    writes = partial(describe_writes, now=now)
     for name, model, query, order, describe in (
         ("connections", Connection, select(Connection), [Connection.created_at], connections),
         ("writes", WriteRow, select(WriteRow), [WriteRow.expires_at], writes),
-        ("events", Event, NAMED_EVENTS, [], events),
+        ("events", Event, NAMED_EVENTS, [], lambda _, rows: [row._asdict() for row in rows]),
     ):
         yield b',\n "%s": [' % name.encode()
         theirs = query.where(model.user_id == user_id)
@@ -80,17 +74,16 @@ def _items(
     node: Node,
     query: Select[*tuple[Any, ...]],
     order: Sequence[InstrumentedAttribute[Any]],
-    describe: Callable[[Session, _Rows], Sequence[object]],
+    describe: Callable[[Session, list[Any]], Sequence[object]],
 ) -> Iterator[bytes]:
     """Yield the items of a JSON array, one on each line. An index must give their order."""
     rest = query = query.order_by(None).order_by(*order).limit(batches.SIZE)
     separator = b"\n  "
     while True:
         with node.session() as db:
-            if not (rows := db.execute(rest).all()):
+            if not (rows := [row[0] if len(row) == 1 else row for row in db.execute(rest)]):
                 return
             chunk = separator + b",\n  ".join(map(to_json, describe(db, rows)))
-            last = rows[-1][0] if len(rows[-1]) == 1 else rows[-1]
-            rest = query.where(tuple_(*order) > tuple(getattr(last, one.key) for one in order))
+            rest = query.where(tuple_(*order) > tuple(getattr(rows[-1], one.key) for one in order))
         separator = b",\n  "
         yield chunk

@@ -1,20 +1,39 @@
-"""Adding, revoking and checking admin tokens."""
+"""The tokens with which the operator's own systems call the admin API."""
 
 from datetime import datetime, timedelta
+from enum import StrEnum
 
 from sqlalchemy import select, update
-from sqlalchemy.orm import Session
+from sqlalchemy.orm import Mapped, Session, mapped_column
 
 from authsrv.core.clock import is_recent
-from authsrv.core.db.engine import changed, insert_new
+from authsrv.core.db.engine import Base, changed, insert_new
 from authsrv.core.errors import Forbidden, InvalidToken, NotFound, RequestError
 from authsrv.core.events import Actor, EventKind, record
 from authsrv.core.secrets import digest, new_secret
 from authsrv.core.text import one_line, parse_name
-from authsrv.domain.operator.models import Access, AdminToken
 
 LAST_USED_PRECISION = timedelta(hours=1)  # so that reading seldom has to write
 _SEND_ONE = "Send a token from `authsrv admin-token add` as the bearer."
+
+
+class Access(StrEnum):
+    READ = "read-only"
+    WRITE = "read-write"
+    LOGIN = "login"  # signs people in and out, which no other token can, and does nothing else
+
+
+class AdminToken(Base):
+    """A revoked token keeps its row, so that a name in the events always means one token."""
+
+    __tablename__ = "admin_tokens"
+
+    name: Mapped[str] = mapped_column(primary_key=True)
+    digest: Mapped[bytes] = mapped_column(unique=True)
+    access: Mapped[Access]
+    created_at: Mapped[datetime]
+    last_used_at: Mapped[datetime | None]
+    revoked_at: Mapped[datetime | None]
 
 
 def add_token(db: Session, name: str, access: Access, now: datetime) -> tuple[str, str]:

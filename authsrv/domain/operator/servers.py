@@ -39,6 +39,7 @@ from authsrv.domain.resources.resources import (
     rotate_secret,
     set_key_prefix,
 )
+from authsrv.guard.protocol.oauth import implied_by
 
 _REGISTRY_ID = re.compile(f"{REGISTRY}:(0|[1-9][0-9]*)")
 
@@ -123,7 +124,7 @@ def _change_in_meaning(old: Scopes, before: str, new: Scopes, after: str) -> str
     """Say why whoever was granted `before` cannot be given `after`, if there is a reason."""
     if after not in new.names:
         return "the new list leaves it out"
-    for name in new.implied_by(after):
+    for name in implied_by(after, new.names):
         if not old.covers(before, name):
             return f"would now include {name}"
         if old.writes(name) != new.writes(name):

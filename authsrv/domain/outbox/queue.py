@@ -81,7 +81,7 @@ def claim(db: Session, lane: str, now: datetime, skip: Collection[str]) -> Messa
     for ids in _due(lane, now, skip):
         first = ids.limit(1).with_for_update(skip_locked=True).scalar_subquery()
         take = update(Message).filter_by(id=first).values(due_at=now + LEASE).returning(Message)
-        if message := db.scalar(take, execution_options={"synchronize_session": False}):
+        if message := db.scalar(take):
             return message
     return None
 

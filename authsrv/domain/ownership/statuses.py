@@ -193,7 +193,7 @@ def note_answers(
             changed(db, rows)
         else:
             paused = rows.returning(Ownership.agent_id, Ownership.user_id)
-            for pair in db.execute(paused, execution_options={"synchronize_session": False}).all():
+            for pair in db.execute(paused).all():
                 cancel_open_requests(db, now, agent_id=pair.agent_id, user_id=pair.user_id)
     return noted
 
@@ -238,11 +238,8 @@ def settle(
 ) -> list[EndedConnection]:
     """End these ownerships and their connections, except any that was confirmed meanwhile."""
     lock_rows(db, Ownership.id, ids)
-    still = sa.delete(Ownership).where(Ownership.id.in_(ids), still_lost)
-    lost = db.execute(
-        still.returning(Ownership.agent_id, Ownership.user_id, Ownership.status),
-        execution_options={"synchronize_session": False},
-    ).all()
+    gone = sa.delete(Ownership).where(Ownership.id.in_(ids), still_lost)
+    lost = db.execute(gone.returning(Ownership.agent_id, Ownership.user_id, Ownership.status)).all()
     named = sa.select(Agent.id, Agent.name).where(Agent.id.in_([row.agent_id for row in lost]))
     names = dict(db.execute(named).all())
     for agent_id, user_id, status in lost:

@@ -23,6 +23,7 @@ from sqlalchemy.orm import Mapped, mapped_column
 
 from authsrv.core.db.engine import Base, partial_index
 from authsrv.core.errors import RequestError
+from authsrv.guard.protocol.oauth import implied_by
 
 EVERY_RESOURCE = "*"
 SETUP = "setup"  # a bootstrap token's only scope; no resource may define it
@@ -75,11 +76,8 @@ class Scopes(RootModel[tuple[Scope, ...]]):
     def writes(self, name: str) -> bool:
         return name in self.names and self.get(name).writes
 
-    def implied_by(self, name: str) -> tuple[str, ...]:
-        return self.names[: self.names.index(name) + 1] if name in self.names else (name,)
-
     def covers(self, held: str, needed: str) -> bool:
-        return needed in self.implied_by(held)
+        return needed in implied_by(held, self.names)
 
     def highest_of(self, names: set[str | None]) -> str:
         """Return the highest of the scopes that a program or a file names, and refuse any other."""

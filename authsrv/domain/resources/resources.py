@@ -145,29 +145,23 @@ def resolve_resource(resources: list[Resource], requested: str | None) -> Resour
     return resources[0]
 
 
-def resolve_by_request(resources: list[Resource], host: str, path: str) -> Resource | None:
-    """Return the resource that a metadata request means. Match by path, then by host."""
-    host, path = _address(host, path)
-    at_path = [r for r in resources if _address_of(r.url)[1] == path]
-    candidates = at_path if path else resources
-    on_host = [r for r in candidates if urlsplit(r.url).netloc == host]
-    found = [r for r in on_host if r in at_path] or on_host or candidates
-    return found[0] if len(found) == 1 else None
-
-
-def resource_to_describe(db: Session, host: str, path: str) -> tuple[Resource, str] | None:
+def resource_to_describe(
+    resources: list[Resource], host: str, path: str
+) -> tuple[Resource, str] | None:
     """Return the resource that a metadata request means, and the URL that its app knows it by.
 
     An app compares that URL with the one it calls before it refreshes, so it may be a former one.
+    If no URL is just this one, match by path, and then by host.
     """
-    resources = all_resources(db)
+    host, path = _address(host, path)
     current = [(r, r.url) for r in resources]
     former = [(r, url) for r in resources for url in r.former_urls or ()]
     for resource, url in current + former:
-        if _address_of(url) == _address(host, path):
+        if _address_of(url) == (host, path):
             return resource, url
-    found = resolve_by_request(resources, host, path)
-    return (found, found.url) if found else None
+    at_path = [(r, url) for r, url in current if path in ("", _address_of(url)[1])]
+    found = [(r, url) for r, url in at_path if urlsplit(url).netloc == host] or at_path
+    return found[0] if len(found) == 1 else None
 
 
 def _moved_from(resources: list[Resource], url: str) -> Resource | None:

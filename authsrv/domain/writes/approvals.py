@@ -187,11 +187,8 @@ def note_refusal(
     Return the id of one such request, if there is any. The caller has locked the connection.
     """
     approved = WriteRow.connection_id == connection_id, WriteRow.state == WriteState.APPROVED
-    noted = (
-        update(WriteRow).where(*approved, is_open(now), which).values(refusal=for_owner(refused))
-    )
-    options = {"synchronize_session": False}
-    return min(db.scalars(noted.returning(WriteRow.id), execution_options=options), default=None)
+    noted = update(WriteRow).where(*approved, is_open(now), which).returning(WriteRow.id)
+    return min(db.scalars(noted.values(refusal=for_owner(refused))), default=None)
 
 
 def cancel_open_requests(

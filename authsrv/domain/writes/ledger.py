@@ -195,8 +195,7 @@ def _totals_query(count: int) -> Executable:
 
 
 def _update(db: Session, owner: Owner, which: ColumnElement[bool], **values: object) -> None:
-    entries = update(WriteRow).where(*_THEIRS, which).values(**values)
-    db.execute(entries, _named(owner), execution_options={"synchronize_session": False})
+    db.execute(update(WriteRow).where(*_THEIRS, which).values(**values), _named(owner))
 
 
 def _named(owner: Owner, **values: object) -> dict[str, object]:

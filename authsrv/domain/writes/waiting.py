@@ -13,7 +13,7 @@ import logging
 from collections.abc import Collection
 from datetime import datetime, timedelta
 
-from sqlalchemy import ARRAY, ColumnElement, Text, any_, literal, select, update
+from sqlalchemy import ColumnElement, select, update
 from sqlalchemy.orm import Session
 
 from authsrv.core.db.engine import OUTAGES, changed, reason_for, statement_timeout
@@ -79,10 +79,7 @@ class Answers:
 
     def _still_pending(self, write_ids: Collection[str]) -> dict[str, datetime | None]:
         """Return the requests that are still worth waiting for, each with the end of its lease."""
-        among: ColumnElement[bool] = WriteRow.id.in_(write_ids)
-        if self._node.engine.name == "postgresql":  # it parses one array faster than 1,000 values
-            among = WriteRow.id == any_(literal(list(write_ids), ARRAY(Text)))
-        now = self._node.clock()
+        now, among = self._node.clock(), WriteRow.id.in_(write_ids)
         leases = select(WriteRow.id, WriteRow.awaited_until).join(WriteRow.connection).where(among)
         pending = leases.where(is_open(now), live(now), WriteRow.state == WriteState.PENDING)
         in_time = WriteRow.notify_by.is_(None) | (WriteRow.notify_by > now)

@@ -74,8 +74,8 @@ async def read_body(
     raise Detached
 
 
-def declared_length(header: str) -> int:
-    return int(header) if header.isdecimal() and len(header) < 20 else 0
+def number_in(header: str, otherwise: int = 0) -> int:
+    return int(header) if header.isdecimal() and len(header) < 20 else otherwise
 
 
 class Exchange:
@@ -89,7 +89,7 @@ class Exchange:
             self._headers = {name: b",".join(each) for name, each in values.items()}
         self.peer = str((scope.get("client") or [""])[0])  # the other end of the socket
         self.version = self.header(b"mcp-protocol-version")
-        self.declared_bytes = declared_length(self.header(b"content-length"))
+        self.declared_bytes = number_in(self.header(b"content-length"))
         self._accept = self._headers.get(b"accept", b"").lower()
         self.reply_headers = [*_ALWAYS, *_CORS] if b"origin" in self._headers else [*_ALWAYS]
         self.id: str | int | None = None  # of the JSON-RPC request

@@ -4,7 +4,7 @@ import re
 import time
 from codecs import BOM_UTF8
 from collections.abc import Awaitable
-from contextlib import suppress
+from contextlib import aclosing, suppress
 from functools import partial
 from urllib.parse import urlsplit
 
@@ -38,6 +38,7 @@ from authsrv.guard.policy.refusals import (
 )
 from authsrv.guard.policy.rules import CAN_WRITE, ScopeOrder
 from authsrv.guard.protocol.exact_json import Json, parse_strictly
+from authsrv.guard.protocol.oauth import implied_by
 
 MAX_VALUES = 50_000  # in a client's message
 SMALL_BYTES = 64 * 1024  # only a call has a larger body, and only with a credential
@@ -103,7 +104,7 @@ class Responder:
         mounted = mount and self._path.startswith(mount)
         path = mount + METADATA_PATH if mounted else METADATA_PATH + self._path  # RFC 9728 §3.1
         needed = refusal.scope if isinstance(refusal, InsufficientScope) else self.scopes.all[0]
-        scopes = " ".join(self.scopes.up_to(needed))
+        scopes = " ".join(implied_by(needed, self.scopes.all))
         fields = {"resource_metadata": self._origin + path, "scope": scopes}
         if not isinstance(refusal, NoCredential):  # §3.1: no error code if nothing was presented
             fields = {"error": refusal.error, "error_description": refusal.message, **fields}
@@ -181,7 +182,7 @@ class GuardedServer:
         """Return the tools that this caller may list, or `every` one, with their rules."""
         await self._policy.rate_limiter.count(who, client.peer, is_call=False)
         try:
-            async with OwnSession(self._route, client, who) as session:
+            async with aclosing(OwnSession(self._route, client, who)) as session:
                 tools = await list_all(session, "tools/list")
         except RpcError:
             raise UpstreamFailed from None
@@ -190,7 +191,7 @@ class GuardedServer:
     async def ping(self, client: Exchange, who: Caller) -> None:
         await self._policy.rate_limiter.count(who, client.peer, is_call=False)
         with suppress(RpcError):  # an error is an answer too, and not every server has `ping`
-            async with OwnSession(self._route, client, who) as session:
+            async with aclosing(OwnSession(self._route, client, who)) as session:
                 await session.ask("ping", {})
 
     async def call_tool(self, client: Exchange, who: Caller, name: str) -> None:
@@ -206,7 +207,7 @@ class GuardedServer:
         request = McpRequest("tools/call", params, who, peer=client.peer, can_answer=False)
         request.counted = counted
         try:
-            async with OwnSession(self._route, client, who) as session:
+            async with aclosing(OwnSession(self._route, client, who)) as session:
                 request.waiter = HttpWaiter(client, session, None, time.monotonic())
                 result = self._policy.apply(request, session)
                 await self._responder.answer(client, request, result, self._policy)

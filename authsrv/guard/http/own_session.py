@@ -2,8 +2,7 @@
 
 import asyncio
 import secrets
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, suppress
+from contextlib import aclosing, suppress
 
 from authsrv.guard.http.asgi import AsgiMessage, Exchange
 from authsrv.guard.http.relay import Relay, Route, Ticket
@@ -30,10 +29,7 @@ class OwnSession(Relay):
         self._version = HANDSHAKE_VERSIONS[-1]
         self._needs_handshake = not route.upstream.sessionless
 
-    async def __aenter__(self) -> "OwnSession":
-        return self
-
-    async def __aexit__(self, *error: object) -> None:
+    async def aclose(self) -> None:
         if self._session:
             self._client = _nobody_waiting(self._client.scope)  # the client has had its answer
             with suppress(Refusal, RpcError):
@@ -59,12 +55,10 @@ class OwnSession(Relay):
         self._session = session
 
 
-@asynccontextmanager
-async def own_session(upstream: Upstream) -> AsyncIterator[OwnSession]:
+def own_session(upstream: Upstream) -> aclosing[OwnSession]:
     """Talk to a server with no client and no credential, as a command does."""
     route = Route(upstream, Sealer(secrets.token_hex()))
-    async with OwnSession(route, _nobody_waiting({"headers": []}), NOBODY) as session:
-        yield session
+    return aclosing(OwnSession(route, _nobody_waiting({"headers": []}), NOBODY))
 
 
 def _nobody_waiting(scope: AsgiMessage) -> Exchange:

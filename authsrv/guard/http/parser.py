@@ -31,6 +31,7 @@ _READ_BY_THE_POLICY = {
 _NAMED_BY = {"tools/call": "name", "prompts/get": "name", "resources/read": "uri"}
 _PLAIN = re.compile(r"(?!=\?base64\?.*\?=$)(?! )[ -~]*(?<! )")
 HEADER_NAME = re.compile(r"[!#$%&'*+.^_`|~0-9A-Za-z-]+")
+HEADER_VALUE = re.compile(r"[ -~]*")
 _ZERO_FRACTION = re.compile(r"(?<=[0-9])\.0+$")
 
 

@@ -13,7 +13,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from authsrv.guard.http.asgi import Exchange
-from authsrv.guard.http.parser import routing_headers
+from authsrv.guard.http.parser import HEADER_VALUE, routing_headers
 from authsrv.guard.http.shares import Scarce, WorkerFull
 from authsrv.guard.http.sse import EventReader, StreamEvent
 from authsrv.guard.http.upstream import (
@@ -152,7 +152,7 @@ class Relay:
     def _to_listen(self, after: str | None) -> Delivery:
         delivery = self._delivery("GET")
         delivery.headers["accept"] = "text/event-stream"
-        if after and after.isascii() and after.isprintable():
+        if after and HEADER_VALUE.fullmatch(after):
             delivery.headers["last-event-id"] = after
         return delivery
 

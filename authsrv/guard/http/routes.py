@@ -24,6 +24,7 @@ from authsrv.guard.policy.refusals import (
 )
 from authsrv.guard.protocol.addresses import LOOPBACK_HOSTS, Networks, client_address
 from authsrv.guard.protocol.exact_json import Json
+from authsrv.guard.protocol.oauth import bearer_token
 
 log = logging.getLogger(__name__)
 
@@ -188,8 +189,7 @@ def _presented_token(headers: list[tuple[bytes, bytes]]) -> str:
         if name == b"x-api-key":
             tokens.add(value.decode("latin-1").strip())
         elif name == b"authorization":
-            scheme, _, token = value.decode("latin-1").strip().partition(" ")
-            tokens.add(token.strip() if scheme.lower() == "bearer" else "")
+            tokens.add(bearer_token(value.decode("latin-1")))
     tokens.discard("")
     if len(tokens) > 1:  # RFC 6750 §3.1
         raise HttpRefusal("Two different credentials were sent. Send one.")

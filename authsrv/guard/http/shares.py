@@ -172,6 +172,7 @@ class Seat:
     def __init__(self) -> None:
         self._share: Share | None = None
         self._held: dict[Scarce, int] = {}
+        self.last_charge = 0.0  # in seconds of processor time
 
     async def enter(self, shares: Shares, party: Party, body_bytes: int = 0) -> None:
         """Take a place, and wait for a turn. Call `leave` afterwards, even if this refuses."""
@@ -243,8 +244,9 @@ class Seat:
         try:
             return work()
         finally:
+            self.last_charge = time.thread_time() - before
             if self._share:
-                self._share.spend(time.thread_time() - before)
+                self._share.spend(self.last_charge)
 
 
 current_seat: ContextVar[Seat] = ContextVar("current_seat", default=Seat())  # noqa: B039

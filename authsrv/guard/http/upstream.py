@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from authsrv.guard.http.asgi import Exchange, declared_length
+from authsrv.guard.http.asgi import Exchange, number_in
 from authsrv.guard.http.shares import Scarce
 from authsrv.guard.http.sse import MAX_MESSAGE_BYTES
 from authsrv.guard.policy.calls import MODERN, Caller
@@ -76,7 +76,7 @@ async def read_json(reply: UpstreamReply, delivery: Delivery) -> Any:
     if not reply.header("content-type").lower().startswith("application/json"):
         raise ValueError("it is not JSON")
     size, chunks = 0, []
-    declared = declared_length(reply.header("content-length"))
+    declared = number_in(reply.header("content-length"))
     while chunk := await reply.read():
         size += len(chunk)
         if max(size, declared) > MAX_MESSAGE_BYTES:
@@ -110,8 +110,7 @@ async def failure_of(reply: UpstreamReply, delivery: Delivery, upstream: Upstrea
     if status >= 500 or (delivery.caller.write_id and delivery.reached):
         return failed(upstream, f"answered HTTP {status}")
     if status == 429:
-        wait = reply.header("retry-after")
-        return RateLimited("The MCP server is busy.", int(wait) if wait.isdecimal() else 5)
+        return RateLimited("The MCP server is busy.", number_in(reply.header("retry-after"), 5))
     wrong_url = status in (404, 405) and sent and "mcp-session-id" not in delivery.headers
     if status in _PASSED_ON and (error or not wrong_url):
         bare = {"code": -32600, "message": f"The MCP server answered {status}."}

@@ -22,35 +22,32 @@ PERSON_SECONDS = 600.0  # the longest wait for a write's result, or for a person
 _QUICK_SECONDS = 0.1  # most replies come sooner, and cost only a timer
 
 
+@dataclass(eq=False)
 class Watch:
     """Ends the wait for the server when the client leaves, the server is silent, or access is lost.
 
     Use it inside `asyncio.timeout(None)`, whose deadline it moves to end the wait.
     """
 
-    def __init__(
-        self,
-        deadline: asyncio.Timeout,
-        client: Exchange,
-        timeout: float | None,
-        still_allowed: Callable[[], Awaitable[bool]] | None,
-        is_write: bool,
-        is_listening: bool,
-    ) -> None:
-        self._deadline, self._client, self._timeout = deadline, client, timeout
-        self._still_allowed, self._is_write = still_allowed, is_write
-        self.is_listening = is_listening
+    deadline: asyncio.Timeout
+    client: Exchange
+    timeout: float | None
+    still_allowed: Callable[[], Awaitable[bool]] | None
+    is_write: bool
+    is_listening: bool
+    server_was_silent: bool = False
+    lost_access: Refusal | None = None
+
+    def __post_init__(self) -> None:
         self._loop = asyncio.get_running_loop()
-        self._silent_at = math.inf if timeout is None else self._loop.time() + timeout
+        self._silent_at = math.inf if self.timeout is None else self._loop.time() + self.timeout
         self._watcher: asyncio.TimerHandle | asyncio.Task[None]
         self._watcher = self._loop.call_later(_QUICK_SECONDS, self._start)
-        self.server_was_silent = False
-        self.lost_access: Refusal | None = None
 
     def heard(self, allow: float = 0) -> None:
         """Note that the server has sent something. It may now be silent for at least `allow`."""
-        if self._timeout is not None:
-            self._silent_at = max(self._silent_at, self._loop.time() + max(self._timeout, allow))
+        if self.timeout is not None:
+            self._silent_at = max(self._silent_at, self._loop.time() + max(self.timeout, allow))
 
     def stop(self) -> None:
         self._watcher.cancel()
@@ -60,42 +57,42 @@ class Watch:
 
     async def _watch(self) -> None:
         keep_alive_at = self._loop.time() + KEEP_ALIVE_SECONDS
-        while not await self._client.hangs_up_within(self._tick()) and await self._is_allowed():
+        while not await self.client.hangs_up_within(self._tick()) and await self._is_allowed():
             if self._loop.time() >= self._silent_at:
                 self.server_was_silent = True
                 break
-            if self._timeout is None and self._loop.time() >= keep_alive_at:
+            if self.timeout is None and self._loop.time() >= keep_alive_at:
                 keep_alive_at = self._loop.time() + KEEP_ALIVE_SECONDS
                 await self._keep_alive()
         # A write that has started is seen through, so that its outcome can be reported.
-        self._deadline.reschedule(self._loop.time() + (PERSON_SECONDS if self._is_write else 0))
-        if self._is_write and (self.server_was_silent or self.lost_access):
-            self._client.refusal = outcome_unknown() if self.server_was_silent else None
-            await self._client.send_result(outcome_unknown().as_result())
+        self.deadline.reschedule(self._loop.time() + (PERSON_SECONDS if self.is_write else 0))
+        if self.is_write and (self.server_was_silent or self.lost_access):
+            self.client.refusal = outcome_unknown() if self.server_was_silent else None
+            await self.client.send_result(outcome_unknown().as_result())
 
     async def _keep_alive(self) -> None:
-        if self._client.takes_stream:
+        if self.client.takes_stream:
             with suppress(TimeoutError):  # a client that does not read must not delay the checks
                 async with asyncio.timeout(_QUICK_SECONDS):
-                    await self._client.send_event(StreamEvent())
+                    await self.client.send_event(StreamEvent())
 
     def _tick(self) -> float:
         """Wake on a common beat, so that the checks of many streams share one query."""
-        seconds = min(RECHECK_SECONDS, self._timeout or RECHECK_SECONDS)
+        seconds = min(RECHECK_SECONDS, self.timeout or RECHECK_SECONDS)
         return seconds - self._loop.time() % (seconds / 8)
 
     async def _is_allowed(self) -> bool:
-        streaming = self._client.streaming
+        streaming = self.client.streaming
         # An app is told how its write ended, unless that means keeping a stream open.
-        if self._still_allowed is None or (self._is_write and not streaming):
+        if self.still_allowed is None or (self.is_write and not streaming):
             return True
-        if self.is_listening and STOPPING in self._client.scope:
+        if self.is_listening and STOPPING in self.client.scope:
             return False
         try:
             async with asyncio.timeout(RECHECK_SECONDS):
-                self.lost_access = None if await self._still_allowed() else DeadCredential()
+                self.lost_access = None if await self.still_allowed() else DeadCredential()
         except (Refusal, TimeoutError):  # an outage lets nobody go on reading a stream
-            if self.is_listening or (streaming and not self._is_write):
+            if self.is_listening or (streaming and not self.is_write):
                 self.lost_access = CannotCheck()
         return self.lost_access is None
 

@@ -16,7 +16,7 @@ from authsrv.guard.policy.arguments import takes
 from authsrv.guard.policy.calls import Caller, current_caller
 from authsrv.guard.policy.refusals import Refusal
 from authsrv.guard.policy.rules import Call, Callback, Decide, Read, Write
-from authsrv.guard.protocol.exact_json import Json, Number, as_object, parse
+from authsrv.guard.protocol.exact_json import Json, Number, as_object, mapped, parse
 
 T = TypeVar("T")
 CallTool = Callable[[str, Json], Awaitable[Json]]
@@ -72,11 +72,7 @@ def content_of(result: Json) -> Any:
 
 def with_decimals(value: Any) -> Any:
     """Return a copy of a JSON value in which each number with a fraction is a `Decimal`."""
-    if isinstance(value, dict):
-        return {name: with_decimals(each) for name, each in value.items()}
-    if isinstance(value, list):
-        return list(map(with_decimals, value))
-    return Decimal(str(value)) if isinstance(value, Number | float) else value
+    return mapped(value, lambda one: Decimal(str(one)) if isinstance(one, Number | float) else one)
 
 
 @contextmanager
@@ -138,8 +134,4 @@ def text_of(result: Json) -> str:
 
 def _as_json(value: Any) -> Any:
     """Write each `Decimal` as a number. The encoder would make it a string."""
-    if isinstance(value, dict):
-        return {name: _as_json(each) for name, each in value.items()}
-    if isinstance(value, list | tuple):
-        return list(map(_as_json, value))
-    return parse(str(value).encode()) if isinstance(value, Decimal) else value
+    return mapped(value, lambda one: parse(str(one).encode()) if isinstance(one, Decimal) else one)

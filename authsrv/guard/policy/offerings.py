@@ -14,6 +14,7 @@ from authsrv.guard.policy.calls import CAPABILITIES_KEY, Caller, CredentialKind,
 from authsrv.guard.policy.refusals import RpcError
 from authsrv.guard.policy.rules import Rule, Rulebook, Schemas, ScopeOrder, ToolSpec
 from authsrv.guard.protocol.exact_json import Json, as_object
+from authsrv.guard.protocol.oauth import implied_by
 
 LISTS = {  # the field of each list's result, and the field that names one of its entries
     "tools/list": ("tools", "name"),
@@ -162,8 +163,8 @@ def _as_listed(tool: Json, schema: Json, rule: Rule, *, to_keys: bool) -> Json:
 
 def _with_security_schemes(tool: Json, rule: Rule, scopes: ScopeOrder) -> Json:
     """Add `securitySchemes` to the tool and its `_meta`. ChatGPT needs them to offer a step-up."""
-    scheme = {"type": "oauth2", "scopes": scopes.up_to(rule.scope)} if rule.scope else None
-    schemes = {"securitySchemes": [scheme or {"type": "noauth"}]}
+    needed = {"type": "oauth2", "scopes": implied_by(rule.scope or "", scopes.all)}
+    schemes = {"securitySchemes": [needed if rule.scope else {"type": "noauth"}]}
     return tool | schemes | {"_meta": as_object(tool.get("_meta")) | schemes}
 
 

@@ -86,9 +86,6 @@ class ScopeOrder:
     def all(self) -> tuple[str, ...]:
         return self.read + self.write
 
-    def up_to(self, scope: str) -> tuple[str, ...]:
-        return self.all[: self.all.index(scope) + 1] if scope in self.all else (scope,)
-
     def for_read(self, scope: str | None) -> str:
         if scope in self.write:
             raise ValueError(f"{scope} writes, so its calls are confirmed: declare a write.")

@@ -4,7 +4,7 @@ import json
 import secrets
 import sys
 from codecs import BOM_UTF8
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from typing import Any
 
@@ -104,6 +104,15 @@ def with_floats(value: Json) -> Json:
     """Return a copy for code that knows no `Number`, such as validators and operators' rules."""
     copy: Json = json.loads(encode(value))
     return copy
+
+
+def mapped(value: Any, convert: Callable[[Any], Any]) -> Any:
+    """Return a copy in which each key, and each value that holds no others, is converted."""
+    if isinstance(value, dict):
+        return {convert(name): mapped(each, convert) for name, each in value.items()}
+    if isinstance(value, list | tuple):
+        return [mapped(each, convert) for each in value]
+    return convert(value)
 
 
 def fold(key: str) -> str:

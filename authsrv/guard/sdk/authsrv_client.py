@@ -12,6 +12,7 @@ from urllib.parse import quote, urlsplit
 from pydantic import BaseModel, Field, StrictBool
 
 from authsrv.guard.config import Config
+from authsrv.guard.http.asgi import number_in
 from authsrv.guard.http.connection import Pool, encode_request
 from authsrv.guard.policy.authority import (
     TIMEOUT_SECONDS,
@@ -149,8 +150,7 @@ class AuthsrvClient(Authority):
                 return None if status == 204 else json.loads(content)
             elif 400 <= status < 500:
                 fault = understand(Error, json.loads(content))
-                retry_after = int(wait) if wait.isdecimal() else 60
-                raise refusal_for(status, fault.error, fault.error_description, retry_after)
+                raise refusal_for(status, fault.error, fault.error_description, wait)
             else:
                 log.error("authsrv answered %s with HTTP %s.", path, status)
         except (OSError, ValueError) as error:
@@ -159,13 +159,14 @@ class AuthsrvClient(Authority):
             log.log(level, "authsrv at %s gave no answer: %s", self._base, type(error).__name__)
         raise CannotCheck
 
-    async def _exchange(self, request: bytes) -> tuple[int, str, bytes]:
+    async def _exchange(self, request: bytes) -> tuple[int, int, bytes]:
         """Return the reply's status, its Retry-After and its body."""
         connection = await self._pool.request(request)
         try:
             content = bytearray()
             while chunk := await connection.read():
                 content += chunk
-            return connection.status, connection.header("retry-after"), bytes(content)
+            wait = number_in(connection.header("retry-after"), 60)
+            return connection.status, wait, bytes(content)
         finally:
             self._pool.release(connection)

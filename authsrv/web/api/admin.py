@@ -15,6 +15,7 @@ from authsrv.domain.accounts import external
 from authsrv.domain.accounts.models import User
 from authsrv.domain.accounts.step_up import OPERATOR
 from authsrv.domain.accounts.users import UNMAILABLE, find_user, lock_user, parse_notice_address
+from authsrv.domain.connections import manage
 from authsrv.domain.connections.models import Connection
 from authsrv.domain.connections.operator_edits import AccessFields, change_access
 from authsrv.domain.keys import for_operator
@@ -80,7 +81,7 @@ def change_connection(
 def revoke_connection(connection_id: str, query: UserFilter) -> None:
     """End a connection for good. One that has ended already keeps its reason."""
     connection = get_row(db(), Connection, connection_id, query)
-    account_lifecycle.revoke_connection(db(), connection.user_id, connection_id, now())
+    manage.revoke(db(), connection.user_id, now(), Connection.id == connection_id)
 
 
 @endpoint("POST", "/admin/keys", Auth.ADMIN, 201)

@@ -16,17 +16,18 @@ from werkzeug.routing import PathConverter
 from authsrv.core.bodies import Body
 from authsrv.core.errors import RequestError, refusing_invalid
 from authsrv.core.events import as_operator
-from authsrv.core.secrets import read_authorization
-from authsrv.domain.connections.introspection import CONFIRMED_WITHIN, SECRETS, UnknownResource
+from authsrv.core.secrets import basic_credentials
+from authsrv.domain.connections.introspection import CONFIRMED_WITHIN, SECRETS, authenticate
 from authsrv.domain.connections.models import TokenKind
 from authsrv.domain.connections.validation import TokenContext, is_valid, require_owner, why_invalid
 from authsrv.domain.keys.bootstrap import InvalidBootstrapToken
 from authsrv.domain.operator import admin_tokens
-from authsrv.domain.operator.models import Access, AdminToken
+from authsrv.domain.operator.admin_tokens import Access, AdminToken
 from authsrv.domain.ownership.recheck import find_with_recheck
 from authsrv.domain.resource_calls import call_with
 from authsrv.domain.resources.resources import Secrets
 from authsrv.guard.protocol.decisions import Error
+from authsrv.guard.protocol.oauth import bearer_token
 from authsrv.web import access_log
 from authsrv.web.api import idempotency
 from authsrv.web.context import MachineBlueprint, db, node, now, requester
@@ -117,7 +118,7 @@ def endpoint(
                 return reply.dump_json(result, exclude_none=not is_admin) if reply else b""
 
             if idempotency.HEADER in headers and idempotency.HEADER in request.headers:
-                return idempotency.answer_once(_bearer(), code, run)
+                return idempotency.answer_once(code, run)
             content = run()
             db().commit()
             return Response(content, code, mimetype="application/json")
@@ -136,29 +137,20 @@ def _read_query(model: type[BaseModel]) -> BaseModel:
         return model.model_validate(request.args.to_dict())
 
 
-def _bearer() -> str:
-    sent = read_authorization(request.headers.get("Authorization"))
-    return sent.token or "" if sent and sent.type == "bearer" else ""
-
-
 def _authenticate(auth: Auth) -> Secrets | TokenContext | AdminToken | None:
+    header = request.headers.get("Authorization", "")
     if auth is Auth.BOOTSTRAP:
-        return _validate_bootstrap_token(_bearer())
+        return _validate_bootstrap_token(bearer_token(header))
     if auth in (Auth.ADMIN, Auth.LOGIN):
-        needed = Access.READ if request.method in ("GET", "HEAD") else Access.WRITE
-        token = admin_tokens.use_token(
-            db(), _bearer(), Access.LOGIN if auth is Auth.LOGIN else needed, now()
-        )
+        by_method = Access.READ if request.method in ("GET", "HEAD") else Access.WRITE
+        needed = Access.LOGIN if auth is Auth.LOGIN else by_method
+        token = admin_tokens.use_token(db(), bearer_token(header), needed, now())
         access_log.line().ids.update(admin_token=token.name)
         return token
-    sent = read_authorization(request.headers.get("Authorization"))
-    if sent and sent.type == "basic":
-        secrets = SECRETS.find(db(), sent.username or "")
-        if secrets and secrets.accept(sent.password or "", now()):
-            return secrets
-    elif auth is Auth.ANYONE:
+    if (basic := basic_credentials(header)) is None and auth is Auth.ANYONE:
         return None
-    raise UnknownResource(sent.username or "" if sent else "")
+    resource_id, secret = basic or ("", "")
+    return authenticate(resource_id, secret, SECRETS.find(db(), resource_id), now())
 
 
 def _validate_bootstrap_token(token: str) -> TokenContext:

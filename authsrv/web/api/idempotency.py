@@ -18,6 +18,7 @@ from flask.typing import ResponseReturnValue
 from authsrv.core.errors import NotFound, RequestError
 from authsrv.core.secrets import digest
 from authsrv.domain.connections import submissions
+from authsrv.guard.protocol.oauth import bearer_token
 from authsrv.web.context import db
 from authsrv.web.forms import create_once
 
@@ -31,9 +32,9 @@ class KeyReused(RequestError):
     code = "idempotency_key_reused"
 
 
-def answer_once(token: str, status: int, run: Callable[[], bytes]) -> ResponseReturnValue:
+def answer_once(status: int, run: Callable[[], bytes]) -> ResponseReturnValue:
     """Reply with what `run` returns, and commit. A refusal is not remembered."""
-    key = request.headers[HEADER].strip()
+    token, key = bearer_token(request.headers["Authorization"]), request.headers[HEADER].strip()
     if not 0 < len(key) <= MAX_LENGTH:
         raise RequestError(f"{HEADER}: Use 1 to {MAX_LENGTH} characters.")
     claim = f"request of {token} {key}"

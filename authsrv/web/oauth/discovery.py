@@ -59,7 +59,7 @@ def authorization_server() -> dict[str, Any]:
 @blueprint.get("/.well-known/oauth-protected-resource", strict_slashes=False)
 @blueprint.get("/.well-known/oauth-protected-resource/<path:path>")
 def protected_resource(path: str = "") -> dict[str, Any]:
-    found = resource_to_describe(db(), requested_host(), path)
+    found = resource_to_describe(all_resources(db()), requested_host(), path)
     if found is None:
         raise NotFound("This host and path do not single out a registered resource.")
     resource, url = found

@@ -81,7 +81,7 @@ def introspect() -> dict[str, Any]:
     query = introspection.read_query(request.headers.get("Authorization"), request.get_data())
     context = find_token(db(), query.token)
     secrets = introspection.secrets_in(context, query) or SECRETS.find(db(), query.resource_id)
-    introspection.authenticate(query, secrets, now())
+    introspection.authenticate(query.resource_id, query.secret or "", secrets, now())
     try:
         claims = introspection.answer(node(), query, context)
     except Unconfirmed:

@@ -3,7 +3,7 @@
 import pytest
 
 from authsrv.domain.resources.models import DEFAULT_SCOPES, Resource
-from authsrv.domain.resources.resources import InvalidTarget, resolve_by_request, resolve_resource
+from authsrv.domain.resources.resources import InvalidTarget, resolve_resource, resource_to_describe
 
 URLS = [
     "https://a.example/mcp",
@@ -60,8 +60,8 @@ def test_what_names_no_resource_or_two_is_an_invalid_target(requested):
     ],
 )
 def test_host_and_path_single_out_a_resources_metadata(host, path, meant):
-    found = resolve_by_request(RESOURCES, host, path)
-    assert (found and found.url) == meant
+    found = resource_to_describe(RESOURCES, host, path)
+    assert (found and found[1]) == meant
 
 
 @pytest.mark.parametrize(
