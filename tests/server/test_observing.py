@@ -2,6 +2,7 @@
 
 import json
 import logging
+from contextvars import Context
 from datetime import timedelta
 
 import pytest
@@ -106,4 +107,4 @@ def test_a_crash_is_logged_by_place_and_type_and_never_by_text(site, caplog):
 
 def test_a_message_cannot_forge_a_line_or_drive_a_terminal():
     record = logging.makeLogRecord({"msg": "a\x1b[2Jb\nforged", "levelname": "INFO"})
-    assert PlainLines().format(record).endswith("info    a?[2Jb")
+    assert Context().run(PlainLines().format, record).endswith("info    a?[2Jb")
