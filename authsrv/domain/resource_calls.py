@@ -5,6 +5,7 @@ Whichever does so commits. A function's name, types and docstring go into the Op
 """
 
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from datetime import datetime
 from typing import Any
 
@@ -12,24 +13,23 @@ from sqlalchemy.orm import Session
 
 from authsrv.core.node import Node
 from authsrv.domain.connections.exchange import revoke_token
-from authsrv.domain.connections.validation import BEARERS, find_token, is_valid
+from authsrv.domain.connections.validation import BEARERS, Unconfirmed, find_token
 from authsrv.domain.keys import onboarding
 from authsrv.domain.ownership.recheck import find_with_recheck
 from authsrv.domain.writes import outcomes
 from authsrv.domain.writes.attempts import report_cancelled
-from authsrv.domain.writes.decide import RECHECK_AFTER, decide
+from authsrv.domain.writes.decide import CONFIRMED_WITHIN, RECHECK_AFTER, decide
 from authsrv.domain.writes.queries import list_running
-from authsrv.domain.writes.replies import INVALID_TOKEN
 from authsrv.domain.writes.write_request import Holder, WriteRequest
 from authsrv.guard.protocol.decisions import Decision
 
 
 def ask_to_write(node: Node, db: Session, resource_id: str, body: WriteRequest) -> Decision:
     """Decide one write. Commit before passing on a `run`."""
-    context = find_with_recheck(node, db, body.token, RECHECK_AFTER, resource_id)
-    if not is_valid(context, BEARERS, resource_id, node.clock()):
-        return INVALID_TOKEN
-    return decide(node, db, context, body)
+    with suppress(Unconfirmed):
+        return decide(node, db, resource_id, body, RECHECK_AFTER)
+    find_with_recheck(node, db, body.token, RECHECK_AFTER, resource_id)  # it commits, which unlocks
+    return decide(node, db, resource_id, body, CONFIRMED_WITHIN)
 
 
 def revoke_connection(db: Session, resource_id: str, body: Holder, now: datetime) -> None:

@@ -28,11 +28,11 @@ def test_a_write_that_cannot_be_decided_now_is_to_be_tried_later(shop, monkeypat
 
 def test_a_revoke_between_the_tokens_check_and_the_write_is_challenged(shop, monkeypatch):
     key = shop.connect("key", confirm="never", daily=100)
-    validate = resource_calls.find_with_recheck
+    decide = resource_calls.decide
 
-    def revoke_first(node, db, token, *more):
-        resource_calls.revoke_connection(db, more[-1], Holder(token=token), node.clock())
-        return validate(node, db, token, *more)
+    def revoke_first(node, db, resource_id, *more):
+        resource_calls.revoke_connection(db, resource_id, Holder(token=key.token), node.clock())
+        return decide(node, db, resource_id, *more)
 
-    monkeypatch.setattr(resource_calls, "find_with_recheck", revoke_first)
+    monkeypatch.setattr(resource_calls, "decide", revoke_first)
     assert (verdict(shop.call(key.token, "pay", {"usd": 1})), shop.ran(key)) == (401, [])

@@ -19,13 +19,7 @@ from authsrv.core.events import Actor, EventKind
 from authsrv.core.node import Node
 from authsrv.core.secrets import derived_secret, digest, new_id
 from authsrv.domain.connections.models import Credential
-from authsrv.domain.connections.validation import (
-    BEARERS,
-    TOKENS,
-    TokenContext,
-    is_valid,
-    require_owner,
-)
+from authsrv.domain.connections.validation import find_bearer, require_owner
 from authsrv.domain.outbox.notify import announce_request
 from authsrv.domain.resources.models import Confirm
 from authsrv.domain.writes import attempts, ledger, limit_notices, payees, queries, replies
@@ -52,15 +46,16 @@ NOTIFY_WITHIN = timedelta(seconds=3)  # or else a waiting call returns, to give 
 REFUSED_FOR = timedelta(minutes=1)  # after a rejection, so that a model cannot nag its owner
 
 
-def decide(node: Node, db: Session, context: TokenContext, call: WriteRequest) -> Decision:
-    """Decide whether a write runs. The caller has checked that the token is for its resource."""
-    permissions = lock_permissions(db, context)
+def decide(
+    node: Node, db: Session, resource_id: str, call: WriteRequest, confirmed_within: timedelta
+) -> Decision:
+    """Decide whether a write runs. Raise `Unconfirmed` if its owner's last check is too old."""
+    permissions = lock_permissions(db, resource_id, digest(call.token))
     now = node.clock()  # a confirmation can expire while this waits for the locks
-    # Validate the token again: under these locks, no revocation can come before our commit.
-    current = TOKENS.find(db, context.digest)
-    if permissions is None or not is_valid(current, BEARERS, context.resource_id, now):
+    # The token is read under those locks, so no revocation can come before our commit.
+    if not (permissions and (context := find_bearer(db, call.token, resource_id, now))):
         return replies.INVALID_TOKEN
-    require_owner(node, current, CONFIRMED_WITHIN, now)
+    require_owner(node, context, confirmed_within, now)
     if call.waited and attempts.was_cancelled(db, context.connection_id, call.waited, now):
         return replies.CANCELLED
     draft = _draft(permissions, call, now)

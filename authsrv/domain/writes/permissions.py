@@ -6,7 +6,7 @@ from decimal import Decimal
 from typing import Annotated, NamedTuple
 
 from pydantic import Field, InstanceOf
-from sqlalchemy import bindparam
+from sqlalchemy import bindparam, select
 from sqlalchemy.orm import Session
 
 from authsrv.core.db.engine import locking, take_locks
@@ -14,8 +14,8 @@ from authsrv.core.db.keyed_query import select_fields
 from authsrv.core.text import amount_text, utc
 from authsrv.domain.agents.models import AgentLimits, Ownership
 from authsrv.domain.connections.limit_fields import Limits
-from authsrv.domain.connections.models import Connection, Credential
-from authsrv.domain.connections.validation import PAUSED_BY_ITS_OWNER, TokenContext
+from authsrv.domain.connections.models import ITS_OWNERSHIP, Connection, Credential, Token
+from authsrv.domain.connections.validation import PAUSED_BY_ITS_OWNER
 from authsrv.domain.resources.models import Confirm, Resource, Scopes, is_paused
 from authsrv.domain.writes.ledger import Spending, Tally, fits_at
 from authsrv.domain.writes.models import WriteRow
@@ -54,31 +54,24 @@ class WritePermissions(NamedTuple):
         return self.ask_above is not None and amount <= self.ask_above
 
 
-_THIS = Connection.id == bindparam("connection")
 _ITS_AGENTS = (AgentLimits.agent_id == Connection.agent_id) & (
     AgentLimits.user_id == Connection.user_id
 )
-_PERMISSIONS = (
-    select_fields(WritePermissions)
-    .join_from(Connection, Resource)
-    .outerjoin(AgentLimits, _ITS_AGENTS)
-    .where(_THIS)
-)
-_OWNED = Ownership.agent_id == bindparam("agent"), Ownership.user_id == bindparam("user")
+_ALL = select_fields(WritePermissions).join_from(Connection, Resource)
+_ALL = _ALL.outerjoin(AgentLimits, _ITS_AGENTS)
+_OF_TOKEN = select(Token.connection_id).where(Token.digest == bindparam("token")).scalar_subquery()
+_PRESENTED = Connection.id == _OF_TOKEN, Connection.resource_id == bindparam("resource")
+_PERMISSIONS = _ALL.where(*_PRESENTED)
 # One statement takes both locks, in order: a condition runs before the row that it picks is locked.
-_LOCKS = locking(Connection, _THIS, locking(Ownership, *_OWNED).exists())
+_LOCKS = locking(Connection, *_PRESENTED, locking(Ownership, ITS_OWNERSHIP).exists())
 
 
-def read_permissions(db: Session, connection_id: str) -> WritePermissions | None:
-    row = db.execute(_PERMISSIONS, {"connection": connection_id}).first()
+def lock_permissions(db: Session, resource_id: str, token: bytes) -> WritePermissions | None:
+    """Lock the ownership and the connection of a token's digest. The token may not be valid."""
+    presented = {"resource": resource_id, "token": token}
+    is_locked = take_locks(db, _LOCKS, **presented)
+    row = db.connection().execute(_PERMISSIONS, presented).first() if is_locked else None
     return WritePermissions(*row) if row else None
-
-
-def lock_permissions(db: Session, context: TokenContext) -> WritePermissions | None:
-    """Lock the token's ownership and connection. The caller must then validate the token again."""
-    owner = {"agent": context.agent_id, "user": context.user_id}
-    locked = take_locks(db, _LOCKS, connection=context.connection_id, **owner)
-    return read_permissions(db, context.connection_id) if locked else None
 
 
 @dataclass(frozen=True)
@@ -166,8 +159,8 @@ def forecast_refusal(
 ) -> str | None:
     """Return, for the owner, why an open request would be refused now. This takes no lock."""
     call = WriteRequest.model_construct(tool=request.tool, amount_usd=amount)  # type: ignore[call-arg]
-    permissions = read_permissions(db, request.connection_id)
-    if permissions and (refused := check_connection(permissions, call)):
+    row = db.execute(_ALL.where(Connection.id == request.connection_id)).first()
+    if row and (refused := check_connection(WritePermissions(*row), call)):
         return for_owner(refused)
     if amount is None or tightest is None or request.exit or request.over_limit:
         return None
