@@ -1,5 +1,7 @@
 """`authsrv sweep`: the ownership sweep, run by hand."""
 
+from contextvars import Context
+
 import click
 
 from authsrv.cli import console
@@ -44,8 +46,8 @@ def sweep(dry_run: bool, force: bool, yes: bool) -> None:
         }
         for one in job.ended
     ]
-    if not dry_run:
-        run_if_due(node(), "prune")  # for those who run this from cron, beside a plain WSGI server
+    if not dry_run:  # for those who run this from cron, beside a plain WSGI server
+        Context().run(run_if_due, node(), "prune")  # what it finishes is not the operator's doing
 
     if console.wants_json():
         console.show({**totals, "held": held, "dry_run": dry_run, "ended": ended})

@@ -5,7 +5,6 @@ Whichever does so commits. A function's name, types and docstring go into the Op
 """
 
 from collections.abc import Callable, Mapping
-from contextlib import suppress
 from datetime import datetime
 from typing import Any
 
@@ -26,9 +25,10 @@ from authsrv.guard.protocol.decisions import Decision
 
 def ask_to_write(node: Node, db: Session, resource_id: str, body: WriteRequest) -> Decision:
     """Decide one write. Commit before passing on a `run`."""
-    with suppress(Unconfirmed):
+    try:
         return decide(node, db, resource_id, body, RECHECK_AFTER)
-    find_with_recheck(node, db, body.token, RECHECK_AFTER, resource_id)  # it commits, which unlocks
+    except Unconfirmed:  # nothing is written yet, and the recheck commits, which frees the locks
+        find_with_recheck(node, db, body.token, RECHECK_AFTER, resource_id)
     return decide(node, db, resource_id, body, CONFIRMED_WITHIN)
 
 

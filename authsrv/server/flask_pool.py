@@ -13,10 +13,8 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextvars import Context
 from functools import partial
 from io import BytesIO
-from typing import Any
+from typing import Any, cast
 from wsgiref.types import WSGIApplication, WSGIEnvironment
-
-from werkzeug.test import run_wsgi_app
 
 from authsrv.core.errors import Unavailable
 from authsrv.guard.http.asgi import Receive, Send
@@ -116,11 +114,13 @@ def call_wsgi(
     app: WSGIApplication, scope: Mapping[str, Any], body: bytes, extra: WSGIEnvironment
 ) -> Reply:
     """Return the status, the headers and the body. Call `close_body` on one that is not bytes."""
-    chunks, status, headers = run_wsgi_app(app, _environ(scope, body) | extra)
-    if (code := int(status[:3])) == 200 and "Content-Length" not in headers:
-        return code, list(headers), chunks
+    head: list[Any] = []  # Flask gives the status and the headers before it returns
+    chunks = app(_environ(scope, body) | extra, cast("Any", lambda *given: head.extend(given)))
+    status, headers = int(head[0][:3]), head[1]
+    if status == 200 and all(name.lower() != "content-length" for name, _ in headers):
+        return status, headers, chunks
     try:
-        return code, list(headers), b"".join(chunks)
+        return status, headers, b"".join(chunks)
     finally:
         close_body(chunks)
 

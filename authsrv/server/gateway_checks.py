@@ -236,7 +236,7 @@ def _has_path(schema: Json, path: str) -> bool:
     shape = Shape(schema)
     for name in path.split("."):
         shape = shape.with_items()  # a payee's path passes through a batch
-        if name not in shape.properties:
-            return shape.takes_any_key
+        if not (name in shape.properties or shape.takes_any_key):
+            return False
         shape = shape.field(name)
     return True

@@ -118,7 +118,7 @@ def _database_gauges() -> Iterator[GaugeMetricFamily]:
 
     oldest, paused = ownership_health(db(), now())
     age = (now() - oldest).total_seconds() if oldest else 0
-    about = "Longest time since a source answered for a connected agent; at 3600 its calls wait"
+    about = "Longest time since a source answered for a connected agent; at 3600, calls wait on it"
     yield _gauge("oldest_unconfirmed_ownership_seconds", about, age)
     about = "Connected agents that their source disowns, or says are gone"
     yield _gauge("paused_ownerships", about, paused)

@@ -150,6 +150,17 @@ def test_a_definition_that_is_named_like_a_secret_is_no_argument(environment):
         assert "b secrets" not in check(environment, save("b", url))
 
 
+def test_a_path_is_followed_past_a_key_that_may_have_any_name(environment):
+    tip = tool("tip")
+    tip["inputSchema"]["properties"] = {
+        "legs": {"additionalProperties": {"properties": {"usd": {}}}}
+    }
+    rules = {"tip": {"rule": "write", "amount": "legs.eth.usd", "summary": "Tip {legs.eth.ust}"}}
+    with listing([tip], needs=SECRET) as url:
+        failed = failures(check(environment, save("b", url, tools=rules)))
+    assert failed["b rules"].endswith("not take: legs.eth.ust in tip.")
+
+
 def test_a_payees_path_is_followed_through_lists_and_alternatives(environment):
     item = {"type": "object", "properties": {"address": {}}}
     schemas = {

@@ -2,6 +2,7 @@ import json
 
 import pytest
 
+from tests.support.bulk import crashing_after
 from tests.support.crowd import agent_of, key_of
 from tests.support.markets import OperatorsApi, endings, state
 from tests.support.marks import sqlite_only
@@ -11,6 +12,16 @@ from tests.support.marks import sqlite_only
 def api():
     with OperatorsApi() as running:
         yield running
+
+
+@sqlite_only
+def test_a_revocation_that_its_pruning_finishes_stays_the_users_own(site, ada):
+    ada.create_key()
+    with crashing_after(1):
+        ada.post("/account/secure")
+    site.cli("sweep")
+    events = map(json.loads, site.cli("events").stdout.splitlines())
+    assert [one["actor"] for one in events if one["kind"] == "connection.ended"] == ["user"]
 
 
 def test_it_says_what_it_ends_and_why_and_a_dry_run_changes_nothing(api, make_site):

@@ -152,7 +152,8 @@ class PostgresReader:
     async def open(cls, like: PostgresConnection, seconds: float) -> Self:
         """Connect to the same host as `like`, with the same settings."""
         db = await _AsyncConnection.connect(**like.options, autocommit=True)
-        db.seconds, settings = seconds, [*like.settings, *_LOOKUP_SETTINGS]
+        db.seconds = seconds
+        settings = [*like.settings, *_LOOKUP_SETTINGS]
         if like.is_pooled:
             return cls(db, _commands("SET LOCAL", settings))
         await db.execute(_commands("SET", settings))

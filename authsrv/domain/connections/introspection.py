@@ -136,11 +136,12 @@ class UsageTracker:
             self._uses.add((context.generation, context.connection_id))
 
     def commit(self) -> None:
-        now, uses, used = self._node.clock(), self._uses.copy(), Connection.used_generation
-        self._uses -= uses
+        uses = self._uses.copy()
+        self._uses -= uses  # each operation on a set is atomic, so a use noted meanwhile stays
+        now, stored = self._node.clock(), Connection.used_generation
         with self._node.session.begin() as db:
             for generation, its_uses in groupby(sorted(uses), lambda use: use[0]):
-                newest = sa.case((used < generation, generation), else_=used)
+                newest = sa.case((stored < generation, generation), else_=stored)
                 for some in chunks([connection_id for _, connection_id in its_uses]):
                     # Never wait for a row: this must not deadlock with a revocation.
                     free = sa.select(Connection.id).where(Connection.id.in_(some))

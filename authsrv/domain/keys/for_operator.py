@@ -87,10 +87,10 @@ def make_key(node: Node, db: Session, request: AdminKeyRequest) -> tuple[Connect
         try:
             return minting.mint_for_owner(node, db, grant, secret)
         except LimitsConflict as conflict:  # its own words are for a form
-            advice = (
-                "A new key cannot raise the agent's. Leave it out, or change it on a connection."
-            )
-            raise LimitsConflict(dict.fromkeys(conflict.errors, advice)) from None
+            raise Conflict(
+                f"{next(iter(conflict.errors))}: A new key cannot raise the agent's. Leave it out,"
+                " or change it on a connection."
+            ) from None
 
 
 def make_bootstrap_token(node: Node, db: Session, request: ForAgent) -> tuple[Connection, str]:

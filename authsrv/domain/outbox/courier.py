@@ -6,12 +6,11 @@ it has been sent, so a crash between the two sends it again.
 """
 
 import logging
-import threading
 import time
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from datetime import datetime
-from functools import partial
+from threading import Lock, Thread
 
 from sqlalchemy.orm import Session
 
@@ -50,9 +49,10 @@ class Courier:
         """`collect` is called each round. It may add messages, and returns True if it has more."""
         self._node, self._senders, self._collect = node, senders, collect
         self._bell = node.shared(queue.Doorbell)
-        self._watcher: threading.Thread | None = None
-        self._starting, self._dispatching = threading.Lock(), threading.Lock()
-        self._workers: dict[threading.Thread, str] = {}  # each with its lane
+        self._watcher: Thread | None = None
+        self._starting = Lock()  # so that there is one watcher
+        self._dispatching = Lock()  # so that a lane gets no more workers than its width
+        self._workers: dict[Thread, str] = {}  # each with its lane
         self._sending: set[str] = set()  # the ids of their messages, which may outlast a lease
         self._stopping = self._stopped = False
         node.on_close.callback(self._stop)
@@ -61,7 +61,7 @@ class Courier:
         """Start watching the outbox, unless this process already does."""
         with self._starting:
             if not (self._stopping or (self._watcher and self._watcher.is_alive())):
-                self._watcher = threading.Thread(target=self._watch, name="outbox", daemon=True)
+                self._watcher = Thread(target=self._watch, name="outbox", daemon=True)
                 self._watcher.start()
 
     def flush(self, lanes: Collection[str] | None = None) -> None:
@@ -109,9 +109,9 @@ class Courier:
                     continue  # left for a node that has a mail server
                 due = queue.count_due(db, lane, self._node.clock(), WIDTH, list(self._sending))
                 room = WIDTH - list(self._workers.values()).count(lane)
-                for _ in range(min(due, room)):
-                    work = partial(self._work, lane)
-                    (worker := threading.Thread(target=work, name="outbox", daemon=True)).start()
+                for _ in range(0 if self._stopping else min(due, room)):
+                    worker = Thread(target=self._work, args=[lane], name="outbox", daemon=True)
+                    worker.start()
                     self._workers[worker] = lane
             return bool(self._workers)
 

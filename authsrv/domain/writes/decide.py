@@ -50,7 +50,7 @@ def decide(
     node: Node, db: Session, resource_id: str, call: WriteRequest, confirmed_within: timedelta
 ) -> Decision:
     """Decide whether a write runs. Raise `Unconfirmed` if its owner's last check is too old."""
-    permissions = lock_permissions(db, resource_id, digest(call.token))
+    permissions = lock_permissions(db, resource_id, call.token)
     now = node.clock()  # a confirmation can expire while this waits for the locks
     # The token is read under those locks, so no revocation can come before our commit.
     if not (permissions and (context := find_bearer(db, call.token, resource_id, now))):

@@ -11,6 +11,7 @@ from sqlalchemy.orm import Session
 
 from authsrv.core.db.engine import locking, take_locks
 from authsrv.core.db.keyed_query import select_fields
+from authsrv.core.secrets import digest
 from authsrv.core.text import amount_text, utc
 from authsrv.domain.agents.models import AgentLimits, Ownership
 from authsrv.domain.connections.limit_fields import Limits
@@ -57,8 +58,11 @@ class WritePermissions(NamedTuple):
 _ITS_AGENTS = (AgentLimits.agent_id == Connection.agent_id) & (
     AgentLimits.user_id == Connection.user_id
 )
-_ALL = select_fields(WritePermissions).join_from(Connection, Resource)
-_ALL = _ALL.outerjoin(AgentLimits, _ITS_AGENTS)
+_ALL = (
+    select_fields(WritePermissions)
+    .join_from(Connection, Resource)
+    .outerjoin(AgentLimits, _ITS_AGENTS)
+)
 _OF_TOKEN = select(Token.connection_id).where(Token.digest == bindparam("token")).scalar_subquery()
 _PRESENTED = Connection.id == _OF_TOKEN, Connection.resource_id == bindparam("resource")
 _PERMISSIONS = _ALL.where(*_PRESENTED)
@@ -66,9 +70,9 @@ _PERMISSIONS = _ALL.where(*_PRESENTED)
 _LOCKS = locking(Connection, *_PRESENTED, locking(Ownership, ITS_OWNERSHIP).exists())
 
 
-def lock_permissions(db: Session, resource_id: str, token: bytes) -> WritePermissions | None:
-    """Lock the ownership and the connection of a token's digest. The token may not be valid."""
-    presented = {"resource": resource_id, "token": token}
+def lock_permissions(db: Session, resource_id: str, token: str) -> WritePermissions | None:
+    """Lock the ownership and the connection of a token, which may turn out not to be valid."""
+    presented = {"resource": resource_id, "token": digest(token)}
     is_locked = take_locks(db, _LOCKS, **presented)
     row = db.connection().execute(_PERMISSIONS, presented).first() if is_locked else None
     return WritePermissions(*row) if row else None

@@ -288,9 +288,8 @@ class Relay:
             return True
         self._asked_forbidden |= not (allowed or is_ping)
         with suppress(Refusal):
-            (
-                await self._route.upstream.send(self._delivery("POST", answer_unasked(request)))
-            ).close()
+            reply = await self._route.upstream.send(self._delivery("POST", answer_unasked(request)))
+            reply.close()
         return False
 
     def _result_in(self, response: Json, ticket: Ticket | None, delivery: Delivery) -> Json:

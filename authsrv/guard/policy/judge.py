@@ -166,10 +166,9 @@ class Policy:
             params["arguments"] = self.offered.arguments.for_tool(
                 sent, spec.input_schema, who, can_write=rule.decide is not None
             )
-            if self.checks or rule.decide or spec.validate or spec.run:
-                call, need, objection = await self._classify(request, rule, spec, link)
-                if objection:
-                    raise objection
+            call, need, objection = await self._classify(request, rule, spec, link)
+            if objection:
+                raise objection
             if isinstance(need, Write):
                 need = _permitted(request, rule, spec, need)
         except Refusal as refusal:
@@ -197,6 +196,8 @@ class Policy:
         The rule runs even after a check has refused, so that the history can describe the write.
         """
         call = Call(request.caller, request.params["name"], request.params["arguments"])
+        if not (self.checks or rule.decide or spec.validate):
+            return call, Read(), None
         need, objection = None, None
         try:
             with self._running_for(request.caller, link):

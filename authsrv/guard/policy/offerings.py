@@ -163,8 +163,8 @@ def _as_listed(tool: Json, schema: Json, rule: Rule, *, to_keys: bool) -> Json:
 
 def _with_security_schemes(tool: Json, rule: Rule, scopes: ScopeOrder) -> Json:
     """Add `securitySchemes` to the tool and its `_meta`. ChatGPT needs them to offer a step-up."""
-    needed = {"type": "oauth2", "scopes": implied_by(rule.scope or "", scopes.all)}
-    schemes = {"securitySchemes": [needed if rule.scope else {"type": "noauth"}]}
+    needed = rule.scope and {"type": "oauth2", "scopes": implied_by(rule.scope, scopes.all)}
+    schemes = {"securitySchemes": [needed or {"type": "noauth"}]}
     return tool | schemes | {"_meta": as_object(tool.get("_meta")) | schemes}
 
 

@@ -109,7 +109,7 @@ def with_floats(value: Json) -> Json:
 def mapped(value: Any, convert: Callable[[Any], Any]) -> Any:
     """Return a copy in which each key, and each value that holds no others, is converted."""
     if isinstance(value, dict):
-        return {convert(name): mapped(each, convert) for name, each in value.items()}
+        return {convert(str(name)): mapped(each, convert) for name, each in value.items()}
     if isinstance(value, list | tuple):
         return [mapped(each, convert) for each in value]
     return convert(value)

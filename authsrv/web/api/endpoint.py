@@ -150,7 +150,7 @@ def _authenticate(auth: Auth) -> Secrets | TokenContext | AdminToken | None:
     if (basic := basic_credentials(header)) is None and auth is Auth.ANYONE:
         return None
     resource_id, secret = basic or ("", "")
-    return authenticate(resource_id, secret, SECRETS.find(db(), resource_id), now())
+    return authenticate(resource_id, secret, basic and SECRETS.find(db(), resource_id), now())
 
 
 def _validate_bootstrap_token(token: str) -> TokenContext:

@@ -34,6 +34,13 @@ def test_a_key_has_the_operators_prefix_expiry_and_limits(site, admin):
 
 
 @sqlite_only
+def test_a_key_that_would_raise_its_agents_limit_is_a_conflict(admin):
+    admin.post("/keys", **key_for(**TRADES))
+    refused = admin.call("POST", "/keys", key_for(**TRADES | {"daily_limit": 101}))
+    assert (refused.status_code, refused.json()["error"]) == (409, "conflict")
+
+
+@sqlite_only
 def test_by_default_a_key_only_reads_and_leaves_the_daily_limit_alone(site, admin):
     made = admin.post("/keys", **key_for(prefix="sk", daily_limit=5))
     assert (made["scope"], made["confirm"], made["daily_limit"]) == ("mcp:read", "site", None)
