@@ -87,7 +87,7 @@ class RunningWrites(_Message):
 
 class Error(_Message):
     error: str
-    error_description: str
+    error_description: str = ""  # a proxy in between may give none
 
 
 def how_to_confirm(
