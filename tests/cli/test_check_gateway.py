@@ -151,10 +151,8 @@ def test_a_definition_that_is_named_like_a_secret_is_no_argument(environment):
 
 
 def test_a_path_is_followed_past_a_key_that_may_have_any_name(environment):
-    tip = tool("tip")
-    tip["inputSchema"]["properties"] = {
-        "legs": {"additionalProperties": {"properties": {"usd": {}}}}
-    }
+    tip, leg = tool("tip"), {"properties": {"usd": {}}}
+    tip["inputSchema"]["properties"] = {"legs": {"additionalProperties": leg}}
     rules = {"tip": {"rule": "write", "amount": "legs.eth.usd", "summary": "Tip {legs.eth.ust}"}}
     with listing([tip], needs=SECRET) as url:
         failed = failures(check(environment, save("b", url, tools=rules)))

@@ -61,7 +61,7 @@ def fault(reply):
 
 
 def mail_to(site, address="ada@example.com"):
-    """The text of the mail that the address has been sent since the last call."""
+    """The text of the mail that the address has been sent since the last call, in any order."""
     deliver(site)
     texts = [text_of(message) for message in site.mailbox.messages if message["To"] == address]
     site.mailbox.clear()

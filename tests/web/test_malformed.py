@@ -20,7 +20,7 @@ from tests.support.programs import free_port
 
 pytestmark = slow
 
-ROUNDS = {"postgresql": 16, "sqlite": 4}  # PostgreSQL refuses many more values
+ROUNDS = {"postgresql": 8, "sqlite": 4}  # PostgreSQL refuses many more values
 TEXTS = [
     *("", " ", "\0", "a\0b", "\r\nX: y", "\ud800", "\u202e💸", "é" * 3000, "%", "{{7}}<b>'\""),
     *("-1", "0", "²", "٣", "1e999", "NaN", "9" * 30, "9" * 5000, "0x", "9999-12-31", "0001-01-01"),

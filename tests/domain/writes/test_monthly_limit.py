@@ -96,7 +96,7 @@ def test_only_someone_who_saw_it_can_loosen_it(site, ada, app):
     old_tabs = [ada.form(agent_page(key), "Save"), ada.form(key.page(), "Save")]
     saved = ada.form(agent_page(key), "Save").submit(monthly_limit="$60")
     assert "Most per 30 days is now $60.00." in words(saved)
-    assert "Most per 30 days: $60.00 (was no limit)" in mail_to(site)[-1]
+    assert "Most per 30 days: $60.00 (was no limit)" in "".join(mail_to(site))
 
     for tab in old_tabs:
         tab.submit()
@@ -142,7 +142,7 @@ def test_the_admin_api_sets_keeps_and_lifts_it(site):
     assert (raising.status_code, "monthly_limit: " in raising.text) == (409, True)
     assert admin.ok("PATCH", path, {"daily_limit": 9})["monthly_limit"] == "50.00"
     assert admin.ok("PATCH", path, {"monthly_limit": None})["monthly_limit"] is None
-    assert "Most per 30 days: no limit (was $50.00)" in mail_to(site)[-1]
+    assert "Most per 30 days: no limit (was $50.00)" in "".join(mail_to(site))
 
 
 def test_commands_set_it_for_imported_and_onboarded_keys(site, ada):
