@@ -17,6 +17,7 @@ from authsrv.domain.writes.models import CallCancellation, WriteAttempt, WriteRo
 from authsrv.domain.writes.queries import open_requests
 from authsrv.domain.writes.write_request import CancelledCall, Waited
 
+_IN_TRANSIT = timedelta(seconds=10)  # a server counts the seconds before it sends its request
 _ATTEMPT = select(WriteAttempt).where(WriteAttempt.id == bindparam("id"))
 
 
@@ -52,7 +53,8 @@ def report_cancelled(db: Session, resource_id: str, body: CancelledCall, now: da
 def was_cancelled(db: Session, connection_id: str, waited: Waited, now: datetime) -> bool:
     """Return whether the call was cancelled since it began. Clients reuse the ids of old calls."""
     found = db.get(CallCancellation, _cancellation_key(connection_id, waited.call_id))
-    return found is not None and abs(now - found.created_at) <= timedelta(seconds=waited.seconds)
+    since_it_began = timedelta(seconds=waited.seconds) + _IN_TRANSIT
+    return found is not None and abs(now - found.created_at) <= since_it_began
 
 
 def _key(resource_id: str, attempt_id: str) -> bytes:

@@ -102,7 +102,9 @@ def test_a_cancellation_stops_only_the_call_that_was_waiting_then(site, ada):
     site.clock.advance(seconds=10)
     assert key.confirms(asked, waited={"call_id": "7", "seconds": 10}) == "CALL_CANCELLED"
     assert other.confirms(others, waited={"call_id": "7", "seconds": 10}) == "run"
-    assert key.confirms(asked, waited={"call_id": "7", "seconds": 9}) == "run"
+    site.clock.advance(seconds=5)  # as when the request is slow to reach its turn
+    assert key.confirms(asked, waited={"call_id": "7", "seconds": 10}) == "CALL_CANCELLED"
+    assert key.confirms(asked, waited={"call_id": "7", "seconds": 4}) == "run"
 
 
 @sqlite_only
