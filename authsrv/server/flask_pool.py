@@ -13,7 +13,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextvars import Context
 from functools import partial
 from io import BytesIO
-from typing import Any, cast
+from typing import Any
 from wsgiref.types import WSGIApplication, WSGIEnvironment
 
 from authsrv.core.errors import Unavailable
@@ -114,15 +114,23 @@ def call_wsgi(
     app: WSGIApplication, scope: Mapping[str, Any], body: bytes, extra: WSGIEnvironment
 ) -> Reply:
     """Return the status, the headers and the body. Call `close_body` on one that is not bytes."""
-    head: list[Any] = []  # Flask gives the status and the headers before it returns
-    chunks = app(_environ(scope, body) | extra, cast("Any", lambda *given: head.extend(given)))
-    status, headers = int(head[0][:3]), head[1]
-    if status == 200 and all(name.lower() != "content-length" for name, _ in headers):
-        return status, headers, chunks
+    code, fields, output = 500, [], BytesIO()
+
+    def start_response(
+        status: str, headers: list[tuple[str, str]], _error: object = None
+    ) -> Callable[[bytes], int]:
+        nonlocal code, fields
+        code, fields = int(status[:3]), headers
+        return output.write
+
+    chunks = app(_environ(scope, body) | extra, start_response)
+    if code == 200 and all(name.lower() != "content-length" for name, _ in fields):
+        return code, fields, chunks
     try:
-        return status, headers, b"".join(chunks)
+        output.writelines(chunks)
     finally:
         close_body(chunks)
+    return code, fields, output.getvalue()
 
 
 def close_body(chunks: Iterable[bytes]) -> None:

@@ -17,7 +17,8 @@ from authsrv.domain.writes.models import CallCancellation, WriteAttempt, WriteRo
 from authsrv.domain.writes.queries import open_requests
 from authsrv.domain.writes.write_request import CancelledCall, Waited
 
-_IN_TRANSIT = timedelta(seconds=10)  # a server counts the seconds before it sends its request
+# `waited.seconds` stops when the server sends its request, which may take this long to be decided.
+_IN_TRANSIT = timedelta(seconds=10)
 _ATTEMPT = select(WriteAttempt).where(WriteAttempt.id == bindparam("id"))
 
 
