@@ -94,9 +94,11 @@ def test_only_someone_who_saw_it_can_loosen_it(site, ada, app):
     key = Trader.unattended(ada)
     agent, path = {"agent_id": key.agent_id}, f"/agents/{key.agent_id}/limit"
     old_tabs = [ada.form(agent_page(key), "Save"), ada.form(key.page(), "Save")]
+    mail_to(site)
     saved = ada.form(agent_page(key), "Save").submit(monthly_limit="$60")
     assert "Most per 30 days is now $60.00." in words(saved)
-    assert "Most per 30 days: $60.00 (was no limit)" in "".join(mail_to(site))
+    [mail] = mail_to(site)
+    assert "Most per 30 days: $60.00 (was no limit)" in mail
 
     for tab in old_tabs:
         tab.submit()
@@ -141,8 +143,10 @@ def test_the_admin_api_sets_keeps_and_lifts_it(site):
     raising = admin.call("POST", "/keys", terms | {"monthly_limit": 51})
     assert (raising.status_code, "monthly_limit: " in raising.text) == (409, True)
     assert admin.ok("PATCH", path, {"daily_limit": 9})["monthly_limit"] == "50.00"
+    mail_to(site)
     assert admin.ok("PATCH", path, {"monthly_limit": None})["monthly_limit"] is None
-    assert "Most per 30 days: no limit (was $50.00)" in "".join(mail_to(site))
+    [mail] = mail_to(site)
+    assert "Most per 30 days: no limit (was $50.00)" in mail
 
 
 def test_commands_set_it_for_imported_and_onboarded_keys(site, ada):

@@ -91,14 +91,18 @@ def test_securing_the_account_removes_its_payees_and_says_so(site, ada, key):
 
 @sqlite_only
 def test_the_form_takes_what_is_pasted_and_says_what_is_wrong(ada, key, monkeypatch):
+    mail_to(ada.site)
     trust(key, f" {ALICE}\u200b\n")
     assert key.tries(**to(ALICE)) == "run"
-    assert f"/agents/{key.agent_id}" in "".join(mail_to(ada.site))
+    [mail] = mail_to(ada.site)
+    assert f"/agents/{key.agent_id}" in mail
     for gap in "\r\n", " ", "\u200d":  # as when a mail wrapped the address
         assert "trusted already" in words(trust(key, ALICE[:20] + gap + ALICE[20:]))
     assert "trusted already" in words(trust(key, ALICE.lower(), name="Al"))
+    mail_to(ada.site)
     assert "looks like another of your payees" in words(trust(key, POISONED))
-    assert f"{POISONED} (careful: it looks like {ALICE}" in "".join(mail_to(ada.site))
+    [mail] = mail_to(ada.site)
+    assert f"{POISONED} (careful: it looks like {ALICE}" in mail
     renamed = ada.form(agent_page(key), "Set name for Al").submit(name="<b>Alice")
     assert f"<b>Alice {ALICE}" in words(renamed)
 

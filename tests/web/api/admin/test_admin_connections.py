@@ -69,7 +69,8 @@ def test_a_change_holds_at_once_and_the_owner_is_told_of_a_looser_one(site, ada,
     admin.ok("PATCH", path, {"scope": "mcp:read"})
     assert claims(site, trader.token)["scope"] == "mcp:read"
     admin.ok("PATCH", path, {"scope": "mcp:trade"})
-    assert "more access" in "".join(mail_to(site))
+    [mail] = mail_to(site)
+    assert "more access" in mail
     events = admin.get("/events")["events"]
     changes = {(e["actor"], e["admin_token"]) for e in events if e["kind"] == "connection.limited"}
     assert changes == {("operator", "backend")}

@@ -64,7 +64,8 @@ def test_an_adopted_secret_works_and_cannot_be_brought_back(site, admin):
 @sqlite_only
 def test_a_bootstrap_token_makes_keys_for_fifteen_minutes(site, admin):
     token = admin.post("/bootstrap-tokens", **key_for())["bootstrap_token"]
-    assert "A bootstrap token was made" in "".join(mail_to(site))
+    [mail] = mail_to(site)
+    assert "A bootstrap token was made" in mail
     assert claims(site, keys_api(site, token).json()["agent_api_key"])["agent_id"] == "1042"
     site.clock.advance(minutes=15)
     assert keys_api(site, token).status_code == 401

@@ -98,7 +98,8 @@ def test_an_agent_is_paused_and_its_owner_is_told_of_the_resume(site, ada, admin
     mail_to(site)
     admin.post(f"/agents/{trader.agent_id}/resume")
     assert trader.tries() == "run"
-    assert "resumed trading" in "".join(mail_to(site))
+    [mail] = mail_to(site)
+    assert "resumed trading" in mail
     assert fault(admin.call("POST", "/agents/none/pause")) == (404, "agent_id")
 
 
