@@ -4,6 +4,7 @@ import base64
 import hashlib
 import hmac
 import secrets
+from functools import lru_cache
 
 from werkzeug.datastructures import Authorization
 
@@ -30,6 +31,7 @@ def matches(secret: str, stored: bytes | None) -> bool:
     return stored is not None and hmac.compare_digest(digest(secret), stored)
 
 
+@lru_cache(64)  # a server sends the same header before each tool call
 def basic_credentials(header: str | None) -> tuple[str, str] | None:
     """Return the id and the secret in an Authorization header, if its scheme is Basic."""
     # Werkzeug would raise on a header that is not ASCII.

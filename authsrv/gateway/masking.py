@@ -54,7 +54,7 @@ class Mask:
     def parse(self, data: bytes) -> Any:
         """Read a server's JSON, and mask the secrets in its strings."""
         value = exact_json.parse(data)
-        if not any(clue in data for clue in self._clues):
+        if not (self._clues and any(clue in data for clue in self._clues)):
             return value
         return exact_json.mapped(value, lambda one: self.text(one) if isinstance(one, str) else one)
 

@@ -5,7 +5,7 @@ neither slow uploads nor a slow mail server or chain can stall a tool call.
 """
 
 import asyncio
-from collections.abc import AsyncIterator, Awaitable, Iterable, Mapping, Sequence
+from collections.abc import AsyncIterator, Awaitable, Iterable, Sequence
 from contextlib import asynccontextmanager
 from functools import partial
 from pathlib import Path
@@ -114,10 +114,12 @@ class Front:
             headers = error_headers(refusal)
             headers["X-Request-Id"] = new_request_id()
             line.write(self.app, refusal.status)
-            await _reply(scope, send, refusal.status, error_body(refusal), headers)
+            await _reply(
+                scope, send, refusal.status, error_body(refusal), _encoded(headers.items())
+            )
         else:
             line.write(self.app, 200)
-            await _reply(scope, send, 200, content, {})
+            await _reply(scope, send, 200, content, [])
 
     @asynccontextmanager
     async def _seated(self, seat: Seat, party: Party, body: bytes) -> AsyncIterator[None]:
@@ -130,11 +132,9 @@ class Front:
     async def _introspect(
         self, scope: AsgiMessage, body: bytes, receive: Receive, send: Send
     ) -> dict[str, Any]:
-        sent = (
-            value.decode("latin-1") for name, value in scope["headers"] if name == b"authorization"
-        )
+        authorization = dict(scope["headers"]).get(b"authorization", b"").decode("latin-1")
         try:
-            return await self._answer(introspection.read_query(next(sent, None), body))
+            return await self._answer(introspection.read_query(authorization, body))
         except RequestError as error:
             if error.status >= 500:
                 raise
@@ -148,14 +148,14 @@ class Front:
 
     async def _answer(self, query: introspection.Query) -> dict[str, Any]:
         context = await self._tokens.find(wanted := digest(query.token))
-        if query.secret is not None:
+        if query.secret is None:
+            presented.set(context)
+        else:
             secrets = introspection.secrets_in(context, query)
             secrets = secrets or await self._secrets.find(query.resource_id)
             introspection.authenticate(query.resource_id, query.secret, secrets, self.node.clock())
-        if query.secret is None:
-            presented.set(context)
-        elif context:  # a tool call elsewhere wants this worker's time
-            self.shares.note(Party("account", context.user_id))
+            if context:  # a tool call elsewhere wants this worker's time
+                self.shares.note(Party("account", context.user_id))
         try:
             return introspection.answer(self.node, query, context)
         except Unconfirmed:
@@ -182,12 +182,12 @@ class Front:
             await self._flask.download(content, receive, send, seat)
 
 
-async def _reply(
-    scope: AsgiMessage, send: Send, status: int, content: object, headers: Mapping[str, str]
-) -> None:
+def _reply(
+    scope: AsgiMessage, send: Send, status: int, content: object, headers: Headers
+) -> Awaitable[None]:
     body = to_json(content)
-    fields = [*_JSON, (b"content-length", b"%d" % len(body)), *_encoded(headers.items())]
-    await send_whole(scope, send, status, fields, body)
+    fields = [*_JSON, (b"content-length", b"%d" % len(body)), *headers]
+    return send_whole(scope, send, status, fields, body)
 
 
 def _encoded(headers: Iterable[tuple[str, str]]) -> Headers:

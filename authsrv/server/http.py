@@ -118,7 +118,7 @@ def _write_whole(cycle: RequestResponseCycle, status: int, headers: Headers, bod
 
     Anything unusual is left to uvicorn, such as a header with a line break, which it refuses.
     """
-    lines = [b"%s: %s" % header for header in (*cycle.default_headers, *headers)]
+    lines = list(map(b": ".join, (*cycle.default_headers, *headers)))
     if (
         cycle.flow.write_paused
         or cycle.disconnected

@@ -3,7 +3,7 @@
 The event loop has no session, and runs `compile`'s SQL on the driver for many keys at a time.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from typing import Any, Generic, NamedTuple, TypeVar, get_args, get_type_hints
 
@@ -62,12 +62,12 @@ class KeyedQuery(Generic[RowT]):
         compiled = self._compiled[dialect.name, slots] = Compiled(sql, slots, converters)
         return compiled
 
-    def by_key(self, compiled: Compiled, rows: Iterable[Sequence[Any]]) -> dict[Any, RowT]:
-        """Convert the driver's rows. Most columns are null or need nothing, and are skipped."""
-        found = {}
-        for values in map(list, rows):
-            for place, convert in compiled.converters:
-                if values[place] is not None:
-                    values[place] = convert(values[place])
-            found[values[0]] = tuple.__new__(self._row_type, values)
-        return found
+    def by_key(self, compiled: Compiled, rows: Sequence[Sequence[Any]]) -> dict[Any, RowT]:
+        """Convert the driver's rows a column at a time, skipping those that are all null."""
+        if not rows:
+            return {}
+        columns: list[Any] = list(zip(*rows, strict=True))
+        for place, convert in compiled.converters:
+            if columns[place].count(None) < len(rows):
+                columns[place] = map(convert, columns[place])
+        return {row[0]: tuple.__new__(self._row_type, row) for row in zip(*columns, strict=True)}

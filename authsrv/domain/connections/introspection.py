@@ -111,7 +111,7 @@ def answer(node: Node, query: Query, context: TokenContext | None) -> dict[str, 
         "agent_name": context.agent_name,
         "identity": context.identity,
         "connection_id": context.connection_id,
-        "credential": context.credential.value,
+        "credential": str(context.credential),
     }
     if context.client_id:
         claims["client_id"] = context.client_id

@@ -3,7 +3,6 @@
 import asyncio
 from collections import defaultdict
 from collections.abc import Awaitable, Callable, MutableMapping
-from contextlib import nullcontext
 from typing import Any
 
 from authsrv.guard.http.shares import Scarce, Seat
@@ -29,8 +28,6 @@ BODY_COMPLETE = "authsrv.body_complete"  # all of the request has arrived
 STOPPING = "authsrv.stopping"  # the server is shutting down, so a listening stream is to end
 WRITE_WHOLE = "authsrv.write_whole"  # a quicker way to send a response that is complete
 
-_NO_TIMER = nullcontext()
-
 # A gateway may share its origin with the portal, so no reply may ever be shown as a page.
 _ALWAYS = (
     (b"cache-control", b"no-store, no-transform"),
@@ -53,25 +50,34 @@ async def send_whole(
         await send({"type": "http.response.body", "body": body})
 
 
-async def read_body(
+def read_body(
     scope: AsgiMessage, receive: Receive, limit: int, seconds: float, hold: Hold | None = None
-) -> bytes:
+) -> Awaitable[bytes]:
     """Read a body, telling `hold` its size so far. Raise `Detached` if the client leaves."""
-    size, parts = 0, []
+    reading = _read_to_end(receive, limit, hold)
+    # A timer adds 5% to an introspection, so skip it if the body has already arrived.
+    return reading if BODY_COMPLETE in scope else _in_time(reading, seconds)
+
+
+async def _read_to_end(receive: Receive, limit: int, hold: Hold | None) -> bytes:
+    body = bytearray()
+    while (message := await receive())["type"] == "http.request":
+        body += message.get("body", b"")
+        if len(body) > limit:
+            raise HttpRefusal(too_large(limit), status=413)
+        if hold:
+            hold(len(body))
+        if not message.get("more_body"):
+            return bytes(body)
+    raise Detached
+
+
+async def _in_time(reading: Awaitable[bytes], seconds: float) -> bytes:
     try:
-        # A timer adds 5% to an introspection, so skip it if the body has already arrived.
-        async with _NO_TIMER if BODY_COMPLETE in scope else asyncio.timeout(seconds):
-            while (message := await receive())["type"] == "http.request":
-                parts.append(message.get("body", b""))
-                if (size := size + len(parts[-1])) > limit:
-                    raise HttpRefusal(too_large(limit), status=413)
-                if hold:
-                    hold(size)
-                if not message.get("more_body"):
-                    return b"".join(parts)
+        async with asyncio.timeout(seconds):
+            return await reading
     except TimeoutError:
         raise HttpRefusal("The request took too long to arrive. Try again.", status=408) from None
-    raise Detached
 
 
 def number_in(header: str, otherwise: int = 0) -> int:

@@ -10,7 +10,6 @@ import ssl
 import time
 from collections import deque
 from collections.abc import Callable, Mapping
-from contextlib import suppress
 from functools import partial
 from typing import Any, cast
 from urllib.parse import urlsplit
@@ -166,9 +165,11 @@ class Pool:
     async def request(self, message: bytes) -> HttpConnection:
         """Send a request that is safe to repeat, and wait for its headers. Raise `OSError`."""
         if connection := self._reuse():
-            with suppress(ConnectionError):  # the server closed it just as the request set out
+            try:
                 await connection.request(message)
                 return connection
+            except ConnectionError:
+                pass  # the server closed it just as the request set out
         connection = await self.connect()
         await connection.request(message)
         return connection
@@ -218,7 +219,7 @@ class Pool:
 
 def encode_request(method: str, target: str, headers: Mapping[str, str], body: bytes) -> bytes:
     """Raise `ValueError` for a value that no header can carry."""
-    fields = [f"{name}: {value}" for name, value in headers.items()]
+    fields = list(map(": ".join, headers.items()))
     if not "".join(fields).isprintable():
         raise ValueError("a header is not printable")
     fields.append("accept-encoding: identity")  # with none, a server may use any (RFC 9110 §12.5.3)

@@ -197,7 +197,7 @@ class Policy:
         """
         call = Call(request.caller, request.params["name"], request.params["arguments"])
         if not (self.checks or rule.decide or spec.validate):
-            return call, Read(), None
+            return call, None, None
         need, objection = None, None
         try:
             with self._running_for(request.caller, link):

@@ -5,7 +5,6 @@ import secrets
 import sys
 from codecs import BOM_UTF8
 from collections.abc import Callable, Collection
-from contextlib import suppress
 from typing import Any
 
 import msgspec
@@ -53,9 +52,10 @@ def parse_strictly(data: bytes) -> Any:
 def parse(data: bytes) -> Any:
     """Read a server's JSON. It may hold what a client's may not: NaN, or half of an emoji."""
     try:
-        with suppress(msgspec.DecodeError):
+        try:
             return _STRICT.decode(data)
-        return _LENIENT.decode(data.removeprefix(BOM_UTF8).decode(errors="replace"))
+        except msgspec.DecodeError:
+            return _LENIENT.decode(data.removeprefix(BOM_UTF8).decode(errors="replace"))
     except RecursionError:
         raise ValueError("it is nested too deeply") from None
 
