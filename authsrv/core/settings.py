@@ -205,7 +205,7 @@ class Settings(BaseModel):
             raise ValueError("AUTHSRV_SIGN_IN_METHODS: add a method that can make an account")
         return self
 
-    def _lacks(self, method: SignInMethod) -> str | None:
+    def _lacks(self, method: str) -> str | None:
         """Return what is missing before a method can be offered."""
         match method:
             case "email" if not (self.smtp_url or self.on_loopback):
@@ -221,7 +221,7 @@ class Settings(BaseModel):
     def allows(self, method: str) -> bool:
         return not self.sign_in_methods or method in self.sign_in_methods
 
-    def offers(self, method: SignInMethod) -> bool:
+    def offers(self, method: str) -> bool:
         """Whether a sign-in method is both allowed and set up."""
         return self.allows(method) and not self._lacks(method)
 

@@ -93,7 +93,11 @@ def split_identities(
     named = [one for one in linked if one.name in names]
     if len(named) < len(set(names)):
         raise NotFound("Your account has no such sign-in method.")
-    return named, [one for one in linked if one not in named and node.settings.allows(one.kind)]
+    return named, [one for one in linked if one not in named and _signs_in(node, one)]
+
+
+def _signs_in(node: Node, identity: Identity) -> bool:
+    return node.offers_email if identity.kind == "email" else node.settings.offers(identity.kind)
 
 
 def why_it_stays(

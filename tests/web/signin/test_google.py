@@ -170,3 +170,12 @@ def test_a_hung_google_is_given_up_on(make_site, google):
     page = google.sign_in(site.person(), query=FLOW)
     released.set()
     assert_back_at_sign_in(page, "We could not reach Google")
+
+
+def test_google_does_not_count_as_a_way_in_once_it_is_no_longer_set_up(make_site, google):
+    google.sign_in(make_site(**google.settings).person(), email="ada@gmail.com")
+    site = make_site()
+    site.clock.advance(days=2)
+    page = site.sign_in("ada@gmail.com").post("/account/unlink?identity=email:ada@gmail.com")
+    assert "only way to sign in" in words(page)
+    assert accounts(site) == [["email:ada@gmail.com", "google:1001"]]
