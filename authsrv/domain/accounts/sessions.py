@@ -78,7 +78,7 @@ def login_gives_no_time(db: Session, now: datetime) -> bool:
     counts = select(func.count(), func.count(BrowserSession.authenticated_at)).where(
         BrowserSession.identity.startswith("external:"),
         BrowserSession.passkey_id.is_(None),
-        BrowserSession.expires_at > now,
+        is_signed_in(now),
     )
     sessions, with_time = db.execute(counts).one()
     return bool(sessions and not with_time)

@@ -3,6 +3,7 @@
 import pytest
 
 from authsrv.core.clock import system_clock
+from authsrv.domain.lifecycle.account_lifecycle import revoke_everyone
 from tests.support.accounts import accounts, is_signed_in
 from tests.support.actors import answer_in, words
 from tests.support.checks import check, failures
@@ -137,6 +138,15 @@ def test_check_says_when_the_provider_gives_no_auth_time(make_site, google):
         person = site.person()
         person.get(google.answer(person.get("/account").headers["Location"], **claims))
         assert ("auth_time" in failures(check(site.environment)).get("login", "")) is is_named
+
+
+def test_check_leaves_out_sessions_that_revoking_everyone_has_just_ended(make_site, google):
+    site = make_site(resource=None, clock=system_clock, **settings_for(google.issuer))
+    person = site.person()
+    person.get(google.answer(person.get("/account").headers["Location"]))
+    with site.node.session.begin() as db:
+        revoke_everyone(db, site.clock())
+    assert "login" not in failures(check(site.environment))
 
 
 @pytest.mark.parametrize(("verified", "is_kept"), [(True, False), (False, True)])
