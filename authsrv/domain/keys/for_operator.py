@@ -148,10 +148,8 @@ def _read_adopted(request: AdminKeyRequest) -> minting.KeySecret | None:
         raise RequestError(f"{given[0]}: Give this or {given[1]}, not both.")
     if request.key is not None:
         with about_field("key"):
-            adopted = read_key(key := request.key.strip())
-            if any(key in (shown or "") for shown in (request.label, request.agent_name)):
-                raise RequestError("It is also in a name, where it would be stored and shown.")
-        return adopted
+            stored = [request.agent_id, request.label, request.agent_name]
+            return read_key(request.key.strip(), stored)
     with about_field("key_sha256"):
         return None if request.key_sha256 is None else read_digest(request.key_sha256.strip())
 

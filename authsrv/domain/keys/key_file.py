@@ -179,26 +179,26 @@ def _normalize(name: str) -> str:
 
 
 def _read_row(line: int, cells: Mapping[str, str], scopes: Scopes, default_scope: str) -> Row:
-    key, given, name = (cells.get(column, "") for column in ("key", "key_sha256", "agent_name"))
-    secret = read_key(key) if key else read_digest(given)
+    key, given = cells.get("key"), cells.get("key_sha256", "")
+    agent_id, label, name = cells.get("agent_id", ""), cells.get("label"), cells.get("agent_name")
+    secret = read_key(key, stored=[agent_id, label, name]) if key else read_digest(given)
     if key and given and read_digest(given).digest != secret.digest:
         raise RequestError("key_sha256 is not the SHA-256 digest of the key.")
-    if key and any(key in cells.get(c, "") for c in ("agent_id", "label", "agent_name")):
-        raise RequestError("The key is also in another cell, where it would be stored and shown.")
     return Row(
         line=line,
         digest=secret.digest,
         hint=secret.hint,
-        agent_id=_read_agent_id(cells.get("agent_id", "")),
+        agent_id=_read_agent_id(agent_id),
         owner=read_owner(cells.get("owner", "")),
-        label=parse_label(cells.get("label") or "Imported key"),
+        label=parse_label(label or "Imported key"),
         scope=_read_scope(cells.get("scope") or default_scope, scopes),
         expires_at=_read_expiry(cells.get("expires_at", "")),
         agent_name=parse_agent_name(name) if name else None,
     )
 
 
-def read_key(key: str) -> KeySecret:
+def read_key(key: str, stored: Iterable[str | None]) -> KeySecret:
+    """Read a key to adopt. `stored` has the fields that are kept beside it, as plain text."""
     if not re.fullmatch(r"[!-~]{1,512}", key) or "***" in key or "..." in key:
         raise RequestError(
             "A key must be whole: up to 512 ASCII characters, with no space or mask."
@@ -208,6 +208,8 @@ def read_key(key: str) -> KeySecret:
             f"The key could be guessed: it needs {MIN_KEY_LENGTH} characters, 8 of them different."
             " Give that agent a new one."
         )
+    if any(key in text for text in stored if text):
+        raise RequestError("The key is also in an id or a name, which would be stored and shown.")
     return KeySecret.of(key)
 
 

@@ -97,7 +97,7 @@ def test_owners_and_scopes_are_read_as_they_are_stored_elsewhere():
         ({"key": "", "key_sha256": KEY}, "hex or base64"),
         ({"key": "", "key_sha256": digest("").hex()}, "empty key"),
         ({"key_sha256": digest("other").hex()}, "not the SHA-256"),
-        ({"label": f"was {KEY}"}, "another cell"),
+        ({"label": f"was {KEY}"}, "an id or a name"),
         ({"agent_id": ""}, "agent_id"),
         ({"agent_id": "1.23457E+17"}, "as text"),
         ({"owner": KEY}, "Give the owner"),

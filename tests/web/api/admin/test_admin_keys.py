@@ -115,6 +115,7 @@ def test_bad_input_names_its_field_and_changes_nothing(site, admin):
         ("prefix", 400, {"prefix": "sk", "key": key}),
         ("key", 400, {"key": "hunter2"}),
         ("key", 400, {"key": key, "label": key}),
+        ("key", 400, {"key": key, "agent_id": key}),
         ("key_sha256", 400, {"key_sha256": "abc"}),
         ("dailylimit", 400, {"dailylimit": 5}),
     ]:
