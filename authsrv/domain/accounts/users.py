@@ -64,7 +64,7 @@ def user_id_of(db: Session, identity: str) -> str | None:
 def find_user(db: Session, typed: str) -> User:
     """Return the user that an operator names: by id, by identity, or by a bare address."""
     typed = spell_out(typed)
-    user_id = typed if typed.startswith("usr_") else user_id_of(db, parse_identity(typed))
+    user_id = typed if is_user_id(typed) else user_id_of(db, parse_identity(typed))
     user = db.get(User, user_id) if user_id else None
     if user is None or user.deleted_at:
         raise NotFound(f"No user is {typed}. An account exists once its owner has signed in.")
@@ -198,9 +198,14 @@ def parse_notice_address(text: str | None) -> str | None:
         return UNMAILABLE
 
 
+def is_user_id(text: str) -> bool:
+    return text.startswith("usr_") and "@" not in text
+
+
 def spell_out(typed: str) -> str:
     """Write a bare email or wallet address as an identity. A user's id or an identity stays."""
-    if re.match(r"usr_[^@]*$|(?i:email|google|wallet|external):", typed := typed.strip()):
+    typed = typed.strip()
+    if is_user_id(typed) or re.match(r"(?i)(email|google|wallet|external):", typed):
         return typed
     return f"email:{typed}" if "@" in typed else f"wallet:{typed}"
 

@@ -17,6 +17,7 @@ from authsrv.domain.accounts.users import (
     find_user,
     get_or_create_user,
     identities_of,
+    is_user_id,
     lock_user,
 )
 from authsrv.domain.agents.agents import (
@@ -183,7 +184,7 @@ def _read_agent(
 def _lock_owner(db: Session, owner: str, now: datetime) -> tuple[str, str]:
     """Return a user's id and one of their identities. An unknown identity gets an account."""
     with about_field("owner"):
-        if owner.startswith("usr_"):
+        if is_user_id(owner):
             user = lock_user(db, find_user(db, owner).id)
             return user.id, identities_of(db, user.id)[0].name
         return get_or_create_user(db, Proof(owner), now, sign_up=True).id, owner

@@ -14,7 +14,7 @@ from typing import NamedTuple, TypeVar
 
 from authsrv.core.errors import RequestError
 from authsrv.core.secrets import digest
-from authsrv.domain.accounts.users import parse_identity, spell_out
+from authsrv.domain.accounts.users import is_user_id, parse_identity, spell_out
 from authsrv.domain.agents.agents import check_agent_id, parse_agent_name
 from authsrv.domain.keys.minting import KeySecret, parse_label
 from authsrv.domain.resources.models import Scopes
@@ -242,7 +242,7 @@ def read_owner(text: str) -> str:
 
 def read_owner_or_user(text: str) -> str:
     """As `read_owner`, but a user's id is taken too."""
-    return text.strip() if text.strip().startswith("usr_") else read_owner(text)
+    return text.strip() if is_user_id(text.strip()) else read_owner(text)
 
 
 def _read_scope(text: str, scopes: Scopes) -> str:

@@ -16,7 +16,14 @@ from authsrv.core.secrets import new_id
 from authsrv.core.settings import REGISTRY
 from authsrv.core.text import MAX_NAME, counted, parse_name, utc
 from authsrv.domain.accounts.models import User
-from authsrv.domain.accounts.users import Proof, create_users, find_user, identities_of, user_id_of
+from authsrv.domain.accounts.users import (
+    Proof,
+    create_users,
+    find_user,
+    identities_of,
+    is_user_id,
+    user_id_of,
+)
 from authsrv.domain.agents.agents import (
     OwnedAgent,
     agent_row,
@@ -250,7 +257,7 @@ def _check_id(agent_id: str) -> None:
 
 def _account_of(db: Session, typed: str, now: datetime) -> str:
     """Find or create the account. One that is disabled must not stop the others from starting."""
-    if (owner := read_owner_or_user(typed)).startswith("usr_"):
+    if is_user_id(owner := read_owner_or_user(typed)):
         return find_user(db, owner).id
     while (user_id := user_id_of(db, owner)) is None:
         create_users(db, {new_id("usr"): Proof(owner)}, now)

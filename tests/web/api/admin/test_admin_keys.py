@@ -47,6 +47,13 @@ def test_by_default_a_key_only_reads_and_leaves_the_daily_limit_alone(site, admi
     assert made["agent_api_key"].startswith("sk-")
 
 
+@sqlite_only
+def test_an_address_that_begins_like_a_users_id_is_an_address(site, admin):
+    user_id = admin.post("/keys", **key_for("usr_bob@example.com"))["user_id"]
+    assert site.list_agents({"1042": "usr_bob@example.com"}) == {"1042": user_id}
+    assert admin.post("/keys", **key_for(user_id))["identity"] == "email:usr_bob@example.com"
+
+
 def test_an_adopted_secret_works_and_cannot_be_brought_back(site, admin):
     plain, hashed = old_key(), old_key()
     made = admin.post("/keys", **key_for(key=f" {plain}\n"))
