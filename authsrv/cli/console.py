@@ -25,7 +25,7 @@ from authsrv.core.node import Node
 from authsrv.core.revocations import Revocation
 from authsrv.core.settings import load_settings
 from authsrv.core.text import counted
-from authsrv.domain.connections.limit_fields import InvalidLimits
+from authsrv.domain.connections.limit_fields import InvalidLimits, LimitFields, parse_limits
 from authsrv.domain.connections.models import Connection, live
 from authsrv.domain.delivery import courier
 from authsrv.domain.outbox.queue import Doorbell
@@ -69,6 +69,15 @@ def read_text(file: TextIO, *, megabytes: int = 1) -> str:
     if len(text) > limit:
         raise click.ClickException(f"{file.name}: cannot read a file larger than {megabytes} MB")
     return text
+
+
+def read_limits(typed: Mapping[str, str | None]) -> LimitFields:
+    """Parse limits, and refuse a blank one: it may be a script's unset variable."""
+    for name, text in typed.items():
+        if text is not None and not text.strip():
+            option = name.replace("_", "-")
+            raise click.UsageError(f"--{option} is blank. Give an amount, such as 250.")
+    return parse_limits(typed)
 
 
 def node(*, migrate: bool = False) -> Node:

@@ -1,7 +1,6 @@
 """`authsrv key`: keys that were issued before authsrv."""
 
 import signal
-from collections.abc import Mapping
 from contextlib import suppress
 from typing import TextIO
 
@@ -11,7 +10,6 @@ from authsrv.cli import console
 from authsrv.cli.console import db, node, now
 from authsrv.core.errors import about_field
 from authsrv.domain.accounts.users import find_user
-from authsrv.domain.connections.limit_fields import LimitFields, parse_limits
 from authsrv.domain.connections.limits import NO_LIMITS
 from authsrv.domain.connections.operator_edits import correct_keys, plan_corrections
 from authsrv.domain.keys.key_file import MAX_MEGABYTES, read_key_file
@@ -52,7 +50,7 @@ def import_file(
         raise click.UsageError("Name a server with --resource. See `authsrv resource list`.")
     with about_field("--scope"):
         default_scope = server.scopes.highest_of({scope or server.scopes.lowest.name})
-    limits = _read_limits(typed)
+    limits = console.read_limits(typed)
 
     rows = read_key_file(text, server.scopes, default_scope, ignore)
     db().close()  # the import has sessions of its own, and may take minutes
@@ -73,7 +71,7 @@ def import_file(
 def edit(resource: str | None, owner: str | None, agent: str | None, **typed: str | None) -> None:
     """Change the limits of imported keys. Owners are told of any that is loosened."""
     given = {name: text for name, text in typed.items() if text is not None}
-    limits = _read_limits(given)
+    limits = console.read_limits(given)
     if not given:
         raise click.UsageError(
             "Give --confirm, --daily-limit, --monthly-limit, --write-limit or --ask-above."
@@ -94,15 +92,6 @@ def _stop_as_for_ctrl_c(number: signal.Signals) -> None:
     with suppress(ValueError):
         before = signal.signal(number, signal.default_int_handler)
         click.get_current_context().call_on_close(lambda: signal.signal(number, before))
-
-
-def _read_limits(typed: Mapping[str, str | None]) -> LimitFields:
-    """Parse limits, and refuse a blank one: it may be a script's unset variable."""
-    for name, text in typed.items():
-        if text is not None and not text.strip():
-            option = name.replace("_", "-")
-            raise click.UsageError(f"--{option} is blank. Give an amount, such as 250.")
-    return parse_limits(typed)
 
 
 def _print_counts(counts: dict[str, int]) -> None:

@@ -9,7 +9,6 @@ from authsrv.cli import console
 from authsrv.cli.console import db, done, node, now
 from authsrv.core.cluster import current_issuer
 from authsrv.core.errors import about_field, refusing_invalid
-from authsrv.domain.connections.limit_fields import parse_limits
 from authsrv.domain.connections.limits import NO_LIMITS
 from authsrv.domain.connections.models import Connection
 from authsrv.domain.operator import directory, servers
@@ -105,7 +104,7 @@ def onboarding(url: str, scope: str | None, off: bool, yes: bool, **typed: str |
         servers.disable_onboarding(db(), url, now())
         done("Onboarding is off.")
         return
-    limits = NO_LIMITS.updated(parse_limits(typed))
+    limits = NO_LIMITS.updated(console.read_limits(typed))
     found = resources.get_resource(db(), url)
     console.ask_before_ending(yes, servers.bootstrap_tokens_below(found, scope))
     ended = servers.enable_onboarding(db(), url, scope, limits, now())

@@ -93,3 +93,8 @@ def test_rotating_keeps_connections_and_removing_ends_them_for_good(site, ada, a
     assert not again.accepts(connected.access)
     assert error_in(app.refresh(connected.refresh)) == (400, "invalid_grant")
     assert ada.approve(consent).status_code == 410
+
+
+def test_onboarding_refuses_a_blank_limit(site):
+    result = site.cli("resource", "onboarding", site.resource.url, "--monthly-limit", "")
+    assert (result.exit_code, "--monthly-limit is blank" in result.output) == (2, True)
