@@ -49,7 +49,7 @@ def import_file(
     if server is None:
         raise click.UsageError("Name a server with --resource. See `authsrv resource list`.")
     with about_field("--scope"):
-        default_scope = server.scopes.highest_of({scope or server.scopes.lowest.name})
+        default_scope = server.scopes.named_or_lowest(scope)
     limits = console.read_limits(typed)
 
     rows = read_key_file(text, server.scopes, default_scope, ignore)

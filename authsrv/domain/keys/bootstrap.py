@@ -25,6 +25,7 @@ from authsrv.domain.connections.models import Connection, EndReason, live
 from authsrv.domain.connections.revoke import end_connections
 from authsrv.domain.connections.validation import TokenContext
 from authsrv.domain.keys.minting import BOOTSTRAP_LIFETIME, live_keys, mint_for_owner, parse_label
+from authsrv.domain.resources.models import Scopes
 
 # Each new key mails the owner. The cap on keys is not enough, since revoking one frees a place.
 MINTS = RateLimit("keys from this bootstrap token", 20, BOOTSTRAP_LIFETIME)
@@ -68,12 +69,13 @@ def create_key(node: Node, db: Session, caller: TokenContext, body: NewKey) -> K
         raise InvalidBootstrapToken(cause="The bootstrap token has just ended.")
     MINTS.spend(db, bootstrap.id, now)
     resource = bootstrap.resource
-    scope = resource.scopes.highest_of({body.scope or resource.scopes.lowest.name})
-    ceiling = resource.bootstrap_ceiling
-    if not resource.scopes.covers(ceiling, scope):
+    scopes, ceiling = resource.scopes, resource.bootstrap_ceiling
+    allowed = Scopes(tuple(one for one in scopes.root if scopes.covers(ceiling, one.name)))
+    if body.scope in scopes.names and body.scope not in allowed.names:
         raise Forbidden(
             f"A bootstrap token can make keys up to {ceiling}.", code="insufficient_scope"
         )
+    scope = allowed.named_or_lowest(body.scope)
     expires_at = now + timedelta(seconds=body.expires_in) if body.expires_in else None
     ends = filter(None, [expires_at, bootstrap.keys_expire_at])
     limits = replace(limits_of(bootstrap), expires_at=min(ends, default=None))

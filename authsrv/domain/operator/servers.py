@@ -164,7 +164,7 @@ def enable_onboarding(
     outdated = bootstrap_tokens_below(resource, scope)
     if not resource.admits_new_agents:
         raise RequestError("Onboarding makes new agents, and this server is only for listed ones.")
-    resource.onboarding_scope = scope = scope or resource.scopes.lowest.name
+    resource.onboarding_scope = scope = resource.scopes.named_or_lowest(scope)
     resource.onboarding_confirm = limits.confirm
     resource.onboarding_daily_limit = limits.daily
     resource.onboarding_monthly_limit = limits.monthly
@@ -177,8 +177,7 @@ def enable_onboarding(
 
 def bootstrap_tokens_below(resource: Resource, scope: str | None) -> ColumnElement[bool]:
     """Match the bootstrap tokens that would gain access if onboarding gave this scope."""
-    offered = resource.scopes.get(scope or resource.scopes.lowest.name).name
-    if resource.scopes.covers(resource.bootstrap_ceiling, offered):
+    if resource.scopes.covers(resource.bootstrap_ceiling, resource.scopes.named_or_lowest(scope)):
         return false()
     return (Connection.resource_id == resource.id) & (Connection.credential == Credential.BOOTSTRAP)
 

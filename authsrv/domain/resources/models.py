@@ -86,6 +86,9 @@ class Scopes(RootModel[tuple[Scope, ...]]):
             raise RequestError(f"The scope must be one of {listed}.", code="invalid_scope")
         return next(name for name in reversed(self.names) if name in names)
 
+    def named_or_lowest(self, name: str | None) -> str:
+        return self.highest_of({name or self.lowest.name})
+
     def highest_in(self, requested: str) -> Scope:
         """Return the highest scope requested, ignoring unknown ones such as `openid`."""
         words = set(re.split(r"[\s,+]+", requested))

@@ -98,3 +98,8 @@ def test_rotating_keeps_connections_and_removing_ends_them_for_good(site, ada, a
 def test_onboarding_refuses_a_blank_limit(site):
     result = site.cli("resource", "onboarding", site.resource.url, "--monthly-limit", "")
     assert (result.exit_code, "--monthly-limit is blank" in result.output) == (2, True)
+
+
+def test_onboarding_answers_an_unknown_scope_with_those_that_it_takes(site):
+    result = site.cli("resource", "onboarding", site.resource.url, "--scope", "trade")
+    assert "must be one of mcp:read, mcp:trade." in result.output

@@ -59,6 +59,13 @@ def test_no_key_is_made_above_the_onboarding_scope_that_the_owner_was_told(site,
 
 
 @sqlite_only
+def test_an_unknown_scope_is_answered_with_only_those_that_the_token_can_give(site):
+    enable_onboarding(site)
+    reply = keys_api(site, onboard(site)["bootstrap_token"], scope="trade")
+    assert reply.json()["error_description"] == "The scope must be one of mcp:read."
+
+
+@sqlite_only
 def test_its_keys_share_the_agents_limit_and_only_onboarding_makes_them_unattended(site, ada):
     site.resource.declare_writes()
     enable_onboarding(site, "--scope", "mcp:trade", "--confirm", "never", "--daily-limit", "15")
