@@ -24,6 +24,7 @@ from authsrv.domain.agents.models import Agent, Ownership, SourceKind
 MAX_AGENTS = 200
 MAX_ID = 200
 ID_PREFIX = "agt"
+RESERVED_IDS = ("new", "registry")  # what a form's `agent_id` says when it names no agent
 
 
 class NotYours(NotFound):
@@ -75,6 +76,11 @@ def check_agent_id(text: str) -> str:
             f"Give an agent_id, of up to {MAX_ID} printable characters, with no space at its ends."
         )
     return text
+
+
+def check_unreserved(agent_id: str) -> None:
+    if agent_id in RESERVED_IDS:
+        raise RequestError(f"An agent's id cannot be “{agent_id}”. Choose another.")
 
 
 def id_in_path(agent_id: str) -> str:

@@ -28,6 +28,7 @@ from authsrv.domain.agents.agents import (
     OwnedAgent,
     agent_row,
     check_agent_id,
+    check_unreserved,
     is_registry_id,
     parse_agent_name,
 )
@@ -248,8 +249,7 @@ def why_refused(db: Session, agent_id: str, owner: str) -> str | None:
 
 def _check_id(agent_id: str) -> None:
     check_agent_id(agent_id)
-    if agent_id in ("new", "registry"):  # what a form's `agent_id` says when it names no agent
-        raise RequestError(f"An agent's id cannot be “{agent_id}”. Choose another.")
+    check_unreserved(agent_id)
     if is_registry_id(agent_id) and not _REGISTRY_ID.fullmatch(agent_id):
         raise RequestError("Write this id as eip155:<chain>:0x…:<number>, in lower case.")
 

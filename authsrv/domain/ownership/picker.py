@@ -14,6 +14,7 @@ from authsrv.core.events import Actor, EventKind, record
 from authsrv.core.node import Node
 from authsrv.domain.accounts.users import identity_names
 from authsrv.domain.agents.agents import (
+    RESERVED_IDS,
     AgentListing,
     NotYours,
     create_agent,
@@ -77,6 +78,7 @@ def refresh_options(node: Node, db: Session, user_id: str) -> Options:
         listed = list_at_api(node, db, identity_names(db, user_id))
     except Unavailable:
         return Options(agents, complete=False)
+    listed = [one for one in listed if one.id in known or one.id not in RESERVED_IDS]
     for one in listed:  # /list is the only call that reports a rename
         if (agent := known.get(one.id)) and agent.source is SourceKind.API:
             agent.name = one.name

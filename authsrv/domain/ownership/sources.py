@@ -11,7 +11,13 @@ from sqlalchemy.orm import Session
 from authsrv.core.errors import NotFound, RequestError, Unavailable
 from authsrv.core.node import Node
 from authsrv.core.outbound.resilience import Bulkhead
-from authsrv.domain.agents.agents import NO_REPLY, AgentListing, Owners, is_registry_id
+from authsrv.domain.agents.agents import (
+    NO_REPLY,
+    AgentListing,
+    Owners,
+    check_unreserved,
+    is_registry_id,
+)
 from authsrv.domain.agents.models import SourceKind, who_answers_for
 from authsrv.domain.ownership.agents_api import AgentsApi
 from authsrv.domain.ownership.erc721 import Erc721Registry
@@ -44,6 +50,7 @@ def registry_listing(node: Node, agent_id: str) -> AgentListing:
 
 
 def source_of_new(node: Node, agent_id: str) -> SourceKind:
+    check_unreserved(agent_id)
     if is_registry_id(agent_id):
         return SourceKind.REGISTRY
     if sources_of(node).agents_api:

@@ -102,15 +102,15 @@ def test_bad_rows_are_all_named_and_nothing_is_imported(site, ada, app):
     site.sign_in("eve@example.com")
     site.cli("user", "disable", "email:eve@example.com")
     rows = {
-        (old_key(), "new", BOB): None,
-        (old_key(), "new", ADA): "another owner",
+        (old_key(), "fresh", BOB): None,
+        (old_key(), "fresh", ADA): "another owner",
         (old_key(), connected.agent_id, BOB): "another owner",
         (old_key(), archived, ADA): "archived",
         (old_key(), "eves", "eve@example.com"): "disabled",
         (old_key(), "late", ADA, "2001-01-01"): "expired",
         (connected.access, connected.agent_id, ADA): "in use here",
         (connected.refresh, connected.agent_id, ADA): "in use here",
-        (ada.create_key(agent_id=connected.agent_id), "new", BOB): "in use here",
+        (ada.create_key(agent_id=connected.agent_id), "fresh", BOB): "in use here",
     }
     said = refused(site, list(rows), header="key,agent_id,owner,expires_at").splitlines()[1:]
     for line, fault, says in zip(range(3, 11), said, filter(None, rows.values()), strict=True):
@@ -140,7 +140,7 @@ def test_the_operator_sets_confirmation_and_the_lower_daily_limit_holds(site, ad
         own: claims(site, ada.create_key(scope="mcp:trade", daily_limit=own))["agent_id"]
         for own in ("20", "500", "")
     }
-    rows = [(old_key(), agent_id, ADA) for agent_id in (*agents.values(), "new")]
+    rows = [(old_key(), agent_id, ADA) for agent_id in (*agents.values(), "fresh")]
     assert "--daily-limit" in refused(site, rows, "--confirm", "never")
     imported(site, rows, *UNATTENDED, "$100")
     imported(site, [(old_key(), agents["20"], ADA)])

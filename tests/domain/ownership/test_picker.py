@@ -37,6 +37,13 @@ def test_agents_are_listed_and_created_in_the_operators_api(api, make_site):
         assert bob.approve(app.authorize(bob), agent_id=agent_id).status_code in (400, 404)
 
 
+def test_an_agent_is_not_offered_if_choosing_it_would_create_another(api, make_site):
+    site = api.open(make_site)
+    api.put("new", "email:ada@example.com", name="Borealis")
+    offered = words(site.register().authorize(api.ada))
+    assert ("Atlas" in offered, "Borealis" in offered) == (True, False)
+
+
 def test_an_agent_is_renamed_in_the_operators_api_and_never_here(api, make_site):
     site = api.open(make_site)
     ada, key = api.ada, api.key()

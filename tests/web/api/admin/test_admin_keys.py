@@ -2,6 +2,9 @@ import hashlib
 from datetime import timedelta
 from functools import partial
 
+import pytest
+
+from authsrv.domain.agents.agents import create_agent
 from tests.support.admin import Admin, fault, key_for, mail_to
 from tests.support.backend import ExampleBackend
 from tests.support.keys import claims, import_keys, keys_api, old_key
@@ -52,6 +55,24 @@ def test_an_address_that_begins_like_a_users_id_is_an_address(site, admin):
     user_id = admin.post("/keys", **key_for("usr_bob@example.com"))["user_id"]
     assert site.list_agents({"1042": "usr_bob@example.com"}) == {"1042": user_id}
     assert admin.post("/keys", **key_for(user_id))["identity"] == "email:usr_bob@example.com"
+
+
+@sqlite_only
+@pytest.mark.parametrize("word", ["new", "registry"])
+def test_no_new_agent_gets_an_id_that_means_something_else_in_a_form(site, admin, word):
+    assert fault(admin.call("POST", "/keys", key_for(agent_id=word))) == (400, "agent_id")
+    assert "id cannot be" in import_keys(site, [(old_key(), word, "ada@example.com")]).output
+    assert admin.get("/agents")["agents"] == []
+
+
+@sqlite_only
+def test_an_agent_that_has_such_an_id_already_still_gets_keys(site, admin):
+    user_id = admin.post("/keys", **key_for())["user_id"]
+    with site.node.session.begin() as db:
+        create_agent(db, user_id, "Old", site.clock(), "new")
+    made, imported = admin.post("/keys", **key_for(agent_id="new"))["agent_api_key"], old_key()
+    assert import_keys(site, [(imported, "new", "ada@example.com")]).exit_code == 0
+    assert claims(site, made)["agent_id"] == claims(site, imported)["agent_id"] == "new"
 
 
 def test_an_adopted_secret_works_and_cannot_be_brought_back(site, admin):
