@@ -145,10 +145,13 @@ def create_agent(
 def create_agents(db: Session, agents: Sequence[OwnedAgent], now: datetime) -> None:
     """Store local agents. The caller has locked their owners, and checked that they have room."""
     insert_rows(db, Agent, [agent_row(one, now) for one in agents])
-    owned = [{"agent_id": one.id, "user_id": one.user_id} for one in agents]
-    insert_rows(db, Ownership, owned)
+    insert_rows(db, Ownership, [{"agent_id": one.id, "user_id": one.user_id} for one in agents])
+    record_creation(db, agents, now)
+
+
+def record_creation(db: Session, agents: Sequence[OwnedAgent], now: datetime) -> None:
     created = partial(event_row, EventKind.AGENT_CREATED, Actor.USER, now)
-    insert_rows(db, Event, [created(**whose) for whose in owned])
+    insert_rows(db, Event, [created(agent_id=one.id, user_id=one.user_id) for one in agents])
 
 
 def agent_row(agent: OwnedAgent, now: datetime) -> dict[str, object]:

@@ -22,7 +22,7 @@ from authsrv.domain.accounts.models import Challenge
 from authsrv.domain.accounts.step_up import Assurance
 from authsrv.domain.accounts.users import Proof, get_or_create_user, identity_names, lock_user
 from authsrv.domain.accounts.verification import ChallengeRequest
-from authsrv.domain.agents.agents import AgentListing, parse_agent_name
+from authsrv.domain.agents.agents import AgentListing, OwnedAgent, parse_agent_name, record_creation
 from authsrv.domain.agents.models import Agent
 from authsrv.domain.connections.issue import Grant, notify_about, require_for_grant
 from authsrv.domain.connections.limit_fields import Limits
@@ -201,31 +201,26 @@ def _create_agent(
     identities, name = identity_names(db, user_id), challenge.context["agent_name"]
     require_for_grant(db, _grant(node, user_id, proof, "", resource), name, Limits())
     db.rollback()
-    listing = _create_once(node, db, identities, challenge)
-    return picker.confirm_new(node, db, account(), listing)
+    if "agent" not in challenge.context:  # each step is saved there, so that a retry resumes
+        made = _create_once(node, db, identities, challenge)
+        challenge.context = {**challenge.context, "agent": [made.id, made.name]}
+        record_creation(db, [OwnedAgent(made.id, made.name, account())], node.clock())
+        db.commit()
+    return picker.confirm_new(node, db, account(), AgentListing(*challenge.context["agent"]))
 
 
 def _create_once(
     node: Node, db: Session, identities: list[str], challenge: Challenge
 ) -> AgentListing:
-    """Have the API create the agent. Each step is saved on the challenge, so a retry resumes."""
-    context = challenge.context
-    if made := context.get("agent"):
-        return AgentListing(*made)
-    owned = picker.list_at_api(node, db, identities)
-    name, listing = context["agent_name"], None
-    if "owned_before" in context:  # an earlier try called /create, whose reply may have been lost
-        since = (one for one in owned if one.id not in context["owned_before"])
-        listing = next(
-            (one for one in since if one.name == name and not db.get(Agent, one.id)), None
-        )
-    if listing is None:
-        before = [one.id for one in owned]
-        challenge.context = {**context, "owned_before": before}
-        listing = picker.create_at_api(node, db, identities, name, before)
-    challenge.context = {**context, "agent": [listing.id, listing.name]}
-    db.commit()
-    return listing
+    """Have the API create the agent, unless it did so for an earlier try whose reply was lost."""
+    name, owned = challenge.context["agent_name"], picker.list_at_api(node, db, identities)
+    if (before := challenge.context.get("owned_before")) is not None:
+        for one in owned:
+            if one.id not in before and one.name == name and not db.get(Agent, one.id):
+                return one
+    before = [one.id for one in owned]
+    challenge.context = {**challenge.context, "owned_before": before}
+    return picker.create_at_api(node, db, identities, name, before)
 
 
 def _limits_offered(resource: Resource) -> Limits:

@@ -10,17 +10,18 @@ from sqlalchemy.orm import Session
 
 from authsrv.core.clock import is_recent
 from authsrv.core.errors import Forbidden, RequestError, Unavailable
-from authsrv.core.events import Actor, EventKind, record
 from authsrv.core.node import Node
 from authsrv.domain.accounts.users import identity_names
 from authsrv.domain.agents.agents import (
     RESERVED_IDS,
     AgentListing,
     NotYours,
+    OwnedAgent,
     create_agent,
     is_registry_id,
     ownerships_of,
     parse_agent_name,
+    record_creation,
 )
 from authsrv.domain.agents.models import Agent, SourceKind
 from authsrv.domain.connections import submissions
@@ -173,8 +174,7 @@ def choose_new(
     identities = identity_names(db, user_id)
     before = {listing.id for listing in list_at_api(node, db, identities)}
     listing = create_at_api(node, db, identities, name, before)
-    whose = {"user_id": user_id, "agent_id": listing.id}
-    record(db, EventKind.AGENT_CREATED, Actor.USER, node.clock(), **whose)
+    record_creation(db, [OwnedAgent(listing.id, listing.name, user_id)], node.clock())
     if form_key and submissions.claim(db, key, listing.id, node.clock()):
         submissions.finish(db, key, listing.id, listing.id, node.clock())
     db.commit()

@@ -5,6 +5,7 @@ from flask import Response, request
 
 from authsrv.domain.ownership import picker
 from tests.support.accounts import accounts
+from tests.support.admin import Admin
 from tests.support.backend import ExampleBackend
 from tests.support.chain import Key
 from tests.support.keys import complete, enable_onboarding, refusal, start_by_email, start_by_wallet
@@ -69,6 +70,21 @@ def test_a_lost_reply_makes_no_second_agent(site, backend, monkeypatch, call):
     assert [onboarded["agent_id"]] == [*backend.agents] == [made]
     assert site.resource.accepts(onboarded["agent_api_key"])
     assert refusal(complete(site, answer)) == (400, "invalid_challenge")
+
+
+@sqlite_only
+@pytest.mark.parametrize("lost", [None, "/create", "/owners"])
+def test_the_agents_creation_is_recorded_once(site, backend, monkeypatch, lost):
+    monkeypatch.setattr(picker, "CATCH_UP", 0.1)
+    answer, _ = start_by_email(site)
+    if lost:
+        backend.losing = lost
+        assert complete(site, answer).status_code == 503
+        backend.losing = None
+        site.clock.advance(minutes=5)
+    agent_id = complete(site, answer).json()["agent_id"]
+    events = Admin(site).get("/events", user="bot@example.com")["events"]
+    assert [one["agent_id"] for one in events if one["kind"] == "agent.created"] == [agent_id]
 
 
 @sqlite_only
