@@ -69,9 +69,13 @@ class AgentListing:
     name: str
 
 
+def is_agent_id(text: str) -> bool:
+    return bool(text.strip()) and text.isprintable() and len(text) <= MAX_ID
+
+
 def check_agent_id(text: str) -> str:
-    """Refuse an id that the operator cannot give to an agent."""
-    if not (0 < len(text) <= MAX_ID and text.isprintable() and text == text.strip()):
+    """Refuse a bad id from the operator, for whom a space at its end is probably a slip."""
+    if not is_agent_id(text) or text != text.strip():
         raise RequestError(
             f"Give an agent_id, of up to {MAX_ID} printable characters, with no space at its ends."
         )

@@ -13,11 +13,11 @@ from authsrv.core.text import MAX_NAME, one_line
 from authsrv.domain.accounts.users import parse_identity
 from authsrv.domain.agents.agents import (
     GONE,
-    MAX_ID,
     NO_REPLY,
     AgentListing,
     Owners,
     default_name,
+    is_agent_id,
     is_registry_id,
 )
 from authsrv.guard.protocol.write_fields import shorten
@@ -136,7 +136,7 @@ def _listing(entry: object) -> AgentListing | None:
         case {"id": str() | int() as given, **rest} if not isinstance(given, bool):
             key, name = str(given), rest.get("name") or ""
             # An id is sent back to the backend, so it is never cleaned or cut.
-            if key.strip() and key.isprintable() and len(key) <= MAX_ID and isinstance(name, str):
+            if is_agent_id(key) and isinstance(name, str):
                 return AgentListing(key, shorten(one_line(name) or default_name(key), MAX_NAME))
     return None
 
