@@ -149,6 +149,10 @@ def create_agent(
 def create_agents(db: Session, agents: Sequence[OwnedAgent], now: datetime) -> None:
     """Store local agents. The caller has locked their owners, and checked that they have room."""
     insert_rows(db, Agent, [agent_row(one, now) for one in agents])
+    give_to_first_owners(db, agents, now)
+
+
+def give_to_first_owners(db: Session, agents: Sequence[OwnedAgent], now: datetime) -> None:
     insert_rows(db, Ownership, [{"agent_id": one.id, "user_id": one.user_id} for one in agents])
     record_creation(db, agents, now)
 

@@ -29,6 +29,7 @@ from authsrv.domain.agents.agents import (
     agent_row,
     check_agent_id,
     check_unreserved,
+    give_to_first_owners,
     is_registry_id,
     parse_agent_name,
 )
@@ -267,5 +268,4 @@ def _create_if_new(db: Session, agent_id: str, user_id: str, now: datetime) -> N
     """If an agents API knows this id too, it takes the agent over before its first use."""
     agent = OwnedAgent(agent_id, parse_agent_name(agent_id[:MAX_NAME]), user_id)
     if insert_new(db, Agent, **agent_row(agent, now)):
-        db.add(Ownership(agent_id=agent_id, user_id=user_id))
-        record(db, EventKind.AGENT_CREATED, Actor.OPERATOR, now, agent_id=agent_id, user_id=user_id)
+        give_to_first_owners(db, [agent], now)
