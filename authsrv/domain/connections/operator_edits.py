@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from datetime import UTC, datetime, timedelta
 from typing import Annotated
 
-from pydantic import AwareDatetime, Field, StrictFloat, StrictInt
+from pydantic import AwareDatetime, Field, Strict, StrictFloat, StrictInt
 from sqlalchemy import select
 from sqlalchemy.orm import Session
 
@@ -24,6 +24,7 @@ from authsrv.domain.resources.models import Confirm, Resource
 CORRECTIONS_AT_ONCE = 50  # each may take milliseconds, as its owner may have to be told
 
 Dollars = Annotated[str, Field(pattern=r"\d")] | StrictInt | StrictFloat
+ExpiresIn = Annotated[int, Field(gt=0, le=10**9)]  # seconds
 
 
 class AccessFields(Body):
@@ -40,7 +41,7 @@ class AccessFields(Body):
     tools: list[str] | None = Field(None, min_length=1)
     """The only tools and actions that may write."""
     expires_at: AwareDatetime | None = Field(None, lt=datetime(9000, 1, 1, tzinfo=UTC))
-    expires_in: StrictInt | None = Field(None, gt=0, le=10**9)
+    expires_in: Annotated[ExpiresIn, Strict()] | None = None
     """Seconds from now, in place of `expires_at`."""
 
 

@@ -6,7 +6,6 @@ The JSON API routes these directly, so their names and docstrings go into the Op
 from dataclasses import replace
 from datetime import datetime, timedelta
 
-from pydantic import Field
 from sqlalchemy import ColumnElement, select
 from sqlalchemy.orm import Session
 
@@ -22,6 +21,7 @@ from authsrv.domain.agents.agents import lock_ownership
 from authsrv.domain.connections.issue import Grant, lock_resource
 from authsrv.domain.connections.limits import limits_of
 from authsrv.domain.connections.models import Connection, EndReason, live
+from authsrv.domain.connections.operator_edits import ExpiresIn
 from authsrv.domain.connections.revoke import end_connections
 from authsrv.domain.connections.validation import TokenContext
 from authsrv.domain.keys.minting import BOOTSTRAP_LIFETIME, live_keys, mint_for_owner, parse_label
@@ -39,7 +39,7 @@ class NewKey(Body):
     label: str = "Key"
     scope: str | None = None
     """The lowest by default, and never above the resource's onboarding scope."""
-    expires_in: int | None = Field(None, gt=0, le=10**9)
+    expires_in: ExpiresIn | None = None
     """Seconds. The key never outlasts a last day that was set with the bootstrap token."""
 
 
