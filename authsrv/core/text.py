@@ -9,6 +9,7 @@ from authsrv.core.errors import RequestError
 from authsrv.guard.protocol.write_fields import MAX_AMOUNT, dollars, trimmed
 
 MAX_NAME = 60
+CODE_DIGITS = 8  # in a code that signs a person in or confirms a step
 _JOINERS = "\u200c\u200d"  # invisible, but part of the spelling of Persian and of emoji
 BLANKS = "\u115f\u1160\u2800\u3164\uffa0"  # letters and symbols to Unicode, but drawn as a gap
 

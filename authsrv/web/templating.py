@@ -9,7 +9,7 @@ from jinja2 import StrictUndefined
 
 from authsrv.core.secrets import new_id
 from authsrv.core.settings import Settings
-from authsrv.core.text import amount_text, counted
+from authsrv.core.text import CODE_DIGITS, MAX_NAME, amount_text, counted
 from authsrv.domain.accounts.sessions import in_sentence
 from authsrv.domain.agents.models import PERIODS
 from authsrv.domain.clients.registration import is_on_device
@@ -18,7 +18,7 @@ from authsrv.domain.connections.limits import find_agent_limits
 from authsrv.domain.connections.search import is_unused
 from authsrv.domain.resources.resources import paused_resources
 from authsrv.domain.writes.states import can_be_settled
-from authsrv.guard.protocol.write_fields import dollars
+from authsrv.guard.protocol.write_fields import MAX_LINE, dollars
 from authsrv.web.context import db, node, now
 from authsrv.web.forms import typed
 from authsrv.web.portal.agent_names import (
@@ -52,6 +52,7 @@ def install(app: Flask, settings: Settings) -> None:
         find_agent_limits=lambda agent_ids: find_agent_limits(db(), agent_ids),
         paused_resources=lambda: paused_resources(db()),
     )
+    jinja.globals.update(CODE_DIGITS=CODE_DIGITS, MAX_LINE=MAX_LINE, MAX_NAME=MAX_NAME)
     jinja.filters.update(
         relative=relative,
         dollars=dollars,

@@ -14,7 +14,7 @@ from authsrv.core.errors import RequestError, Unavailable
 from authsrv.core.logs import redact
 from authsrv.core.outbound.resilience import Bulkhead
 from authsrv.core.secrets import new_id
-from authsrv.core.text import one_line
+from authsrv.core.text import CODE_DIGITS, one_line
 from authsrv.guard.protocol.addresses import LOOPBACK_HOSTS
 
 log = logging.getLogger(__name__)
@@ -122,6 +122,6 @@ def _describe(error: Exception, to: str) -> str:
         code, reply = error.smtp_code, error.smtp_error
     else:  # other replies may quote the login
         return type(error).__name__
-    private = rf"(?i)(?<!\w)({re.escape(to.rpartition('@')[0])}|\d{{8}})(?!\w)"
+    private = rf"(?i)(?<!\w)({re.escape(to.rpartition('@')[0])}|\d{{{CODE_DIGITS}}})(?!\w)"
     text = re.sub(private, "…", redact(_text(reply)))
     return f"{type(error).__name__} {code} {text}"

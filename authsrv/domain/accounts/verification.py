@@ -14,6 +14,7 @@ from authsrv.core.errors import Forbidden, RequestError, Unavailable
 from authsrv.core.node import Node
 from authsrv.core.rate_limits import RateLimit, Requester, subject_of
 from authsrv.core.settings import SignInMethod
+from authsrv.core.text import CODE_DIGITS
 from authsrv.domain.accounts import challenges, wallet_signatures
 from authsrv.domain.accounts.challenges import Binding, Purpose, commit_challenge
 from authsrv.domain.accounts.models import Challenge, Method
@@ -193,17 +194,17 @@ def redeem_signature(
 
 
 def new_code() -> str:
-    return f"{secrets.randbelow(10**8):08}"
+    return str(secrets.randbelow(10**CODE_DIGITS)).zfill(CODE_DIGITS)
 
 
 def parse_code(text: str, source: str) -> str:
-    """Return the eight digits in typed or pasted text, ignoring everything else in it."""
+    """Return the code in typed or pasted text, ignoring everything else in it."""
     digits = "".join(filter(str.isdecimal, text))
-    if len(digits) != 8:
-        raise RequestError(f"Enter the 8 digits from {source}.", code="invalid_code")
-    return f"{int(digits):08}"
+    if len(digits) != CODE_DIGITS:
+        raise RequestError(f"Enter the {CODE_DIGITS} digits from {source}.", code="invalid_code")
+    return str(int(digits)).zfill(CODE_DIGITS)
 
 
 def seal_code(secret_key: str, address: str, code: str) -> str:
-    """Return a code's keyed HMAC. A plain hash of eight digits could be reversed by guessing."""
+    """Return a code's keyed HMAC. A plain hash of so few digits could be reversed by guessing."""
     return hmac.new(secret_key.encode(), f"code/{address}/{code}".encode(), "sha256").hexdigest()
