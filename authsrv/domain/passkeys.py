@@ -43,7 +43,8 @@ from authsrv.domain.writes.pausing import pause_agent
 
 MAX_PASSKEYS = 20
 # How long an owner has to object: to an account's first passkey, or to a removal without one.
-WAITING_PERIOD = timedelta(hours=24)
+WAITING_HOURS = 24  # the recovery page and the refusal to unlink also call it "a day"
+WAITING_PERIOD = timedelta(hours=WAITING_HOURS)
 REMINDED_FOR = timedelta(days=14)  # of agents that are still paused, once the wait is over
 
 
@@ -80,7 +81,7 @@ def add_passkey(
         raise RequestError("That passkey has been added already.")
     record(db, EventKind.PASSKEY_ADDED, Actor.USER, now, user_id=user_id, passkey_id=passkey_id)
     facts = {"name": name, "device": session.device, "is_first": not others}
-    notify(node, db, user_id, "passkey_added", Reach.URGENT, **facts)
+    notify(node, db, user_id, "passkey_added", Reach.URGENT, hours=WAITING_HOURS, **facts)
     return db.get_one(Passkey, passkey_id)
 
 
@@ -149,7 +150,7 @@ def remove_early(node: Node, db: Session, assurance: Assurance, ids: list[str]) 
     if not is_provisional(leaving[0], now):
         return remove_passkeys(node, db, assurance, ids)
     changes = [Change("Passkey", passkey.name) for passkey in leaving]
-    changes.append(Change("Trading", "paused for at least 24 hours"))
+    changes.append(Change("Trading", f"paused for at least {WAITING_HOURS} hours"))
     require(db, user_id, assurance, Need.FRESH, "Remove a passkey without using one", *changes)
     _delete_passkeys(db, user_id, Actor.USER, now, Passkey.id.in_(ids), but=session.id)
     until = now + WAITING_PERIOD
@@ -168,7 +169,7 @@ def start_recovery(node: Node, db: Session, assurance: Assurance) -> None:
         raise RequestError("This account has no passkey, so there is nothing to recover.")
     if db.get(Recovery, user_id):
         return
-    change = Change("Passkeys", "all removed in 24 hours, and trading paused")
+    change = Change("Passkeys", f"all removed in {WAITING_HOURS} hours, and trading paused")
     require(db, user_id, assurance, Need.FRESH, "Start recovery", change)
     recovery = Recovery(user_id=user_id, device=session.device, due_at=now + WAITING_PERIOD)
     db.add(recovery)

@@ -10,12 +10,15 @@ from jinja2 import StrictUndefined
 from authsrv.core.secrets import new_id
 from authsrv.core.settings import Settings
 from authsrv.core.text import CODE_DIGITS, MAX_NAME, amount_text, counted
+from authsrv.domain.accounts import challenges
 from authsrv.domain.accounts.sessions import in_sentence
 from authsrv.domain.agents.models import PERIODS
 from authsrv.domain.clients.registration import is_on_device
 from authsrv.domain.connections.limit_fields import describe, in_words, last_day, last_day_in_words
 from authsrv.domain.connections.limits import find_agent_limits
 from authsrv.domain.connections.search import is_unused
+from authsrv.domain.keys.minting import BOOTSTRAP_MINUTES
+from authsrv.domain.passkeys import WAITING_HOURS
 from authsrv.domain.resources.resources import paused_resources
 from authsrv.domain.writes.states import can_be_settled
 from authsrv.guard.protocol.write_fields import MAX_LINE, dollars
@@ -51,8 +54,13 @@ def install(app: Flask, settings: Settings) -> None:
         periods=PERIODS,
         find_agent_limits=lambda agent_ids: find_agent_limits(db(), agent_ids),
         paused_resources=lambda: paused_resources(db()),
+        BOOTSTRAP_MINUTES=BOOTSTRAP_MINUTES,
+        CHALLENGE_MINUTES=challenges.MINUTES,
+        CODE_DIGITS=CODE_DIGITS,
+        MAX_LINE=MAX_LINE,
+        MAX_NAME=MAX_NAME,
+        WAITING_HOURS=WAITING_HOURS,
     )
-    jinja.globals.update(CODE_DIGITS=CODE_DIGITS, MAX_LINE=MAX_LINE, MAX_NAME=MAX_NAME)
     jinja.filters.update(
         relative=relative,
         dollars=dollars,

@@ -13,7 +13,8 @@ from authsrv.core.errors import RequestError
 from authsrv.core.secrets import digest
 from authsrv.domain.accounts.models import MAX_TRIES, Challenge, Method
 
-LIFETIME = timedelta(minutes=10)
+MINUTES = 10
+LIFETIME = timedelta(minutes=MINUTES)
 _RELOAD = {"populate_existing": True}
 
 _UNANSWERABLE = "The challenge is spent, expired or out of tries."

@@ -18,7 +18,7 @@ from authsrv.core.events import Actor, EventKind, record
 from authsrv.core.node import Node
 from authsrv.core.secrets import derived_secret, digest, matches
 from authsrv.core.settings import Settings
-from authsrv.domain.accounts.challenges import InvalidChallenge, address_of
+from authsrv.domain.accounts.challenges import MINUTES, InvalidChallenge, address_of
 from authsrv.domain.accounts.models import Challenge, Identity, LoginProvider, Method, User
 from authsrv.domain.accounts.sessions import end_sessions
 from authsrv.domain.accounts.users import SUBJECT, Proof, user_id_of
@@ -62,7 +62,7 @@ def accept_login(
     external_proof(subject, address, authenticated_at, now)
     challenge = lock(db, Challenge, Challenge.id == challenge_id)
     if not challenge or challenge.method is not Method.EXTERNAL or challenge.expires_at <= now:
-        raise NotFound("challenge: It is unknown, or over 10 minutes old. Start again.")
+        raise NotFound(f"challenge: It is unknown, or over {MINUTES} minutes old. Start again.")
     secret = derived_secret("lv", node.secret_key.encode(), f"{challenge.id} {subject}")
     if challenge.expected not in ("", digest(secret).hex()):
         message = "challenge: It was accepted for another subject. Start again."

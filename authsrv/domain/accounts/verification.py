@@ -94,7 +94,7 @@ def send_code(
         return challenge
     body = (
         f"Your code is {code}\n\n{request.statement}\n\n"
-        f"The code works once, for 10 minutes, at {node.settings.issuer}\n"
+        f"The code works once, for {challenges.MINUTES} minutes, at {node.settings.issuer}\n"
         "If you did not ask for it, ignore this email and give the code to nobody.\n"
     )
     try:

@@ -29,7 +29,8 @@ from authsrv.domain.connections.limits import check_limits
 from authsrv.domain.connections.models import Connection, Credential, TokenKind, live
 from authsrv.domain.resources.models import SETUP, Confirm, Resource
 
-BOOTSTRAP_LIFETIME = timedelta(minutes=15)
+BOOTSTRAP_MINUTES = 15
+BOOTSTRAP_LIFETIME = timedelta(minutes=BOOTSTRAP_MINUTES)
 BOOTSTRAP_LABEL = "Bootstrap token"
 KEY_PREFIX = "agent"
 MAX_KEYS = 100

@@ -29,6 +29,7 @@ from authsrv.domain.connections.limit_fields import Limits
 from authsrv.domain.keys.minting import (
     BOOTSTRAP_LABEL,
     BOOTSTRAP_LIFETIME,
+    BOOTSTRAP_MINUTES,
     mint_bootstrap,
     mint_key,
 )
@@ -250,7 +251,7 @@ def _statement(node: Node, resource: Resource) -> str:
     statement = (
         f"Create a new agent that you own, and give whoever asked for this a key to it at"
         f" {resource.url} with this access: {scope.label} ({scope.name}). {spending} They can also"
-        " set that agent up and make more such keys for 15 minutes. This does not sign anyone in,"
-        " and gives no access to your other agents."
+        f" set that agent up and make more such keys for {BOOTSTRAP_MINUTES} minutes. This does not"
+        " sign anyone in, and gives no access to your other agents."
     )
     return re.sub(r"[^A-Za-z0-9 \-._~:/?#\[\]@!$&'()*+,;=]", "?", statement)  # EIP-4361's alphabet
