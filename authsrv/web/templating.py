@@ -77,6 +77,7 @@ def install(app: Flask, settings: Settings) -> None:
     jinja.tests.update(
         on_device=is_on_device,
         about_trading=lambda resource: resource.is_about_trading,
+        able_to_write=lambda connection: connection.writes and connection.allowed_tools != [],
         in_doubt=lambda write: can_be_settled(write, now()),
         unused=lambda connection: is_unused(connection, now()),
     )
