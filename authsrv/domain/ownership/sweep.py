@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from datetime import datetime
+from typing import Any
 
 from sqlalchemy import ColumnElement, tuple_
 
@@ -127,8 +128,8 @@ class Sweep:
 
 def _kinds(node: Node, source: SourceKind) -> list[SourceKind]:
     """Return the kinds of agent that a source is asked about."""
-    with_local = source is SourceKind.API and sources_of(node).agents_api
-    return [source, SourceKind.DATABASE] if with_local else [source]
+    kinds = [source, SourceKind.DATABASE] if source in sources_of(node) else [source]
+    return [kind for kind in kinds if who_answers_for(kind) is source]
 
 
 def _due(
@@ -136,16 +137,17 @@ def _due(
 ) -> Iterator[OwnershipRow]:
     """Yield the ownerships to check: first those never checked, then the least recently checked."""
     size = sources_of(node)[who_answers_for(kind)].batch_size
-    for fields in (["id"], ["asked_at", "id"]):
-        order, rest = [getattr(Ownership, name) for name in fields], which
+    for never_checked in (True, False):
+        order: list[Any] = [Ownership.id] if never_checked else [Ownership.asked_at, Ownership.id]
+        rest = which
         while True:
             # If the clock steps back, what this run has asked about must not look due again.
             started_at = min(started_at, node.clock())
             unset = is_unset(Ownership.asked_at, node.clock())
-            due = unset if fields == ["id"] else Ownership.asked_at < started_at
+            due = unset if never_checked else Ownership.asked_at < started_at
             with node.session() as db:
                 page = statuses.find_ownerships(db, kind, due, rest, order=order, limit=size)
             if not page:
                 break
             yield from page
-            rest = which & (tuple_(*order) > tuple(getattr(page[-1], name) for name in fields))
+            rest = which & (tuple_(*order) > tuple(getattr(page[-1], one.key) for one in order))
