@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from datetime import datetime, timedelta
 from typing import Any
 
-from sqlalchemy import case, delete, false, literal, select, update
+from sqlalchemy import Select, case, delete, false, literal, select, update
 from sqlalchemy.orm import Mapped, Session, mapped_column
 
 from authsrv.core.clock import is_recent, latest_stamp
@@ -41,20 +41,28 @@ class Worker(Base):
 
 
 def disagreements(db: Session, settings: Settings, now: datetime) -> list[str]:
-    found = set()
-    for other in db.scalars(select(Worker).where(Worker.seen_at > now - SILENCE)):
-        if other.issuer != settings.issuer:
-            found.add(f"AUTHSRV_ISSUER differs from that of a node on {other.host}: {other.issuer}")
-        if other.key_mark != _key_mark(settings):
-            found.add(f"AUTHSRV_SECRET_KEY differs from that of a node on {other.host}")
-    return sorted(found)
+    issuers = {
+        f"AUTHSRV_ISSUER differs from that of a node on {other.host}: {other.issuer}"
+        for other in db.scalars(_running(now).where(Worker.issuer != settings.issuer))
+    }
+    return sorted(issuers) + key_disagreements(db, settings, now)
+
+
+def key_disagreements(db: Session, settings: Settings, now: datetime) -> list[str]:
+    others = db.scalars(_running(now).where(Worker.key_mark != _key_mark(settings)))
+    hosts = sorted({other.host for other in others})
+    return [f"AUTHSRV_SECRET_KEY differs from that of a node on {host}" for host in hosts]
+
+
+def _running(now: datetime) -> Select[Worker]:
+    return select(Worker).where(Worker.seen_at > now - SILENCE)
 
 
 def current_issuer(db: Session, settings: Settings, now: datetime) -> str:
     """Return the issuer. The default one depends on `serve --port`, so ask a running worker."""
     if settings.issuer != Settings.model_fields["issuer"].default:
         return settings.issuer
-    return db.scalar(select(Worker.issuer).where(Worker.seen_at > now - SILENCE)) or settings.issuer
+    return db.scalar(_running(now).with_only_columns(Worker.issuer)) or settings.issuer
 
 
 class Heartbeat:

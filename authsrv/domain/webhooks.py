@@ -17,7 +17,7 @@ from sqlalchemy import ColumnElement, func, select, update
 from sqlalchemy.orm import Session
 from standardwebhooks import Webhook as Signer
 
-from authsrv.core.cluster import disagreements
+from authsrv.core.cluster import key_disagreements
 from authsrv.core.db import batches
 from authsrv.core.db.engine import changed
 from authsrv.core.errors import NotFound, RequestError
@@ -244,9 +244,9 @@ def _salts_in_overlap(webhook: Webhook, now: datetime) -> dict[str, float]:
 
 
 def _new_secret(node: Node, db: Session, webhook: Webhook) -> str:
-    for fault in disagreements(db, node.settings, node.clock()):
-        if "SECRET_KEY" in fault:  # the servers could not derive the secret that we would print
-            raise RequestError(f"{fault}. Run this with the server's settings.")
+    # Servers with another key could not derive the secret that we would print.
+    if faults := key_disagreements(db, node.settings, node.clock()):
+        raise RequestError(f"{faults[0]}. Run this with the server's settings.")
     webhook.salt = new_id("salt")
     secret = _signing_secret(node.secret_key, webhook.salt)
     webhook.secret_digest = digest(secret)
