@@ -48,7 +48,7 @@ class Limits:
     def updated(self, fields: LimitFields) -> "Limits":
         """Return these limits with some replaced. Typing the present last day keeps its time."""
         if type(day := fields.get("expires_at")) is date:
-            end = datetime.combine(day, time(), UTC) + timedelta(days=1)
+            end = end_of_day(day)
             is_same = last_day(end) == last_day(self.expires_at)
             fields = {**fields, "expires_at": self.expires_at if is_same else end}
         return replace(self, **fields)
@@ -114,6 +114,10 @@ def parse_limits(typed: Mapping[str, object], resource: Resource | None = None) 
     if errors:
         raise InvalidLimits(errors)
     return fields
+
+
+def end_of_day(day: date) -> datetime:
+    return datetime.combine(day, time(), UTC) + timedelta(days=1)
 
 
 def last_day(expires_at: datetime | None) -> str:

@@ -8,7 +8,7 @@ import csv
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from datetime import UTC, datetime, timedelta
+from datetime import UTC, datetime
 from itertools import islice, zip_longest
 from typing import NamedTuple, TypeVar
 
@@ -16,6 +16,7 @@ from authsrv.core.errors import RequestError
 from authsrv.core.secrets import digest
 from authsrv.domain.accounts.users import is_user_id, parse_identity, spell_out
 from authsrv.domain.agents.agents import check_agent_id, parse_agent_name
+from authsrv.domain.connections.limit_fields import end_of_day
 from authsrv.domain.keys.minting import KeySecret, parse_label
 from authsrv.domain.resources.models import Scopes
 
@@ -258,7 +259,7 @@ def _read_expiry(text: str) -> datetime | None:
     try:
         moment = datetime.fromisoformat(text.replace("/", "-").removesuffix(" UTC"))
         moment = moment.astimezone(UTC) if moment.tzinfo else moment.replace(tzinfo=UTC)
-        return moment if len(text) > len("2030-12-31") else moment + timedelta(days=1)
+        return moment if len(text) > len("2030-12-31") else end_of_day(moment.date())
     except (ValueError, OverflowError):
         raise RequestError(
             "Write expires_at with the year first, such as 2030-12-31 or 2030-12-31T18:00:00Z."
