@@ -14,7 +14,7 @@ from authsrv.cli import console
 from authsrv.core import logs
 from authsrv.core.errors import RequestError, about_field
 from authsrv.core.node import Node
-from authsrv.core.settings import load_settings
+from authsrv.core.settings import DEFAULT_PORT, load_settings
 from authsrv.guard.protocol.pinned import pinning
 from authsrv.server.checks import run_checks
 from authsrv.server.gateways import Gateways
@@ -35,7 +35,7 @@ _ONE_WORKER = (
 
 port_option = click.option(
     "--port",
-    default=8000,
+    default=DEFAULT_PORT,
     show_default=True,
     type=click.IntRange(1, 65535),
     envvar="PORT",

@@ -44,6 +44,8 @@ def _secure_url(url: str) -> str:
     return url
 
 
+DEFAULT_PORT = 8000
+SMTP_PORTS = {"smtp": 587, "smtps": 465, "smtp+plain": 25}  # each scheme's default
 REGISTRY = r"eip155:[1-9][0-9]*:0x[0-9a-f]{40}"
 POSTGRES_URL = r"postgres(?:ql)?(?:\+psycopg)?://(.+)"
 
@@ -59,7 +61,7 @@ def parse_database_url(url: str) -> str:
 def _smtp_url(url: str) -> str:
     with suppress(ValueError):
         parts = urlsplit(url)
-        if parts.scheme in ("smtp", "smtps", "smtp+plain") and parts.hostname and parts.port != 0:
+        if parts.scheme in SMTP_PORTS and parts.hostname and parts.port != 0:
             return url
     raise ValueError("must be smtp://user:password@host:587, with the password percent-encoded")
 
@@ -97,7 +99,7 @@ Secret = Annotated[str | None, Field(repr=False)]
 class Settings(BaseModel):
     model_config = ConfigDict(frozen=True, str_strip_whitespace=True, validate_default=True)
 
-    issuer: Annotated[str, AfterValidator(_issuer)] = "http://127.0.0.1:8000"
+    issuer: Annotated[str, AfterValidator(_issuer)] = f"http://127.0.0.1:{DEFAULT_PORT}"
     """The public origin, with no path; https unless on loopback. Changing it disconnects apps."""
     data_dir: Path = Path("authsrv-data")
     """Holds the SQLite database and the generated secret key. Only authsrv's account reads them."""
@@ -287,7 +289,7 @@ def _write_once(path: Path, text: str) -> None:
             os.link(draft.name, path)
 
 
-def load_settings(port: int = 8000, **overrides: Any) -> Settings:
+def load_settings(port: int = DEFAULT_PORT, **overrides: Any) -> Settings:
     """Read the settings. With no issuer set, it is the loopback address at `port`."""
     try:
         settings = Settings.model_validate(read_variables(Settings.model_fields) | overrides)

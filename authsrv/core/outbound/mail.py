@@ -14,13 +14,13 @@ from authsrv.core.errors import RequestError, Unavailable
 from authsrv.core.logs import redact
 from authsrv.core.outbound.resilience import Bulkhead
 from authsrv.core.secrets import new_id
+from authsrv.core.settings import SMTP_PORTS
 from authsrv.core.text import CODE_DIGITS, one_line
 from authsrv.guard.protocol.addresses import LOOPBACK_HOSTS
 
 log = logging.getLogger(__name__)
 
 _TIMEOUT = 10
-_PORTS = {"smtp": 587, "smtps": 465, "smtp+plain": 25}
 # RFC 3463 §3.2 and §3.3, RFC 7505 §4.1: the recipient's mailbox or domain is at fault.
 _RECIPIENT_STATUS = re.compile(r"1\.(1|2|3|6|10)|2\.[12]")
 
@@ -80,7 +80,7 @@ class Mailer:
     @contextmanager
     def connect(self) -> Iterator[smtplib.SMTP]:
         url = self._url
-        host, port = url.hostname or "", url.port or _PORTS[url.scheme]
+        host, port = url.hostname or "", url.port or SMTP_PORTS[url.scheme]
         if url.scheme == "smtps":
             tls = ssl.create_default_context()
             smtp: smtplib.SMTP = smtplib.SMTP_SSL(
