@@ -156,8 +156,8 @@ def ask_before_ending(yes: bool, *which: ColumnElement[bool]) -> None:
 def confirm_ending(count: int, also: str = "") -> None:
     """Ask whether to end that many connections. `also` says what else would be lost."""
     if count or also:
-        warning = f"This ends {counted(count, 'connection')} for good{also and f', and {also}'}"
-        confirm(f"{warning}. Go on?")
+        ends = f"This ends {counted(count, 'connection')} for good"
+        confirm(f"{ends}, and {also}. Go on?" if also else f"{ends}. Go on?")
 
 
 def end_in_bulk(summary: str, revocation: Revocation) -> None:
@@ -197,7 +197,8 @@ def print_records(records: Sequence[Mapping[str, object]], none: str = "") -> No
     if wants_json() or not records:
         show(records, none)
     else:
-        header, *lines = _aligned([[*records[0]], *([*map(_cell, r.values())] for r in records)])
+        rows = [[_cell(value) for value in record.values()] for record in records]
+        header, *lines = _aligned([list(records[0]), *rows])
         click.secho(header, bold=True)
         click.echo("\n".join(lines))
 

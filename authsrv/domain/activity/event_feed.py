@@ -79,7 +79,9 @@ def last_settled_id(db: Session, after: int, limit: int, *which: ColumnElement[b
     """Look at the next `limit` events, and return an id below which no other can still appear."""
     following = select(Event.id).where(Event.id > after, *which).order_by(Event.id)
     ids = db.scalars(following.limit(limit)).all()
-    unbroken = after + sum(found == after + place for place, found in enumerate(ids, 1))
+    unbroken, visible = after, set(ids)
+    while unbroken + 1 in visible:
+        unbroken += 1
     if ids and unbroken < ids[-1] and _wait_for_writers(db):
         return ids[-1]
     return unbroken

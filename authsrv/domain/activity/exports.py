@@ -55,7 +55,7 @@ def activity_csv(node: Node, which: ActivityFilter) -> Iterator[bytes]:
 
 def inert(text: str) -> str:
     """Put an apostrophe before anything that a spreadsheet could take for a formula."""
-    return _CELL_START.sub(lambda cell: "'" * _is_formula(cell[1]) + cell[1], text)
+    return _CELL_START.sub(lambda cell: f"'{cell[1]}" if _is_formula(cell[1]) else cell[1], text)
 
 
 def _is_formula(cell: str) -> bool:

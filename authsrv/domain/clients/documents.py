@@ -104,10 +104,8 @@ def store_document(
         raise InvalidMetadata("Its client_id must be the https URL that it is served from.")
     if not document.uses_codes:
         raise InvalidMetadata("It must allow the authorization code flow.")
-    methods = {
-        document.token_endpoint_auth_method,
-        *(document.token_endpoint_auth_methods_supported or ()),
-    } - {None, ""} or {"none"}
+    supported = document.token_endpoint_auth_methods_supported or ()
+    methods = {one for one in (document.token_endpoint_auth_method, *supported) if one} or {"none"}
     if "none" not in methods and not ("private_key_jwt" in methods and document.has_keys):
         raise InvalidMetadata("It must allow the method none, or private_key_jwt with keys.")
     values = {

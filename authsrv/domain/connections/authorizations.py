@@ -76,7 +76,8 @@ def store_authorization(
     if method != "S256" or not re.fullmatch(r"[\w-]{43}", challenge, re.ASCII):
         raise RequestError("The app must send a PKCE code_challenge with the method S256.")
     # RFC 8707 §2 lets `resource` be repeated, but a token works at one server only.
-    registered, urls = all_resources(db), set(query.getlist("resource")) - {""} or {""}
+    registered = all_resources(db)
+    urls = {url for url in query.getlist("resource") if url} or {""}
     resource, *others = {resolve_resource(registered, url) for url in urls}
     if others:
         raise InvalidTarget("The app must ask for one server at a time.")

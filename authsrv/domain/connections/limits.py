@@ -106,7 +106,10 @@ def merge_limits(
     for name in differences(wanted, current):
         value, was_shown = getattr(wanted, name), getattr(shown, name)
         if name not in seen and _is_looser(name, wanted, current):
-            (kept if value is None else conflicts).append(name)
+            if value is None:
+                kept.append(name)
+            else:
+                conflicts.append(name)
         elif was_shown == getattr(current, name):
             accepted[name] = value
         elif was_shown != value:  # someone else has changed it since
@@ -195,11 +198,11 @@ def store_agent_limits(db: Session, limits: Mapping[tuple[str, str], Limits]) ->
         for (agent, user), its in limits.items()
     ]
     insert = upsert(db, AgentLimits)
-    replace = insert.on_conflict_do_update(
+    store = insert.on_conflict_do_update(
         index_elements=[AgentLimits.agent_id, AgentLimits.user_id],
         set_={"amount": insert.excluded.amount, "monthly_amount": insert.excluded.monthly_amount},
     )
-    db.connection().execute(replace, rows)
+    db.connection().execute(store, rows)
 
 
 def _is_looser(name: str, new: Limits, old: Limits) -> bool:

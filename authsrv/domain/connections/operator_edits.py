@@ -124,7 +124,8 @@ def correct_keys(
             keys = _lock_live(db, these, node.clock())
             for key, ownership in keys:
                 change_connection(node, db, key, ownership, Edit(limits=limits), OPERATOR)
-        yield from (number < len(keys) for number in range(len(these)))
+        live_ids = {key.id for key, _ in keys}
+        yield from (key_id in live_ids for key_id in these)
 
 
 def _lock_live(

@@ -223,9 +223,9 @@ class Plan:
             Connection.resource_id,
             Connection.agent_id,
             Connection.user_id,
-            live(now),
+            live(now).label("is_live"),
         ).join(Connection)
-        self.tokens = {found[0]: found[1:] for found in among(db, tokens, Token.digest, digests)}
+        self.tokens = {found.digest: found for found in among(db, tokens, Token.digest, digests)}
         ever = among(db, select(ImportedKey.digest), ImportedKey.digest, digests)
         self.ever_imported = {key_digest for (key_digest,) in ever}
         each_row(rows, self._add)
@@ -250,16 +250,15 @@ class Plan:
 
     def _is_stored(self, row: Row) -> bool:
         """Return whether to skip a key that is stored already. Its owner may have narrowed it."""
-        same = [self.resource.id, row.agent_id, self.users.get(row.owner)]
-        match self.tokens.get(row.digest):
-            case None if row.digest not in self.ever_imported:
-                return False
-            case None | (TokenKind.KEY, *_, False):
-                raise RequestError(
-                    "This key was revoked or has ended here, for good. Remove the line."
-                )
-            case (TokenKind.KEY, *holder, _) if holder == same:
-                return True
+        token = self.tokens.get(row.digest)
+        if token is None and row.digest not in self.ever_imported:
+            return False
+        if token is None or (token.kind is TokenKind.KEY and not token.is_live):
+            raise RequestError("This key was revoked or has ended here, for good. Remove the line.")
+        holder = token.resource_id, token.agent_id, token.user_id
+        wanted = self.resource.id, row.agent_id, self.users.get(row.owner)
+        if token.kind is TokenKind.KEY and holder == wanted:
+            return True
         raise RequestError(
             "This key is in use here already, for another agent, owner, server or purpose."
         )

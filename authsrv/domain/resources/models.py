@@ -43,7 +43,7 @@ class Scopes(RootModel[tuple[Scope, ...]]):
 
     @model_validator(mode="after")
     def _check_order(self) -> Self:
-        if len({*self.names, SETUP}) <= len(self.root):
+        if SETUP in self.names or len(set(self.names)) < len(self.names):
             raise ValueError(f"each scope needs its own name, and '{SETUP}' is reserved")
         writes = [scope.writes for scope in self.root]
         if writes != sorted(writes):

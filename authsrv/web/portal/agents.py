@@ -54,13 +54,10 @@ def index() -> ResponseReturnValue:
 @blueprint.post("")
 @posted_from(index)
 def create() -> ResponseReturnValue:
-    def make() -> tuple[str, ResponseReturnValue]:
-        return choose_new_agent().take(db(), now()), to_list
-
     to_list = redirect(url_for(".index"), 303)
-    reply = create_once(make, lambda _: to_list)
+    create_once(lambda: (choose_new_agent().take(db(), now()), to_list), repeat=lambda _: to_list)
     flash("Your agent is ready.")
-    return reply
+    return to_list
 
 
 @blueprint.post("/add")
