@@ -5,7 +5,6 @@
 
 import logging
 import re
-from contextlib import nullcontext
 from datetime import datetime
 from urllib.parse import urlsplit
 
@@ -63,9 +62,7 @@ def write_message(issuer: str, address: str, chain_id: int, statement: str, now:
     return message
 
 
-def verify(
-    message: str, signature: str, chains: Chains, now: datetime, rpc_calls: Bulkhead | None = None
-) -> str:
+def verify(message: str, signature: str, chains: Chains, now: datetime, rpc_calls: Bulkhead) -> str:
     """Return the identity that signed `message`, which must be our stored copy of the text."""
     signed = _parse_signature(signature)
 
@@ -80,7 +77,7 @@ def verify(
     except siwe.ExpiredMessage:
         raise RequestError("That request to sign has expired. Try again.") from None
     except siwe.InvalidSignature:
-        with rpc_calls or nullcontext():  # only here, so that a hung RPC stops no ordinary key
+        with rpc_calls:  # only here, so that a hung RPC stops no ordinary key
             _ask_contract(message, signed, address, chain_id, chains)
         return f"wallet:{chain_id}:{address}"
     return f"wallet:{address}"

@@ -1,6 +1,7 @@
 import subprocess
 import sys
 from datetime import UTC, datetime, timedelta
+from functools import partial
 
 import pytest
 from eth_abi import encode
@@ -8,13 +9,17 @@ from siwe import SiweMessage
 
 from authsrv.core.errors import RequestError, Unavailable
 from authsrv.core.outbound.chain import GAS, Chains
-from authsrv.domain.accounts.wallet_signatures import MAX_SIGNATURE_BYTES, verify, write_message
+from authsrv.core.outbound.resilience import Bulkhead
+from authsrv.domain.accounts import wallet_signatures
+from authsrv.domain.accounts.wallet_signatures import MAX_SIGNATURE_BYTES, write_message
 from tests.support.chain import CHAIN_ID, ERC_6492_SUFFIX, Key, anvil, overriding, rpc_server
 from tests.support.programs import free_port
 
 NOW = datetime(2020, 5, 17, 12, 30, tzinfo=UTC)  # long past, so the real clock would refuse
 EXPIRY = NOW + timedelta(minutes=10)
 NO_CHAINS = Chains({})
+
+verify = partial(wallet_signatures.verify, rpc_calls=Bulkhead())
 
 
 @pytest.fixture(scope="module")
