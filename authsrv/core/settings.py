@@ -29,7 +29,7 @@ from pydantic import (
 
 from authsrv.core.environment import SettingsError, as_json, as_list, as_names, read_variables
 from authsrv.core.text import one_line
-from authsrv.core.urls import is_loopback, origin, split_secure_url
+from authsrv.guard.protocol.urls import is_loopback, origin, split_secure_url
 
 
 def _issuer(url: str) -> str:

@@ -24,7 +24,6 @@ from authsrv.core import logs
 from authsrv.core.errors import RequestError
 from authsrv.core.node import Node
 from authsrv.core.settings import Settings, load_settings
-from authsrv.core.urls import origin, split_secure_url
 from authsrv.demo import tour
 from authsrv.demo.server import create_app, server_url, serves
 from authsrv.domain.connections.limit_fields import Limits
@@ -32,6 +31,7 @@ from authsrv.domain.operator.servers import enable_onboarding
 from authsrv.domain.resources import resources
 from authsrv.domain.resources.models import Confirm
 from authsrv.guard import Config
+from authsrv.guard.protocol.urls import origin, split_secure_url
 from authsrv.server.front import Front
 from authsrv.server.http import UVICORN, check_port
 

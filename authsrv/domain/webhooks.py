@@ -27,10 +27,10 @@ from authsrv.core.outbound.fetch import FetchError
 from authsrv.core.outbound.resilience import Throttle
 from authsrv.core.secrets import digest, matches, new_id
 from authsrv.core.text import compact, counted
-from authsrv.core.urls import origin, split_secure_url
 from authsrv.domain.activity.event_feed import NAMED_EVENTS, last_settled_id
 from authsrv.domain.outbox import queue
 from authsrv.domain.outbox.models import Message, MessageKind, Webhook
+from authsrv.guard.protocol.urls import origin, split_secure_url
 
 MAX_WEBHOOKS = 20
 OVERLAP = timedelta(days=1)  # how long a rotated secret goes on signing

@@ -39,7 +39,8 @@ class Gateway:
     """One file, checked. Making it runs the file's code, and changes nothing."""
 
     def __init__(self, node: Node, path: Path) -> None:
-        self._node, self.path, self.file = node, path, (file := read_file(path))
+        file = read_file(path)
+        self._node, self.path, self.file = node, path, file
         self.check_reachable_at(urlsplit(node.settings.issuer).hostname)
         with blaming("resource"):
             self.resource = canonical_url(file.resource or node.url("/mcp"))
@@ -88,8 +89,8 @@ class Gateway:
                 with blaming("key_prefix"):
                     set_key_prefix(resource, file.key_prefix)
             resource.write_tools = write_names(self.rules.tools())
-            writes = {name: tool for name, tool in file.tools.items() if tool.rule == "write"}
-            resource.unpriced_tools = sorted(name for name in writes if not writes[name].is_priced)
+            unpriced = {n: r for n, r in self.rules.tools().items() if not file.tools[n].is_priced}
+            resource.unpriced_tools = write_names(unpriced)
             self._authority.resource_id = resource.id
 
     @asynccontextmanager

@@ -16,11 +16,12 @@ from authsrv.core.node import Node
 from authsrv.domain.resource_calls import OPERATIONS, call_with
 from authsrv.domain.writes.waiting import Answers
 from authsrv.guard.http.shares import current_seat
-from authsrv.guard.policy.authority import TIMEOUT_SECONDS, Authority, caller_from, refusal_for
+from authsrv.guard.policy.authority import Authority, caller_from, refusal_for
 from authsrv.guard.policy.builtin_tools import invalid_arguments
 from authsrv.guard.policy.calls import Caller
 from authsrv.guard.policy.refusals import CannotCheck, Refusal
 from authsrv.guard.policy.rules import Callback
+from authsrv.guard.protocol.decisions import TIMEOUT_SECONDS
 from authsrv.guard.protocol.exact_json import Json, encode
 from authsrv.guard.protocol.write_fields import MAX_REQUEST_BYTES, too_large
 

@@ -26,7 +26,7 @@ from authsrv.guard.protocol.exact_json import (
     parse_strictly,
     with_floats,
 )
-from authsrv.guard.protocol.meaning import Shape
+from authsrv.guard.protocol.meaning import NUMBER_AS_TEXT, Shape
 from authsrv.guard.protocol.write_fields import MAX_REQUEST_BYTES
 
 _WORDS = {"true": "boolean", "false": "boolean", "null": "null"}
@@ -63,14 +63,20 @@ def decoded(schema: Json, sent: Json) -> Json:
         raise Refusal("INVALID_ARGUMENTS", message) from None
 
 
+def number_in_text(text: str) -> int | Decimal | None:
+    if NUMBER_AS_TEXT.fullmatch(text):
+        with suppress(InvalidOperation, ValueError):  # it may be enormous
+            return int(text) if text.isdecimal() else Decimal(text)
+    return None
+
+
 def with_numbers(schema: Json, sent: Json) -> Json:
     """Parse each text that stands for a number. This is for functions: the server gets the text."""
     numbers = {}
     for name, value in sent.items():
         if isinstance(value, str) and _must_be(schema, name, "number", "integer"):
-            with suppress(InvalidOperation, ValueError):
-                numbers[name] = int(value) if value.isdecimal() else Decimal(value)
-    return sent | numbers
+            numbers[name] = number_in_text(value)
+    return sent | {name: number for name, number in numbers.items() if number is not None}
 
 
 def _must_be(schema: Json, name: str, *types: str) -> bool:
@@ -115,9 +121,8 @@ def _in_any_spelling(keyword: Keyword) -> Keyword:
 
     def check(validator: Any, wanted: Any, value: Any, schema: Json) -> Iterator[ValidationError]:
         other = json.dumps(value) if isinstance(value, int | float) else value
-        if isinstance(value, str):
-            with suppress(ValueError):
-                other = int(value) if value.isdecimal() else float(value)
+        if isinstance(value, str) and (number := number_in_text(value)) is not None:
+            other = number if isinstance(number, int) else float(number)
         if value is not None and any(keyword(validator, wanted, other, schema)):
             yield from keyword(validator, wanted, value, schema)
 

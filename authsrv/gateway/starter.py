@@ -25,6 +25,7 @@ from authsrv.gateway.survey import (
     read_lists,
     secret_arguments,
 )
+from authsrv.guard.policy.arguments import ID_ARGUMENTS
 from authsrv.guard.policy.offerings import LISTS
 from authsrv.guard.protocol.exact_json import Json, as_object
 from authsrv.guard.protocol.write_fields import shorten
@@ -67,7 +68,7 @@ class Starter:
         self.left_out = sorted({each["name"] for each in listed} - {t.name for t in self.tools})
         self.secrets = sorted({name for name, _ in secret_arguments(listed)})
         taken = {name for tool in listed for name in arguments_of(tool)}
-        self.identities = [name for name in ("agentId", "agent_id") if name in taken]
+        self.identities = [name for name in ID_ARGUMENTS if name in taken]
         # The page of an MCP App is a resource that need not be listed.
         has_pages = any("ui" in as_object(tool.get("_meta")) for tool in listed)
         self.resources = lists["resources/list"] or lists["resources/templates/list"] or has_pages

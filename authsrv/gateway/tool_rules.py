@@ -15,7 +15,7 @@ from urllib.parse import unquote
 from authsrv.gateway.file import FIELD, Entry, GatewayFile, ToolEntry, blaming
 from authsrv.gateway.operator_code import OperatorCode
 from authsrv.gateway.payees import payees_in
-from authsrv.gateway.schemas import check_arguments, with_numbers
+from authsrv.gateway.schemas import check_arguments, number_in_text, with_numbers
 from authsrv.guard.http.shares import current_seat
 from authsrv.guard.policy.arguments import declared_in
 from authsrv.guard.policy.confirmation import parse_amount, payees_of
@@ -159,7 +159,7 @@ def _after_checking_input(decide: Decide) -> Decide:
 
 def _from_arguments(entry: ToolEntry) -> Decide:
     async def describe(call: Call, schema: Json) -> Write:
-        given = call.arguments
+        given = _with_defaults(call, schema)
         summary = FIELD.sub(lambda name: _shown(_at(given, name[1])), entry.summary or "")
         named = isinstance(amount := entry.amount, str)
         dollars = None if amount is None else _dollars(_at(given, str(amount)) if named else amount)
@@ -205,10 +205,10 @@ def _from_manifests(
     from authsrv.guard.manifests.actions import decider  # manifests are slow to import
 
     catalog, write_scope = Catalog.load(files), scopes.for_write(None)
-    for finding in catalog.findings:
-        raise ValueError(str(finding))
-    for name in catalog.actions.keys() & set(others):
-        raise ValueError(f"A manifest has {name} too. Remove it from actions.")
+    if catalog.findings:
+        raise ValueError(str(catalog.findings[0]))
+    if both := catalog.actions.keys() & set(others):
+        raise ValueError(f"A manifest has {min(both)} too. Remove it from actions.")
 
     async def decide(exact: Call, schema: Json) -> Read | Write:
         async def describe(action: Action, call: Call, schema: Json) -> Write:
@@ -227,20 +227,17 @@ def _from_manifests(
     return decide, catalog.writes
 
 
-def _at(arguments: Mapping[str, Any], path: str) -> object:
+def _at(arguments: Json, path: str) -> object:
     """Return the value that a path such as `order.usd` names, or `None` if it is missing."""
-    value: object = dict(arguments)
+    value: object = arguments
     for name in path.split("."):
         value = as_object(value).get(name)
     return value
 
 
 def _dollars(value: object) -> Decimal:
-    """Read an amount in a form that all servers read alike. `Decimal` would accept `1_0` too."""
-    text = str(value).strip() if type(value) in (int, float, str, Number, Decimal) else ""
-    return parse_amount(
-        text if re.fullmatch(r"[0-9]+(\.[0-9]+)?([eE][-+]?[0-9]+)?", text) else None
-    )
+    is_scalar = type(value) in (int, float, str, Number, Decimal)
+    return parse_amount(number_in_text(str(value)) if is_scalar else None)
 
 
 def _shown(value: object) -> str:

@@ -3,12 +3,18 @@
 import os
 from collections.abc import Sequence
 from typing import Any
-from urllib.parse import urlsplit
 
-from pydantic import BaseModel, Field, ValidationError, field_validator, model_validator
+from pydantic import (
+    BaseModel,
+    Field,
+    ValidationError,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
 
-from authsrv.guard.protocol.addresses import LOOPBACK_HOSTS
 from authsrv.guard.protocol.pinned import read_dotenv
+from authsrv.guard.protocol.urls import split_secure_url, split_url, without_query
 
 METADATA_PATH = "/.well-known/oauth-protected-resource"
 
@@ -33,22 +39,13 @@ class Config(BaseModel, frozen=True, hide_input_in_errors=True, str_strip_whites
 
     @field_validator("issuer", "resource", "internal_url")
     @classmethod
-    def _is_a_plain_url(cls, url: str | None) -> str | None:
-        if url is not None:
-            parts = urlsplit(url)
-            if parts.scheme not in ("http", "https") or not parts.hostname:
-                raise ValueError("must be a URL that starts with https://")
-            if not url.isascii() or any(mark in url for mark in '?#" \\'):
-                raise ValueError("must be the URL as `authsrv resource add` printed it")
-        return url and url.rstrip("/")
-
-    @field_validator("issuer")
-    @classmethod
-    def _is_https_or_loopback(cls, url: str) -> str:
-        parts = urlsplit(url)
-        if parts.scheme != "https" and parts.hostname not in LOOPBACK_HOSTS:
-            raise ValueError("must be https unless it is on loopback")
-        return url
+    def _as_authsrv_reads_it(cls, url: str | None, field: ValidationInfo) -> str | None:
+        if url is None:
+            return None
+        parts = split_url(url) if field.field_name == "internal_url" else split_secure_url(url)
+        if parts.scheme not in ("http", "https") or "?" in url:
+            raise ValueError("must be the URL as `authsrv resource add` printed it")
+        return without_query(parts)
 
 
 def resource_metadata(url: str, name: str, issuer: str, scopes: Sequence[str]) -> dict[str, Any]:

@@ -36,7 +36,6 @@ from authsrv.core.outbound.mail import Mailer
 from authsrv.core.secrets import new_secret
 from authsrv.core.settings import Settings, load_settings
 from authsrv.core.text import counted, one_line
-from authsrv.core.urls import origin
 from authsrv.domain.accounts.external import REMEDY, provider_conflict
 from authsrv.domain.accounts.sessions import login_gives_no_time
 from authsrv.domain.agents.models import Agent, Ownership, SourceKind
@@ -46,6 +45,7 @@ from authsrv.domain.ownership.statuses import in_use
 from authsrv.domain.resources.resources import all_resources
 from authsrv.domain.webhooks import webhook_faults
 from authsrv.domain.writes.queries import unknown_writes
+from authsrv.guard.protocol.urls import origin
 
 
 class CheckResult(NamedTuple):

@@ -15,7 +15,7 @@ from authsrv.core.settings import Settings
 from authsrv.core.text import one_line
 from authsrv.domain.operator.servers import why_refused
 from authsrv.gateway.backend import Backend, backends_of
-from authsrv.gateway.file import FIELD, FromCode, GatewayFile, ToolEntry, blaming, read_file
+from authsrv.gateway.file import FIELD, FromCode, GatewayFile, blaming, read_file
 from authsrv.gateway.payees import paths_in
 from authsrv.gateway.schemas import needed_by
 from authsrv.gateway.survey import (
@@ -178,8 +178,8 @@ def _compare(file: GatewayFile, listed: dict[Backend, list[Json]]) -> dict[Findi
 def _hidden_secrets(backend: Backend, tools: list[Json]) -> set[str]:
     """Return the arguments that apps cannot send because of their names, and nothing fills."""
     schemas = [schema_of(tool) for tool in tools if tool["name"] in backend.file.tools]
-    names = {name for name, _ in secret_arguments(schemas)}
-    return names - {*backend.file.shown_arguments, *backend.account.arguments}
+    names = {name for name, _ in secret_arguments(schemas)}.union(*map(needed_by, schemas))
+    return (names & backend.arguments.secrets_in(schemas)) - backend.account.arguments.keys()
 
 
 def _about_tool(backend: Backend, tool: Json, tools: Json) -> Iterator[tuple[Finding, str]]:
@@ -203,12 +203,14 @@ def _about_tool(backend: Backend, tool: Json, tools: Json) -> Iterator[tuple[Fin
     if rule.can_write and backend.cannot_tell_whose(arguments):
         yield Fault.NO_CALLER, name
 
-    def is_missing(path: str) -> bool:
-        return path.partition(".")[0] in lost or not _has_path(schema, path)
+    def is_missing(path: str, *, in_lists: bool = False) -> bool:
+        return path.partition(".")[0] in lost or not _has_path(schema, path, in_lists)
 
-    for path in filter(is_missing, _paths_in(rule)):
-        yield Fault.NOT_TAKEN, f"{path} in {name}"
-    priced_by = {rule.amount.partition(".")[0]} if isinstance(rule.amount, str) else set()
+    amounts = [rule.amount] if isinstance(rule.amount, str) else []
+    missing = list(filter(is_missing, amounts + FIELD.findall(rule.summary or "")))
+    missing += (p for each in rule.payee for p in paths_in(each) if is_missing(p, in_lists=True))
+    yield from ((Fault.NOT_TAKEN, f"{path} in {name}") for path in missing)
+    priced_by = {path.partition(".")[0] for path in amounts}
     if rule.describe:
         priced_by = set(named_parameters(code.function(rule.describe, "tools", name, "describe")))
         for parameter in filter(is_missing, priced_by):
@@ -225,17 +227,14 @@ def _about_tool(backend: Backend, tool: Json, tools: Json) -> Iterator[tuple[Fin
         yield Remark.UNPRICED, name
 
 
-def _paths_in(rule: ToolEntry) -> list[str]:
-    amount = [rule.amount] if isinstance(rule.amount, str) else []
-    payees = [path for template in rule.payee for path in paths_in(template)]
-    return amount + FIELD.findall(rule.summary or "") + payees
-
-
-def _has_path(schema: Json, path: str) -> bool:
+def _has_path(schema: Json, path: str, in_lists: bool) -> bool:
     """Return whether a call could have a value at a path such as `order.usd`."""
     shape = Shape(schema)
     for name in path.split("."):
-        shape = shape.with_items()  # a payee's path passes through a batch
+        if in_lists:  # a payee's path passes through a batch
+            shape = shape.with_items()
+        elif shape.types == {"array"}:
+            return False
         if not (name in shape.properties or shape.takes_any_key):
             return False
         shape = shape.field(name)

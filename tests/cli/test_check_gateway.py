@@ -240,3 +240,23 @@ def test_it_names_a_payees_path_that_the_tool_does_not_take(environment):
     with listing([batch]) as url:
         results = check(environment, save("paying", url, tools={"pay": rule}))
     assert "does not take: from in pay, items.chain in pay." in failures(results)["paying rules"]
+
+
+def test_only_a_payees_path_may_pass_through_a_list(environment):
+    batch = tool("send")
+    batch["inputSchema"]["properties"]["legs"] = {
+        "type": "array",
+        "items": {"properties": {"usd": {}, "to": {}}},
+    }
+    tools = {"send": {"rule": "write", "amount": "legs.usd", "payee": "legs.to"}}
+    with listing([batch]) as url:
+        failed = failures(check(environment, save("b", url, headers={}, tools=tools)))
+    assert failed == {"b rules": "Arguments that the rule's tool does not take: legs.usd in send."}
+
+
+def test_a_secret_that_is_required_but_not_described_is_named(environment):
+    look = tool("look", "account")
+    look["inputSchema"]["required"] = ["apiKey"]
+    with listing([look]) as url:
+        failed = failures(check(environment, save("b", url, headers={}, tools={"look": READ})))
+    assert "apiKey in look" in failed["b rules"]

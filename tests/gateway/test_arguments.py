@@ -3,8 +3,10 @@
 import json
 
 import pytest
+from sqlalchemy import select
 from starlette.responses import Response
 
+from authsrv.domain.writes.models import WriteRow
 from tests.gateway.conftest import answer
 from tests.support.actors import words
 from tests.support.mcp import result_of, verdict
@@ -149,3 +151,25 @@ def test_the_page_tells_what_the_gateway_added_from_what_the_app_sent(gateway):
     key = gateway.connect("key")
     page = words(gateway.owner.get(gateway.use(key.token, "tip", usd=1, to="Bo")["approvalUrl"]))
     assert f"Usd 1 To Bo Added by the server's settings Account {key.agent_id}" in page
+
+
+def test_a_key_under_the_operators_own_name_is_neither_stored_nor_passed_on(
+    start_gateway, upstream
+):
+    offer_tip(upstream, {"agentKey": {}, "legs": {}})
+    tools = {"tip": {"rule": "write", "amount": "usd"}}
+    gateway = start_gateway(tools=tools, identity_arguments=["agentKey"])
+    key = gateway.connect("key", confirm="never", daily=100)
+    legs = [{"agentKey": key.token}]
+    sent = {"usd": 1, "agentKey": key.token, "legs": legs}
+    assert verdict(gateway.call(key.token, "tip", sent)) == "ok"
+    assert upstream.arguments("tip") == [{"usd": 1, "legs": legs}]
+    with gateway.site.node.session() as db:
+        stored = db.scalars(select(WriteRow.arguments).filter_by(connection_id=key.connection_id))
+        assert list(map(json.loads, stored)) == [{"usd": 1, "legs": [{}]}]
+
+
+def test_the_summary_and_the_amount_go_by_the_tools_defaults(gateway, upstream):
+    offer_tip(upstream, {"to": {"default": "Bob"}, "usd": {"default": 3}})
+    asked = gateway.use(gateway.connect("key").token, "tip")
+    assert (asked["summary"], asked["amountUsd"]) == ("Tip Bob 3 dollars", "3.00")

@@ -3,12 +3,15 @@
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from decimal import Decimal
+from pathlib import Path
 from unittest.mock import ANY
 
 import pytest
 from starlette.responses import Response
 
+from authsrv import demo
 from authsrv.core.errors import RequestError
+from authsrv.domain.resources.models import Resource
 from tests.gateway.conftest import answer, text
 from tests.support.mcp import result_of, verdict
 from tests.support.site import eventually
@@ -220,3 +223,23 @@ def test_a_value_that_is_sent_as_text_cannot_mislead_a_function(start_gateway, u
     calls = [verdict(gateway.call(token, "send", each)) for each in sent]
     assert calls == ["POLICY_DAILY_LIMIT", "POLICY_DAILY_LIMIT", "INVALID_ARGUMENTS", "ok"]
     assert upstream.arguments("send") == [{"chain": "1", "dry_run": True}]
+
+
+@pytest.mark.parametrize("qty", ["500_0e-6", "1_0", "١", "nan", "Infinity"])
+def test_a_number_that_the_upstream_might_read_otherwise_is_never_priced(start, upstream, qty):
+    order = tool("order", "symbol", "side")
+    order["inputSchema"]["properties"]["qty"] = {"type": "number"}
+    upstream.offers(tool("price", "symbol", "qty"), order)
+    broker = start()
+    key = broker.connect("key", confirm="never", daily=100)
+    assert verdict(broker.call(key.token, "order", ORDER | {"qty": qty})) == "INVALID_ARGUMENTS"
+    assert verdict(broker.call(key.token, "order", ORDER | {"qty": "0.5"})) == "ok"
+    assert len(upstream.calls("order")) == 1
+
+
+def test_the_actions_of_a_tool_that_has_no_price_are_named_as_unpriced(start_gateway):
+    manifest = Path(demo.__file__).parent / "manifests/vault.json"
+    gateway = start_gateway(tools={"act": {"rule": "actions", "manifests": [str(manifest)]}})
+    with gateway.site.node.session() as db:
+        resource = db.get(Resource, gateway.config.client_id)
+    assert resource.unpriced_tools == resource.write_tools != []

@@ -12,6 +12,7 @@ from mcp.server.mcpserver import MCPServer
 from starlette.applications import Starlette
 from starlette.routing import Mount
 
+from authsrv.core.environment import read_variables
 from authsrv.guard import Config, Guard, Read, Refusal, Write, caller
 from authsrv.guard.manifests import Catalog
 from tests.guard.harness import Deployed
@@ -64,12 +65,25 @@ def test_a_slash_added_to_a_url_changes_nothing():
     assert Config(**SETTINGS | slashed) == Config(**SETTINGS)
 
 
+def test_urls_are_read_as_authsrv_reads_them():
+    typed = {"issuer": "https://Auth.Example.com:443", "resource": "HTTPS://MCP.example.com/Mcp"}
+    config = Config(**SETTINGS | typed)
+    assert config.issuer == "https://auth.example.com"
+    assert config.resource == "https://mcp.example.com/Mcp"
+
+
+def test_authsrv_accepts_all_of_the_guards_settings_in_a_shared_environment(environment):
+    environment(SETTINGS | {"internal_url": "http://authsrv:8000"})
+    assert {*SETTINGS, "internal_url"} == Config.model_fields.keys()
+    assert read_variables(["issuer"]) == {"issuer": SETTINGS["issuer"]}
+
+
 @pytest.mark.parametrize(
     ("change", "line"),
     [
         ({"client_secret": ""}, "AUTHSRV_CLIENT_SECRET is not set"),
-        ({"issuer": "http://auth.example"}, "AUTHSRV_ISSUER must be https"),
-        ({"resource": "mcp.example/mcp"}, "AUTHSRV_RESOURCE must be a URL"),
+        ({"issuer": "http://auth.example"}, "AUTHSRV_ISSUER must use https"),
+        ({"resource": "mcp.example/mcp"}, "AUTHSRV_RESOURCE must start with a scheme"),
     ],
 )
 def test_a_bad_setting_stops_start_up_with_its_name(mcp, environment, change, line):

@@ -11,6 +11,8 @@ import pytest
 from mcp.server.mcpserver import Context, MCPServer
 from mcp_types import ElicitResult
 
+from authsrv.core.errors import Unavailable
+from authsrv.domain import resource_calls
 from authsrv.domain.writes.models import WriteRow
 from authsrv.guard import Write
 from tests.guard.hosts import HOSTS, as_upstream
@@ -243,6 +245,26 @@ def test_a_call_that_is_cancelled_but_left_open_runs_nothing(server):
     with waiting(server, app) as (url, call):
         server.approve(url)
     assert verdict(call.result()) == "ok"
+
+
+def test_a_decision_that_is_asked_for_again_tells_how_long_the_call_has_waited_by_then(
+    server, monkeypatch
+):
+    app, decide, waited = server.connect("app"), resource_calls.decide, []
+
+    def fail_once(node, db, resource_id, call, *more):
+        if call.waited:
+            waited.append(call.waited.seconds)
+            if len(waited) == 1:
+                raise Unavailable("The database is busy.")
+        return decide(node, db, resource_id, call, *more)
+
+    monkeypatch.setattr(resource_calls, "decide", fail_once)
+    with waiting(server, app) as (url, call):
+        server.approve(url)
+    assert verdict(call.result()) == "ok"
+    first, second = waited
+    assert second > first
 
 
 def test_a_link_that_the_app_did_not_open_goes_to_the_model_without_a_wait(server):

@@ -18,7 +18,6 @@ from authsrv.core.errors import RequestError, Unavailable
 from authsrv.core.node import Node
 from authsrv.core.outbound import fetch
 from authsrv.core.rate_limits import RateLimit, Requester
-from authsrv.core.urls import split_url
 from authsrv.domain.clients.models import Client, ClientKind
 from authsrv.domain.clients.registration import (
     InvalidMetadata,
@@ -27,6 +26,7 @@ from authsrv.domain.clients.registration import (
     parse_metadata,
     public_keys,
 )
+from authsrv.guard.protocol.urls import split_url
 
 log = logging.getLogger(__name__)
 

@@ -16,8 +16,8 @@ from sqlalchemy.orm import Session
 from authsrv.core.errors import RequestError
 from authsrv.core.secrets import digest, new_id, new_secret
 from authsrv.core.text import MAX_NAME, one_line
-from authsrv.core.urls import is_loopback, split_url
 from authsrv.domain.clients.models import Client, ClientKind
+from authsrv.guard.protocol.urls import is_loopback, split_url
 
 SECRET_METHODS = ("client_secret_basic", "client_secret_post")
 AUTH_METHODS = ("none", *SECRET_METHODS, "private_key_jwt")

@@ -24,12 +24,12 @@ from authsrv.core.outbound.fetch import FetchError, HttpReply, ask_stranger
 from authsrv.core.outbound.resilience import retry_after
 from authsrv.core.secrets import digest, new_id
 from authsrv.core.text import one_line
-from authsrv.core.urls import origin, split_url
 from authsrv.domain.accounts.models import BrowserSession
 from authsrv.domain.accounts.sessions import is_signed_in, lock_session
 from authsrv.domain.accounts.step_up import has_passkey
 from authsrv.domain.outbox.models import Subscription
 from authsrv.domain.outbox.queue import NotDelivered, Undeliverable
+from authsrv.guard.protocol.urls import origin, split_url
 from authsrv.guard.protocol.write_fields import shorten
 
 MAX_SUBSCRIPTIONS = 10  # for each user; one more replaces the one that was renewed longest ago

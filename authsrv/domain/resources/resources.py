@@ -13,8 +13,8 @@ from authsrv.core.errors import Forbidden, NotFound, RequestError
 from authsrv.core.events import Actor, EventKind, record
 from authsrv.core.secrets import digest, matches, new_id, new_secret
 from authsrv.core.text import parse_name
-from authsrv.core.urls import origin, split_secure_url
 from authsrv.domain.resources.models import DEFAULT_SCOPES, Resource, Scopes, is_paused
+from authsrv.guard.protocol.urls import origin, split_secure_url, without_query
 
 KEY_PREFIX_PATTERN = r"^[A-Za-z0-9][A-Za-z0-9_-]{0,31}$"
 
@@ -49,7 +49,7 @@ def canonical_url(url: str) -> str:
         parts = split_secure_url(url.strip().partition("?")[0])
     except ValueError as error:
         raise InvalidTarget(f"The server's URL {error}.") from None
-    return origin(parts) + parts.path.rstrip("/")
+    return without_query(parts)
 
 
 def all_resources(db: Session, *which: ColumnElement[bool]) -> list[Resource]:

@@ -18,7 +18,7 @@ from authsrv.domain.agents.agents import find_ownership
 from authsrv.domain.connections.limits import agent_limits
 from authsrv.domain.connections.models import Connection, live
 from authsrv.domain.resources.models import Confirm
-from authsrv.domain.writes.ledger import Spending, tally
+from authsrv.domain.writes.ledger import Spending, Tally, tally
 from authsrv.domain.writes.models import WriteRow, WriteState
 from authsrv.domain.writes.payees import Named, payees_of
 from authsrv.domain.writes.permissions import beyond_access, forecast_refusal
@@ -101,7 +101,8 @@ def review(db: Session, write: WriteRow, now: datetime) -> Review:
     ownership = find_ownership(db, write.user_id, write.agent_id)
     if state not in OPEN or ownership is None:
         return Review(write, state, payees)
-    limits = tally(db, ownership, now).against(agent_limits(ownership))
+    spent = tally(db, ownership, now)
+    limits = spent.against(agent_limits(ownership))
     tightest = min(limits, key=lambda spending: spending.remaining, default=None)
     earlier = recent_twin(db, twins_of(write), now)
     steps = select(Event).where(Event.step_of == write.id).order_by(Event.id.desc())
@@ -112,10 +113,10 @@ def review(db: Session, write: WriteRow, now: datetime) -> Review:
         payees,
         limits=limits,
         tightest=tightest,
-        obstacle=forecast_refusal(db, write, write.amount, tightest),
+        obstacle=forecast_refusal(db, write, write.amount, spent, now),
         crowded_by=_crowded_by(db, write, tightest.remaining, now) if tightest else None,
         awaited=is_awaited(write, now),
-        refusal=_standing_refusal(db, write, last_step, tightest),
+        refusal=_standing_refusal(db, write, last_step, spent, now),
         released=last_step is not None and last_step.kind == EventKind.WRITE_RELEASED,
         earlier=earlier if earlier and earlier.state is not WriteState.NOT_RUN else None,
         rejected_at=last_rejection(db, twins_of(write), now),
@@ -138,7 +139,7 @@ def _crowded_by(db: Session, write: WriteRow, left: Decimal, now: datetime) -> D
 
 
 def _standing_refusal(
-    db: Session, write: WriteRow, last_step: Event | None, tightest: Spending | None
+    db: Session, write: WriteRow, last_step: Event | None, spent: Tally, now: datetime
 ) -> str | None:
     """Return why the last call was refused. A reason in its access or limits is checked again."""
     if not (write.refusal and last_step and last_step.kind == EventKind.WRITE_REFUSED):
@@ -151,7 +152,7 @@ def _standing_refusal(
     if not may_have_changed:
         return write.refusal
     usd = detail.get("amount_usd")  # the price may have risen since the request was made
-    return forecast_refusal(db, write, Decimal(usd) if usd else write.amount, tightest)
+    return forecast_refusal(db, write, Decimal(usd) if usd else write.amount, spent, now)
 
 
 def approve(db: Session, write: WriteRow, now: datetime, assurance: Assurance) -> None:
@@ -194,18 +195,23 @@ def note_refusal(
 def cancel_open_requests(
     db: Session, now: datetime, only: Callable[[WriteRow], bool] | None = None, **whose: str
 ) -> None:
-    """Cancel the open requests that have these values, such as one `connection_id`.
+    """Cancel a user's open requests that have these values, such as one `connection_id`.
 
-    They are read once their connections are locked, so one that has just started is left alone.
+    They are read once their connections are locked. One that has started goes on, but is
+    cancelled if its server hands it back.
     """
-    requests = select(WriteRow).filter_by(**whose).where(is_open(now))
+    may_run = WriteRow.state.in_((*OPEN, WriteState.RUNNING)), WriteRow.expires_at > now
+    requests = select(WriteRow).filter_by(**whose).where(*may_run)
     connections = set(db.scalars(requests.with_only_columns(WriteRow.connection_id)))
     if not connections:
         return
     lock_rows(db, Connection.id, connections)
     locked = requests.where(WriteRow.connection_id.in_(connections)).with_for_update(key_share=True)
     for write in filter(only, db.scalars(locked.execution_options(populate_existing=True)).all()):
-        move(db, write, Move.CANCELLED, Actor.SYSTEM, now)
+        if write.started_at:
+            write.expires_at = write.started_at
+        else:
+            move(db, write, Move.CANCELLED, Actor.SYSTEM, now)
 
 
 def lock_write(db: Session, write: WriteRow) -> None:

@@ -16,9 +16,8 @@ from authsrv.domain.connections.validation import find_bearer
 from authsrv.domain.writes.models import CallCancellation, WriteAttempt, WriteRow
 from authsrv.domain.writes.queries import open_requests
 from authsrv.domain.writes.write_request import CancelledCall, Waited
+from authsrv.guard.protocol.decisions import TIMEOUT_SECONDS
 
-# `waited.seconds` stops when the server sends its request, which may take this long to be decided.
-_IN_TRANSIT = timedelta(seconds=10)
 _ATTEMPT = select(WriteAttempt).where(WriteAttempt.id == bindparam("id"))
 
 
@@ -54,7 +53,8 @@ def report_cancelled(db: Session, resource_id: str, body: CancelledCall, now: da
 def was_cancelled(db: Session, connection_id: str, waited: Waited, now: datetime) -> bool:
     """Return whether the call was cancelled since it began. Clients reuse the ids of old calls."""
     found = db.get(CallCancellation, _cancellation_key(connection_id, waited.call_id))
-    since_it_began = timedelta(seconds=waited.seconds) + _IN_TRANSIT
+    # `waited.seconds` stopped when the server sent its request, which may have been slow to come.
+    since_it_began = timedelta(seconds=waited.seconds + TIMEOUT_SECONDS)
     return found is not None and abs(now - found.created_at) <= since_it_began
 
 

@@ -306,7 +306,7 @@ def _draft(permissions: WritePermissions, call: WriteRequest, now: datetime) -> 
         connection_id=permissions.connection_id,
         user_id=permissions.user_id,
         agent_id=permissions.agent_id,
-        tool=call.action or call.tool,
+        tool=call.name,
         arguments=encode(call.arguments).decode(),
         argument_keys={"declared": call.declared, "filled": call.filled},
         fingerprint=call.fingerprints[0],

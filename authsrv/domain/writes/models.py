@@ -93,7 +93,7 @@ class WriteRow(Base):
 
     state: Mapped[WriteState]  # changed only in `states`
     created_at: Mapped[datetime] = mapped_column(index=True)
-    expires_at: Mapped[datetime]
+    expires_at: Mapped[datetime]  # set to `started_at` if it is cancelled while it runs
     approved_at: Mapped[datetime | None]
     rejected_at: Mapped[datetime | None]
     started_at: Mapped[datetime | None]

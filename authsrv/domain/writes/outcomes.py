@@ -18,12 +18,10 @@ from authsrv.core.events import Actor, EventKind, ids_of, record
 from authsrv.core.node import Node
 from authsrv.core.text import amount_text
 from authsrv.domain.accounts.step_up import Assurance, Change, Need, Title, require
-from authsrv.domain.agents.agents import find_ownership
-from authsrv.domain.agents.models import OwnershipStatus
 from authsrv.domain.connections.models import Connection
 from authsrv.domain.connections.validation import find_bearer
 from authsrv.domain.outbox.notify import notify
-from authsrv.domain.resources.models import Confirm, is_paused
+from authsrv.domain.resources.models import Confirm
 from authsrv.domain.writes import attempts, ledger
 from authsrv.domain.writes.approvals import lock_write, note_refusal, reject
 from authsrv.domain.writes.models import WriteRow, WriteState
@@ -35,9 +33,9 @@ from authsrv.domain.writes.write_request import (
     Amount,
     AttemptId,
     Ending,
-    Holder,
     Line,
     Name,
+    NamedWrite,
     Report,
 )
 from authsrv.guard.protocol.decisions import Refused
@@ -50,9 +48,7 @@ _WRITE = (
 )
 
 
-class RefusedWrite(Holder):
-    tool: Name
-    action: Name | None = None
+class RefusedWrite(NamedWrite):
     summary: Line | None = None
     amount_usd: Amount | None = None
     code: Line
@@ -170,11 +166,7 @@ def report_undispatched(db: Session, resource_id: str, body: Undispatched, now: 
     ledger.release(db, write)
     move(db, write, Move.RELEASED, Actor.APP, now)
     write.amount = attempt.shown_amount
-    ownership = find_ownership(db, write.user_id, write.agent_id)
-    still_owner = ownership and ownership.status is OwnershipStatus.OWNER
-    # A pause cancels open requests, and this one was running when it did so.
-    paused = (ownership and ownership.paused_at) or db.scalar(select(is_paused(resource_id)))
-    if write.confirm is Confirm.NEVER or not still_owner or paused:
+    if write.confirm is Confirm.NEVER or write.expires_at <= started_at:
         move(db, write, Move.CANCELLED, Actor.SYSTEM, now)
     # If the app repeated the call meanwhile, the repeat's result applies to this request too.
     elif (twin := recent_twin(db, twins_of(write), now)) and twin.created_at > started_at:
@@ -199,8 +191,8 @@ def report_refused(db: Session, resource_id: str, body: RefusedWrite, now: datet
             now,
             **ids_of(context),
             step_of=request_id,
-            tool=body.tool,
-            summary=body.summary or body.action or body.tool,
+            tool=body.name,
+            summary=body.summary or body.name,
             amount_usd=amount_text(body.amount_usd),
             code=body.code,
             reason=for_owner(refusal),
@@ -211,7 +203,7 @@ def _requests_of(refused: RefusedWrite) -> ColumnElement[bool]:
     """Match the requests that a report is about. It has no arguments to find them by."""
     if refused.write_id:
         return WriteRow.id == refused.write_id
-    same_tool = WriteRow.tool == (refused.action or refused.tool)
+    same_tool = WriteRow.tool == refused.name
     undescribed = refused.code == "TEMPORARILY_UNAVAILABLE" and refused.summary is None
     if undescribed or refused.code == "INSUFFICIENT_SCOPE":  # refused before it was described
         return same_tool

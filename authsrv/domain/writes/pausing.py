@@ -2,7 +2,7 @@
 
 from datetime import datetime
 
-from sqlalchemy import delete, select
+from sqlalchemy import delete, select, text
 from sqlalchemy.orm import Session
 
 from authsrv.core.db.batches import batch
@@ -17,7 +17,7 @@ from authsrv.domain.outbox.notify import notify
 from authsrv.domain.resources.models import EVERY_RESOURCE, Resource, ResourcePause, is_paused
 from authsrv.domain.resources.resources import all_resources
 from authsrv.domain.writes.approvals import cancel_open_requests
-from authsrv.domain.writes.models import WriteRow
+from authsrv.domain.writes.models import WITHOUT_OUTCOME, WriteRow
 from authsrv.domain.writes.states import is_open
 
 
@@ -60,10 +60,12 @@ def pause_writes(db: Session, resource: Resource | None, now: datetime) -> None:
     if insert_new(db, ResourcePause, resource_id=resource.id if resource else EVERY_RESOURCE):
         record(db, EventKind.WRITES_PAUSED, Actor.OPERATOR, now, resource=resource and resource.url)
     db.commit()
-    asking = select(Connection.id).join(WriteRow).where(is_open(now)).distinct()
-    for connection_id in db.scalars(asking.where(is_paused(Connection.resource_id))).all():
+    paused = select(WriteRow.user_id, WriteRow.connection_id).join(Connection)
+    paused = paused.where(is_paused(Connection.resource_id))
+    busy = paused.where(is_open(now)).union(paused.where(text(WITHOUT_OUTCOME)))
+    for user_id, connection_id in db.execute(busy).all():
         with batch(db):
-            cancel_open_requests(db, now, connection_id=connection_id)
+            cancel_open_requests(db, now, user_id=user_id, connection_id=connection_id)
 
 
 def resume_writes(db: Session, resource: Resource | None, now: datetime) -> None:

@@ -97,7 +97,7 @@ def check_connection(permissions: WritePermissions, call: WriteRequest) -> Refus
     scopes, granted = permissions.resource_scopes, permissions.scope
     if not (scopes.writes(granted) and scopes.covers(granted, call.scope or granted)):
         return beyond_access(scopes.label(granted))
-    tool, amount, most = call.action or call.tool, call.amount_usd, permissions.write_limit
+    tool, amount, most = call.name, call.amount_usd, permissions.write_limit
     if permissions.allowed_tools is not None and tool not in permissions.allowed_tools:
         allowed = ", ".join(permissions.allowed_tools) or "none"
         message = f"The owner has not allowed {tool}. Allowed: {allowed}."
@@ -149,7 +149,8 @@ def _over_limit(amount: Decimal, waits: dict[Spending, datetime | None]) -> Over
     )
     return OverLimit(
         code=f"POLICY_{longest.period.field.upper()}",
-        reason=_does_not_fit(longest),
+        reason=f"It is more than the {dollars(longest.remaining)} that is left of the agent's"
+        f" {longest.period.label}.",
         message=f"{dollars(amount)} is more than {left}. {outlook}",
         remaining_usd=amount_text(min(one.remaining for one in waits)),
         retry_at=retry_at,
@@ -159,18 +160,11 @@ def _over_limit(amount: Decimal, waits: dict[Spending, datetime | None]) -> Over
 
 
 def forecast_refusal(
-    db: Session, request: WriteRow, amount: Decimal | None, tightest: Spending | None
+    db: Session, request: WriteRow, amount: Decimal | None, tally: Tally, now: datetime
 ) -> str | None:
     """Return, for the owner, why an open request would be refused now. This takes no lock."""
-    call = WriteRequest.model_construct(tool=request.tool, amount_usd=amount)  # type: ignore[call-arg]
+    is_exit = bool(request.exit or request.over_limit)
+    call = WriteRequest.model_construct(tool=request.tool, amount_usd=amount, exit=is_exit)  # type: ignore[call-arg]
     row = db.execute(_ALL.where(Connection.id == request.connection_id)).first()
-    if row and (refused := check_connection(WritePermissions(*row), call)):
-        return for_owner(refused)
-    if amount is None or tightest is None or request.exit or request.over_limit:
-        return None
-    return _does_not_fit(tightest) if amount > tightest.remaining else None
-
-
-def _does_not_fit(spending: Spending) -> str:
-    left, limit = dollars(spending.remaining), spending.period.label
-    return f"It is more than the {left} that is left of the agent's {limit}."
+    checked = row and check_write(db, WritePermissions(*row), call, tally, now)
+    return for_owner(checked) if isinstance(checked, Refused) else None

@@ -20,7 +20,7 @@ from authsrv.domain.agents.models import Ownership
 from authsrv.domain.outbox.notify import notify
 from authsrv.domain.resources.models import Resource
 from authsrv.domain.writes import approvals
-from authsrv.domain.writes.models import Payee, WriteRow, WriteState
+from authsrv.domain.writes.models import Payee, WriteRow
 from authsrv.domain.writes.payees import Named, payees_of, recognise, trusted_by
 from authsrv.guard.protocol.write_fields import HEX_ADDRESS, key_of, parse_payees
 
@@ -111,7 +111,7 @@ def remove_payee(db: Session, user_id: str, agent_id: str, payee_id: str, now: d
     def pays_it(write: WriteRow) -> bool:
         names_it = payee.key in map(key_of, write.payees or ())
         is_there = write.connection.resource_id == payee.resource_id
-        return names_it and is_there and write.state is WriteState.APPROVED
+        return names_it and is_there and write.approved_at is not None
 
     approvals.cancel_open_requests(db, now, pays_it, user_id=user_id, agent_id=agent_id)
 

@@ -63,10 +63,17 @@ class Waited(Body):
     """How long ago the server received the call."""
 
 
-class WriteRequest(Holder):
+class NamedWrite(Holder):
     tool: Name
     action: Name | None = None
     """For a tool that dispatches on a name. Limits then go by this."""
+
+    @property
+    def name(self) -> str:
+        return self.action or self.tool
+
+
+class WriteRequest(NamedWrite):
     scope: Name | None = None
     """The scope that the call needs. By default, any that writes."""
     arguments: Annotated[dict[str, Any], AfterValidator(_finite)]

@@ -11,12 +11,12 @@ from authsrv.guard.policy.refusals import Refusal
 from authsrv.guard.protocol.exact_json import Json, as_object, fold, objects_in
 
 KEY_ARGUMENTS = ("agentApiKey", "agent_api_key")
-IDENTITY_ARGUMENTS = ("agentId", "agent_id", *KEY_ARGUMENTS)
+ID_ARGUMENTS = ("agentId", "agent_id")
+IDENTITY_ARGUMENTS = (*ID_ARGUMENTS, *KEY_ARGUMENTS)
 IDEMPOTENCY_ARGUMENT = "idempotencyKey"
 TOKEN_ARGUMENTS = ("confirmationToken", "authsrvConfirmationToken")
 
 _CALL_ID = "toolCallId"  # one chat host adds this to every call, with a new value for each try
-_KEYS = frozenset(map(fold, KEY_ARGUMENTS))
 # With any of these, a schema may take arguments that its `properties` do not name.
 _OPENERS = ("patternProperties", "allOf", "anyOf", "oneOf", "if", "dependentSchemas", "$ref")
 
@@ -33,13 +33,15 @@ class ArgumentRules:
 
     def check_identity(self, who: Caller, arguments: object) -> set[str]:
         """Refuse arguments that name another key or agent, at any depth. Return all their keys."""
-        names: set[str] = set().union(*(objects := objects_in(arguments)))
-        if who.credential == "none" or not any(map(fold("".join(names)).count, self._identity)):
+        objects = objects_in(arguments)
+        names: set[str] = set().union(*objects)
+        joined = fold("".join(names))  # there may be thousands, so they are first searched at once
+        if who.credential == "none" or not any(map(joined.count, self._identity)):
             return names
         naming = {name for name in names if fold(name) in self._identity}
         for each in objects:
             for name in sorted(naming.intersection(each)):
-                own = who.token if fold(name).endswith("key") else who.agent_id
+                own = who.token if fold(name) in self.keys else who.agent_id
                 if each[name] is not None and str(each[name]) not in ("", own):
                     raise Refusal(
                         "AGENT_IDENTITY_MISMATCH",
@@ -101,13 +103,19 @@ class ArgumentRules:
         """Whether an argument only says what the host knows. `check_identity` has seen it."""
         if name in self.fills:
             return value == self.fills[name](who)
-        return name in self.identity and (name in KEY_ARGUMENTS or not takes(schema, name))
+        return name in self.identity and (fold(name) in self.keys or not takes(schema, name))
 
     @cached_property
     def ours(self) -> frozenset[str]:
         """The arguments that a call may have although its tool does not declare them."""
         guards = _CALL_ID, *TOKEN_ARGUMENTS, IDEMPOTENCY_ARGUMENT
         return frozenset([*guards, *self.fills, *self.identity])
+
+    @cached_property
+    def keys(self) -> frozenset[str]:
+        """The arguments that hold the caller's key, folded. Its value is never stored or shown."""
+        named = map(fold, (*KEY_ARGUMENTS, *self.identity))
+        return frozenset(name for name in named if name.endswith("key"))
 
     @cached_property
     def _identity(self) -> frozenset[str]:
@@ -149,20 +157,20 @@ def token_argument(schema: Json) -> str:
     return other if usual in declared_in(schema) else usual
 
 
-def for_approval(value: Any) -> Any:
+def for_approval(value: Any, keys: frozenset[str]) -> Any:
     """Return arguments as authsrv stores and shows them: without the caller's key."""
     if isinstance(value, dict):
-        return {name: for_approval(v) for name, v in value.items() if fold(name) not in _KEYS}
-    return list(map(for_approval, value)) if isinstance(value, list) else value
+        return {name: for_approval(v, keys) for name, v in value.items() if fold(name) not in keys}
+    return [for_approval(each, keys) for each in value] if isinstance(value, list) else value
 
 
-def as_approved(approved: Any, sent: Any) -> Any:
+def as_approved(approved: Any, sent: Any, keys: frozenset[str]) -> Any:
     """Return the stored arguments, with the key put back wherever this call has it."""
     if isinstance(approved, dict) and isinstance(sent, dict):
-        keys = {name: v for name, v in sent.items() if fold(name) in _KEYS}
-        return {name: as_approved(v, sent.get(name)) for name, v in approved.items()} | keys
+        put_back = {name: v for name, v in sent.items() if fold(name) in keys}
+        return {n: as_approved(v, sent.get(n), keys) for n, v in approved.items()} | put_back
     if isinstance(approved, list) and isinstance(sent, list):
-        return list(map(as_approved, approved, sent))
+        return [as_approved(a, s, keys) for a, s in zip(approved, sent, strict=False)]
     return approved
 
 

@@ -12,17 +12,21 @@ from urllib.parse import quote
 
 from pydantic import BaseModel, Field, RootModel, ValidationError
 
-from authsrv.guard.policy.calls import Caller
+from authsrv.guard.policy.calls import Caller, Waiter
 from authsrv.guard.policy.functions import call_operator
 from authsrv.guard.policy.refusals import CannotCheck, RateLimited, Refusal
 from authsrv.guard.policy.rules import Callback
-from authsrv.guard.protocol.decisions import Decision, ReportedOutcome, Run, RunningWrites
+from authsrv.guard.protocol.decisions import (
+    TIMEOUT_SECONDS,
+    Decision,
+    ReportedOutcome,
+    Run,
+    RunningWrites,
+)
 from authsrv.guard.protocol.exact_json import Json
 
 log = logging.getLogger(__name__)
 T = TypeVar("T", bound=BaseModel)
-
-TIMEOUT_SECONDS = 10
 
 _ASK_PAUSES = (0.1, 0.4)  # seconds before each repeat of a request for a decision
 _REPORT_SECONDS = 1  # how long a report may hold up the tool's reply
@@ -70,8 +74,11 @@ class Authority(ABC):
             log.exception("The verifier of custom credentials failed.")
             raise CannotCheck from None
 
-    async def decide(self, write: Json) -> Decision:
-        """Ask whether a write may run. If no clear answer comes, withdraw the attempt."""
+    async def decide(self, write: Json, waiter: Waiter | None = None) -> Decision:
+        """Ask whether a write may run. If no clear answer comes, withdraw the attempt.
+
+        Give `waiter` if the call has waited for the owner.
+        """
         # Until authsrv knows that an attempt was withdrawn, it would tell a retry ALREADY_RAN.
         for attempt_id, token in list(self._withdrawn.items()):
             if token == write["token"]:
@@ -81,8 +88,9 @@ class Authority(ABC):
         decision, maybe_reserved = None, False
         try:
             while True:
+                asking = write | {"waited": waiter.describe()} if waiter else write
                 try:
-                    decision = understand(_Decision, await self.call("writes", write)).root
+                    decision = understand(_Decision, await self.call("writes", asking)).root
                     return decision
                 except (CannotCheck, asyncio.CancelledError) as error:
                     maybe_reserved = True

@@ -66,6 +66,7 @@ class JudgedWrite:
     sent: Json  # the arguments as they came, with the guard's own
     schema: Json
     filled: list[str]  # the arguments that the host adds
+    keys: frozenset[str]  # those that hold the caller's key
     may_ask: bool
     read_outcome: ReadOutcome
 
@@ -88,7 +89,7 @@ class Confirmation:
         """
         who, params, token = request.caller, dict(request.params), None
         write, sent, argument = judged.write, judged.sent, token_argument(judged.schema)
-        shown = for_approval(params["arguments"])
+        shown = for_approval(params["arguments"], judged.keys)
         dismissed = False  # then the person may not have seen the link, so the model must get it
         asking = {
             **summarize(who, params["name"], write),
@@ -109,22 +110,22 @@ class Confirmation:
         else:
             answers = as_object(params.pop("inputResponses", None))  # the tool has asked nothing
             dismissed = any(as_object(each).get("action") == "cancel" for each in answers.values())
-            token = await self._token_in(answers, who) or _text(sent, argument)
-            token = asking["confirmation_token"] = awaited.confirmation_token if awaited else token
+            presented = await self._token_in(answers, who) or _text(sent, argument)
+            token = awaited.confirmation_token if awaited else presented
+            asking["confirmation_token"] = token
             asking["idempotency_key"] = _idempotency_key(sent, params["arguments"])
-        if waiter := awaited and request.waiter:
-            asking["waited"] = waiter.describe()
-        elif request.waiter and request.wait_seconds and not dismissed:
+        waiter = request.waiter if awaited else None
+        if request.waiter and request.wait_seconds and not (awaited or dismissed):
             asking["can_wait"] = "always" if request.waiter.preference else "if_owner_knows"
 
-        decision = await self.authority.decide(asking)
+        decision = await self.authority.decide(asking, waiter)
         if isinstance(decision, Run):
             if waiter and await waiter.has_left():  # while the write was being priced again
                 await self.authority.withdraw(asking["attempt_id"], who.token)
                 raise Detached
             if decision.arguments:  # the owner saw another spelling, and that is what runs
                 approved = parse(decision.arguments.encode())
-                params["arguments"] = as_approved(approved, params["arguments"])
+                params["arguments"] = as_approved(approved, params["arguments"], judged.keys)
             ids = decision.write_id, asking["attempt_id"]
             dispatch = Dispatch(request.method, params["name"], *ids, judged.may_ask)
             reply = link.forward(params, dispatch)

@@ -176,8 +176,9 @@ class Policy:
             raise
         if isinstance(need, Write):
             read_outcome = partial(self._read_outcome, who, name, link)
+            schema, keys = spec.input_schema, self.offered.arguments.keys
             filled = [each for each in self.offered.arguments.fills if each not in sent]
-            judged = JudgedWrite(need, sent, spec.input_schema, filled, rule.may_ask, read_outcome)
+            judged = JudgedWrite(need, sent, schema, filled, keys, rule.may_ask, read_outcome)
             # Once authsrv is asked, the amount may be reserved. So finish if the client hangs up.
             with anyio.CancelScope(shield=True):
                 return await self.writes.run(request, judged, link, awaited)

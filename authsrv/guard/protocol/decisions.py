@@ -9,6 +9,7 @@ Outcome = Literal["running", "unknown", "succeeded", "failed", "not_run"]
 ReportedOutcome = Literal["succeeded", "failed", "not_run", "unknown", "declined"]
 
 WAIT_SECONDS = 45  # the longest wait for the owner; the TypeScript SDK gives up after 60
+TIMEOUT_SECONDS = 10  # the longest that the guard waits for one of authsrv's answers
 
 OUTCOME_IN_WORDS: dict[str, str] = {
     "running": "has started and not reported back; check its effect before trying anew",

@@ -16,7 +16,8 @@ KeyPath = tuple[str | None, ...]  # the keys that lead to a value; None for one 
 
 _MOST_ALTERNATIVES = 200  # a schema may refer to itself
 _JSON_NUMBER = re.compile(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][-+]?[0-9]+)?")
-_ANY_NUMBER = re.compile(r"\s*[-+]?([0-9]+(\.[0-9]*)?|\.[0-9]+)([eE][-+]?[0-9]+)?\s*")
+# Text that all servers read as the same number. Python would also take `1_0`, which others cut.
+NUMBER_AS_TEXT = re.compile(r"\s*[-+]?([0-9]+(\.[0-9]*)?|\.[0-9]+)([eE][-+]?[0-9]+)?\s*")
 
 
 def meaning_of(arguments: Json, schema: Json | None) -> str:
@@ -133,7 +134,7 @@ def _canonical(value: object, shape: Shape) -> str:
         return _by_value(str(value)) if takes_numbers else json.dumps(str(value))
     if isinstance(value, str) and shape.lenient:
         # Where text is allowed too, "007" may be an account, and another one than "7".
-        if takes_numbers and (_JSON_NUMBER if takes_text else _ANY_NUMBER).fullmatch(value):
+        if takes_numbers and (_JSON_NUMBER if takes_text else NUMBER_AS_TEXT).fullmatch(value):
             return _by_value(value)
         if value in ("true", "false") and "boolean" in shape.types and not takes_text:
             return value

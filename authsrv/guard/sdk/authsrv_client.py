@@ -15,7 +15,6 @@ from authsrv.guard.config import Config
 from authsrv.guard.http.asgi import number_in
 from authsrv.guard.http.connection import Pool, encode_request
 from authsrv.guard.policy.authority import (
-    TIMEOUT_SECONDS,
     Authority,
     caller_from,
     refusal_for,
@@ -24,7 +23,7 @@ from authsrv.guard.policy.authority import (
 from authsrv.guard.policy.calls import Caller
 from authsrv.guard.policy.refusals import CannotCheck, Refusal
 from authsrv.guard.policy.rules import Callback
-from authsrv.guard.protocol.decisions import WAIT_SECONDS, Error
+from authsrv.guard.protocol.decisions import TIMEOUT_SECONDS, WAIT_SECONDS, Error
 from authsrv.guard.protocol.exact_json import Json, encode
 
 log = logging.getLogger(__name__)

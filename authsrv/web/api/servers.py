@@ -7,6 +7,7 @@ sends the reply at once, as RFC 7240 allows.
 """
 
 import json
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime
 from functools import wraps
@@ -24,7 +25,7 @@ from authsrv.domain.agents.agents import is_registry_id
 from authsrv.domain.keys import bootstrap
 from authsrv.domain.operator.records import Ended
 from authsrv.domain.ownership.recheck import report_sale
-from authsrv.domain.ownership.sources import calling_source
+from authsrv.domain.ownership.sources import calling_source, registry_listing
 from authsrv.domain.resources.models import Resource
 from authsrv.domain.writes import outcomes
 from authsrv.domain.writes.models import WriteState
@@ -104,8 +105,9 @@ def report_refused(db: Session, resource_id: str, body: RefusedWrite, now: datet
 def recheck_agent(node: Node, db: Session, resource_id: str, agent_id: str) -> Ended:
     """Ask the agent's source who owns it now, so that a sale takes effect at once."""
     url = db.get_one(Resource, resource_id).url
-    # A registry's ids are stored in lower case; its contract is often written in mixed case.
-    agent_id = agent_id.lower() if is_registry_id(agent_id) else agent_id
+    if is_registry_id(agent_id):
+        with suppress(RequestError):  # it may be from a registry that is no longer set up
+            agent_id = registry_listing(node, agent_id).id
     with calling_source(node, db):
         return Ended(ended=len(report_sale(node, agent_id, url)))
 

@@ -73,6 +73,14 @@ def test_a_sale_pauses_access_at_the_head_and_ends_it_once_deep(on_chain, make_s
     assert (state(site, key), state(site, bobs)) == ("ended", "active")
 
 
+def test_a_sale_is_reported_by_any_spelling_that_makes_a_key(on_chain, make_site):
+    site = on_chain.open(make_site)
+    key = on_chain.key()
+    on_chain.sell(on_chain.bob())
+    assert site.resource.api(f"/agents/{on_chain.agent_id}00/recheck").json() == {"ended": 1}
+    assert state(site, key) == "ended"
+
+
 @sqlite_only
 def test_a_sold_agent_with_no_connection_leaves_the_sellers_list(on_chain, make_site):
     site = on_chain.open(make_site)

@@ -164,3 +164,13 @@ def test_commands_set_it_for_imported_and_onboarded_keys(site, ada):
     answer, terms = start_by_email(site)
     assert "up to $90.00 a day and $80.00 in 30 days" in " ".join(terms.split())
     assert left(complete(site, answer).json()["agent_api_key"]) == "80.00"
+
+
+def test_a_requests_page_names_the_limit_that_its_call_will_be_refused_by(ada):
+    key = Trader.with_key(ada, daily_limit="60", monthly_limit="80")
+    asked = key.ask("50", arguments={"n": 2})
+    assert key.confirms(key.approved("60"), "60") == "run"
+    assert "$20.00 that is left of the agent's 30-day limit" in words(
+        ada.get(asked["approval_url"])
+    )
+    assert key.confirms(asked, "50", arguments={"n": 2}) == OVER_MONTHLY

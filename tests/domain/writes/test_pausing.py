@@ -77,6 +77,18 @@ def test_an_approval_that_is_handed_back_during_a_pause_does_not_run_on_resuming
     assert key.confirms(approved) == "CONFIRMATION_REQUIRED"
 
 
+@pytest.mark.parametrize("by", ["owner", "operator"])
+def test_nor_does_one_that_is_handed_back_after_the_pause_is_over(site, ada, by):
+    key = Trader.with_key(ada)
+    approved = key.approved()
+    assert key.confirms(approved, attempt_id="a" * 20) == "run"
+    pause(site, key) if by == "owner" else site.cli("pause")
+    resume(site, key), site.cli("resume")
+    assert key.report(approved, "declined").status_code == 409  # it is still running
+    assert key.undispatched("a" * 20).is_success
+    assert key.confirms(approved) == "CONFIRMATION_REQUIRED"
+
+
 def test_a_server_that_never_asks_about_writes_is_given_no_scope_that_writes(site, ada):
     key = Trader.with_key(ada, site.add_resource("https://plain.example.com/mcp"))
     pause(site, key)

@@ -125,6 +125,14 @@ def test_removing_holds_for_every_call_that_has_begun(ada, key):
     assert f"Payee removed: {ALICE}" in words(ada.get("/activity"))
 
 
+def test_removing_also_cancels_an_approval_that_is_handed_back_afterwards(key):
+    approved = key.approved(None, **to(ALICE))
+    assert key.confirms(approved, None, **to(ALICE), attempt_id=FIRST) == "run"
+    remove(key, "Alice")
+    assert key.undispatched(FIRST).is_success
+    assert key.confirms(approved, None, **to(ALICE)) == ASK
+
+
 @sqlite_only
 def test_an_approved_write_to_a_new_payee_can_continue_but_not_to_another(key):
     assert key.confirms(key.approved(**to("bob")), **to("bob"), attempt_id=FIRST) == "run"

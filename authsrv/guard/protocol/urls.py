@@ -48,3 +48,8 @@ def origin(parts: SplitResult) -> str:
     """Return the URL's scheme, host and port in lower case, leaving out a default port."""
     authority = parts.netloc.lower().removesuffix(f":{_DEFAULT_PORTS[parts.scheme]}")
     return f"{parts.scheme}://{authority}"
+
+
+def without_query(parts: SplitResult) -> str:
+    """Return the one spelling by which authsrv and the guard compare a server's URL."""
+    return origin(parts) + parts.path.rstrip("/")
