@@ -1,7 +1,7 @@
 """The Flask application: wiring only."""
 
 import logging
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 from urllib.parse import urlsplit
 from wsgiref.types import StartResponse, WSGIEnvironment
@@ -61,6 +61,9 @@ class _App(Flask):
         issuer = urlsplit(self.extensions["node"].settings.issuer)
         asked = {**request.environ, "HTTP_HOST": issuer.netloc, "wsgi.url_scheme": issuer.scheme}
         return self.url_map.bind_to_environ(asked)
+
+    def ensure_sync(self, func: Callable[..., Any]) -> Callable[..., Any]:
+        return func  # nothing here is async, and Flask would inspect each hook at each request
 
     def log_exception(self, exc_info: Any) -> None:
         self.logger.error("A reply failed", exc_info=exc_info)  # Flask would quote the path

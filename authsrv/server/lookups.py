@@ -33,6 +33,7 @@ class Lookups(Generic[RowT]):
         self._reader: _SqliteReader | PostgresReader | None = None
         self._waiting: list[tuple[Any, asyncio.Future[RowT | None]]] = []
         self._draining: asyncio.Task[None] | None = None
+        self._has_several_callers = False
         self.busy_until = 0.0  # if lookups keep queueing, the next batch is due by then
 
     def find(self, key: Any) -> asyncio.Future[RowT | None]:
@@ -52,9 +53,10 @@ class Lookups(Generic[RowT]):
         while self._waiting:
             # A query costs as much as several of its rows, so give the loop a few turns to send the
             # last replies, read the requests that have come, and bring them here.
-            for _ in range(6):
+            for _ in range(6 if self._has_several_callers else 0):
                 await asyncio.sleep(0)
             batch, self._waiting = self._waiting[:MAX_BATCH], self._waiting[MAX_BATCH:]
+            self._has_several_callers = len(batch) > 1
             try:
                 rows = await self._read({key for key, _ in batch})
             except Exception as error:

@@ -111,8 +111,8 @@ def requested_host() -> str:
 
 
 def _add_headers(response: Response) -> Response:
-    for name, value in _HEADERS.items():
-        response.headers.setdefault(name, value)
+    already_set = set(response.headers.keys())
+    response.headers.extend(pair for pair in _HEADERS.items() if pair[0] not in already_set)
     if node().settings.on_https:
         response.headers["Strict-Transport-Security"] = "max-age=31536000"
     return response
