@@ -17,7 +17,8 @@ from authsrv.core.events import Event
 Clock = Callable[[], datetime]
 
 CLOCK_SKEW = timedelta(seconds=10)  # nodes' clocks may differ by this much
-JUMP = timedelta(minutes=15)  # pruning reads the clock every ten, so a longer gap is a jump
+READ_EVERY = timedelta(minutes=10)  # by pruning
+JUMP = READ_EVERY * 1.5  # a longer gap between two readings is a jump
 LONGEST_WAIT = timedelta(days=1)
 
 

@@ -23,7 +23,8 @@ from authsrv.core.settings import Settings
 log = logging.getLogger(__name__)
 
 SILENCE = timedelta(minutes=1)  # a worker that is silent for this long counts as stopped
-MIN_OUTAGE = timedelta(seconds=40)  # workers beat every 15 seconds, and one beat may be missed
+BEAT_SECONDS = 15
+MIN_OUTAGE = timedelta(seconds=2 * BEAT_SECONDS + 10)  # one beat may be missed
 KEPT = 100  # periods of uptime; they are pruned by count, because a clock can be wrong
 LEASE = timedelta(minutes=2)
 

@@ -12,7 +12,9 @@ from difflib import get_close_matches
 from itertools import product
 from pathlib import Path
 
-from dotenv.parser import Binding, parse_stream
+from dotenv.parser import Binding
+
+from authsrv.guard.protocol.pinned import dotenv_lines
 
 _PREFIX = "authsrv_"
 # These are the guard's settings. They are ignored, as an MCP server may share our environment.
@@ -95,12 +97,10 @@ def _pass_to_libraries(saved: Mapping[str, str]) -> None:
 
 
 def _read_env_file() -> Iterator[tuple[str, str]]:
-    """Yield each name and value. `${x}` is not expanded, since it may be part of a secret."""
     if not (Path(".env").is_file() or Path(".env").is_fifo()):
         return
     try:
-        with open(".env", encoding="utf-8-sig") as file:
-            lines = list(parse_stream(file))
+        lines = dotenv_lines()
     except UnicodeDecodeError:
         raise SettingsError(".env: save this file as UTF-8") from None
     except OSError as error:

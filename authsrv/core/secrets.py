@@ -13,6 +13,10 @@ def new_id(prefix: str) -> str:
     return f"{prefix}_{secrets.token_hex(16)}"
 
 
+def id_pattern(prefix: str) -> str:
+    return f"{prefix}_[0-9a-f]{{32}}"
+
+
 def new_secret(prefix: str) -> str:
     return f"{prefix}-{secrets.token_urlsafe(32)}"
 

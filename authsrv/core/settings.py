@@ -223,6 +223,10 @@ class Settings(BaseModel):
     def allows(self, method: str) -> bool:
         return not self.sign_in_methods or method in self.sign_in_methods
 
+    def callback_url(self, method: str) -> str:
+        """Return where an OpenID provider sends the browser back to."""
+        return f"{self.issuer}/login/{method}/callback"
+
     def offers(self, method: str) -> bool:
         """Whether a sign-in method is both allowed and set up."""
         return self.allows(method) and not self._lacks(method)

@@ -97,10 +97,9 @@ class Gateway:
     async def running(self, introspect: Introspect) -> AsyncIterator[None]:
         self._authority.introspect = introspect
         async with AsyncExitStack() as stack:
-            stack.callback(self._authority.close)
             for backend in self.backends.values():
-                await stack.enter_async_context(backend.transport.running())
-            await stack.enter_async_context(self._authority.running())
+                stack.push_async_callback(backend.transport.aclose)
+            stack.push_async_callback(self._authority.aclose)
             yield
 
     def _server_for(self, who: Caller) -> GuardedServer:
@@ -121,7 +120,7 @@ class Gateway:
             with blaming("revoke_tool"):
                 builtins |= revoke_tool(authority, scopes)
         with blaming("rate_limit"):
-            RateLimiter(file.rate_limit, "memory://", self.resource)
+            RateLimiter(file.rate_limit)
         with blaming("rate_store"):
             limiter = RateLimiter(file.rate_limit, file.rate_store, self.resource)
         writes = Confirmation(authority, Sealer(f"{self._node.secret_key} {self.resource}"))

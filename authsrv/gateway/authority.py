@@ -7,19 +7,18 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel
 from werkzeug.routing import Map, Rule
 
 from authsrv.core.db.engine import DATABASE_SECONDS, OUTAGES, STATEMENT_TIMEOUT, reason_for
-from authsrv.core.errors import RequestError
+from authsrv.core.errors import RequestError, refusing_invalid
 from authsrv.core.node import Node
 from authsrv.domain.resource_calls import OPERATIONS, call_with
 from authsrv.domain.writes.waiting import Answers
 from authsrv.guard.http.shares import current_seat
 from authsrv.guard.policy.authority import Authority, caller_from, refusal_for
-from authsrv.guard.policy.builtin_tools import invalid_arguments
 from authsrv.guard.policy.calls import Caller
-from authsrv.guard.policy.refusals import CannotCheck, Refusal
+from authsrv.guard.policy.refusals import CannotCheck
 from authsrv.guard.policy.rules import Callback
 from authsrv.guard.protocol.decisions import TIMEOUT_SECONDS
 from authsrv.guard.protocol.exact_json import Json, encode
@@ -60,8 +59,6 @@ class LocalAuthority(Authority):
         try:
             async with seat.thread(), asyncio.timeout(TIMEOUT_SECONDS):
                 reply = await asyncio.wrap_future(threads.submit(seat.charge, work))
-        except ValidationError as error:
-            raise Refusal("INVALID_REQUEST", invalid_arguments(error).message) from None
         except RequestError as error:
             raise refusal_for(error.status, error.code, error.message, error.retry_after) from None
         except TimeoutError:
@@ -77,7 +74,8 @@ class LocalAuthority(Authority):
     async def wait_for_answer(self, write_id: str) -> None:
         await self._node.shared(Answers).wait(write_id)
 
-    def close(self) -> None:
+    async def aclose(self) -> None:
+        await super().aclose()
         for threads in self._for_writes, self._for_onboarding:
             threads.shutdown(wait=False, cancel_futures=True)
 
@@ -88,7 +86,8 @@ def _perform(node: Node, resource_id: str, operation: str, body: Json) -> BaseMo
         raise RequestError(too_large())
     node.require_trusted_database()
     perform, arguments = _ROUTES.match(f"/{operation}")
-    parsed = perform.__annotations__["body"].model_validate(body)
+    with refusing_invalid():
+        parsed = perform.__annotations__["body"].model_validate(body)
     with node.session() as db:
         given = {"node": node, "db": db, "now": node.clock(), "body": parsed}
         caller = {"resource_id": resource_id, "requester": resource_id}

@@ -25,14 +25,16 @@ from pydantic_core import ErrorDetails
 
 from authsrv.core.errors import RequestError
 from authsrv.domain.writes.write_request import check_name
-from authsrv.gateway.payees import check_template
+from authsrv.gateway.payees import PATH, check_template
 from authsrv.guard.policy.arguments import IDENTITY_ARGUMENTS
+from authsrv.guard.policy.call_limits import DEFAULT_LIMIT, IN_MEMORY
 from authsrv.guard.policy.calls import CredentialKind
 from authsrv.guard.protocol.pinned import read_pinned
 from authsrv.guard.protocol.write_fields import MAX_AMOUNT
 
-MAX_BYTES = 1024 * 1024
-FIELD = re.compile(r"\{([\w.-]+)\}")  # in a summary: the name of an argument, or a dotted path
+MAX_MIB = 1
+MAX_BYTES = MAX_MIB * 1024 * 1024
+FIELD = re.compile(rf"\{{({PATH})\}}")  # in a summary
 
 _HOW_TO_START = "`authsrv gateway init URL` prints a file to start from."
 _VALUES = {
@@ -180,8 +182,8 @@ class GatewayFile(_Account):
     resource: str | None = None
     name: str | None = None
     timeout: float = Field(55, gt=0, le=86_400)  # the TypeScript SDK's clients give up at 60
-    rate_limit: str = "60/minute"
-    rate_store: str = "memory://"
+    rate_limit: str = DEFAULT_LIMIT
+    rate_store: str = IN_MEMORY
     allowed_hosts: list[str] = []
     allowed_origins: list[str] = []
     onboarding_tools: bool = False
@@ -212,7 +214,7 @@ def read_file(path: Path) -> GatewayFile:
     try:
         data = read_pinned(path, MAX_BYTES + 1)
         if len(data) > MAX_BYTES:
-            raise Mistake((), "It is over 1 MiB. Check that this is the right file.")
+            raise Mistake((), f"It is over {MAX_MIB} MiB. Check that this is the right file.")
         # PowerShell's `>` writes UTF-16.
         text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
         if not text.strip():

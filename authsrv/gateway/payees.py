@@ -8,14 +8,14 @@ from authsrv.guard.policy.refusals import Refusal
 from authsrv.guard.protocol.exact_json import Json, as_object, fold
 from authsrv.guard.protocol.write_fields import MAX_PAYEES
 
-_PATH = re.compile(r"[\w.-]+")
-_FIELD = re.compile(r"\{([\w.-]+)(\??)\}")  # `{memo?}` may be left out
+PATH = r"[\w.-]+"  # the name of an argument, or several with dots between
+_FIELD = re.compile(rf"\{{({PATH})(\??)\}}")  # `{memo?}` may be left out
 _ABSENT = "(none)"
 
 
 def check_template(text: str) -> str:
     """Return a path or a template as a template, or raise `ValueError`."""
-    template = f"{{{text}}}" if _PATH.fullmatch(text) else text
+    template = f"{{{text}}}" if re.fullmatch(PATH, text) else text
     if not _FIELD.search(template) or re.search("[{}]", _FIELD.sub("", template)):
         raise ValueError('name an argument, such as "to", or several, as in "{to} on {network}"')
     if "}{" in template:

@@ -27,7 +27,7 @@ from authsrv.guard.protocol.exact_json import (
     with_floats,
 )
 from authsrv.guard.protocol.meaning import NUMBER_AS_TEXT, Shape
-from authsrv.guard.protocol.write_fields import MAX_REQUEST_BYTES
+from authsrv.guard.protocol.write_fields import MAX_REQUEST_BYTES, too_large
 
 _WORDS = {"true": "boolean", "false": "boolean", "null": "null"}
 _BRACKETS = {"{": "object", "[": "array"}
@@ -87,7 +87,7 @@ def _must_be(schema: Json, name: str, *types: str) -> bool:
 
 def check_arguments(arguments: Json, schema: Json) -> None:
     if len(encode(arguments)) > MAX_REQUEST_BYTES:
-        raise Refusal("INVALID_REQUEST", "A write's arguments may take 64 KiB.")
+        raise Refusal("INVALID_REQUEST", too_large())
     if faults := _faults(with_floats(arguments), with_floats(schema)):
         lines = (f"{'.'.join(map(str, f.path)) or 'arguments'}: {f.message[-200:]}" for f in faults)
         raise Refusal("INVALID_ARGUMENTS", "; ".join(lines))

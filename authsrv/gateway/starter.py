@@ -15,7 +15,7 @@ from authsrv.core.text import counted, one_line
 from authsrv.domain.writes.write_request import check_name
 from authsrv.gateway.accounts import SHARED
 from authsrv.gateway.backend import backends_of
-from authsrv.gateway.file import MAX_BYTES, GatewayFile, quoted, toml_key
+from authsrv.gateway.file import MAX_BYTES, MAX_MIB, GatewayFile, quoted, toml_key
 from authsrv.gateway.masking import Mask
 from authsrv.gateway.survey import (
     TOOLS,
@@ -86,7 +86,7 @@ class Starter:
         templates.tests["printable"] = str.isprintable
         text = templates.get_template("gateway.toml.jinja").render(vars(self))
         if len(text.encode()) > MAX_BYTES:
-            raise RequestError("The upstream lists more tools than fit in a gateway file of 1 MiB.")
+            raise RequestError(f"The upstream's tools do not fit in a file of {MAX_MIB} MiB.")
         return text
 
     def notes(self) -> Iterator[str]:
@@ -122,7 +122,7 @@ def _sort_into_kinds(listed: list[Json]) -> Iterator[_Tool]:
             by_name[tool["name"]].append(tool)
     # Some servers begin every name with their own, as in `broker_get_account`.
     first_words = {word for name in by_name for word in _words(name)[:1]}
-    has_prefix = len(first_words) == 1 < len(by_name) and _READ_VERBS.isdisjoint(first_words)
+    has_prefix = len(by_name) > 1 and len(first_words) == 1 and not first_words & _READ_VERBS
     for name, entries in by_name.items():
         kind = _kind_of(entries, _words(name)[1:] if has_prefix else _words(name))
         described = entries[0].get("description")

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Collection
+from contextlib import aclosing
 from urllib.parse import urljoin, urlsplit
 
 from authsrv.core.errors import RequestError
@@ -71,7 +72,7 @@ def secret_arguments(schemas: object) -> list[tuple[str, Json]]:
 
 
 async def _read_lists(backend: Backend, methods: Collection[str]) -> dict[str, list[Json]]:
-    async with backend.transport.running(), own_session(backend) as session:
+    async with aclosing(backend.transport), own_session(backend) as session:
         return {method: await list_all(session, method) for method in methods}
 
 

@@ -62,7 +62,7 @@ class ToolLists:
         listed = self._lists.get(who.holder) or (None if is_write else self._borrowed(name))
         spec = listed.spec(name) if listed else None
         # The tool may have changed, or be another for this caller, so no kept list refuses a call.
-        in_doubt = not_taken(spec.input_schema, arguments) if spec else is_write
+        in_doubt = bool(not_taken(spec.input_schema, arguments)) if spec else is_write
         if in_doubt or not (listed and self._is_current(listed, is_write)):
             await self._list_tools(who, link, needed=is_write)
             spec = self.known_tool(name, who)

@@ -1,8 +1,7 @@
 """Reaches the operator's MCP server over HTTP, and tells it who is calling."""
 
 import re
-from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager
+from collections.abc import Callable
 from urllib.parse import quote, urlsplit
 
 from authsrv.guard.http.connection import HttpConnection, Pool, encode_request
@@ -28,12 +27,8 @@ class HttpUpstream:
         self.name = f"The upstream {parts.scheme}://{parts.netloc}{parts.path}"
         self.timeout, self.sessionless = timeout, False
 
-    @asynccontextmanager
-    async def running(self) -> AsyncIterator[None]:
-        try:
-            yield
-        finally:
-            self._pool.close()
+    async def aclose(self) -> None:
+        self._pool.close()
 
     async def send(self, delivery: Delivery) -> UpstreamReply:
         try:

@@ -177,12 +177,12 @@ def _services(settings: Settings, agents: list[str]) -> Iterator[CheckResult]:
     if settings.google_client_id:
         fix = "Check the AUTHSRV_GOOGLE_ settings, and that this host can reach Google."
         client = settings.google_client_id, str(settings.google_client_secret)
-        callback = f"{settings.issuer}/login/google/callback"
+        callback = settings.callback_url("google")
         yield _attempt("google", partial(_openid, settings.google_issuer, client, callback), fix)
     if settings.oidc_issuer:
         fix = "Check the AUTHSRV_OIDC_ settings, and that this host can reach the provider."
         client = str(settings.oidc_client_id), str(settings.oidc_client_secret)
-        callback = f"{settings.issuer}/login/external/callback"
+        callback = settings.callback_url("external")
         yield _attempt("openid", partial(_openid, settings.oidc_issuer, client, callback), fix)
     chains = Chains(settings.rpc_urls)
     for chain in chains.ids:

@@ -17,10 +17,9 @@ from uvicorn.protocols.http.httptools_impl import (
 
 from authsrv.core.errors import RequestError
 from authsrv.guard.http import asgi
-from authsrv.guard.http.asgi import BODY_COMPLETE, STOPPING, WRITE_WHOLE, Headers
+from authsrv.guard.http.asgi import BODY_COMPLETE, MAX_HEAD_BYTES, STOPPING, WRITE_WHOLE, Headers
 
 _MOST_FILES = 65_536
-MAX_HEAD = 64 * 1024
 MAX_PIPELINED = 32  # requests that one connection may send ahead of their replies
 
 _TOO_LARGE = "The request's headers are too large."
@@ -62,7 +61,7 @@ class CappedProtocol(HttpToolsProtocol):
             self._parse(data)
         except httptools.HttpParserError:
             self.send_400_response(_TOO_LARGE if self._head_is_too_large() else _INVALID)
-        if self._buffered > MAX_HEAD and not self.transport.is_closing():
+        if self._buffered > MAX_HEAD_BYTES and not self.transport.is_closing():
             self.send_400_response(_TOO_LARGE)
 
     def _parse(self, data: bytes) -> None:
@@ -76,9 +75,9 @@ class CappedProtocol(HttpToolsProtocol):
                 self.parser.set_dangerous_leniencies(lenient_data_after_close=True)  # as uvicorn's
 
     def _head_is_too_large(self) -> bool:
-        return (
-            self._buffered > MAX_HEAD and sum(map(len, chain([self.url], *self.headers))) > MAX_HEAD
-        )
+        if self._buffered <= MAX_HEAD_BYTES:
+            return False
+        return sum(map(len, chain([self.url], *self.headers))) > MAX_HEAD_BYTES
 
     def on_headers_complete(self) -> None:
         if self._head_is_too_large() or len(self.pipeline) >= MAX_PIPELINED:

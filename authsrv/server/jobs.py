@@ -7,7 +7,8 @@ from collections.abc import Callable, Iterator
 from datetime import datetime, timedelta
 from functools import partial
 
-from authsrv.core.cluster import LEASE, Heartbeat, take_lease
+from authsrv.core.clock import READ_EVERY
+from authsrv.core.cluster import BEAT_SECONDS, LEASE, Heartbeat, take_lease
 from authsrv.core.db.engine import statement_timeout
 from authsrv.core.logs import logging_failure
 from authsrv.core.node import Node
@@ -35,7 +36,7 @@ def _sweep(node: Node, started_at: datetime) -> Iterator[object]:
 # Three sweeps an hour: an owner stays confirmed even if one of them fails and the next is slow.
 JOBS: dict[str, tuple[timedelta, Callable[[Node, datetime], Iterator[object]]]] = {
     "sweep": (timedelta(minutes=20), _sweep),
-    "prune": (timedelta(minutes=10), lambda node, _: prune(node)),
+    "prune": (READ_EVERY, lambda node, _: prune(node)),
 }
 
 
@@ -65,7 +66,7 @@ class Scheduler:
         self._heartbeat = Heartbeat(node)
         self._threads = [self._thread("usage", node.shared(UsageTracker).commit, FLUSH_SECONDS)]
         if run_jobs:
-            self._threads.append(self._thread("presence", self._heartbeat.announce, POLL_SECONDS))
+            self._threads.append(self._thread("presence", self._heartbeat.announce, BEAT_SECONDS))
             for name in JOBS:
                 job = partial(run_if_due, node, name, self._stopping.is_set)
                 self._threads.append(self._thread(name, job, POLL_SECONDS))

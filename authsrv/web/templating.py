@@ -3,6 +3,7 @@
 import shlex
 from datetime import datetime, timedelta
 from decimal import Decimal
+from functools import partial
 
 from flask import Blueprint, Flask, Response, abort, send_file
 from jinja2 import StrictUndefined
@@ -14,7 +15,13 @@ from authsrv.domain.accounts import challenges
 from authsrv.domain.accounts.sessions import in_sentence
 from authsrv.domain.agents.models import PERIODS
 from authsrv.domain.clients.registration import is_on_device
-from authsrv.domain.connections.limit_fields import describe, in_words, last_day, last_day_in_words
+from authsrv.domain.connections.limit_fields import (
+    Limits,
+    in_words,
+    last_day,
+    last_day_in_words,
+    limit_changes,
+)
 from authsrv.domain.connections.limits import find_agent_limits
 from authsrv.domain.connections.search import is_unused
 from authsrv.domain.keys.minting import BOOTSTRAP_MINUTES
@@ -70,7 +77,7 @@ def install(app: Flask, settings: Settings) -> None:
         roughly=roughly,
         in_sentence=in_sentence,
         in_words=in_words,
-        describe=describe,
+        describe=partial(limit_changes, Limits()),
         short=short,
         shell=shlex.quote,
     )

@@ -1,7 +1,7 @@
 """The gateway's HTTP client, against upstreams that answer with exactly the bytes given."""
 
 import asyncio
-from contextlib import asynccontextmanager, closing
+from contextlib import aclosing, asynccontextmanager, closing
 from dataclasses import replace
 
 import pytest
@@ -36,7 +36,7 @@ async def answering(reply, *, hang_up=False, tls=None):
         port = server.sockets[0].getsockname()[1]
         upstream = HttpUpstream(f"http{'s' if tls else ''}://127.0.0.1:{port}/mcp", {}, None)
         upstream.peers = []
-        async with upstream.running():
+        async with aclosing(upstream):
             yield upstream
         for peer in upstream.peers:  # from Python 3.12, a server waits for its connections to end
             peer.transport.abort()

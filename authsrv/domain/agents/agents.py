@@ -13,10 +13,10 @@ from sqlalchemy import select
 from sqlalchemy.orm import Session
 
 from authsrv.core.db.batches import among, insert_rows
-from authsrv.core.db.engine import lock
+from authsrv.core.db.engine import locking, take_locks
 from authsrv.core.errors import NotFound, RequestError
 from authsrv.core.events import Actor, Event, EventKind, event_row, record
-from authsrv.core.secrets import new_id
+from authsrv.core.secrets import id_pattern, new_id
 from authsrv.core.text import MAX_NAME, parse_name
 from authsrv.domain.accounts.users import lock_user
 from authsrv.domain.agents.models import Agent, Ownership, SourceKind
@@ -103,7 +103,7 @@ def parse_agent_name(text: str) -> str:
 
 def was_made_here(agent_id: str) -> bool:
     """Return whether authsrv generated this id. An imported id may also exist at a source."""
-    return bool(re.fullmatch(ID_PREFIX + r"_[0-9a-f]{32}", agent_id))
+    return bool(re.fullmatch(id_pattern(ID_PREFIX), agent_id))
 
 
 def is_registry_id(agent_id: str) -> bool:
@@ -120,11 +120,18 @@ def find_ownership(db: Session, user_id: str, agent_id: str) -> Ownership | None
     return db.scalar(select(Ownership).filter_by(agent_id=agent_id, user_id=user_id))
 
 
+def take_ownership_locks(db: Session, user_id: str, agent_id: str) -> bool:
+    """Lock an agent, even if the user no longer owns it, and then the ownership."""
+    take_locks(db, locking(Agent, Agent.id == agent_id))
+    return take_locks(db, locking(Ownership).filter_by(agent_id=agent_id, user_id=user_id))
+
+
 def lock_ownership(db: Session, user_id: str, agent_id: str) -> Ownership:
     """Lock an agent and its ownership against a transfer, a sweep or another request."""
-    lock(db, Agent, Agent.id == agent_id)
-    ownership = lock(db, Ownership, Ownership.agent_id == agent_id, Ownership.user_id == user_id)
-    if ownership is None:
+    theirs = select(Ownership).filter_by(agent_id=agent_id, user_id=user_id)
+    is_locked = take_ownership_locks(db, user_id, agent_id)
+    ownership = db.scalar(theirs.execution_options(populate_existing=True))
+    if not (is_locked and ownership):
         raise NotYours(cause="the user has no ownership of the agent")
     return ownership
 

@@ -14,7 +14,7 @@ from authsrv.core.db.engine import changed
 from authsrv.core.db.keyed_query import KeyedQuery
 from authsrv.core.errors import RequestError
 from authsrv.core.node import Node
-from authsrv.core.secrets import basic_credentials
+from authsrv.core.secrets import basic_credentials, id_pattern
 from authsrv.domain.clients.authentication import InvalidClient
 from authsrv.domain.connections.models import Connection
 from authsrv.domain.connections.validation import BEARERS, TokenContext, is_valid, require_owner
@@ -23,7 +23,7 @@ from authsrv.domain.resources.resources import Secrets
 
 CONFIRMED_WITHIN = timedelta(hours=1)
 
-RESOURCE_ID = re.compile(r"res_[0-9a-f]{32}")
+RESOURCE_ID = re.compile(id_pattern("res"))
 _MOST_FIELDS = 50
 USAGE_RESOLUTION = timedelta(minutes=10)  # storing a use costs as much as introspecting
 

@@ -161,12 +161,6 @@ def differences(one: Limits, other: Limits) -> list[str]:
     return [name for name in PUBLIC_NAMES if getattr(one, name) != getattr(other, name)]
 
 
-def describe(limits: Limits, resource: Resource) -> list[tuple[str, str]]:
-    """Return the label and value of each limit that is not at its default."""
-    names = differences(limits, Limits())
-    return [(label(name, resource), in_words(limits, name)) for name in names]
-
-
 def limit_changes(
     before: Limits, after: Limits, resource: Resource | None, *, is_new: bool = False
 ) -> list[Change]:

@@ -23,7 +23,7 @@ from sqlalchemy.orm import Mapped, mapped_column
 
 from authsrv.core.db.engine import Base, partial_index
 from authsrv.core.errors import RequestError
-from authsrv.guard.protocol.oauth import implied_by
+from authsrv.guard.protocol.oauth import READ_SCOPE, TRADE_SCOPE, implied_by
 
 EVERY_RESOURCE = "*"
 SETUP = "setup"  # a bootstrap token's only scope; no resource may define it
@@ -98,13 +98,13 @@ class Scopes(RootModel[tuple[Scope, ...]]):
 DEFAULT_SCOPES = Scopes(
     (
         Scope(
-            name="mcp:read",
+            name=READ_SCOPE,
             label="Read only",
             description="See this agent's balances and activity. It cannot trade.",
             writes=False,
         ),
         Scope(
-            name="mcp:trade",
+            name=TRADE_SCOPE,
             label="Read and trade",
             description="See everything above, and trade with this agent's money.",
             writes=True,

@@ -207,7 +207,7 @@ class _Decider:
         earlier = queries.recent_twin(self.db, self._twins, self.now)
         issuer = self.node.settings.issuer
         reply = replies.confirmation_required(request, token, earlier, issuer, self.now)
-        owner_knows = request is not draft or self._open(draft)
+        owner_knows = self._open(draft) if request is draft else True
         if owner_was_not_told(request, self.now):
             owner_knows, request.notify_by = False, None
         if (can_wait := self.call.can_wait) and request.confirm is Confirm.SITE:

@@ -29,8 +29,9 @@ from sqlalchemy import (
 from sqlalchemy.orm import Session
 
 from authsrv.core.clock import LAST_SETTLED, Clock, latest_stamp
-from authsrv.core.db.engine import Money, UtcDateTime, locking, take_locks
-from authsrv.domain.agents.models import PERIODS, Agent, Ownership, Period
+from authsrv.core.db.engine import Money, UtcDateTime
+from authsrv.domain.agents.agents import take_ownership_locks
+from authsrv.domain.agents.models import PERIODS, Ownership, Period
 from authsrv.domain.connections.limit_fields import Limits
 from authsrv.domain.writes.models import UNPRICED, WriteRow, WriteState
 
@@ -89,9 +90,7 @@ _FIRST = select().where(*_THEIRS).limit(literal_column("1"))
 
 def lock_for(db: Session, owner: Owner) -> None:
     """Lock the ledger that a write is in. Do this before locking the write."""
-    take_locks(db, locking(Agent, Agent.id == owner.agent_id))  # in case the ownership has ended
-    theirs = Ownership.agent_id == owner.agent_id, Ownership.user_id == owner.user_id
-    take_locks(db, locking(Ownership, *theirs))
+    take_ownership_locks(db, owner.user_id, owner.agent_id)
 
 
 def redate_future_entries(db: Session, clock: Clock) -> None:

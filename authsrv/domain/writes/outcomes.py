@@ -86,7 +86,8 @@ def report_outcome(
     if body.outcome == "declined":
         reject(db, write, Actor.APP, now)
         return
-    if changes_ledger := body.outcome == "not_run" or amount is not None or write.settled_by:
+    changes_ledger = body.outcome == "not_run" or amount is not None or write.settled_by is not None
+    if changes_ledger:
         ledger.lock_for(db, write)
     lock_write(db, write)
     if write.settled_by:

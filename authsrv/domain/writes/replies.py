@@ -20,7 +20,7 @@ from authsrv.guard.protocol.decisions import (
 INVALID_TOKEN = Refused(code="INVALID_TOKEN", message="This connection has ended. Sign in again.")
 WRONG_CONFIRMATION = Refused(
     code="CONFIRMATION_INVALID",
-    message="That confirmationToken is not for this call. Repeat the exact arguments that it was"
+    message="That confirmation token is not for this call. Repeat the exact arguments that it was"
     " given for, or call without it to get a new one.",
 )
 WRONG_CONTINUATION = Refused(

@@ -14,10 +14,9 @@ from authsrv.domain.connections.models import live
 from authsrv.domain.writes import ledger
 from authsrv.domain.writes.models import WriteRow
 from authsrv.domain.writes.models import WriteState as S
+from authsrv.guard.protocol.decisions import MINUTES
 
-# How long a request waits for an answer, an approval for its call, and a write for its outcome.
-LIFETIME = timedelta(minutes=10)
-
+LIFETIME = timedelta(minutes=MINUTES)
 OPEN = (S.PENDING, S.APPROVED)
 IN_DOUBT = (S.UNKNOWN, S.FAILED)  # money may or may not have moved
 
@@ -121,7 +120,8 @@ def move(
             write.rejected_at = now if how is Move.REJECTED else None
             write.expires_at = min(write.expires_at, now)
         case Move.STARTED:
-            write.started_at, write.refusal, detail = now, None, {"confirm": write.confirm}
+            write.started_at, write.refusal = now, None
+            detail = {"confirm": write.confirm}
         case Move.RELEASED:
             write.state = S.APPROVED if write.approved_at else target
             write.started_at = write.attempt_id = None

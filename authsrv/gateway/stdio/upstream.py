@@ -5,8 +5,7 @@ import contextvars
 import math
 import secrets
 import time
-from collections.abc import AsyncIterator, Callable, Container
-from contextlib import asynccontextmanager
+from collections.abc import Callable, Container
 from dataclasses import dataclass
 
 from authsrv.gateway.stdio.child import QUESTIONS, Call, Child, Greeting
@@ -98,17 +97,11 @@ class StdioUpstream:
         self._parked: dict[str, Call] = {}  # by the question that a modern client has been given
         self._pause, self._next_start, self._closed = RESTART_SECONDS, 0.0, False
 
-    @asynccontextmanager
-    async def running(self) -> AsyncIterator[None]:
-        self._closed = False
-        try:
-            yield
-        finally:
-            self._closed = True
-            if self._child and self._run:
-                self._child.end()
-                await self._run
-            self._child = self._run = None
+    async def aclose(self) -> None:
+        self._closed = True
+        if self._child and self._run:
+            self._child.end()
+            await self._run
 
     async def send(self, delivery: Delivery) -> UpstreamReply:
         if (message := delivery.message) is None:  # sessions hold nothing, and have no stream

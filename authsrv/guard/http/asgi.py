@@ -19,6 +19,7 @@ AsgiApp = Callable[[AsgiMessage, Receive, Send], Awaitable[None]]
 Headers = list[tuple[bytes, bytes]]
 Hold = Callable[[int], None]
 
+MAX_HEAD_BYTES = 64 * 1024
 MAX_BODY_BYTES = 4 * 1024 * 1024
 BODY_SECONDS = 30
 UNREAD_SECONDS = 10  # a client that reads nothing of its reply for this long is dropped

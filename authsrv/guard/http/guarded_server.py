@@ -29,12 +29,12 @@ from authsrv.guard.policy.refusals import (
     DeadCredential,
     HttpRefusal,
     InsufficientScope,
-    InvalidRequest,
     NoCredential,
     Refusal,
     RpcError,
     UpstreamFailed,
     headers_for,
+    is_tool_error,
 )
 from authsrv.guard.policy.rules import CAN_WRITE, ScopeOrder
 from authsrv.guard.protocol.exact_json import Json, parse_strictly
@@ -70,7 +70,7 @@ class Responder:
             steps_up = is_call and request.openai and isinstance(refusal, InsufficientScope)
             if isinstance(refusal, HttpRefusal) and not (steps_up or client.streaming):
                 raise refusal from None
-            if not is_call or (isinstance(refusal, InvalidRequest) and not client.plain):
+            if not (client.plain or is_tool_error(request.method, refusal)):
                 await client.send_error(refusal.as_error(_error_code(request, refusal)))
                 return
             refused = policy.as_result(request, refusal)
@@ -156,7 +156,8 @@ class GuardedServer:
             )
         # Outside a session, an id could name a request of another connection's.
         names_a_request = method in (None, "notifications/cancelled", "notifications/progress")
-        if relay.in_session if names_a_request else str(method).startswith("notifications/"):
+        goes_on = relay.in_session if names_a_request else str(method).startswith("notifications/")
+        if goes_on:
             await relay.tell(message)
         await client.send_json(202)
 

@@ -37,11 +37,12 @@ class EventReader:
 
     def feed(self, chunk: bytes) -> Iterator[StreamEvent]:
         """Yield the events that this chunk completes. Raise `ValueError` if one is too large."""
-        skip, self._after_cr = self._after_cr and chunk[:1] == b"\n", chunk[-1:] == b"\r"
-        for piece in chunk[skip:].splitlines(keepends=True):
+        rest = chunk.removeprefix(b"\n") if self._after_cr else chunk
+        self._after_cr = chunk.endswith(b"\r")
+        for piece in rest.splitlines(keepends=True):
             self._line += piece.rstrip(b"\r\n")
             if self.size > MAX_MESSAGE_BYTES:
-                raise ValueError("an event is over 32 MiB")
+                raise ValueError(f"an event is over {MAX_MESSAGE_BYTES // 2**20} MiB")
             if piece.endswith((b"\r", b"\n")) and (event := self._end_line()):
                 yield event
 

@@ -80,7 +80,7 @@ async def read_json(reply: UpstreamReply, delivery: Delivery) -> Any:
     while chunk := await reply.read():
         size += len(chunk)
         if max(size, declared) > MAX_MESSAGE_BYTES:
-            raise ValueError("it is over 32 MiB")
+            raise ValueError(f"it is over {MAX_MESSAGE_BYTES // 2**20} MiB")
         await delivery.origin.seat.receive(Scarce.REPLY_BYTES, max(size, declared), len(chunk))
         chunks.append(chunk)
     body = b"".join(chunks)

@@ -13,11 +13,12 @@ from authsrv.guard.policy.calls import Caller
 from authsrv.guard.policy.confirmation import input_not_allowed, outcome_unknown
 from authsrv.guard.policy.refusals import CannotCheck, DeadCredential, Refusal
 from authsrv.guard.policy.rules import CAN_WRITE, Rulebook, write_names
+from authsrv.guard.protocol.decisions import MINUTES
 
 # A check may take as long again, so a stream ends within 5 seconds of a revocation.
 RECHECK_SECONDS = 2.0
 KEEP_ALIVE_SECONDS = 15.0  # for a wait that has no limit, which a proxy would cut if it were silent
-PERSON_SECONDS = 600.0  # the longest wait for a write's result, or for a person's answer
+PERSON_SECONDS = 60 * MINUTES  # the longest wait for a write's result, or for a person's answer
 
 _QUICK_SECONDS = 0.1  # most replies come sooner, and cost only a timer
 

@@ -4,8 +4,6 @@ import asyncio
 import logging
 import time
 from abc import ABC, abstractmethod
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
 from dataclasses import replace
 from typing import Annotated, Any, TypeVar
 from urllib.parse import quote
@@ -53,17 +51,13 @@ class Authority(ABC):
     async def wait_for_answer(self, write_id: str) -> None:
         """Return once the request is no longer pending. The caller sets the time limit."""
 
-    @asynccontextmanager
-    async def running(self) -> AsyncIterator[None]:
-        """At the end, wait a little for the reports that authsrv has not stored yet."""
-        try:
-            yield
-        finally:
-            if self._reports:
-                await asyncio.wait(self._reports, timeout=TIMEOUT_SECONDS)
-            for report in self._reports:
-                log.error("Stopping before authsrv has stored %s.", report.get_name())
-                report.cancel()
+    async def aclose(self) -> None:
+        """Wait a little for the reports that authsrv has not stored yet."""
+        if self._reports:
+            await asyncio.wait(self._reports, timeout=TIMEOUT_SECONDS)
+        for report in self._reports:
+            log.error("Stopping before authsrv has stored %s.", report.get_name())
+            report.cancel()
 
     async def ask_verifier(self, token: str) -> Caller | None:
         """Ask the operator's function about a token that authsrv does not accept."""

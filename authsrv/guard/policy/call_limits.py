@@ -7,7 +7,6 @@ import time
 from collections import OrderedDict
 
 import limits
-from limits.aio.storage import Storage
 from limits.aio.strategies import FixedWindowRateLimiter
 from limits.storage import storage_from_string
 
@@ -16,6 +15,9 @@ from authsrv.guard.policy.refusals import CannotCheck, RateLimited
 from authsrv.guard.protocol.addresses import network_of
 
 log = logging.getLogger(__name__)
+
+DEFAULT_LIMIT = "60/minute"
+IN_MEMORY = "memory://"
 
 _OTHERS_PER_CALL = 10  # lists, handshakes and the like have an allowance of their own
 _CALLERS_PER_PROXY = 50
@@ -40,16 +42,14 @@ class Windows:
 
 
 class RateLimiter:
-    def __init__(self, limit: str, store: str | Storage, resource: str) -> None:
+    def __init__(self, limit: str, store: str = IN_MEMORY, resource: str = "") -> None:
         try:
             [self._limit] = limits.parse_many(limit)
         except ValueError:
             raise ValueError("rate_limit takes one limit, such as 60/minute.") from None
         self._resource, self._windows = resource, Windows(self._limit.get_expiry())
         self._shared: FixedWindowRateLimiter | None = None
-        if not isinstance(store, str):
-            self._shared = FixedWindowRateLimiter(store)
-        elif (uri := store.removeprefix("async+")) != "memory://":
+        if (uri := store.removeprefix("async+")) != IN_MEMORY:
             self._shared = FixedWindowRateLimiter(storage_from_string(f"async+{uri}"))
 
     async def count(self, who: Caller, peer: str, *, is_call: bool = True) -> None:

@@ -30,6 +30,11 @@ class InvalidRequest(Refusal):
     """A request is malformed or names an unknown item. MCP makes that a JSON-RPC error."""
 
 
+def is_tool_error(method: str, refusal: Refusal) -> bool:
+    """Whether MCP has it sent as a tool's result, for the model, and not as a JSON-RPC error."""
+    return method == "tools/call" and not isinstance(refusal, InvalidRequest)
+
+
 class HttpRefusal(Refusal):
     """A refusal that the client, not the model, must act on. It replaces the whole response."""
 

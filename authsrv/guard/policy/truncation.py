@@ -1,4 +1,4 @@
-"""Keeps the text of a read's reply within 80 KiB, so that it cannot fill a chat model's context.
+"""Keeps the text of a read's reply short, so that it cannot fill a chat model's context.
 
 Only what the model reads as text counts: not images, audio, blobs, `_meta` or an MCP App's page.
 """
@@ -9,9 +9,10 @@ from referencing import Registry
 from authsrv.guard.policy.refusals import Refusal
 from authsrv.guard.protocol.exact_json import Json, as_object, encode, with_floats
 
-LIMIT = 80 * 1024
+LIMIT_KIB = 80
+LIMIT = LIMIT_KIB * 1024
 
-_NOTICE = "\n[This reply was cut at 80 KiB. Ask for less to see the rest.]"
+_NOTICE = f"\n[This reply was cut at {LIMIT_KIB} KiB. Ask for less to see the rest.]"
 _ROOM = LIMIT - 512  # the rest is for the notice and the JSON-RPC around the result
 
 
@@ -110,4 +111,5 @@ def _size(value: object) -> int:
 
 
 def _too_large() -> Refusal:
-    return Refusal("RESULT_TOO_LARGE", "The reply is over 80 KiB and cannot be cut. Ask for less.")
+    message = f"The reply is over {LIMIT_KIB} KiB and cannot be cut. Ask for less."
+    return Refusal("RESULT_TOO_LARGE", message)

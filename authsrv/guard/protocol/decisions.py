@@ -10,6 +10,8 @@ ReportedOutcome = Literal["succeeded", "failed", "not_run", "unknown", "declined
 
 WAIT_SECONDS = 45  # the longest wait for the owner; the TypeScript SDK gives up after 60
 TIMEOUT_SECONDS = 10  # the longest that the guard waits for one of authsrv's answers
+# How long a request waits for an answer, an approval for its call, and a write for its outcome.
+MINUTES = 10
 
 OUTCOME_IN_WORDS: dict[str, str] = {
     "running": "has started and not reported back; check its effect before trying anew",
@@ -41,7 +43,7 @@ class EarlierWrite(_Message):
 
     @property
     def in_words(self) -> str:
-        return f"An identical call in the last 10 minutes {OUTCOME_IN_WORDS[self.outcome]}."
+        return f"An identical call in the last {MINUTES} minutes {OUTCOME_IN_WORDS[self.outcome]}."
 
 
 class ConfirmationRequired(_Message):

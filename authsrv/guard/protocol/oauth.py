@@ -1,4 +1,6 @@
-"""What authsrv and the guard must read alike: a bearer token, and what a scope implies."""
+"""What authsrv and the guard must read alike: a bearer token, and scopes."""
+
+READ_SCOPE, TRADE_SCOPE = "mcp:read", "mcp:trade"  # those of a resource that defines none
 
 
 def bearer_token(header: str) -> str:

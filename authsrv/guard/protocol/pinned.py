@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from pathlib import Path
 
-from dotenv import dotenv_values
+from dotenv.parser import Binding, parse_stream
 
 Files = dict[Path, bytes]
 
@@ -36,10 +36,14 @@ def read_pinned(path: Path, most: int = -1) -> bytes:
     return files[path]
 
 
+def dotenv_lines() -> list[Binding]:
+    """Return the lines of `.env` as typed. `${x}` is not expanded: it may be in a secret."""
+    text = read_pinned(Path(".env")).decode("utf-8-sig")
+    return list(parse_stream(io.StringIO(text, newline=None)))
+
+
 def read_dotenv() -> dict[str, str | None]:
-    """Return the variables of `.env` as typed. `${x}` is not expanded: it may be in a secret."""
     try:
-        text = read_pinned(Path(".env")).decode("utf-8-sig")
+        return {line.key: line.value for line in dotenv_lines() if line.key}
     except OSError:
         return {}
-    return dotenv_values(stream=io.StringIO(text, newline=None), interpolate=False)

@@ -84,14 +84,13 @@ class AuthsrvClient(Authority):
         """Keep sockets open, and declare the server's writes as soon as authsrv answers."""
         self._introspection, self._api = asyncio.Semaphore(_SOCKETS), asyncio.Semaphore(_SOCKETS)
         with closing(Pool(self._base)) as self._pool:
-            async with self.running():
-                self._declaration = {"tools": writes}
-                declare = self.until_stored(_DECLARE, self._declaration)
-                self._declaring = asyncio.create_task(declare)
-                try:
-                    yield
-                finally:
-                    self._declaring.cancel()
+            self._declaration = {"tools": writes}
+            self._declaring = asyncio.create_task(self.until_stored(_DECLARE, self._declaration))
+            try:
+                yield
+            finally:
+                self._declaring.cancel()
+                await self.aclose()
 
     async def authenticate(self, token: str) -> Caller | None:
         form = f"token={quote(token)}&{self._resource_field}".encode()

@@ -5,7 +5,6 @@ from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from contextlib import asynccontextmanager, contextmanager
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from limits.aio.storage import Storage
 from mcp.server.context import CallNext, HandlerResult
 from mcp.server.mcpserver import MCPServer
 from mcp.server.transport_security import TransportSecuritySettings
@@ -17,7 +16,7 @@ from authsrv.guard.http.guarded_server import GuardedServer, Responder
 from authsrv.guard.http.routes import Origins, ResourceEndpoint
 from authsrv.guard.policy.arguments import IDENTITY_ARGUMENTS, ArgumentRules
 from authsrv.guard.policy.builtin_tools import onboarding_tools, revoke_tool
-from authsrv.guard.policy.call_limits import RateLimiter
+from authsrv.guard.policy.call_limits import DEFAULT_LIMIT, IN_MEMORY, RateLimiter
 from authsrv.guard.policy.calls import Caller, CredentialKind
 from authsrv.guard.policy.confirmation import Confirmation
 from authsrv.guard.policy.functions import deciding, parameters_of
@@ -33,6 +32,7 @@ from authsrv.guard.policy.rules import (
     make_rule,
     write_names,
 )
+from authsrv.guard.protocol.oauth import READ_SCOPE, TRADE_SCOPE
 from authsrv.guard.protocol.sealing import Sealer
 from authsrv.guard.sdk.authsrv_client import AuthsrvClient
 from authsrv.guard.sdk.declarations import Declarations
@@ -64,11 +64,11 @@ class Guard:
         server: MCPServer[Any],
         config: Config | None = None,
         *,
-        read_scopes: Sequence[str] = ("mcp:read",),
-        write_scopes: Sequence[str] = ("mcp:trade",),
+        read_scopes: Sequence[str] = (READ_SCOPE,),
+        write_scopes: Sequence[str] = (TRADE_SCOPE,),
         verify: Callback[Caller | None] | None = None,
-        rate_limit: str = "60/minute",
-        rate_store: str | Storage = "memory://",
+        rate_limit: str = DEFAULT_LIMIT,
+        rate_store: str = IN_MEMORY,
         allowed_hosts: Sequence[str] = (),
         allowed_origins: Sequence[str] = (),
         identity_arguments: Sequence[str] = IDENTITY_ARGUMENTS,

@@ -12,11 +12,10 @@ from starlette.routing import BaseRoute, Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from authsrv.guard.config import METADATA_PATH, Config
-from authsrv.guard.http.asgi import Exchange
+from authsrv.guard.http.asgi import MAX_HEAD_BYTES, Exchange
 from authsrv.guard.http.routes import ResourceEndpoint
 
 _ISSUER_METADATA_PATH = "/.well-known/oauth-authorization-server"
-_MAX_HEADER_BYTES = 64 * 1024
 
 
 class Lifespan:
@@ -64,11 +63,9 @@ def make_app(
         async def app(scope: Scope, receive: Receive, send: Send) -> None:
             if scope["type"] != "http":
                 return await others(scope, receive, send)
-            if sum(len(name) + len(value) for name, value in scope["headers"]) > _MAX_HEADER_BYTES:
-                body = {
-                    "error": "invalid_request",
-                    "error_description": "The headers are over 64 KiB.",
-                }
+            if sum(len(name) + len(value) for name, value in scope["headers"]) > MAX_HEAD_BYTES:
+                why = f"The headers are over {MAX_HEAD_BYTES // 1024} KiB."
+                body = {"error": "invalid_request", "error_description": why}
                 return await JSONResponse(body, 431, {"Connection": "close"})(scope, receive, send)
             below_mount = scope["path"].removeprefix(scope.get("root_path", ""))
             if view := endpoint.find(scope["path"]) or endpoint.find(below_mount):

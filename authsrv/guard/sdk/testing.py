@@ -12,7 +12,7 @@ from authsrv.guard.policy.call_limits import RateLimiter
 from authsrv.guard.policy.calls import MODERN, Caller, Dispatch, McpRequest, current_caller
 from authsrv.guard.policy.confirmation import Confirmation
 from authsrv.guard.policy.judge import Policy
-from authsrv.guard.policy.refusals import InvalidRequest, Refusal, RpcError
+from authsrv.guard.policy.refusals import Refusal, RpcError, is_tool_error
 from authsrv.guard.policy.rules import Write
 from authsrv.guard.protocol.exact_json import Json
 from authsrv.guard.sdk.in_process import Context, carried_refusal
@@ -24,7 +24,7 @@ class Rehearsal(Authority):
     def __init__(self, policy: Policy, who: Caller) -> None:
         super().__init__()
         self.writes: list[Write] = []
-        self._who, unlimited = who, RateLimiter("1000000/second", "memory://", "")
+        self._who, unlimited = who, RateLimiter("1000000/second")
         writes = Confirmation(self, policy.writes.sealer)
         self._policy = replace(policy, rate_limiter=unlimited, writes=writes)
 
@@ -37,7 +37,7 @@ class Rehearsal(Authority):
         except RpcError as error:
             raise MCPError(**error.error) from None
         except Refusal as refusal:
-            if ctx.method != "tools/call" or isinstance(refusal, InvalidRequest):
+            if not is_tool_error(ctx.method, refusal):
                 raise MCPError(**refusal.as_error()) from None
             result = self._policy.as_result(request, refusal)
         return {"resultType": "complete"} | result if ctx.protocol_version >= MODERN else result

@@ -21,6 +21,7 @@ from authsrv.domain.resources.models import DEFAULT_SCOPES
 from authsrv.domain.resources.resources import all_resources, resource_to_describe
 from authsrv.guard.config import resource_metadata
 from authsrv.web.context import MachineBlueprint, db, limit, node, now, requested_host
+from authsrv.web.oauth.tokens import GRANTS
 
 blueprint = MachineBlueprint("metadata", __name__)
 # High, because a hosted app registers for all its users from a few addresses.
@@ -44,7 +45,7 @@ def authorization_server() -> dict[str, Any]:
         "scopes_supported": list(dict.fromkeys(scopes or DEFAULT_SCOPES.names)),
         "response_types_supported": ["code"],
         "response_modes_supported": ["query"],
-        "grant_types_supported": ["authorization_code", "refresh_token"],
+        "grant_types_supported": list(GRANTS),
         "code_challenge_methods_supported": ["S256"],
         "token_endpoint_auth_methods_supported": list(AUTH_METHODS),
         "token_endpoint_auth_signing_alg_values_supported": ALGORITHMS,
@@ -89,7 +90,7 @@ def register_client() -> tuple[dict[str, Any], int]:
         "client_name": client.name,
         "redirect_uris": client.redirect_uris,
         "token_endpoint_auth_method": auth_method(metadata),
-        "grant_types": ["authorization_code", "refresh_token"],
+        "grant_types": list(GRANTS),
         "response_types": ["code"],
         "jwks_uri": client.jwks_uri,
         "jwks": client.jwks,

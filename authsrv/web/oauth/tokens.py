@@ -25,7 +25,7 @@ blueprint = MachineBlueprint("tokens", __name__)
 
 
 # For each grant type, the parameter that holds the grant, and what kind of token that must be.
-_GRANTS = {
+GRANTS = {
     "authorization_code": ("code", TokenKind.CODE),
     "refresh_token": ("refresh_token", TokenKind.REFRESH),
 }
@@ -35,10 +35,10 @@ _GRANTS = {
 def token() -> ResponseReturnValue:
     _check_form("grant_type")
     form = request.form
-    if form["grant_type"] not in _GRANTS:
-        message = "grant_type must be authorization_code or refresh_token."
+    if form["grant_type"] not in GRANTS:
+        message = f"grant_type must be {' or '.join(GRANTS)}."
         raise RequestError(message, code="unsupported_grant_type")
-    parameter, kind = _GRANTS[form["grant_type"]]
+    parameter, kind = GRANTS[form["grant_type"]]
     context = _authenticate_holder(parameter)
     exchange.check_grant(context, kind, form.getlist("resource"))
 

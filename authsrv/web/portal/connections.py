@@ -3,9 +3,7 @@
 Revoking one connection, an agent's or all asks once, and `decision=allow` answers.
 """
 
-from enum import StrEnum
 from functools import partial
-from typing import TypeVar
 
 from flask import Blueprint, flash, redirect, render_template, request, url_for
 from flask.typing import ResponseReturnValue
@@ -37,8 +35,6 @@ MAX_SEARCH_WORDS = 8
 ACTIVITY_SHOWN = 8
 CHANGES_SHOWN = 3
 NAMED = 5  # how many of the connections the question lists
-
-FilterOption = TypeVar("FilterOption", bound=StrEnum)
 
 
 @blueprint.get("/")
@@ -156,13 +152,8 @@ def revoke_many() -> ResponseReturnValue:
 def _read_filter() -> Filter:
     words = one_line(request.args.get("q", "")[:100]).split()[:MAX_SEARCH_WORDS]
     agent_id = request.args.get("agent") or None
-    return Filter(
-        tuple(words), agent_id, _chosen(AccessFilter, "access"), _chosen(StatusFilter, "status")
-    )
-
-
-def _chosen(kind: type[FilterOption], name: str) -> FilterOption | None:
-    return next((one for one in kind if one == request.args.get(name)), None)
+    access = request.args.get("access", type=AccessFilter)
+    return Filter(tuple(words), agent_id, access, request.args.get("status", type=StatusFilter))
 
 
 def _has_grown(which: Filter) -> bool:

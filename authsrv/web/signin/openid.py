@@ -90,7 +90,7 @@ class Provider:
 
     @property
     def _callback_url(self) -> str:
-        return node().url(f"/login/{self.method}/callback")
+        return node().settings.callback_url(self.method)
 
     @contextmanager
     def _commit_and_call(self) -> Iterator[Any]:

@@ -35,7 +35,7 @@ async def start(tmp_path, anyio_backend):
 
     async def start(command=SMALL, timeout=20):
         upstream = StdioUpstream(Program(command, {"KEY": SECRET}, tmp_path, mask), timeout, "ada")
-        await stack.enter_async_context(upstream.running())
+        stack.push_async_callback(upstream.aclose)
         return upstream
 
     async with AsyncExitStack() as stack:

@@ -200,8 +200,8 @@ async def test_an_idle_process_is_stopped_but_not_during_a_call(start, monkeypat
 
 async def test_stopping_ends_a_process_that_will_not_go_and_its_children(start):
     upstream = await start()
-    async with upstream.running():
-        pids = (await use(upstream, "dig_in"))["pids"]
+    pids = (await use(upstream, "dig_in"))["pids"]
+    await upstream.aclose()
     await until(lambda: not any(map(is_running, pids)))
     with pytest.raises(UpstreamFailed):
         await use(upstream, "look")
