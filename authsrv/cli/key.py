@@ -54,7 +54,8 @@ def import_file(
 
     rows = read_key_file(text, server.scopes, default_scope, ignore)
     db().close()  # the import has sessions of its own, and may take minutes
-    _stop_as_for_ctrl_c(signal.SIGTERM)
+    with suppress(ValueError):  # only the main thread can handle a signal
+        signal.signal(signal.SIGTERM, signal.default_int_handler)  # to say how far it got
     _print_counts(import_keys(node(), rows, server.id, NO_LIMITS.updated(limits)))
 
 
@@ -85,13 +86,6 @@ def edit(resource: str | None, owner: str | None, agent: str | None, **typed: st
         steps = correct_keys(node(), db(), planned, limits)
         changed = sum(progress.track(steps, len(planned), description="Changing keys"))
     _print_counts({"changed": changed, "unchanged": found - changed})
-
-
-def _stop_as_for_ctrl_c(number: signal.Signals) -> None:
-    """Let the command say how far it got. Only the main thread can handle a signal."""
-    with suppress(ValueError):
-        before = signal.signal(number, signal.default_int_handler)
-        click.get_current_context().call_on_close(lambda: signal.signal(number, before))
 
 
 def _print_counts(counts: dict[str, int]) -> None:

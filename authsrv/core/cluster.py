@@ -158,10 +158,6 @@ class Lease:
     def renew(self) -> bool:
         return self._set(due_at=self.node.clock() + LEASE)
 
-    def release(self) -> bool:
-        """Let another node resume at once."""
-        return self._set(due_at=self.node.clock())
-
     def finish(self, every: timedelta) -> bool:
         return self._set(holder=None, due_at=self.started_at + every)
 

@@ -21,6 +21,7 @@ from authsrv.guard.http.asgi import BODY_COMPLETE, MAX_HEAD_BYTES, STOPPING, WRI
 
 _MOST_FILES = 65_536
 MAX_PIPELINED = 32  # requests that one connection may send ahead of their replies
+LINGER_SECONDS = 2  # longer than `keepalive_timeout` in deploy/nginx.conf
 
 _TOO_LARGE = "The request's headers are too large."
 _INVALID = "The request is not valid HTTP."
@@ -35,6 +36,7 @@ class CappedProtocol(HttpToolsProtocol):
     """
 
     _buffered = 0
+    _stopping = False
     _head_without_upgrade = b""
     _drop: asyncio.TimerHandle | None = None
 
@@ -82,6 +84,8 @@ class CappedProtocol(HttpToolsProtocol):
     def on_headers_complete(self) -> None:
         if self._head_is_too_large() or len(self.pipeline) >= MAX_PIPELINED:
             raise ValueError  # stops the parser
+        if self._stopping:
+            self.scope[STOPPING] = True  # type: ignore[literal-required]
         if not self.parser.should_upgrade():
             return super().on_headers_complete()
         method, version = self.parser.get_method(), self.parser.get_http_version()
@@ -93,9 +97,19 @@ class CappedProtocol(HttpToolsProtocol):
         return None
 
     def shutdown(self) -> None:
-        if self.cycle:
+        """At a stop, keep an idle connection open for a moment, and answer one more request on it.
+
+        A proxy may be sending a write on it just then. If we hung up, the proxy could not tell
+        whether the write had run, so it would fail the call.
+        """
+        self._stopping, self.timeout_keep_alive = True, LINGER_SECONDS
+        self.retire(within=LINGER_SECONDS)  # the next response says `Connection: close`
+        if self.cycle and not self.cycle.response_complete:
             self.cycle.scope[STOPPING] = True  # type: ignore[literal-required]
-        super().shutdown()
+        else:
+            self._unset_keepalive_if_required()
+            close = self.timeout_keep_alive_handler
+            self.timeout_keep_alive_task = self.loop.call_later(LINGER_SECONDS, close)
 
     def on_body(self, body: bytes) -> None:
         self._buffered = 0

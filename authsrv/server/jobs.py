@@ -49,7 +49,6 @@ def run_if_due(node: Node, name: str, stopping: Callable[[], bool] = lambda: Fal
     renewed_at = node.clock()
     for _ in steps(node, lease.started_at):
         if stopping():
-            lease.release()
             return True
         if node.clock() - renewed_at > LEASE / 4:
             if not lease.renew():

@@ -30,12 +30,10 @@ from uvicorn.supervisors import Multiprocess
 from authsrv.core import logs
 from authsrv.core.node import Node
 from authsrv.core.settings import Settings
-from authsrv.guard.http.asgi import STOPPING
 from authsrv.guard.protocol.pinned import Files, pinning
 from authsrv.server.front import Front
-from authsrv.server.http import UVICORN, CappedProtocol
+from authsrv.server.http import UVICORN
 
-LINGER_SECONDS = 2  # longer than `keepalive_timeout` in deploy/nginx.conf
 ACCEPT_SECONDS = 0.2  # for the workers to take the connections that the system has queued
 
 _SO_ATTACH_FILTER = 26
@@ -74,7 +72,7 @@ def grace_seconds(timeouts: Iterable[float]) -> int:
 
 
 def run(launch: Launch, host: str, port: int, workers: int, grace: int) -> None:
-    options = {**UVICORN, "http": LingeringProtocol, "timeout_graceful_shutdown": grace}
+    options = {**UVICORN, "timeout_graceful_shutdown": grace}
     config = uvicorn.Config(launch, host, port, factory=True, workers=workers, **options)
     with suppress(KeyboardInterrupt):
         if workers > 1:
@@ -83,31 +81,6 @@ def run(launch: Launch, host: str, port: int, workers: int, grace: int) -> None:
         (server := _OnlyWorker(config)).run()
         if not server.started:
             raise SystemExit(STARTUP_FAILURE)
-
-
-class LingeringProtocol(CappedProtocol):
-    """At a stop, keep an idle connection open for a moment, and answer one more request on it.
-
-    A proxy may be sending a write on it just then. If we hung up, the proxy could not tell whether
-    the write had run, so it would fail the call.
-    """
-
-    _stopping = False
-
-    def shutdown(self) -> None:
-        self._stopping, self.timeout_keep_alive = True, LINGER_SECONDS
-        self.retire(within=LINGER_SECONDS)  # the next response says `Connection: close`
-        if self.cycle and not self.cycle.response_complete:
-            self.cycle.scope[STOPPING] = True  # type: ignore[literal-required]
-        else:
-            self._unset_keepalive_if_required()
-            close = self.timeout_keep_alive_handler
-            self.timeout_keep_alive_task = self.loop.call_later(LINGER_SECONDS, close)
-
-    def on_headers_complete(self) -> None:
-        if self._stopping:
-            self.scope[STOPPING] = True  # type: ignore[literal-required]
-        super().on_headers_complete()
 
 
 class _OnlyWorker(uvicorn.Server):

@@ -112,7 +112,7 @@ class _DatabaseCollector:
 def _database_gauges() -> Iterator[GaugeMetricFamily]:
     about = "Writes in the last 5 minutes, on all nodes"
     outcomes = {(outcome,): count for outcome, count in recent_outcomes(db(), now()).items()}
-    yield _gauge("recent_writes", about, outcomes, "outcome")
+    yield _gauges("recent_writes", about, outcomes, "outcome")
     about = "Writes of the last 24 hours that may or may not have moved money"
     yield _gauge("unknown_writes", about, len(unknown_writes(db(), now())))
 
@@ -126,12 +126,16 @@ def _database_gauges() -> Iterator[GaugeMetricFamily]:
     about = "Differences in secret key or issuer between this node and the others"
     yield _gauge("node_disagreements", about, len(disagreements(db(), node().settings, now())))
     about = "Mails, push messages and webhooks that have not been delivered"
-    yield _gauge("outbox_messages", about, count_messages(db()), "kind", "state")
+    yield _gauges("outbox_messages", about, count_messages(db()), "kind", "state")
 
 
-def _gauge(name: str, about: str, value: float | dict[Any, int], *labels: str) -> GaugeMetricFamily:
-    """With `labels`, `value` has a count for each tuple of their values."""
-    gauge = GaugeMetricFamily(f"authsrv_{name}", about, labels=labels)
-    for its_labels, count in value.items() if isinstance(value, dict) else [((), value)]:
-        gauge.add_metric(its_labels, count)
-    return gauge
+def _gauge(name: str, about: str, value: float) -> GaugeMetricFamily:
+    return GaugeMetricFamily(f"authsrv_{name}", about, value)
+
+
+def _gauges(name: str, about: str, counts: dict[Any, int], *labels: str) -> GaugeMetricFamily:
+    """`counts` has a count for each tuple of the labels' values."""
+    gauges = GaugeMetricFamily(f"authsrv_{name}", about, labels=labels)
+    for values, count in counts.items():
+        gauges.add_metric(values, count)
+    return gauges

@@ -15,14 +15,8 @@ from authsrv.domain.accounts import challenges
 from authsrv.domain.accounts.sessions import in_sentence
 from authsrv.domain.agents.models import PERIODS
 from authsrv.domain.clients.registration import is_on_device
-from authsrv.domain.connections.limit_fields import (
-    Limits,
-    in_words,
-    last_day,
-    last_day_in_words,
-    limit_changes,
-)
-from authsrv.domain.connections.limits import find_agent_limits
+from authsrv.domain.connections import limit_fields
+from authsrv.domain.connections.limits import NO_LIMITS, find_agent_limits
 from authsrv.domain.connections.search import is_unused
 from authsrv.domain.keys.minting import BOOTSTRAP_MINUTES
 from authsrv.domain.passkeys import WAITING_HOURS
@@ -72,12 +66,12 @@ def install(app: Flask, settings: Settings) -> None:
         relative=relative,
         dollars=dollars,
         amount_text=amount_text,
-        last_day=last_day,
-        last_day_in_words=lambda end: last_day_in_words(datetime.fromisoformat(str(end))),
+        last_day=limit_fields.last_day,
+        last_day_in_words=limit_fields.last_day_in_words,
         roughly=roughly,
         in_sentence=in_sentence,
-        in_words=in_words,
-        describe=partial(limit_changes, Limits()),
+        in_words=limit_fields.in_words,
+        describe=partial(limit_fields.limit_changes, NO_LIMITS),
         short=short,
         shell=shlex.quote,
     )

@@ -19,10 +19,13 @@ from authsrv.core.node import Node
 from authsrv.core.settings import load_settings
 from authsrv.domain.operator.servers import list_agents
 from authsrv.domain.resources.resources import add_resource, all_resources, get_resource
+from authsrv.server import http
 from authsrv.server.front import Front
 from authsrv.server.http import UVICORN
 from tests.support.actors import App, Person, Resource
 from tests.support.programs import free_port, running
+
+http.LINGER_SECONDS = 0  # for servers in this process, which no proxy is in front of
 
 RESOURCE = "https://mcp.example.com/mcp"
 START = datetime(2026, 3, 10, 12, 0, 30, tzinfo=UTC)  # so that no test depends on when it runs

@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from datetime import datetime
 
-from sqlalchemy import func, select
+from sqlalchemy import select
 from sqlalchemy.exc import IntegrityError
 from sqlalchemy.orm import Session
 
@@ -61,41 +61,29 @@ def import_keys(node: Node, rows: Sequence[Row], resource_id: str, limits: Limit
         url = Plan(db, rows, confirmed, resource_id, node.clock()).resource.url
         db.rollback()
         terms = {"resource": url, "confirm": limits.confirm, **agent_detail(limits)}
-        start = 0
-        try:
-            for start in range(0, len(rows), batches.SIZE):
-                batch, now = rows[start : start + batches.SIZE], node.clock()
+        for batch in batches.chunks(rows):
+            try:
+                now = node.clock()
                 with batches.batch(db):
                     _lock_all(db, batch, resource_id)
                     plan = Plan(db, batch, confirmed, resource_id, now)
                     total.update(store_keys(db, plan, limits, now))
                     if total["imported"] and batch[-1] is rows[-1]:
                         record(db, EventKind.KEYS_IMPORTED, Actor.OPERATOR, now, **terms, **total)
-        except (RequestError, IntegrityError, KeyboardInterrupt, *OUTAGES) as error:
-            refused = isinstance(error, RequestError | IntegrityError)
-            lines = [_how_far(node, rows, start, refused=refused), *_causes(error)]
-            raise RequestError("\n".join([*lines, "It is safe to run the import again."])) from None
+            except (RequestError, IntegrityError, KeyboardInterrupt, *OUTAGES) as error:
+                refused = isinstance(error, RequestError | IntegrityError)
+                how_far = _how_far(batch, is_first=batch[0] is rows[0], refused=refused)
+                lines = [how_far, *_causes(error), "It is safe to run the import again."]
+                raise RequestError("\n".join(lines)) from None
     return total
 
 
-def _how_far(node: Node, rows: Sequence[Row], start: int, *, refused: bool) -> str:
-    """Say what an import stored before it stopped, in the batch that begins at `start`.
-
-    Unless that batch was refused, it may have been committed, so the database is asked.
-    """
-    batch, doubt = rows[start : start + batches.SIZE], ""
-    stored = select(func.count()).where(Token.digest.in_([row.digest for row in batch]))
-    try:
-        with node.session() as db:
-            if not refused and db.scalar(stored) == len(batch):
-                start += len(batch)
-    except OUTAGES:
-        doubt = f" those on lines {batch[0].line} to {batch[-1].line} may have been;"
-    if start == len(rows):
-        return "Every key was imported."
-    if not (start or doubt):
+def _how_far(batch: Sequence[Row], *, is_first: bool, refused: bool) -> str:
+    """Say what an import stored before it stopped. Unless refused, `batch` may be committed."""
+    if is_first and refused:
         return "Nothing was imported."
-    return f"The keys before line {rows[start].line} were imported;{doubt} the rest were not."
+    doubt = "" if refused else f" those on lines {batch[0].line} to {batch[-1].line} may have been;"
+    return f"The keys before line {batch[0].line} were imported;{doubt} the rest were not."
 
 
 def _causes(error: BaseException) -> Sequence[str]:

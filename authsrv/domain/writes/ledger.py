@@ -88,11 +88,6 @@ _THEIRS = (
 _FIRST = select().where(*_THEIRS).limit(literal_column("1"))
 
 
-def lock_for(db: Session, owner: Owner) -> None:
-    """Lock the ledger that a write is in. Do this before locking the write."""
-    take_ownership_locks(db, owner.user_id, owner.agent_id)
-
-
 def redate_future_entries(db: Session, clock: Clock) -> None:
     """Move to the present the writes that a wrong clock dated ahead, or they would count longer.
 
@@ -106,7 +101,7 @@ def redate_future_entries(db: Session, clock: Clock) -> None:
         LAST_SETTLED.scalar_subquery() <= now,
     )
     for owner in db.execute(ahead.distinct()).all():
-        lock_for(db, owner)
+        take_ownership_locks(db, owner.user_id, owner.agent_id)
         now = clock()
         asked_at = case(
             (WriteRow.created_at > now, literal(now, UtcDateTime)), else_=WriteRow.created_at

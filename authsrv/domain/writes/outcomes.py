@@ -18,6 +18,7 @@ from authsrv.core.events import Actor, EventKind, ids_of, record
 from authsrv.core.node import Node
 from authsrv.core.text import amount_text
 from authsrv.domain.accounts.step_up import Assurance, Change, Need, Title, require
+from authsrv.domain.agents.agents import take_ownership_locks
 from authsrv.domain.connections.models import Connection
 from authsrv.domain.connections.validation import find_bearer
 from authsrv.domain.outbox.notify import notify
@@ -88,7 +89,7 @@ def report_outcome(
         return
     changes_ledger = body.outcome == "not_run" or amount is not None or write.settled_by is not None
     if changes_ledger:
-        ledger.lock_for(db, write)
+        take_ownership_locks(db, write.user_id, write.agent_id)
     lock_write(db, write)
     if write.settled_by:
         if not changes_ledger:  # it is too late to lock the ledger, which comes first in the order
@@ -118,7 +119,7 @@ def settle(
 
     `seen_state` is the state that the owner's page showed.
     """
-    ledger.lock_for(db, write)
+    take_ownership_locks(db, write.user_id, write.agent_id)
     lock_write(db, write)
     now, before = node.clock(), write.counted
     if write.settled_by:
@@ -147,7 +148,7 @@ def report_undispatched(db: Session, resource_id: str, body: Undispatched, now: 
     attempt = attempts.find(db, resource_id, body.attempt_id)
     if not (attempt and attempt.write_id and (write := db.get(WriteRow, attempt.write_id))):
         return
-    ledger.lock_for(db, write)
+    take_ownership_locks(db, write.user_id, write.agent_id)
     lock_write(db, write)
     db.refresh(attempt)
     if attempt.write_id is None:

@@ -15,7 +15,7 @@ from authsrv.domain.connections import exchange, introspection
 from authsrv.domain.connections.exchange import InvalidGrant
 from authsrv.domain.connections.introspection import CONFIRMED_WITHIN, SECRETS, UsageTracker
 from authsrv.domain.connections.models import TokenKind
-from authsrv.domain.connections.validation import TokenContext, Unconfirmed, find_token
+from authsrv.domain.connections.validation import TokenContext, find_token
 from authsrv.domain.ownership.recheck import find_with_recheck
 from authsrv.web import access_log
 from authsrv.web.context import MachineBlueprint, db, node, now
@@ -79,14 +79,10 @@ def revoke() -> dict[str, Any]:
 def introspect() -> dict[str, Any]:
     """Answer under a plain WSGI server. Under `authsrv serve`, the ASGI front answers instead."""
     query = introspection.read_query(request.headers.get("Authorization"), request.get_data())
-    context = find_token(db(), query.token)
-    secrets = introspection.secrets_in(context, query) or SECRETS.find(db(), query.resource_id)
+    secrets = SECRETS.find(db(), query.resource_id)
     introspection.authenticate(query.resource_id, query.secret or "", secrets, now())
-    try:
-        claims = introspection.answer(node(), query, context)
-    except Unconfirmed:
-        context = find_with_recheck(node(), db(), query.token, CONFIRMED_WITHIN)
-        claims = introspection.answer(node(), query, context)
+    context = find_with_recheck(node(), db(), query.token, CONFIRMED_WITHIN, query.resource_id)
+    claims = introspection.answer(node(), query, context)
     db().close()  # the next step takes a connection of its own
     with suppress(*OUTAGES):  # no job runner flushes for a plain WSGI server
         node().shared(UsageTracker).commit()

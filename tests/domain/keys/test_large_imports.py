@@ -157,7 +157,7 @@ def test_stopped_around_a_commit_it_says_which_keys_it_imported(
         result = import_keys(site, rows)
     stored = 4 if committed else 2
     assert result.exit_code == 1
-    assert f"The keys before line {stored + 2} were imported; the rest were not." in result.output
+    assert "before line 4 were imported; those on lines 4 to 5 may have been;" in result.output
     assert [site.resource.accepts(key) for key, *_ in rows] == [n < stored for n in range(5)]
     assert f"Imported: {5 - stored}\nAlready here: {stored}\n" in import_keys(site, rows).output
 
