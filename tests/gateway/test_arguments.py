@@ -153,9 +153,7 @@ def test_the_page_tells_what_the_gateway_added_from_what_the_app_sent(gateway):
     assert f"Usd 1 To Bo Added by the server's settings Account {key.agent_id}" in page
 
 
-def test_a_key_under_the_operators_own_name_is_neither_stored_nor_passed_on(
-    start_gateway, upstream
-):
+def test_a_key_under_the_operators_own_name_is_not_stored(start_gateway, upstream):
     offer_tip(upstream, {"agentKey": {}, "legs": {}})
     tools = {"tip": {"rule": "write", "amount": "usd"}}
     gateway = start_gateway(tools=tools, identity_arguments=["agentKey"])
@@ -163,7 +161,7 @@ def test_a_key_under_the_operators_own_name_is_neither_stored_nor_passed_on(
     legs = [{"agentKey": key.token}]
     sent = {"usd": 1, "agentKey": key.token, "legs": legs}
     assert verdict(gateway.call(key.token, "tip", sent)) == "ok"
-    assert upstream.arguments("tip") == [{"usd": 1, "legs": legs}]
+    assert upstream.arguments("tip") == [sent]
     with gateway.site.node.session() as db:
         stored = db.scalars(select(WriteRow.arguments).filter_by(connection_id=key.connection_id))
         assert list(map(json.loads, stored)) == [{"usd": 1, "legs": [{}]}]

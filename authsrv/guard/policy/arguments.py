@@ -10,7 +10,7 @@ from authsrv.guard.policy.calls import Caller
 from authsrv.guard.policy.refusals import Refusal
 from authsrv.guard.protocol.exact_json import Json, as_object, fold, objects_in
 
-KEY_ARGUMENTS = ("agentApiKey", "agent_api_key")
+KEY_ARGUMENTS = ("agentApiKey", "agent_api_key")  # the guard's own, which no tool is given
 ID_ARGUMENTS = ("agentId", "agent_id")
 IDENTITY_ARGUMENTS = (*ID_ARGUMENTS, *KEY_ARGUMENTS)
 IDEMPOTENCY_ARGUMENT = "idempotencyKey"
@@ -103,7 +103,7 @@ class ArgumentRules:
         """Whether an argument only says what the host knows. `check_identity` has seen it."""
         if name in self.fills:
             return value == self.fills[name](who)
-        return name in self.identity and (fold(name) in self.keys or not takes(schema, name))
+        return name in self.identity and (name in KEY_ARGUMENTS or not takes(schema, name))
 
     @cached_property
     def ours(self) -> frozenset[str]:

@@ -14,12 +14,12 @@ from mcp.server.mcpserver.resolve import _type_hints, returns_input_required
 from mcp.server.mcpserver.tools import Tool
 from pydantic import ValidationError
 
-from authsrv.guard.policy.arguments import ArgumentRules
+from authsrv.guard.policy.arguments import KEY_ARGUMENTS
 from authsrv.guard.policy.builtin_tools import invalid_arguments
 from authsrv.guard.policy.calls import Caller, Link
 from authsrv.guard.policy.functions import parameters_of
 from authsrv.guard.policy.rules import Rule, ToolSpec
-from authsrv.guard.protocol.exact_json import Json, as_object, fold
+from authsrv.guard.protocol.exact_json import Json, as_object
 
 Function = Callable[..., Any]
 
@@ -27,8 +27,7 @@ _QUESTIONS = (Elicit, Sample, ListRoots)
 
 
 class Declarations:
-    def __init__(self, server: MCPServer[Any], arguments: ArgumentRules) -> None:
-        self._keys = arguments.keys
+    def __init__(self, server: MCPServer[Any]) -> None:
         self._tools = server._tool_manager
         self._prompts = server._prompt_manager
         self._resources = server._resource_manager
@@ -43,7 +42,7 @@ class Declarations:
         offered = parameters_of(function)
         if wanted and offered is not None and (unknown := sorted(wanted - offered)):
             raise ValueError(f"{function.__name__} has no argument {unknown[0]} for its rule.")
-        if taken := sorted(name for name in offered or () if fold(name) in self._keys):
+        if taken := sorted(set(KEY_ARGUMENTS) & set(offered or ())):
             raise ValueError(f"{taken[0]} is the guard's: take it off {function.__name__}.")
 
     def stand_in_for(self, uri: str, function: Function) -> None:

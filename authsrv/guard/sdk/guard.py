@@ -81,7 +81,7 @@ class Guard:
         config, arguments = config or from_environment(), ArgumentRules(identity_arguments)
         self._server, self._config = server, config
         self._scopes = ScopeOrder(tuple(read_scopes), tuple(write_scopes))
-        self._rules, self._authsrv = Declarations(server, arguments), AuthsrvClient(config, verify)
+        self._rules, self._authsrv = Declarations(server), AuthsrvClient(config, verify)
         self._origins = Origins(config.resource, allowed_hosts, allowed_origins)
         self._policy = Policy(
             Offerings(self._rules, self._rules, self._scopes, arguments),
