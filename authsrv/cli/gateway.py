@@ -8,7 +8,7 @@ from pydantic import ValidationError
 from authsrv.core.errors import about_field
 from authsrv.domain.keys.key_file import read_owner_or_user
 from authsrv.gateway.file import GatewayFile
-from authsrv.gateway.masking import is_named_as_secret
+from authsrv.gateway.masking import is_named_as_secret, is_secret_setting
 from authsrv.gateway.starter import Starter
 
 
@@ -88,8 +88,9 @@ def init(
 
 def _without_secrets(command: tuple[str, ...]) -> list[str]:
     for word in command:
-        found = re.match(r"(-[\w-]+)$|([\w-]+)=", word)
-        if found and is_named_as_secret(name := found[1] or found[2]):
+        name, has_value, _ = word.partition("=")
+        is_option, is_variable = name.startswith("-"), has_value and name.isidentifier()
+        if (is_option and is_named_as_secret(name)) or (is_variable and is_secret_setting(name)):
             raise click.UsageError(
                 f"{name} would put a secret in the file. Give it to the server with --env NAME."
             )

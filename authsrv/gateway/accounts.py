@@ -21,7 +21,7 @@ from authsrv.gateway.file import (
     Mistake,
     blaming,
 )
-from authsrv.gateway.masking import is_named_as_secret
+from authsrv.gateway.masking import is_named_as_secret, is_secret_setting
 from authsrv.gateway.payees import paths_in
 from authsrv.guard.http.parser import HEADER_NAME, HEADER_VALUE
 from authsrv.guard.policy.arguments import IDEMPOTENCY_ARGUMENT, TOKEN_ARGUMENTS
@@ -133,8 +133,7 @@ def _looked_up(key: tuple[str, ...], given: object) -> object:
     if table == "arguments":
         text = given.value if isinstance(given, Constant) else None
         return SecretStr(text) if isinstance(text, str) and is_named_as_secret(name) else given
-    is_secret = is_named_as_secret(name) or name.lower().endswith(("key", "token"))
-    return SecretStr(given) if isinstance(given, str) and is_secret else given
+    return SecretStr(given) if isinstance(given, str) and is_secret_setting(name) else given
 
 
 def _fault(file: GatewayFile, table: str, name: str, value: object) -> str | None:

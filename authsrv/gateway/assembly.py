@@ -88,9 +88,8 @@ class Gateway:
             if file.key_prefix is not None:
                 with blaming("key_prefix"):
                     set_key_prefix(resource, file.key_prefix)
-            resource.write_tools = write_names(self.rules.tools())
             unpriced = {n: r for n, r in self.rules.tools().items() if not file.tools[n].is_priced}
-            resource.unpriced_tools = write_names(unpriced)
+            resource.declare_writes(write_names(self.rules.tools()), write_names(unpriced))
             self._authority.resource_id = resource.id
 
     @asynccontextmanager

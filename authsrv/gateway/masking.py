@@ -27,6 +27,11 @@ def is_named_as_secret(name: str) -> bool:
     return bool(_SECRET_NAME.search(_letters(name[-100:])))
 
 
+def is_secret_setting(name: str) -> bool:
+    """Judge a header or a variable. Unlike in an argument, a key or a token there is no coin."""
+    return is_named_as_secret(name) or name.lower().endswith(("key", "token"))
+
+
 def secrets_among(names: Collection[str]) -> set[str]:
     """A message may have thousands of names, so they are first searched all at once."""
     suspect = _PART_OF_ONE.search(_letters("".join([name[-100:] for name in names])))

@@ -76,7 +76,9 @@ def with_numbers(schema: Json, sent: Json) -> Json:
     for name, value in sent.items():
         if isinstance(value, str) and _must_be(schema, name, "number", "integer"):
             numbers[name] = number_in_text(value)
-    return sent | {name: number for name, number in numbers.items() if number is not None}
+            if numbers[name] is None:
+                raise Refusal("INVALID_ARGUMENTS", f"Send {name} as a number.")
+    return sent | numbers
 
 
 def _must_be(schema: Json, name: str, *types: str) -> bool:

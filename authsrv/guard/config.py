@@ -1,6 +1,7 @@
 """The lines that `authsrv resource add` prints, and the metadata that tells apps of a resource."""
 
 import os
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,13 +9,12 @@ from pydantic import (
     BaseModel,
     Field,
     ValidationError,
-    ValidationInfo,
     field_validator,
     model_validator,
 )
 
 from authsrv.guard.protocol.pinned import read_dotenv
-from authsrv.guard.protocol.urls import split_secure_url, split_url, without_query
+from authsrv.guard.protocol.urls import split_secure_url, without_query
 
 METADATA_PATH = "/.well-known/oauth-protected-resource"
 
@@ -37,15 +37,19 @@ class Config(BaseModel, frozen=True, hide_input_in_errors=True, str_strip_whites
         }
         return variables | given
 
-    @field_validator("issuer", "resource", "internal_url")
+    @field_validator("issuer", "resource")
     @classmethod
-    def _as_authsrv_reads_it(cls, url: str | None, field: ValidationInfo) -> str | None:
-        if url is None:
-            return None
-        parts = split_url(url) if field.field_name == "internal_url" else split_secure_url(url)
-        if parts.scheme not in ("http", "https") or "?" in url:
+    def _as_authsrv_reads_it(cls, url: str) -> str:
+        if "?" in url:
             raise ValueError("must be the URL as `authsrv resource add` printed it")
-        return without_query(parts)
+        return without_query(split_secure_url(url))
+
+    @field_validator("internal_url")
+    @classmethod
+    def _is_http(cls, url: str | None) -> str | None:
+        if url and not re.fullmatch(r"https?://[^\s?#/][^\s?#]*", url):
+            raise ValueError("must be a URL that starts with http:// or https://")
+        return url and url.rstrip("/")
 
 
 def resource_metadata(url: str, name: str, issuer: str, scopes: Sequence[str]) -> dict[str, Any]:

@@ -20,7 +20,7 @@ from authsrv.core.errors import Unavailable
 from authsrv.guard.http.asgi import Receive, Send
 from authsrv.guard.http.shares import Seat
 
-THREADS = 96  # more than all the bulkheads together can hold
+THREADS = 96  # enough that several outside services can hang at once, each in its bulkhead
 MAX_IN_FLASK = 4 * THREADS  # past this, a caller would give up before its turn came
 SHARE = 0.25  # of the worker's time, for as long as tool calls are queueing
 MAX_DELAY = 0.25  # seconds that a request may be held back for them

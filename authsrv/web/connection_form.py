@@ -95,10 +95,11 @@ def read_seen(resource: Resource) -> LimitFields:
 def read_grant(resource: Resource, scope: str, label: str, client_id: str | None = None) -> Grant:
     """Return a new connection with the limits that were typed for it. It has no agent yet."""
     limits = NO_LIMITS.updated(read_limits(resource))
-    if request.form.get("agent_id") == "new":  # check now: creating the agent cannot be undone
-        check_limits(limits_for_scope(limits, resource, scope), now())
     who = me().user_id, me().identity, ""
-    return Grant(*who, resource, scope, label, limits, assurance=assurance(), client_id=client_id)
+    grant = Grant(*who, resource, scope, label, limits, assurance=assurance(), client_id=client_id)
+    if request.form.get("agent_id") == "new":  # check now: creating the agent cannot be undone
+        check_limits(limits_for_scope(limits, resource, scope), now(), grant.credential)
+    return grant
 
 
 def lock_grant(grant: Grant, choice: picker.Choice) -> Grant:

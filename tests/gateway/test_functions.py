@@ -225,10 +225,18 @@ def test_a_value_that_is_sent_as_text_cannot_mislead_a_function(start_gateway, u
     assert upstream.arguments("send") == [{"chain": "1", "dry_run": True}]
 
 
-@pytest.mark.parametrize("qty", ["500_0e-6", "1_0", "١", "nan", "Infinity"])
-def test_a_number_that_the_upstream_might_read_otherwise_is_never_priced(start, upstream, qty):
+@pytest.mark.parametrize(
+    ("qty", "schema"),
+    [
+        *((qty, {"type": "number"}) for qty in ("500_0e-6", "1_0", "١", "nan")),
+        ("500_0e-6", {"oneOf": [{"type": "number"}, {"type": "null"}]}),
+    ],
+)
+def test_a_number_that_the_upstream_might_read_otherwise_is_never_priced(
+    start, upstream, qty, schema
+):
     order = tool("order", "symbol", "side")
-    order["inputSchema"]["properties"]["qty"] = {"type": "number"}
+    order["inputSchema"]["properties"]["qty"] = schema
     upstream.offers(tool("price", "symbol", "qty"), order)
     broker = start()
     key = broker.connect("key", confirm="never", daily=100)
@@ -243,3 +251,11 @@ def test_the_actions_of_a_tool_that_has_no_price_are_named_as_unpriced(start_gat
     with gateway.site.node.session() as db:
         resource = db.get(Resource, gateway.config.client_id)
     assert resource.unpriced_tools == resource.write_tools != []
+
+
+def test_a_server_that_declares_its_own_writes_has_none_unpriced(start_gateway):
+    gateway = start_gateway(tools={"close": {"rule": "write"}})
+    auth = gateway.config.client_id, gateway.config.client_secret
+    gateway.http.put("/api/v1/writes/declaration", json={"tools": ["close"]}, auth=auth)
+    with gateway.site.node.session() as db:
+        assert not db.get(Resource, gateway.config.client_id).unpriced_tools

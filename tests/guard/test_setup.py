@@ -1,11 +1,13 @@
 """What an operator writes, and what they are told when it is wrong."""
 
+import asyncio
 import subprocess
 import sys
 from dataclasses import replace
 from pathlib import Path
 
 import pytest
+from limits.aio.storage import MemoryStorage
 from mcp import Client, MCPError
 from mcp.server.lowlevel import Server
 from mcp.server.mcpserver import MCPServer
@@ -15,6 +17,9 @@ from starlette.routing import Mount
 from authsrv.core.environment import read_variables
 from authsrv.guard import Config, Guard, Read, Refusal, Write, caller
 from authsrv.guard.manifests import Catalog
+from authsrv.guard.policy.call_limits import RateLimiter
+from authsrv.guard.policy.calls import NOBODY
+from authsrv.guard.policy.refusals import RateLimited
 from tests.guard.harness import Deployed
 from tests.support.mcp import listen, serving, verdict
 
@@ -278,3 +283,15 @@ def test_a_faulty_manifest_is_logged_and_uncallable_and_a_cap_needs_a_price(
 def test_the_guard_and_the_manifests_import_without_each_other(statement, unwanted):
     command = [sys.executable, "-c", f"{statement}; import sys; print(*sys.modules)"]
     assert not unwanted & set(subprocess.check_output(command, text=True).split())
+
+
+@pytest.mark.parametrize("url", ["http://authsrv.svc.local.:8000", "http://[::ffff:10.0.0.1]:80"])
+def test_the_internal_url_is_used_as_given(url):
+    assert Config(**SETTINGS, internal_url=f"{url}/").internal_url == url
+
+
+def test_the_rate_store_may_be_an_object():
+    limiter = RateLimiter("1/minute", MemoryStorage())
+    asyncio.run(limiter.count(NOBODY, ""))
+    with pytest.raises(RateLimited):
+        asyncio.run(limiter.count(NOBODY, ""))

@@ -91,7 +91,9 @@ def lock_current_limits(db: Session, grant: Grant) -> tuple[Ownership, Limits]:
 
 def limits_for_scope(limits: Limits, resource: Resource, scope: str) -> Limits:
     """If the scope cannot write, drop the agent's limits and reset how writes are confirmed."""
-    if scope == SETUP or resource.scopes.get(scope).writes:
+    if scope == SETUP:  # the keys that it makes get the amounts
+        return limits.always_asking()
+    if resource.scopes.get(scope).writes:
         return limits
     return replace(limits.always_asking(), daily=None, monthly=None)
 

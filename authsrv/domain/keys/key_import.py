@@ -80,9 +80,10 @@ def import_keys(node: Node, rows: Sequence[Row], resource_id: str, limits: Limit
 
 def _how_far(batch: Sequence[Row], *, is_first: bool, refused: bool) -> str:
     """Say what an import stored before it stopped. Unless refused, `batch` may be committed."""
-    if is_first and refused:
-        return "Nothing was imported."
-    doubt = "" if refused else f" those on lines {batch[0].line} to {batch[-1].line} may have been;"
+    lines = f"lines {batch[0].line} to {batch[-1].line}"
+    if is_first:
+        return "Nothing was imported." if refused else f"Only {lines} may have been imported."
+    doubt = "" if refused else f" those on {lines} may have been;"
     return f"The keys before line {batch[0].line} were imported;{doubt} the rest were not."
 
 

@@ -170,6 +170,9 @@ class Resource(Base):
     def admits(self, agent_id: str, user_id: str) -> bool:
         return self.listed_agents is None or self.listed_agents.get(agent_id) == user_id
 
+    def declare_writes(self, tools: list[str], unpriced: list[str] | None = None) -> None:
+        self.write_tools, self.unpriced_tools = tools, unpriced
+
     @property
     def admits_new_agents(self) -> bool:
         return self.listed_agents is None

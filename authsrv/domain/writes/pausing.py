@@ -10,7 +10,7 @@ from authsrv.core.db.engine import changed, insert_new
 from authsrv.core.events import Actor, EventKind, record
 from authsrv.core.node import Node
 from authsrv.domain.accounts.step_up import Assurance, Change, Need, Title, require
-from authsrv.domain.agents.agents import lock_ownership
+from authsrv.domain.agents.agents import lock_ownership, take_ownership_locks
 from authsrv.domain.agents.models import Pause
 from authsrv.domain.connections.models import Connection
 from authsrv.domain.outbox.notify import notify
@@ -60,12 +60,13 @@ def pause_writes(db: Session, resource: Resource | None, now: datetime) -> None:
     if insert_new(db, ResourcePause, resource_id=resource.id if resource else EVERY_RESOURCE):
         record(db, EventKind.WRITES_PAUSED, Actor.OPERATOR, now, resource=resource and resource.url)
     db.commit()
-    paused = select(WriteRow.user_id, WriteRow.connection_id).join(Connection)
-    paused = paused.where(is_paused(Connection.resource_id))
-    busy = paused.where(is_open(now)).union(paused.where(text(WITHOUT_OUTCOME)))
-    for user_id, connection_id in db.execute(busy).all():
-        with batch(db):
-            cancel_open_requests(db, now, user_id=user_id, connection_id=connection_id)
+    unexpired = WriteRow.expires_at > now, is_paused(Connection.resource_id)
+    whose = select(WriteRow.user_id, WriteRow.agent_id, Connection.id).join(Connection)
+    for may_run in is_open(now), text(WITHOUT_OUTCOME):  # each has its own index
+        for user_id, agent_id, connection_id in set(db.execute(whose.where(may_run, *unexpired))):
+            with batch(db):
+                take_ownership_locks(db, user_id, agent_id)
+                cancel_open_requests(db, now, user_id=user_id, connection_id=connection_id)
 
 
 def resume_writes(db: Session, resource: Resource | None, now: datetime) -> None:

@@ -63,7 +63,7 @@ class Status(Body):
 @endpoint("PUT", "/writes/declaration", Auth.RESOURCE)
 def declare_writes(db: Session, resource_id: str, body: Declaration) -> None:
     """Declare that this server asks before every write. Only then do pages offer limits."""
-    db.get_one(Resource, resource_id).write_tools = sorted(set(body.tools))
+    db.get_one(Resource, resource_id).declare_writes(sorted(set(body.tools)))
 
 
 @endpoint("POST", "/writes", Auth.RESOURCE, headers=("Prefer",))

@@ -1,12 +1,13 @@
 """Pausing an agent's trading."""
 
 import pytest
+from sqlalchemy import event
 
 from authsrv.core.events import Actor
 from authsrv.domain.accounts.step_up import OPERATOR
 from authsrv.domain.agents.models import Pause
 from authsrv.domain.writes import approvals
-from authsrv.domain.writes.pausing import pause_agent, resume_agent
+from authsrv.domain.writes.pausing import pause_agent, pause_writes, resume_agent
 from tests.support.bulk import count
 from tests.support.marks import postgres_only, sqlite_only
 from tests.support.site import in_parallel
@@ -87,6 +88,24 @@ def test_nor_does_one_that_is_handed_back_after_the_pause_is_over(site, ada, by)
     assert key.report(approved, "declined").status_code == 409  # it is still running
     assert key.undispatched("a" * 20).is_success
     assert key.confirms(approved) == "CONFIRMATION_REQUIRED"
+
+
+@sqlite_only
+def test_the_operators_pause_reads_only_the_writes_that_may_yet_run(site, ada):
+    Trader.with_key(ada).ask()
+    plans = []
+
+    def explain(_connection, cursor, statement, parameters, *_):
+        if statement.startswith("SELECT") and "FROM writes" in statement:
+            plan = cursor.connection.execute(f"EXPLAIN QUERY PLAN {statement}", parameters)
+            plans.extend(step for *_, step in plan if " writes " in step)
+
+    event.listen(site.node.engine, "before_cursor_execute", explain)
+    with site.node.session() as db:
+        pause_writes(db, None, site.clock())
+    scans = [step for step in plans if step.startswith("SCAN")]
+    assert plans
+    assert all(step.endswith(("ix_writes_open", "ix_writes_without_outcome")) for step in scans)
 
 
 def test_a_server_that_never_asks_about_writes_is_given_no_scope_that_writes(site, ada):

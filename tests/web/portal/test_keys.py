@@ -12,7 +12,7 @@ from sqlalchemy import select
 
 from authsrv.core.db.engine import Base
 from authsrv.guard import Config, Guard
-from tests.support.actors import words
+from tests.support.actors import secret_in, words
 from tests.support.backend import ExampleBackend
 from tests.support.chain import Key
 from tests.support.keys import claims
@@ -164,3 +164,10 @@ def test_a_wallet_makes_a_key_for_an_agent_of_the_operators_api(make_site):
         backend.put("a1", Key().identity)
         site.clock.advance(hours=1)
         assert not site.resource.accepts(key)
+
+
+@sqlite_only
+def test_a_bootstrap_token_for_a_new_agent_ignores_the_confirmation_as_for_any(site, ada):
+    site.resource.declare_writes()
+    form = {"agent_id": "new", "agent_name": "Atlas", "ceiling": "mcp:read", "confirm": "never"}
+    assert claims(site, secret_in(ada.post("/keys/bootstrap", **form)))["scope"] == "setup"
