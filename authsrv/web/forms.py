@@ -122,21 +122,18 @@ def create_once(
     If the form has been acted on, call `repeat` with that id instead. A form is known by `key`, or
     else by its hidden `form_id` and its contents. A script that sends neither creates each time.
     """
-    g.form_key = key = key or (submitted() if request.form.get("form_id") else None)
-    if key is None:
-        _, reply = create()
-    else:
-        attempt_id = new_id("att")
-        if earlier_id := _claim_or_wait(key, attempt_id):
-            return repeat(earlier_id)
-        try:
-            created_id, reply = create()
-        except RequestError:
-            db().rollback()
-            submissions.release(db(), key, attempt_id)
-            db().commit()
-            raise
-        submissions.finish(db(), key, attempt_id, created_id, now())
+    attempt_id = new_id("att")
+    g.form_key = key = key or (submitted() if request.form.get("form_id") else attempt_id)
+    if earlier_id := _claim_or_wait(key, attempt_id):
+        return repeat(earlier_id)
+    try:
+        created_id, reply = create()
+    except RequestError:
+        db().rollback()
+        submissions.release(db(), key, attempt_id)
+        db().commit()
+        raise
+    submissions.finish(db(), key, attempt_id, created_id, now())
     db().commit()
     return reply
 

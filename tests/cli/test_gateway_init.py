@@ -181,8 +181,14 @@ def test_headers_are_sent_and_one_from_the_environment_stays_out_of_the_file(ini
         ("--multi-tenant --env UNSET_KEY -- broker", "Set UNSET_KEY"),
         ("--multi-tenant --env KEY=hunter2 -- broker", "only its name"),
         ("--multi-tenant -- broker --api-key=hunter2", "--api-key would put a secret"),
-        ("--multi-tenant -- docker run -e API_KEY=hunter2 broker", "API_KEY would put a secret"),
-        ("--multi-tenant -- docker run -e BROKER_TOKEN=hunter2 broker", "BROKER_TOKEN would put"),
+        (
+            "--multi-tenant -- no-docker -e API_KEY=hunter2 broker",
+            "API_KEY would put a secret",
+        ),
+        (
+            "--multi-tenant -- no-docker -e BROKER_TOKEN=hunter2 broker",
+            "BROKER_TOKEN would put",
+        ),
         ("{url} -H Authorization", "NAME=VARIABLE"),
         ("{url} -H Authorization=UNSET_KEY", "Set UNSET_KEY"),
         ("{url} -H Authsrv-Agent-Id:atlas", "cannot be set"),

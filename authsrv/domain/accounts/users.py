@@ -202,6 +202,11 @@ def is_user_id(text: str) -> bool:
     return text.startswith("usr_") and "@" not in text
 
 
+def wallet_identities(address: str, chain_id: int | None) -> frozenset[str]:
+    """Return who an address is on a chain. On another, it can be a contract with other signers."""
+    return frozenset({f"wallet:{address}", f"wallet:{chain_id}:{address}"})
+
+
 def spell_out(typed: str) -> str:
     """Write a bare email or wallet address as an identity. A user's id or an identity stays."""
     typed = typed.strip()

@@ -19,7 +19,7 @@ from authsrv.domain.accounts import challenges, wallet_signatures
 from authsrv.domain.accounts.challenges import Binding, Purpose, commit_challenge
 from authsrv.domain.accounts.models import Challenge, Method
 from authsrv.domain.accounts.sessions import knows_browser
-from authsrv.domain.accounts.users import Proof, parse_email, user_id_of
+from authsrv.domain.accounts.users import Proof, parse_email, user_id_of, wallet_identities
 
 # These limit the codes sent to one address, and so the guesses, from all networks together.
 RATE_LIMITS = (
@@ -186,7 +186,7 @@ def redeem_signature(
         raise
     # A smart wallet owns agents only as its identity on the registry's chain. One that already has
     # an account on its present chain stays there, or it would land in an empty account.
-    owners = (f"wallet:{challenge.address}", f"wallet:{registry_chain}:{challenge.address}")
+    owners = wallet_identities(challenge.address, registry_chain)
     if can_switch and registry_chain and identity not in owners and not user_id_of(db, identity):
         raise SwitchChain([registry_chain])
     challenges.spend(db, Challenge.id == challenge.id, now)

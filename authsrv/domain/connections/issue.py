@@ -104,7 +104,7 @@ def open_connection(db: Session, grant: Grant, now: datetime) -> Connection:
     if not grant.resource.admits(grant.agent_id, grant.user_id):
         raise NotListed
     before, wanted = current, grant.limits
-    if grant.actor is Actor.USER:
+    if grant.actor is not Actor.APP:  # onboarding passes its limits on, whatever the scope
         wanted = limits_for_scope(wanted, grant.resource, grant.scope)
     wanted = wanted.or_else(current)  # connecting again never lifts the agent's limits
     # When to ask is chosen with each grant, so there is no old value that it could loosen.

@@ -31,7 +31,7 @@ from authsrv.domain.agents.agents import (
     parse_agent_name,
 )
 from authsrv.domain.agents.models import Agent, Ownership, SourceKind
-from authsrv.domain.connections.issue import Grant, limits_for_scope, lock_resource
+from authsrv.domain.connections.issue import Grant, lock_resource
 from authsrv.domain.connections.limits import NO_LIMITS, LimitsConflict
 from authsrv.domain.connections.models import Connection, ImportedKey, Token
 from authsrv.domain.connections.operator_edits import (
@@ -116,7 +116,6 @@ def _lock_grant(
             raise RequestError("Give the URL of a server in `authsrv resource list`.")
     scope = read_scope(access, resource) or resource.scopes.lowest.name
     limits = NO_LIMITS.updated(read_limits(access, resource, node.clock()))
-    limits = limits_for_scope(limits, resource, scope)
     agent, source = _read_agent(node, db, request.agent_id, request.agent_name)
     answer = (
         None if source is SourceKind.DATABASE else recheck.ask_owners(node, db, source, agent.id)

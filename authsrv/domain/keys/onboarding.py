@@ -195,7 +195,7 @@ def _create_agent(
         return get_or_create_user(db, proof, node.clock(), sign_up=node.settings.allow_signup).id
 
     if sources_of(node).agents_api is None:
-        return picker.choose_new(node, db, account(), challenge.context["agent_name"])
+        return picker.choose_new(node, db, account(), challenge.context["agent_name"], challenge.id)
     db.commit()  # the challenge is spent, so no other request works on it
     # Try the sign-up and roll it back, so that no agent is made for an account that is refused.
     user_id = account()

@@ -36,7 +36,7 @@ from authsrv.domain.operator.records import (
 )
 from authsrv.domain.resources.resources import all_resources, paused_resources
 from authsrv.domain.writes.models import Payee, WriteRow, WriteState
-from authsrv.domain.writes.states import is_in_state
+from authsrv.domain.writes.states import MOVES, Move, is_in_state
 
 Row = TypeVar("Row", Connection, Payee, WriteRow)
 _NOUNS = {Connection: "connection", Payee: "payee", WriteRow: "write"}
@@ -175,11 +175,9 @@ def _page_by_id(
 
 
 # A write's state after each kind of event. A release or a settlement can lead to several.
-_LEAVES = {
-    EventKind.WRITE_ASKED: WriteState.PENDING,
-    EventKind.WRITE_STARTED: WriteState.RUNNING,
-    **{kind: state for kind in EventKind for state in WriteState if kind == f"write.{state}"},
-}
+_OPEN_ENDED = (Move.RELEASED, Move.SETTLED)
+_LEAVES = {f"write.{how}": state for how, (_, state) in MOVES.items() if how not in _OPEN_ENDED}
+_LEAVES[EventKind.WRITE_ASKED] = WriteState.PENDING
 _WRITE_AS_LEFT = select(WriteRow.id).where(
     WriteRow.id == Event.detail["write_id"].as_string(),
     WriteRow.state == case(_LEAVES, value=Event.kind, else_=WriteRow.state),

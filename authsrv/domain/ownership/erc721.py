@@ -7,6 +7,7 @@ from collections.abc import Container, Mapping, Sequence
 from authsrv.core.errors import RequestError, Unavailable
 from authsrv.core.outbound.chain import CallResult, Chains, EthCall, Reverted, Rpc
 from authsrv.core.text import compact
+from authsrv.domain.accounts.users import wallet_identities
 from authsrv.domain.agents.agents import NO_REPLY, AgentListing, Owners, is_registry_id
 
 log = logging.getLogger(__name__)
@@ -102,9 +103,7 @@ class Erc721Registry:
         if answer == b"" and block is not None:
             return frozenset()  # not deployed yet; at the head, no code means a wrong setting
         if answer and len(answer) == 32 and 0 < int.from_bytes(answer) < 2**160:
-            address = "0x" + answer[12:].hex()
-            # The same address on another chain can be a contract with other signers.
-            return frozenset({f"wallet:{address}", f"wallet:{self.chain_id}:{address}"})
+            return wallet_identities("0x" + answer[12:].hex(), self.chain_id)
         return None
 
 

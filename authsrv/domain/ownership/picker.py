@@ -157,9 +157,7 @@ def choose_from_registry(node: Node, db: Session, user_id: str, typed: str) -> C
         ) from None
 
 
-def choose_new(
-    node: Node, db: Session, user_id: str, name: str, form_key: str | None = None
-) -> Choice:
+def choose_new(node: Node, db: Session, user_id: str, name: str, form_key: str) -> Choice:
     """Choose a new agent. An agents API creates it once for each form, and this then commits."""
     if not node.settings.allow_agent_creation:
         raise Forbidden(
@@ -169,13 +167,13 @@ def choose_new(
     if sources_of(node).agents_api is None:
         return Choice(user_id, new_name=name)
     key = f"agent {name} for {form_key}"
-    if form_key and (made := submissions.created_by(db, key)):
+    if made := submissions.created_by(db, key):
         return confirm_new(node, db, user_id, AgentListing(made, name))
     identities = identity_names(db, user_id)
     before = {listing.id for listing in list_at_api(node, db, identities)}
     listing = create_at_api(node, db, identities, name, before)
     record_creation(db, [OwnedAgent(listing.id, listing.name, user_id)], node.clock())
-    if form_key and submissions.claim(db, key, listing.id, node.clock()):
+    if submissions.claim(db, key, listing.id, node.clock()):
         submissions.finish(db, key, listing.id, listing.id, node.clock())
     db.commit()
     return confirm_new(node, db, user_id, listing)

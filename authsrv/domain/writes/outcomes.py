@@ -23,7 +23,7 @@ from authsrv.domain.connections.models import Connection
 from authsrv.domain.connections.validation import find_bearer
 from authsrv.domain.outbox.notify import notify
 from authsrv.domain.resources.models import Confirm
-from authsrv.domain.writes import attempts, ledger
+from authsrv.domain.writes import attempts, ledger, states
 from authsrv.domain.writes.approvals import lock_write, note_refusal, reject
 from authsrv.domain.writes.models import WriteRow, WriteState
 from authsrv.domain.writes.permissions import beyond_access
@@ -102,7 +102,7 @@ def report_outcome(
             raise Conflict("This write's outcome is already known, with another amount.")
         return
     write.detail, write.assumed = body.detail, body.assumed and body.outcome == "succeeded"
-    if write.state in (WriteState.RUNNING, WriteState.UNKNOWN):  # or else the move is refused
+    if write.state in states.UNREPORTED:  # or else the move is refused
         _count_outcome(db, write, body.outcome, amount)
     move(db, write, Move(body.outcome), Actor.APP, now)
 

@@ -18,6 +18,7 @@ from authsrv.guard.protocol.decisions import MINUTES
 
 LIFETIME = timedelta(minutes=MINUTES)
 OPEN = (S.PENDING, S.APPROVED)
+UNREPORTED = (S.RUNNING, S.UNKNOWN)
 IN_DOUBT = (S.UNKNOWN, S.FAILED)  # money may or may not have moved
 
 
@@ -37,8 +38,6 @@ class Move(StrEnum):
     SETTLED = auto()  # the owner or the operator found out what happened
 
 
-_UNREPORTED = (S.RUNNING, S.UNKNOWN)
-
 # The states in which each move is allowed, and the state that it leads to.
 MOVES: dict[Move, tuple[tuple[S, ...], S]] = {
     Move.APPROVED: ((S.PENDING,), S.APPROVED),
@@ -46,11 +45,11 @@ MOVES: dict[Move, tuple[tuple[S, ...], S]] = {
     Move.SUPERSEDED: ((*OPEN, S.EXPIRED, S.ENDED), S.SUPERSEDED),
     Move.CANCELLED: ((*OPEN, S.EXPIRED, S.ENDED), S.CANCELLED),
     Move.STARTED: (OPEN, S.RUNNING),
-    Move.RELEASED: (_UNREPORTED, S.PENDING),  # or APPROVED, if the owner had approved it
-    Move.SUCCEEDED: (_UNREPORTED, S.SUCCEEDED),
-    Move.FAILED: (_UNREPORTED, S.FAILED),
-    Move.NOT_RUN: (_UNREPORTED, S.NOT_RUN),
-    Move.UNKNOWN: (_UNREPORTED, S.UNKNOWN),
+    Move.RELEASED: (UNREPORTED, S.PENDING),  # or APPROVED, if the owner had approved it
+    Move.SUCCEEDED: (UNREPORTED, S.SUCCEEDED),
+    Move.FAILED: (UNREPORTED, S.FAILED),
+    Move.NOT_RUN: (UNREPORTED, S.NOT_RUN),
+    Move.UNKNOWN: (UNREPORTED, S.UNKNOWN),
     Move.SETTLED: (IN_DOUBT, S.SUCCEEDED),  # or whichever outcome they give
 }
 

@@ -5,8 +5,10 @@ import logging
 import math
 import time
 from collections import OrderedDict
+from typing import cast
 
 import limits
+from limits.aio.storage import Storage
 from limits.aio.strategies import FixedWindowRateLimiter
 from limits.storage import storage_from_string
 
@@ -42,15 +44,15 @@ class Windows:
 
 
 class RateLimiter:
-    def __init__(self, limit: str, store: str = IN_MEMORY, resource: str = "") -> None:
+    def __init__(self, limit: str, store: str | Storage = IN_MEMORY, resource: str = "") -> None:
         try:
             [self._limit] = limits.parse_many(limit)
         except ValueError:
             raise ValueError("rate_limit takes one limit, such as 60/minute.") from None
         self._resource, self._windows = resource, Windows(self._limit.get_expiry())
-        self._shared: FixedWindowRateLimiter | None = None
-        if (uri := store.removeprefix("async+")) != IN_MEMORY:
-            self._shared = FixedWindowRateLimiter(storage_from_string(f"async+{uri}"))
+        if isinstance(store, str) and (uri := store.removeprefix("async+")) != IN_MEMORY:
+            store = cast("Storage", storage_from_string(f"async+{uri}"))
+        self._shared = None if isinstance(store, str) else FixedWindowRateLimiter(store)
 
     async def count(self, who: Caller, peer: str, *, is_call: bool = True) -> None:
         kind, times = ("call", 1) if is_call else ("other", _OTHERS_PER_CALL)

@@ -5,6 +5,7 @@ from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from contextlib import asynccontextmanager, contextmanager
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from limits.aio.storage import Storage
 from mcp.server.context import CallNext, HandlerResult
 from mcp.server.mcpserver import MCPServer
 from mcp.server.transport_security import TransportSecuritySettings
@@ -68,7 +69,7 @@ class Guard:
         write_scopes: Sequence[str] = (TRADE_SCOPE,),
         verify: Callback[Caller | None] | None = None,
         rate_limit: str = DEFAULT_LIMIT,
-        rate_store: str = IN_MEMORY,
+        rate_store: str | Storage = IN_MEMORY,
         allowed_hosts: Sequence[str] = (),
         allowed_origins: Sequence[str] = (),
         identity_arguments: Sequence[str] = IDENTITY_ARGUMENTS,
