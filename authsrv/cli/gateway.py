@@ -88,9 +88,9 @@ def init(
 
 def _without_secrets(command: tuple[str, ...]) -> list[str]:
     for word in command:
-        name, has_value, _ = word.partition("=")
-        is_option, is_variable = name.startswith("-"), has_value and name.isidentifier()
-        if (is_option and is_named_as_secret(name)) or (is_variable and is_secret_setting(name)):
+        found = re.match(r"(-[\w-]+)$|([\w-]+)=", word)
+        is_secret = is_named_as_secret if word.startswith("-") else is_secret_setting
+        if found and is_secret(name := found[1] or found[2]):
             raise click.UsageError(
                 f"{name} would put a secret in the file. Give it to the server with --env NAME."
             )

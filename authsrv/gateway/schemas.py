@@ -75,8 +75,9 @@ def with_numbers(schema: Json, sent: Json) -> Json:
     numbers = {}
     for name, value in sent.items():
         if isinstance(value, str) and _must_be(schema, name, "number", "integer"):
-            numbers[name] = number_in_text(value)
-            if numbers[name] is None:
+            if (number := number_in_text(value)) is not None:
+                numbers[name] = number
+            elif any(map(str.isdecimal, value)):  # a word, such as "max", may be allowed too
                 raise Refusal("INVALID_ARGUMENTS", f"Send {name} as a number.")
     return sent | numbers
 

@@ -189,6 +189,7 @@ def test_headers_are_sent_and_one_from_the_environment_stays_out_of_the_file(ini
             "--multi-tenant -- no-docker -e BROKER_TOKEN=hunter2 broker",
             "BROKER_TOKEN would put",
         ),
+        ("--multi-tenant -- no-broker api-key=hunter2", "api-key would put a secret"),
         ("{url} -H Authorization", "NAME=VARIABLE"),
         ("{url} -H Authorization=UNSET_KEY", "Set UNSET_KEY"),
         ("{url} -H Authsrv-Agent-Id:atlas", "cannot be set"),

@@ -245,6 +245,17 @@ def test_a_number_that_the_upstream_might_read_otherwise_is_never_priced(
     assert len(upstream.calls("order")) == 1
 
 
+def test_a_word_that_the_schema_allows_for_a_number_reaches_the_function(start, upstream):
+    trade = tool("trade")
+    trade["inputSchema"]["properties"] = {
+        "action": {"anyOf": [{"type": "number"}, {"const": "quote"}]},
+        "limit": {"type": "number", "default": ""},
+    }
+    upstream.offers(trade)
+    broker = start()
+    assert verdict(broker.call(broker.connect("key").token, "trade", {"action": "quote"})) == "ok"
+
+
 def test_the_actions_of_a_tool_that_has_no_price_are_named_as_unpriced(start_gateway):
     manifest = Path(demo.__file__).parent / "manifests/vault.json"
     gateway = start_gateway(tools={"act": {"rule": "actions", "manifests": [str(manifest)]}})

@@ -60,13 +60,14 @@ def pause_writes(db: Session, resource: Resource | None, now: datetime) -> None:
     if insert_new(db, ResourcePause, resource_id=resource.id if resource else EVERY_RESOURCE):
         record(db, EventKind.WRITES_PAUSED, Actor.OPERATOR, now, resource=resource and resource.url)
     db.commit()
-    unexpired = WriteRow.expires_at > now, is_paused(Connection.resource_id)
     whose = select(WriteRow.user_id, WriteRow.agent_id, Connection.id).join(Connection)
-    for may_run in is_open(now), text(WITHOUT_OUTCOME):  # each has its own index
-        for user_id, agent_id, connection_id in set(db.execute(whose.where(may_run, *unexpired))):
-            with batch(db):
-                take_ownership_locks(db, user_id, agent_id)
-                cancel_open_requests(db, now, user_id=user_id, connection_id=connection_id)
+    paused = whose.where(WriteRow.expires_at > now, is_paused(Connection.resource_id))
+    # Each half has its own index. One statement reads both, as a write can move between them.
+    may_run = paused.where(is_open(now)).union_all(paused.where(text(WITHOUT_OUTCOME)))
+    for user_id, agent_id, connection_id in set(db.execute(may_run)):
+        with batch(db):
+            take_ownership_locks(db, user_id, agent_id)
+            cancel_open_requests(db, now, user_id=user_id, connection_id=connection_id)
 
 
 def resume_writes(db: Session, resource: Resource | None, now: datetime) -> None:

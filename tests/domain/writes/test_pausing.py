@@ -1,16 +1,19 @@
 """Pausing an agent's trading."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 from sqlalchemy import event
 
 from authsrv.core.events import Actor
 from authsrv.domain.accounts.step_up import OPERATOR
 from authsrv.domain.agents.models import Pause
-from authsrv.domain.writes import approvals
-from authsrv.domain.writes.pausing import pause_agent, pause_writes, resume_agent
+from authsrv.domain.resources.models import ResourcePause
+from authsrv.domain.writes import approvals, pausing
+from authsrv.domain.writes.pausing import pause_agent, resume_agent
 from tests.support.bulk import count
 from tests.support.marks import postgres_only, sqlite_only
-from tests.support.site import in_parallel
+from tests.support.site import eventually
 from tests.support.writes import Trader
 
 PAUSED = "WRITES_PAUSED"
@@ -54,13 +57,18 @@ def test_the_owner_and_the_operator_pause_at_once_and_both_hold(site, ada, monke
     key, lock = Trader.with_key(ada), approvals.lock_rows
     key.ask()
 
+    by_operator = []
+
     def after_the_operator(*arguments):
         monkeypatch.setattr(approvals, "lock_rows", lock)
-        assert in_parallel(lambda: site.cli("pause").exit_code) == [0]
+        by_operator.append(pool.submit(site.cli, "pause"))
+        eventually(lambda: count(site, ResourcePause))  # it holds before it waits for any lock
         lock(*arguments)
 
     monkeypatch.setattr(approvals, "lock_rows", after_the_operator)
-    pause(site, key)
+    with ThreadPoolExecutor(1) as pool:
+        pause(site, key)
+    assert by_operator[0].result().exit_code == 0
     assert site.cli("events").stdout.count("write.cancelled") == 1
     site.cli("resume")
     assert key.tries() == PAUSED
@@ -90,6 +98,23 @@ def test_nor_does_one_that_is_handed_back_after_the_pause_is_over(site, ada, by)
     assert key.confirms(approved) == "CONFIRMATION_REQUIRED"
 
 
+def test_nor_does_one_that_is_handed_back_while_the_operators_pause_cancels_others(
+    site, ada, monkeypatch
+):
+    key, batch = Trader.with_key(ada), pausing.batch
+    Trader.with_key(ada).ask()
+    approved = key.approved()
+    assert key.confirms(approved, attempt_id="a" * 20) == "run"
+
+    def handing_back_first(db):
+        assert key.undispatched("a" * 20).is_success
+        return batch(db)
+
+    monkeypatch.setattr(pausing, "batch", handing_back_first)
+    assert (site.cli("pause").exit_code, site.cli("resume").exit_code) == (0, 0)
+    assert key.confirms(approved) == "CONFIRMATION_REQUIRED"
+
+
 @sqlite_only
 def test_the_operators_pause_reads_only_the_writes_that_may_yet_run(site, ada):
     Trader.with_key(ada).ask()
@@ -102,7 +127,7 @@ def test_the_operators_pause_reads_only_the_writes_that_may_yet_run(site, ada):
 
     event.listen(site.node.engine, "before_cursor_execute", explain)
     with site.node.session() as db:
-        pause_writes(db, None, site.clock())
+        pausing.pause_writes(db, None, site.clock())
     scans = [step for step in plans if step.startswith("SCAN")]
     assert plans
     assert all(step.endswith(("ix_writes_open", "ix_writes_without_outcome")) for step in scans)
