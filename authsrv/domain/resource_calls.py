@@ -14,7 +14,7 @@ from authsrv.core.node import Node
 from authsrv.domain.connections.exchange import revoke_token
 from authsrv.domain.connections.validation import BEARERS, Unconfirmed, find_token
 from authsrv.domain.keys import onboarding
-from authsrv.domain.ownership.recheck import find_with_recheck
+from authsrv.domain.ownership.recheck import rechecked
 from authsrv.domain.writes import outcomes
 from authsrv.domain.writes.attempts import report_cancelled
 from authsrv.domain.writes.decide import CONFIRMED_WITHIN, RECHECK_AFTER, decide
@@ -28,7 +28,7 @@ def ask_to_write(node: Node, db: Session, resource_id: str, body: WriteRequest) 
     try:
         return decide(node, db, resource_id, body, RECHECK_AFTER)
     except Unconfirmed:  # nothing is written yet, and the recheck commits, which frees the locks
-        find_with_recheck(node, db, body.token, RECHECK_AFTER, resource_id)
+        rechecked(node, db, find_token(db, body.token), RECHECK_AFTER, resource_id)
     return decide(node, db, resource_id, body, CONFIRMED_WITHIN)
 
 

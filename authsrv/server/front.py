@@ -160,7 +160,7 @@ class Front:
             return introspection.answer(self.node, query, context)
         except Unconfirmed:
             assert context
-            # As `find_with_recheck` does, but any number of calls can wait without a thread.
+            # As `rechecked` does, but any number of calls can wait without a thread.
             recheck = asyncio.wrap_future(self._rechecks.start(context.agent_id))
             await asyncio.wait([recheck], timeout=Rechecks.WAIT_SECONDS)
             return introspection.answer(self.node, query, await self._tokens.find(wanted))

@@ -30,9 +30,9 @@ from authsrv.domain.connections.models import EndReason
 from authsrv.domain.connections.revoke import EndedConnection
 from authsrv.domain.connections.validation import (
     BEARERS,
+    TOKENS,
     TokenContext,
     Unconfirmed,
-    find_token,
     is_valid,
     require_owner,
 )
@@ -184,18 +184,18 @@ class _Lane:
         self.backoff = {kind: Backoff(node.clock, TRIES) for kind in SourceKind}
 
 
-def find_with_recheck(
-    node: Node, db: Session, token: str, within: timedelta, resource_id: str | None = None
+def rechecked(
+    node: Node, db: Session, context: TokenContext | None, within: timedelta, resource_id: str = ""
 ) -> TokenContext | None:
-    """Look a bearer token up. If its owner's last check is too old, commit and recheck first."""
-    context, now = find_token(db, token), node.clock()
+    """If a bearer token's owner was checked too long ago: commit, recheck, and read it again."""
+    now = node.clock()
     if context and is_valid(context, BEARERS, resource_id or context.resource_id, now):
         try:
             require_owner(node, context, within, now)
         except Unconfirmed:
             db.commit()
             node.shared(Rechecks).wait(context.agent_id)
-            return find_token(db, token)
+            return TOKENS.find(db, context.digest)
     return context
 
 

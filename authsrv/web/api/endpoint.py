@@ -17,13 +17,13 @@ from authsrv.core.bodies import Body
 from authsrv.core.errors import RequestError, refusing_invalid
 from authsrv.core.events import as_operator
 from authsrv.core.secrets import basic_credentials
+from authsrv.domain.connections import validation
 from authsrv.domain.connections.introspection import CONFIRMED_WITHIN, SECRETS, authenticate
 from authsrv.domain.connections.models import TokenKind
-from authsrv.domain.connections.validation import TokenContext, is_valid, require_owner, why_invalid
 from authsrv.domain.keys.bootstrap import InvalidBootstrapToken
 from authsrv.domain.operator import admin_tokens
 from authsrv.domain.operator.admin_tokens import Access, AdminToken
-from authsrv.domain.ownership.recheck import find_with_recheck
+from authsrv.domain.ownership.recheck import rechecked
 from authsrv.domain.resource_calls import call_with
 from authsrv.domain.resources.resources import Secrets
 from authsrv.guard.protocol.decisions import Error
@@ -137,7 +137,7 @@ def _read_query(model: type[BaseModel]) -> BaseModel:
         return model.model_validate(request.args.to_dict())
 
 
-def _authenticate(auth: Auth) -> Secrets | TokenContext | AdminToken | None:
+def _authenticate(auth: Auth) -> Secrets | validation.TokenContext | AdminToken | None:
     header = request.headers.get("Authorization", "")
     if auth is Auth.BOOTSTRAP:
         return _validate_bootstrap_token(bearer_token(header))
@@ -153,13 +153,14 @@ def _authenticate(auth: Auth) -> Secrets | TokenContext | AdminToken | None:
     return authenticate(resource_id, secret, basic and SECRETS.find(db(), resource_id), now())
 
 
-def _validate_bootstrap_token(token: str) -> TokenContext:
-    if (context := find_with_recheck(node(), db(), token, CONFIRMED_WITHIN)) is None:
+def _validate_bootstrap_token(token: str) -> validation.TokenContext:
+    context = rechecked(node(), db(), validation.find_token(db(), token), CONFIRMED_WITHIN)
+    if context is None:
         raise InvalidBootstrapToken(cause="The bearer token is missing or unknown.")
     access_log.line().ids.update(connection_id=context.connection_id)
-    if not is_valid(context, {TokenKind.BOOTSTRAP}, context.resource_id, now()):
-        raise InvalidBootstrapToken(cause=why_invalid(context, now()))
-    require_owner(node(), context, CONFIRMED_WITHIN, now())
+    if not validation.is_valid(context, {TokenKind.BOOTSTRAP}, context.resource_id, now()):
+        raise InvalidBootstrapToken(cause=validation.why_invalid(context, now()))
+    validation.require_owner(node(), context, CONFIRMED_WITHIN, now())
     return context
 
 

@@ -16,7 +16,7 @@ from authsrv.domain.connections.exchange import InvalidGrant
 from authsrv.domain.connections.introspection import CONFIRMED_WITHIN, SECRETS, UsageTracker
 from authsrv.domain.connections.models import TokenKind
 from authsrv.domain.connections.validation import TokenContext, find_token
-from authsrv.domain.ownership.recheck import find_with_recheck
+from authsrv.domain.ownership.recheck import rechecked
 from authsrv.web import access_log
 from authsrv.web.context import MachineBlueprint, db, node, now
 from authsrv.web.forms import check_single
@@ -79,9 +79,10 @@ def revoke() -> dict[str, Any]:
 def introspect() -> dict[str, Any]:
     """Answer under a plain WSGI server. Under `authsrv serve`, the ASGI front answers instead."""
     query = introspection.read_query(request.headers.get("Authorization"), request.get_data())
-    secrets = SECRETS.find(db(), query.resource_id)
+    context = find_token(db(), query.token)
+    secrets = introspection.secrets_in(context, query) or SECRETS.find(db(), query.resource_id)
     introspection.authenticate(query.resource_id, query.secret or "", secrets, now())
-    context = find_with_recheck(node(), db(), query.token, CONFIRMED_WITHIN, query.resource_id)
+    context = rechecked(node(), db(), context, CONFIRMED_WITHIN, query.resource_id)
     claims = introspection.answer(node(), query, context)
     db().close()  # the next step takes a connection of its own
     with suppress(*OUTAGES):  # no job runner flushes for a plain WSGI server
