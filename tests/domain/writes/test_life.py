@@ -1,9 +1,16 @@
 """One intended write is one request, runs once, and is counted only if it may have run."""
 
 import json
+from datetime import timedelta
 from functools import partial
 
+from sqlalchemy import select
+
+from authsrv.domain.connections import manage
+from authsrv.domain.connections.models import Connection
 from authsrv.domain.upkeep import prune
+from authsrv.domain.writes.models import WriteRow, WriteState
+from authsrv.domain.writes.states import is_in_state, state_of
 from tests.support.actors import words
 from tests.support.marks import pooled_too, sqlite_only
 from tests.support.site import in_parallel
@@ -258,3 +265,26 @@ def test_a_release_does_not_raise_the_amount_that_was_approved(ada):
     key.repeat(asked, "101", attempt_id=FIRST)
     key.undispatched(FIRST)
     assert key.confirms(asked, "102") == ASK
+
+
+def test_queries_and_loaded_rows_agree_on_each_state_at_any_time(site, ada):
+    traders = [Trader.with_key(ada) for _ in range(3)]
+    for key in traders:
+        key.ask("1", arguments={"n": 1})
+        key.approved("2", arguments={"n": 2})
+        assert key.confirms(key.approved("3"), "3") == "run"
+    revoked, lapsing, _ = (site.resource.introspect(key.token).json() for key in traders)
+    start, seen = site.clock(), set()
+    with site.node.session() as db:
+        db.get(Connection, lapsing["connection_id"]).expires_at = start + timedelta(minutes=5)
+        manage.revoke(db, revoked["sub"], start, Connection.id == revoked["connection_id"])
+        db.commit()
+        db.expire_all()
+        writes = db.scalars(select(WriteRow)).all()
+        for now in (start + timedelta(minutes=n) for n in (-60, 0, 5, 9, 10, 11)):
+            loaded = {write.id: state_of(write, now) for write in writes}
+            for state in WriteState:
+                found = set(db.scalars(select(WriteRow.id).where(is_in_state(state, now))))
+                assert found == {key for key in loaded if loaded[key] is state}, (state, now)
+            seen.update(loaded.values())
+    assert seen == {"pending", "approved", "running", "expired", "ended", "unknown"}
