@@ -5,13 +5,7 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from pydantic import (
-    BaseModel,
-    Field,
-    ValidationError,
-    field_validator,
-    model_validator,
-)
+from pydantic import BaseModel, Field, ValidationError, field_validator, model_validator
 
 from authsrv.guard.protocol.pinned import read_dotenv
 from authsrv.guard.protocol.urls import split_secure_url, without_query

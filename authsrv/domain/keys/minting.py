@@ -20,6 +20,7 @@ from authsrv.core.secrets import digest, new_secret
 from authsrv.core.text import parse_name
 from authsrv.domain.connections.issue import (
     Grant,
+    limits_for_scope,
     lock_current_limits,
     notify_about,
     open_connection,
@@ -92,7 +93,7 @@ def mint_bootstrap(
     db: Session, grant: Grant, now: datetime, confirm: Confirm = Confirm.SITE
 ) -> tuple[Connection, str]:
     """Mint a token that cannot write. The keys that it makes inherit `confirm` and the limits."""
-    check_limits(limits := grant.limits.always_asking(), now)
+    check_limits(limits := limits_for_scope(grant.limits, grant.resource, SETUP), now)
     limits = replace(limits, confirm=confirm, expires_at=now + BOOTSTRAP_LIFETIME)
     connection = open_connection(db, replace(grant, scope=SETUP, limits=limits), now)
     connection.keys_expire_at = grant.limits.expires_at

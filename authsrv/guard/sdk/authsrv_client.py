@@ -14,12 +14,7 @@ from pydantic import BaseModel, Field, StrictBool
 from authsrv.guard.config import Config
 from authsrv.guard.http.asgi import number_in
 from authsrv.guard.http.connection import Pool, encode_request
-from authsrv.guard.policy.authority import (
-    Authority,
-    caller_from,
-    refusal_for,
-    understand,
-)
+from authsrv.guard.policy.authority import Authority, caller_from, refusal_for, understand
 from authsrv.guard.policy.calls import Caller
 from authsrv.guard.policy.refusals import CannotCheck, Refusal
 from authsrv.guard.policy.rules import Callback

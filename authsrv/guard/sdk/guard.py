@@ -79,13 +79,13 @@ class Guard:
                 f"Guard takes an mcp.server.mcpserver.MCPServer, not a {type(server).__name__}. "
                 "Put any other server behind `authsrv serve --gateway`."
             )
-        config, arguments = config or from_environment(), ArgumentRules(identity_arguments)
+        config = config or from_environment()
         self._server, self._config = server, config
         self._scopes = ScopeOrder(tuple(read_scopes), tuple(write_scopes))
         self._rules, self._authsrv = Declarations(server), AuthsrvClient(config, verify)
         self._origins = Origins(config.resource, allowed_hosts, allowed_origins)
         self._policy = Policy(
-            Offerings(self._rules, self._rules, self._scopes, arguments),
+            Offerings(self._rules, self._rules, self._scopes, ArgumentRules(identity_arguments)),
             RateLimiter(rate_limit, rate_store, config.resource),
             Confirmation(self._authsrv, Sealer(config.client_secret)),
         )

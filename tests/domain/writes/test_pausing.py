@@ -3,7 +3,6 @@
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from sqlalchemy import event
 
 from authsrv.core.events import Actor
 from authsrv.domain.accounts.step_up import OPERATOR
@@ -14,6 +13,7 @@ from authsrv.domain.writes.pausing import pause_agent, resume_agent
 from tests.support.bulk import count
 from tests.support.marks import postgres_only, sqlite_only
 from tests.support.site import eventually
+from tests.support.statements import statements_of
 from tests.support.writes import Trader
 
 PAUSED = "WRITES_PAUSED"
@@ -33,6 +33,13 @@ def resume(site, trader):
     user_id = user_of(trader)
     with site.node.session.begin() as db:
         resume_agent(site.node, db, user_id, trader.agent_id, OPERATOR)
+
+
+def started(trader):
+    """Return an approved request whose write is now running, under the attempt "aaa…"."""
+    approved = trader.approved()
+    assert trader.confirms(approved, attempt_id="a" * 20) == "run"
+    return approved
 
 
 def test_a_pause_stops_every_write_of_one_agent_and_keeps_it_connected(site, ada, app):
@@ -78,8 +85,7 @@ def test_the_owner_and_the_operator_pause_at_once_and_both_hold(site, ada, monke
 @pytest.mark.parametrize("by", ["owner", "operator"])
 def test_an_approval_that_is_handed_back_during_a_pause_does_not_run_on_resuming(site, ada, by):
     key = Trader.with_key(ada)
-    approved = key.approved()
-    assert key.confirms(approved, attempt_id="a" * 20) == "run"
+    approved = started(key)
     pause(site, key) if by == "owner" else site.cli("pause")
     assert key.undispatched("a" * 20).is_success
     resume(site, key), site.cli("resume")
@@ -89,8 +95,7 @@ def test_an_approval_that_is_handed_back_during_a_pause_does_not_run_on_resuming
 @pytest.mark.parametrize("by", ["owner", "operator"])
 def test_nor_does_one_that_is_handed_back_after_the_pause_is_over(site, ada, by):
     key = Trader.with_key(ada)
-    approved = key.approved()
-    assert key.confirms(approved, attempt_id="a" * 20) == "run"
+    approved = started(key)
     pause(site, key) if by == "owner" else site.cli("pause")
     resume(site, key), site.cli("resume")
     assert key.report(approved, "declined").status_code == 409  # it is still running
@@ -103,8 +108,7 @@ def test_nor_does_one_that_is_handed_back_while_the_operators_pause_cancels_othe
 ):
     key, batch = Trader.with_key(ada), pausing.batch
     Trader.with_key(ada).ask()
-    approved = key.approved()
-    assert key.confirms(approved, attempt_id="a" * 20) == "run"
+    approved = started(key)
 
     def handing_back_first(db):
         assert key.undispatched("a" * 20).is_success
@@ -118,16 +122,16 @@ def test_nor_does_one_that_is_handed_back_while_the_operators_pause_cancels_othe
 @sqlite_only
 def test_the_operators_pause_reads_only_the_writes_that_may_yet_run(site, ada):
     Trader.with_key(ada).ask()
-    plans = []
-
-    def explain(_connection, cursor, statement, parameters, *_):
-        if statement.startswith("SELECT") and "FROM writes" in statement:
-            plan = cursor.connection.execute(f"EXPLAIN QUERY PLAN {statement}", parameters)
-            plans.extend(step for *_, step in plan if " writes " in step)
-
-    event.listen(site.node.engine, "before_cursor_execute", explain)
-    with site.node.session() as db:
+    with statements_of(site) as statements, site.node.session() as db:
         pausing.pause_writes(db, None, site.clock())
+    with site.node.engine.connect() as db:
+        plans = [
+            step.detail
+            for query, parameters in statements
+            if query.startswith("SELECT") and "FROM writes" in query
+            for step in db.exec_driver_sql(f"EXPLAIN QUERY PLAN {query}", parameters)
+            if " writes " in step.detail
+        ]
     scans = [step for step in plans if step.startswith("SCAN")]
     assert plans
     assert all(step.endswith(("ix_writes_open", "ix_writes_without_outcome")) for step in scans)
