@@ -1,9 +1,9 @@
 """The lines that `authsrv resource add` prints, and the metadata that tells apps of a resource."""
 
 import os
-import re
 from collections.abc import Sequence
 from typing import Any
+from urllib.parse import urlsplit
 
 from pydantic import BaseModel, Field, ValidationError, field_validator, model_validator
 
@@ -41,8 +41,10 @@ class Config(BaseModel, frozen=True, hide_input_in_errors=True, str_strip_whites
     @field_validator("internal_url")
     @classmethod
     def _is_http(cls, url: str | None) -> str | None:
-        if url and not re.fullmatch(r"https?://[^\s?#/][^\s?#]*", url):
-            raise ValueError("must be a URL that starts with http:// or https://")
+        if url is not None:
+            parts, is_plain = urlsplit(url), url.isascii() and set(url).isdisjoint('?#" \\')
+            if not (is_plain and parts.scheme in ("http", "https") and parts.hostname):
+                raise ValueError("must be a plain URL that starts with http:// or https://")
         return url and url.rstrip("/")
 
 

@@ -295,3 +295,9 @@ def test_the_rate_store_may_be_an_object():
     asyncio.run(limiter.count(NOBODY, ""))
     with pytest.raises(RateLimited):
         asyncio.run(limiter.count(NOBODY, ""))
+
+
+@pytest.mark.parametrize("url", ["", "http://:8000", "http://äuth", 'http://a"b', "http://a\\b"])
+def test_an_internal_url_that_cannot_be_reached_is_refused(url):
+    with pytest.raises(ValueError, match="internal_url"):
+        Config(**SETTINGS, internal_url=url)
